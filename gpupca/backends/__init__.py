@@ -1,0 +1,1 @@
+"""What the array API cannot say, or says slowly: one file a library."""

@@ -1,0 +1,1 @@
+"""Centring, mergeable moments, error bounds, signs and rank, and the fitted model."""

@@ -1,0 +1,1 @@
+"""One file a route, and the function that chooses between them."""
