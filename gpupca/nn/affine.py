@@ -1,0 +1,149 @@
+"""BatchNorm's protocol, for a layer that multiplies centred rows by a matrix."""
+
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpupca.nn.inputs import (
+    check_enough_rows,
+    check_rows,
+    float64_device,
+    narrow,
+    row_weights,
+    widen,
+)
+from gpupca.nn.moments import Moments, measure
+from gpupca.nn.running import RunningMoments
+
+
+class AffineLayer(RunningMoments):
+    """Uses the batch's matrix in training, and in eval one solved once from the running moments."""
+
+    _eval_matrix: Tensor
+    _solved_state: Tensor
+
+    def __init__(
+        self, num_features: int, group_size: int, momentum: float | None, sync: bool
+    ) -> None:
+        super().__init__(num_features, group_size, momentum)
+        self.sync = sync
+        self._solved_stamp: list[tuple[int, int]] | None = None
+
+    def _reserve_map(self, *shape: int) -> None:
+        """Add buffers for the fixed map, and for the statistics that it was solved from."""
+        self._add_buffer("_eval_matrix", *shape, persistent=False)
+        self._add_buffer("_solved_state", self._state().numel(), persistent=False)
+
+    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
+        raise NotImplementedError
+
+    def _running_matrix(self) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Map `x` (..., p), in its dtype.
+
+        `mask` has shape `x.shape[:-1]` and counts repeats. Rows where it is 0 are ignored whatever
+        they hold, and come out as 0.
+        """
+        check_rows(x)
+        if x.shape[-1] != self.num_features:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but its last axis must hold the layer's "
+                f"{self.num_features} features. For channels first, pass x.movedim(1, -1)."
+            )
+        rows, weights = x.flatten(0, -2), None
+        if mask is not None:
+            weights = row_weights(mask, x)
+            rows = torch.where(weights != 0, rows, 0)
+        mapped = self._map_by_batch(rows, weights) if self.training else self._map_by_running(rows)
+        if mapped.ndim == 3:
+            mapped = mapped.movedim(0, 1).flatten(1)
+        mapped = narrow(mapped, x)
+        if weights is not None:
+            mapped = torch.where(weights != 0, mapped, 0)
+        return mapped.reshape(*x.shape[:-1], mapped.shape[-1])
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        """(n, p) as (groups, n, group_size), if there are several groups."""
+        if self.running_covariance.ndim == 2:
+            return rows
+        return rows.unflatten(1, self.running_covariance.shape[:2]).movedim(1, 0)
+
+    def _map_by_batch(self, rows: Tensor, weights: Tensor | None) -> Tensor:
+        sync = self.sync and dist.is_available() and dist.is_initialized()
+        if not sync:
+            check_enough_rows(rows.shape[0])
+        weights = None if weights is None else widen(weights)
+        centred, batch = measure(self._grouped(widen(rows)), weights, sync=sync)
+        resolution = torch.finfo(rows.dtype).eps
+        self._track(batch, resolution)
+        return centred @ self._batch_matrix(batch, resolution)
+
+    def _map_by_running(self, rows: Tensor) -> Tensor:
+        mean, matrix = self.running_mean, self._current_matrix()
+        if float64_device(rows.device) == rows.device:
+            return self._grouped(rows.double() - mean) @ matrix
+        # In two float32 parts, a large mean loses nothing.
+        high = mean.float()
+        centred = rows.float() - high.to(rows.device) - (mean - high).float().to(rows.device)
+        with torch.autocast(rows.device.type, enabled=False):
+            return self._grouped(centred) @ matrix.float().to(rows.device)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode; entering eval solves for the fixed map, if the statistics have changed."""
+        super().train(mode)
+        if not mode:
+            self._refresh()
+        return self
+
+    def reset_running_stats(self) -> None:
+        """Forget every batch: the mean is 0 and the covariance the identity, as at the start."""
+        super().reset_running_stats()
+        self.train(self.training)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._solve()
+
+    def _current_matrix(self) -> Tensor:
+        """The fixed map, also if something, such as a weight average, has written the buffers."""
+        if torch.compiler.is_exporting():
+            return self._eval_matrix
+        if torch.compiler.is_compiling():
+            unchanged = (self._state() == self._solved_state).all()
+            return torch.cond(
+                unchanged,
+                lambda: self._eval_matrix.clone(),
+                lambda: self._running_matrix().contiguous(),
+            )
+        if self._solved_stamp is None or self._solved_stamp != self._stamp():
+            self._refresh()
+        # DistributedDataParallel rewrites buffers in place, between two forward passes.
+        return self._eval_matrix.clone() if torch.is_grad_enabled() else self._eval_matrix
+
+    def _refresh(self) -> None:
+        if not self.running_mean.is_meta and not torch.equal(self._state(), self._solved_state):
+            self._solve()
+        self._solved_stamp = self._stamp()
+
+    def _solve(self) -> None:
+        # A map solved during inference may be differentiated through later.
+        with torch.inference_mode(False), torch.no_grad():
+            self._eval_matrix = self._running_matrix().contiguous()
+            self._solved_state = self._state()
+
+    def _statistics(self) -> list[Tensor]:
+        return [self.running_mean, self.running_covariance, self.input_resolution]
+
+    def _state(self) -> Tensor:
+        return torch.cat([buffer.flatten() for buffer in self._statistics()])
+
+    def _stamp(self) -> list[tuple[int, int]] | None:
+        """Changes when a buffer is replaced or written, and needs no read from the device."""
+        buffers = self._statistics()
+        if any(buffer.is_inference() for buffer in buffers):  # These count no writes.
+            return None
+        return [(buffer.data_ptr(), buffer._version) for buffer in buffers]

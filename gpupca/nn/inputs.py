@@ -1,0 +1,74 @@
+"""Checking arguments, and bringing tensors to float64, which autocast and TF32 leave alone."""
+
+import math
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """`device`, or the CPU if it has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float64, differentiably."""
+    return x.to(float64_device(x.device)).double()
+
+
+def narrow(result: Tensor, like: Tensor) -> Tensor:
+    """`result` in the dtype and on the device of `like`."""
+    return result.to(like.dtype).to(like.device)
+
+
+def check_rows(x: Tensor) -> None:
+    """Refuse all but a floating-point tensor with an axis of rows and one of features."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
+    if not x.is_floating_point():
+        raise TypeError(f"x must hold real floating-point values, not {x.dtype}: use x.float().")
+    if x.ndim < 2 or x.shape[-1] == 0:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of features. "
+            "Reshape your data: x[None] is one row, and x[:, None] one feature."
+        )
+
+
+def check_enough_rows(n_rows: int) -> None:
+    """Refuse a batch that has no covariance."""
+    if n_rows < 2:
+        raise ValueError(
+            f"A covariance needs at least 2 rows, but x has {n_rows}. Pass a larger batch: "
+            "drop_last=True leaves out a short last one, and a layer in eval() takes any size."
+        )
+
+
+def check_count(name: str, value: int, most: float = math.inf) -> int:
+    """`value` as an int between 1 and `most`, the number of features."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value > most:
+        raise ValueError(f"{name} must be at most the number of features, {most}, not {value}.")
+    return int(value)
+
+
+def check_eps(eps: float) -> float:
+    """`eps` as a finite float of at least 0."""
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be a finite number of at least 0, not {eps}.")
+    return float(eps)
+
+
+def row_weights(mask: Tensor, x: Tensor) -> Tensor:
+    """`mask` as a column with one weight for each row of `x`."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
+    if mask.shape != x.shape[:-1]:
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, but needs one entry for each row of x: "
+            f"{tuple(x.shape[:-1])}."
+        )
+    return mask.detach().reshape(-1, 1)

@@ -1,0 +1,137 @@
+"""PCA and whitening as layers that behave as BatchNorm does."""
+
+import torch
+from torch import Tensor
+
+from gpupca.nn import eigh, maps
+from gpupca.nn.affine import AffineLayer
+from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
+from gpupca.nn.inputs import check_count, check_eps
+from gpupca.nn.moments import Moments
+from gpupca.nn.running import is_usable
+from gpupca.nn.runtime import warn_of_few_rows
+
+
+class PCA(AffineLayer):
+    """Projects (..., num_features) onto its first `n_components` principal components.
+
+    In training the components are the batch's own, gradients flow through them, and each keeps
+    its sign from step to step. In eval the layer is a fixed affine map of the running statistics.
+
+    Args:
+        whiten: Scale the scores to variance 1, or to 0 where the spread is only rounding.
+        momentum: The weight of a batch in the running statistics. `None` gives the exact
+            statistics of all rows so far.
+        sync: Use the rows of all ranks of the default process group, if there is one.
+
+    >>> PCA(16, 4)(torch.randn(8, 10, 16)).shape
+    torch.Size([8, 10, 4])
+    """
+
+    sign_reference: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        n_components: int,
+        *,
+        whiten: bool = False,
+        momentum: float | None = 0.1,
+        sync: bool = False,
+    ) -> None:
+        p = check_count("num_features", num_features)
+        k = check_count("n_components", n_components, p)
+        super().__init__(p, p, momentum, sync)
+        self.n_components = k
+        self.whiten = whiten
+        self._add_buffer("sign_reference", k, p)
+        self._reserve_map(p, k)
+        # Not a buffer, because DistributedDataParallel would overwrite it with that of rank 0.
+        self._sign_history = torch.zeros(REMEMBERED_PASSES, k, dtype=torch.float64, device="cpu")
+        self.reset_running_stats()
+
+    def extra_repr(self) -> str:
+        options = f"whiten={self.whiten}, momentum={self.momentum}, sync={self.sync}"
+        return f"{self.num_features}, {self.n_components}, {options}"
+
+    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
+        rounding = eigh.rounding_variance(batch.mean, batch.covariance.diagonal(), resolution)
+        variances, components, noise = maps.principal_axes(
+            batch.covariance, rounding, self.n_components, resolution
+        )
+        components = maps.with_standard_signs(components)
+        components = components * follow_signs(
+            components.detach(), is_usable(batch), self.sign_reference, self._sign_history
+        )
+        if self.whiten:
+            components = maps.unit_variance(components, variances, noise, batch.covariance)
+        return components.mT
+
+    def _running_matrix(self) -> Tensor:
+        k, covariance = self.n_components, self.running_covariance
+        spectrum = eigh.solve(covariance)
+        components = maps.with_standard_signs(spectrum.vectors[:k])
+        matrix = (components * flips_towards(components, self.sign_reference)).mT
+        if not self.whiten:
+            return matrix
+        rounding = eigh.rounding_variance(
+            self.running_mean, covariance.diagonal(), self.input_resolution
+        )
+        return (
+            matrix * torch.where(eigh.is_noise(spectrum, rounding), 0, spectrum.values.rsqrt())[:k]
+        )
+
+    def _statistics(self) -> list[Tensor]:
+        return [*super()._statistics(), self.sign_reference]
+
+
+class Whitening(AffineLayer):
+    """ZCA whitening of (..., num_features): `(x - mean) @ (covariance + eps * I) ** -0.5`.
+
+    In training the statistics are the batch's own, and gradients flow through them. In eval the
+    layer is a fixed affine map of the running statistics.
+
+    Args:
+        momentum: The weight of a batch in the running statistics. `None` gives the exact
+            statistics of all rows so far.
+        group_size: Whiten each run of so many features apart. It must divide `num_features`, and
+            should be well under the rows in a batch. `None` whitens all features together.
+        sync: Use the rows of all ranks of the default process group, if there is one.
+
+    >>> Whitening(16, group_size=4)(torch.randn(64, 16)).shape
+    torch.Size([64, 16])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        group_size: int | None = None,
+        sync: bool = False,
+    ) -> None:
+        p = check_count("num_features", num_features)
+        size = p if group_size is None else check_count("group_size", group_size, p)
+        if p % size:
+            raise ValueError(
+                f"group_size must divide num_features, but {size} does not divide {p}."
+            )
+        super().__init__(p, size, momentum, sync)
+        self.eps = check_eps(eps)
+        self.group_size = size
+        self._reserve_map(*self.running_covariance.shape)
+        self._warned = torch.tensor(False, device="cpu")
+        self.reset_running_stats()
+
+    def extra_repr(self) -> str:
+        options = f"momentum={self.momentum}, group_size={self.group_size}, sync={self.sync}"
+        return f"{self.num_features}, eps={self.eps}, {options}"
+
+    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
+        warn_of_few_rows(batch.weight, self.group_size, self._warned)
+        return maps.zca(batch.mean, batch.covariance, self.eps, resolution)
+
+    def _running_matrix(self) -> Tensor:
+        mean = self.running_mean.view(self.running_covariance.shape[:-1])
+        return maps.zca(mean, self.running_covariance, self.eps, self.input_resolution)

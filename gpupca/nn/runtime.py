@@ -1,0 +1,58 @@
+"""What can be known only while running, as operators that `torch.compile` leaves whole."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+# The gradient of whitening holds variance ** -1.5, which overflows float64 soon below this.
+_SMALLEST_VARIANCE = 1e-200
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is repeating a forward pass, inside the backward one."""
+    return bool(ModuleTracker().is_bw)
+
+
+@torch.library.custom_op("gpupca::range_guard", mutates_args=())
+def range_guard(variance: Tensor, x: Tensor) -> Tensor:
+    """Refuse a finite problem of `x` (..., n, p) whose `variance` (..., 1) is out of range.
+
+    Returns zeros, to be added to a result so that a compiler cannot drop the check.
+    """
+    overflowed = ~variance.isfinite()
+    if overflowed.any() and x[overflowed[..., 0]].isfinite().flatten(-2).all(-1).any():
+        wider = "" if variance.dtype == torch.float64 else ", or pass it in a wider dtype"
+        raise ValueError(f"The variance of x overflows {variance.dtype}. Scale x down{wider}.")
+    if x.dtype == torch.float64:
+        tiny = x[variance[..., 0] < _SMALLEST_VARIANCE]
+        if (tiny != tiny[..., :1, :]).any():
+            raise ValueError(f"The variance of x is under {_SMALLEST_VARIANCE}. Scale x up.")
+    return torch.zeros_like(variance)
+
+
+@range_guard.register_fake
+def _(variance: Tensor, x: Tensor) -> Tensor:
+    return torch.empty_like(variance)
+
+
+def _guard_mapped(_: Any, dims: tuple[int, int], variance: Tensor, x: Tensor) -> tuple[Tensor, int]:
+    return range_guard(variance.movedim(dims[0], 0), x.movedim(dims[1], 0)), 0
+
+
+range_guard.register_vmap(_guard_mapped)
+
+
+@torch.library.custom_op("gpupca::warn_of_few_rows", mutates_args=["warned"])
+def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
+    """Warn, unless already `warned`, if whitening so few rows erases their geometry."""
+    if not warned and 0 < n_rows <= group_size:
+        warned.fill_(True)
+        warnings.warn(
+            f"Whitening {n_rows.item():g} rows in groups of {group_size} features leaves all rows "
+            "equally far apart, whatever they held. Use a group_size well under the number of "
+            "rows, or larger batches.",
+            stacklevel=1,
+        )
