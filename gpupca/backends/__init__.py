@@ -1,1 +1,88 @@
 """What the array API cannot say, or says slowly: one file a library."""
+
+import re
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from gpupca.backends.base import Array, Backend, HostArray, Products
+from gpupca.backends.host import HOST
+
+__all__ = ["HOST", "Array", "Backend", "HostArray", "Products", "backend_of", "backend_on"]
+
+_MODULES = {"torch": "gpupca.backends.pytorch", "cupy": "gpupca.backends.cupy_cuda"}
+
+
+def backend_of(array: Array) -> Backend:
+    """The backend that an array lives in."""
+    if isinstance(array, np.ndarray | np.generic):
+        return HOST
+    if compat.is_torch_array(array):
+        from gpupca.backends import pytorch
+
+        return pytorch.on_device(array.device)
+    if compat.is_cupy_array(array):
+        from gpupca.backends import cupy_cuda
+
+        return cupy_cuda.on_device(array.device.id)
+    return _generic(compat.array_namespace(array), compat.device(array))
+
+
+@cache
+def _generic(xp: Any, device: Any) -> Backend:
+    return Backend(xp, device)
+
+
+def backend_on(device: Any, data: Backend = HOST) -> Backend:
+    """The backend that computes, for the `device` parameter and data that is in `data`."""
+    if device is None:
+        return data
+    name = str(device)
+    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:\d+)?", name):
+        raise ValueError(
+            f"device={name!r} is not known. Use None, 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
+        )
+    if name == "auto":
+        return data if data is not HOST else _find("cuda") or _find("mps") or HOST
+    if name in (data.name, data.name.partition(":")[0]):
+        return data
+    found = HOST if name == "cpu" else _find(name)
+    if found is None:
+        raise ValueError(
+            f"device={name!r} is not available: neither PyTorch nor CuPy is installed with such "
+            "a device. Use device='auto' to take a GPU only where there is one."
+        )
+    return found
+
+
+def _find(name: str) -> Backend | None:
+    # A library that is already loaded starts sooner.
+    for library in sorted(_MODULES, key=lambda library: library not in sys.modules):
+        found: Backend | None = _named(library, name)
+        if found is not None:
+            return found
+    return None
+
+
+def _named(library: str, name: str) -> Backend | None:
+    if find_spec(library) is None:
+        return None
+    found: Backend | None = import_module(_MODULES[library]).named(name)
+    return found
+
+
+def restore(namespace: str, name: str) -> Backend:
+    """A pickled backend, or the host where its library or device is absent."""
+    library = namespace.removeprefix("array_api_compat.")
+    if library in _MODULES:
+        return _named(library, name) or _named(library, "cpu") or HOST
+    if library == "numpy" or find_spec(library.partition(".")[0]) is None:
+        return HOST
+    xp = import_module(namespace)
+    devices = xp.__array_namespace_info__().devices()
+    return next((_generic(xp, device) for device in devices if str(device) == name), HOST)

@@ -1,0 +1,235 @@
+"""The primitives that the algorithms need, written for any array API library."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from enum import Enum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import psutil
+from array_api_compat import is_writeable_array
+
+Array: TypeAlias = Any
+HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+# The error estimate holds only while no float32 accumulator runs over more rows than these.
+SUM_ROWS = 128
+PRODUCT_ROWS = 512
+MOST_SLICES = 128
+# Some libraries' float32 products are strongly biased on fewer columns.
+NARROW_PRODUCT_COLUMNS = 16
+
+
+class Products(Enum):
+    """The arithmetic in which blocks are multiplied. Their products are summed in float64."""
+
+    HALF = "16-bit"  # as stored and unshifted, into float32
+    SINGLE = "float32"
+    DOUBLE = "float64"
+
+    @property
+    def dtype(self) -> str:
+        return "float64" if self is Products.DOUBLE else "float32"
+
+
+class Backend:
+    """An array library on one device."""
+
+    largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768
+    takes_whole_spectrum = 512  # below this size a dense eigensolve beats an iterative one
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        self.xp = xp
+        self.device = device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from gpupca.backends import restore
+
+        return restore, (self.xp.__name__, self.name)
+
+    @property
+    def name(self) -> str:
+        return str(self.device)
+
+    @cached_property
+    def has_float64(self) -> bool:
+        return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
+
+    @property
+    def wide(self) -> "Backend":
+        """Where float64 work is done: here, or on the host if this device has no float64."""
+        from gpupca.backends.host import HOST
+
+        return self if self.has_float64 else HOST
+
+    def engine(self, products: Products) -> "Backend":
+        return self.wide if products is Products.DOUBLE else self
+
+    def tiers(self, stored: str) -> list[Products]:
+        """The products worth trying on data stored in that dtype, cheapest first."""
+        return [Products.DOUBLE] if stored == "float64" else [Products.SINGLE, Products.DOUBLE]
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Full-precision arithmetic on this device. Overflow is found in results, not warned of."""
+        return np.errstate(all="ignore")
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    # Arrays in and out
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, "float32" if name == "float64" and not self.has_float64 else name)
+
+    def dtype_name(self, array: Array) -> str:
+        return str(array.dtype).rpartition(".")[2]
+
+    def view(self, array: Array, differentiable: bool) -> tuple["Backend", Array]:
+        """The caller's array as it is best read, and the backend of that view."""
+        return self, array
+
+    def is_contiguous(self, array: Array) -> bool:
+        return False
+
+    def can_assign(self, array: Array) -> bool:
+        """Whether results computed from this array can be written into place."""
+        return bool(is_writeable_array(array))
+
+    def to_host(self, array: Array) -> HostArray:
+        return np.from_dlpack(array, device="cpu")
+
+    def from_host(self, array: HostArray) -> Array:
+        return self.xp.asarray(array, device=self.device)
+
+    def put(self, array: Array, dtype: str | None = None) -> Array:
+        """An array of any backend, here. It may share memory with the original."""
+        from gpupca.backends import backend_of
+
+        origin = backend_of(array)
+        if origin is not self:
+            array = origin.to_host(array)
+            if array.dtype == np.float64 and (dtype == "float32" or not self.has_float64):
+                array = array.astype(np.float32)
+            array = self.from_host(array)
+        return array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float64") -> Array:
+        return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self.device)
+
+    def take_rows(self, array: Array, indices: HostArray) -> Array:
+        return self.xp.take(array, self.put(indices), axis=0)
+
+    def dense(self, block: Array) -> Array:
+        return block
+
+    def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
+        """The rows and columns of NaN and infinite entries, if there are any."""
+        finite = self.xp.isfinite(block)
+        return None if bool(self.xp.all(finite)) else np.nonzero(~self.to_host(finite))
+
+    # Blocks
+
+    def block_rows(self, rows: int, width: int, result_rows: int) -> int:
+        """Rows in a block, from which `result_rows` rows of the same width are computed.
+
+        A block stays in cache if it can, and otherwise outweighs the cost of adding its result.
+        """
+        return max(2**18 // width, min(16 * result_rows, 2**22 // width), 2 * result_rows, 1)
+
+    def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
+        return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
+
+    def share_out(
+        self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
+    ) -> list[Any]:
+        """`work` on each worker's share of the spans. A worker needs `workspace` bytes."""
+        return [work(spans)]
+
+    def offset_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
+        """What to subtract from blocks that have this mean."""
+        return mean
+
+    def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
+        block = self.xp.astype(block, self.dtype(dtype), copy=False)
+        return block if shift is None else block - shift
+
+    def scale(self, block: Array, factors: Array) -> Array:
+        """Multiply by a row or column of factors. A factor of 0 erases even NaN."""
+        return self.xp.where(factors != 0, block * factors, 0.0)
+
+    # Products
+
+    def column_sums(self, block: Array) -> Array:
+        xp = self.xp
+        if self.dtype_name(block) == "float64":
+            return xp.sum(block, axis=0)
+        stacks = slices(xp, block, SUM_ROWS, block.shape[0])
+        partial = xp.concat([xp.sum(stack, axis=1, dtype=xp.float32) for stack in stacks])
+        if self.has_float64:
+            return xp.sum(partial, axis=0, dtype=xp.float64)
+        while (half := partial.shape[0] // 2) > 0:
+            paired = partial[:half, :] + partial[half : 2 * half, :]
+            partial = xp.concat([paired, partial[-1:, :]]) if partial.shape[0] % 2 else paired
+        return partial[0, :]
+
+    def column_squares(self, block: Array) -> Array:
+        return self.column_sums(block * block)
+
+    def row_norms(self, block: Array) -> Array:
+        return self.xp.linalg.vector_norm(block, axis=1)
+
+    def symmetric_product(self, block: Array) -> Array:
+        """`block.T @ block`."""
+        if self.dtype_name(block) == "float64":
+            return block.T @ block
+        return self.sliced_product(block, PRODUCT_ROWS)
+
+    def sliced_product(self, block: Array, rows: int) -> Array:
+        """`block.T @ block`, with no accumulator running over more than `rows` rows."""
+        most = min(MOST_SLICES, max(1, 2**25 // block.shape[1] ** 2))
+        products = map(self.stacked_product, slices(self.xp, block, rows, most))
+        total = next(products)
+        for product in products:
+            total = self.widen(total) + self.widen(product)
+        return total
+
+    def stacked_product(self, stack: Array) -> Array:
+        return self.xp.sum(stack.mT @ stack, axis=0)
+
+    def widen(self, array: Array) -> Array:
+        return self.xp.astype(array, self.dtype("float64"), copy=False)
+
+    # Decompositions, all in float64
+
+    def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
+        """Eigenvalues from the largest down, and their vectors as columns: `count` or more."""
+        values, vectors = self.xp.linalg.eigh(matrix)
+        return self.to_host(values)[::-1], self.xp.flip(vectors, axis=1)
+
+    def svd(self, matrix: Array) -> tuple[HostArray, Array]:
+        """Singular values, and the right singular vectors as columns."""
+        _, values, rows = self.xp.linalg.svd(matrix, full_matrices=False)
+        return self.to_host(values), rows.T
+
+    def triangle(self, matrix: Array) -> Array:
+        """The R of a QR decomposition."""
+        return self.xp.linalg.qr(matrix)[1]
+
+
+def even_spans(rows: int, count: int) -> list[slice]:
+    """At most `count` spans of nearly equal length, in whole slices where they are long."""
+    size = max(1, -(-rows // max(count, 1)))
+    unit = PRODUCT_ROWS if size >= 16 * PRODUCT_ROWS else SUM_ROWS if size >= SUM_ROWS else 1
+    size = -(-size // unit) * unit
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def slices(xp: Any, block: Array, rows: int, most: int) -> Iterable[Array]:
+    """The block as stacks of at most `most` slices of `rows` rows, and then the remainder."""
+    length, width = block.shape
+    whole = length - length % rows
+    for start in range(0, whole, rows * most):
+        yield xp.reshape(block[start : min(start + rows * most, whole), :], (-1, rows, width))
+    if whole < length:
+        yield block[whole:, :][None, :, :]

@@ -1,0 +1,149 @@
+"""CuPy arrays."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+import array_api_compat.cupy as xp
+import cupy
+import cupy.cublas
+import cupyx
+import numpy as np
+from cupy_backends.cuda.api import runtime
+from cupy_backends.cuda.libs import cublas
+
+from gpupca.backends.base import Array, Backend, HostArray
+from gpupca.backends.cuda import Cuda
+from gpupca.backends.host import HOST
+
+LARGE_UPLOAD = 2**20
+CUDA_TYPES = {
+    "float16": runtime.CUDA_R_16F,
+    "bfloat16": runtime.CUDA_R_16BF,
+    "float32": runtime.CUDA_R_32F,
+}
+
+
+class CuPy(Cuda):
+    def __init__(self, index: int) -> None:
+        super().__init__(xp, cupy.cuda.Device(index))
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.device.id}"
+
+    @cached_property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.device.compute_capability), 10)
+
+    def multiplies_well(self, dtype: str) -> bool:
+        # CUPY_TF32 reaches every float32 `@`, and cannot be switched off once read.
+        if dtype == "float32" and int(os.environ.get("CUPY_TF32") or 0) > 0:
+            return False
+        return super().multiplies_well(dtype)
+
+    def _current(self) -> Any:
+        return cupy.cuda.Device(self.device.id)  # a Device holds its own stack, so share none
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        # By default CuPy returns whatever a failed cuSOLVER call left behind.
+        with super().scope(), self._current(), cupyx.errstate(linalg="raise"):
+            yield
+
+    def free_memory(self) -> int:
+        with self._current():
+            return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
+    def dtype(self, name: str) -> Any:
+        return HOST.dtype(name)
+
+    def is_contiguous(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def to_host(self, array: Array) -> HostArray:
+        return np.asarray(array.get())
+
+    @cached_property
+    def _copies(self) -> tuple[Any, deque[tuple[Any, Array]]]:
+        return cupy.cuda.Stream(non_blocking=True), deque()
+
+    def from_host(self, array: HostArray) -> Array:
+        """Copy on a stream of its own, so that the last block's arithmetic goes on meanwhile."""
+        with self._current():
+            if array.nbytes < LARGE_UPLOAD:
+                return cupy.asarray(array, order="C")
+            copying, queued = self._copies
+            computing = cupy.cuda.get_current_stream()
+            with copying:
+                staged = cupy.asarray(array, order="C")  # through pinned memory, without waiting
+            computing.wait_event(copying.record())
+            # Freed memory returns to its own stream at once, so hold the staged copy until read.
+            uploaded = staged.copy()
+            queued.append((computing.record(), staged))
+            if len(queued) > 1:
+                queued[0][0].synchronize()
+                queued.popleft()
+            return uploaded
+
+    def put(self, array: Array, dtype: str | None = None) -> Array:
+        with self._current():
+            return super().put(array, dtype)
+
+    def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
+        if shift is not None and block.dtype == np.float32:
+            return block - shift  # one kernel converts and subtracts
+        return super().subtract(block, shift, dtype)
+
+    def symmetric_product(self, block: Array) -> Array:
+        block = cupy.ascontiguousarray(block)
+        if block.dtype != np.float64:
+            return super().symmetric_product(block)
+        # syrk is silently wrong on some layouts, and right when both arrays are in C order.
+        upper = self.zeros((block.shape[1],) * 2)
+        return self.mirrored(cupy.cublas.syrk("T", block, out=upper))
+
+    def panel_product(self, stack: Array, start: int, stop: int) -> Array:
+        """CuPy's `@` would copy the panels and round the result to the operands' dtype."""
+        count, rows, width = stack.shape
+        height, length = stop - start, width - start
+        result = cupy.empty((count, height, length), np.float32)
+        one, zero = np.ones((), np.float32), np.zeros((), np.float32)
+        # To cuBLAS, which is column-major, a slice is width x rows and the result is transposed.
+        operand = (
+            stack.data.ptr + start * stack.itemsize,
+            CUDA_TYPES[stack.dtype.name],
+            width,
+            rows * width,
+        )
+        cublas.gemmStridedBatchedEx(
+            cupy.cuda.device.get_cublas_handle(), cublas.CUBLAS_OP_N, cublas.CUBLAS_OP_T,
+            length, height, rows,
+            one.ctypes.data, *operand, *operand,
+            zero.ctypes.data, result.data.ptr, runtime.CUDA_R_32F, length, height * length,
+            count, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT,
+        )  # fmt: skip
+        return result
+
+    def triangle(self, matrix: Array) -> Array:
+        return cupy.linalg.qr(matrix, mode="r")
+
+
+@cache
+def on_device(index: int) -> Backend:
+    return CuPy(index)
+
+
+def named(name: str) -> Backend | None:
+    """The backend of "cuda" or "cuda:1", or None if CuPy has no such device."""
+    kind, _, number = name.partition(":")
+    try:
+        count = runtime.getDeviceCount() if kind == "cuda" else 0
+    except runtime.CUDARuntimeError:  # no driver, or no card
+        return None
+    if int(number or 0) >= count:
+        return None
+    return on_device(int(number) if number else runtime.getDevice())

@@ -1,0 +1,172 @@
+"""PyTorch tensors, on the CPU, CUDA, MPS and other devices."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+import array_api_compat.torch as xp
+import ml_dtypes
+import numpy as np
+import torch
+
+from gpupca.backends.base import Array, Backend, HostArray
+from gpupca.backends.cuda import Cuda
+from gpupca.backends.host import HOST
+from gpupca.backends.switch import SharedSwitch
+
+LARGE_UPLOAD = 2**20
+
+
+@contextmanager
+def _ieee(setting: Any) -> Iterator[None]:
+    # Only `fp32_precision` can be read whichever of torch's settings the caller used.
+    before = setting.fp32_precision
+    if before in ("none", "ieee"):
+        yield
+        return
+    setting.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = "none"  # inherit again, if the old value was inherited
+        if setting.fp32_precision != before:
+            setting.fp32_precision = before
+
+
+_IEEE_CUDA = SharedSwitch(lambda: _ieee(torch.backends.cuda.matmul))
+_IEEE_MKLDNN = SharedSwitch(lambda: _ieee(torch.backends.mkldnn.matmul))  # type: ignore[attr-defined]
+
+
+class Torch(Backend):
+    ieee = _IEEE_MKLDNN
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(xp, device)
+        self.is_host = device.type == "cpu"
+
+    @property
+    def wide(self) -> Backend:
+        return self if self.has_float64 else on_device(torch.device("cpu"))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with ExitStack() as scopes:
+            scopes.enter_context(super().scope())
+            scopes.enter_context(self.ieee())
+            if torch.amp.is_autocast_available(self.device.type):
+                scopes.enter_context(torch.autocast(self.device.type, enabled=False))
+            yield
+
+    def view(self, array: Array, differentiable: bool) -> tuple[Backend, Array]:
+        if array.layout != torch.strided or array.is_nested:
+            raise TypeError(
+                "Sparse and nested tensors are not supported. "
+                "Pass a SciPy sparse matrix, or a padded tensor with its mask as sample_weight."
+            )
+        if differentiable and array.requires_grad and torch.is_grad_enabled():
+            return self, array
+        if self.is_host:
+            return HOST, self.to_host(array)  # free, and NumPy's symmetric product is faster
+        return self, array.detach()
+
+    def is_contiguous(self, array: Array) -> bool:
+        return bool(array.is_contiguous())
+
+    def can_assign(self, array: Array) -> bool:
+        return not array.requires_grad  # each assignment would cost backward a whole gradient
+
+    def to_host(self, array: Array) -> HostArray:
+        if array.dtype == torch.bfloat16:
+            bits = self.to_host(array.detach().view(torch.int16))
+            return np.asarray(bits.view(ml_dtypes.bfloat16))
+        return np.asarray(array.numpy(force=True))
+
+    def from_host(self, array: HostArray) -> Array:
+        # torch takes no negative strides, foreign byte order or read-only memory.
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+        if min(array.strides, default=0) < 0:
+            array = array.copy()
+        if array.dtype == ml_dtypes.bfloat16:
+            return self.upload(torch.from_numpy(array.view(np.int16)).view(torch.bfloat16))
+        return self.upload(torch.from_numpy(array))
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def put(self, array: Array, dtype: str | None = None) -> Array:
+        if not isinstance(array, torch.Tensor):
+            return super().put(array, dtype)
+        # Staying in torch keeps the gradient. Convert on whichever side has float64.
+        target = self.dtype(dtype or self.dtype_name(array))
+        return (
+            array.to(self.device).to(target)
+            if self.has_float64
+            else array.to(target).to(self.device)
+        )
+
+    def triangle(self, matrix: Array) -> Array:
+        return torch.linalg.qr(matrix, mode="r").R
+
+
+class TorchCuda(Cuda, Torch):
+    ieee = _IEEE_CUDA
+
+    @cached_property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.device)
+
+    def free_memory(self) -> int:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    @cached_property
+    def _copies(self) -> tuple[Any, deque[Any]]:
+        return torch.cuda.Stream(self.device), deque()  # type: ignore[no-untyped-call]
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy on a stream of its own, so that the last block's arithmetic goes on meanwhile."""
+        copying, queued = self._copies
+        computing = torch.cuda.current_stream(self.device)
+        if tensor.nbytes >= LARGE_UPLOAD:
+            queued.append(computing.record_event())
+            if len(queued) > 1:  # run no more than one block ahead of the arithmetic
+                queued.popleft().synchronize()
+        with torch.cuda.stream(copying):
+            uploaded = tensor.pin_memory().to(self.device, non_blocking=True)
+        computing.wait_stream(copying)
+        uploaded.record_stream(computing)
+        return uploaded
+
+    def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
+        if shift is not None and block.is_floating_point() and block.itemsize <= shift.itemsize:
+            return block - shift  # one kernel converts and subtracts
+        return super().subtract(block, shift, dtype)
+
+    def panel_product(self, stack: Array, start: int, stop: int) -> Array:
+        left, right = stack[:, :, start:stop].mT, stack[:, :, start:]
+        if stack.itemsize == 2:
+            return torch.bmm(left, right, out_dtype=torch.float32)
+        return torch.bmm(left, right)
+
+    def svd(self, matrix: Array) -> tuple[HostArray, Array]:
+        driver = "gesvd" if matrix.is_cuda else None  # the default, Jacobi, is less accurate
+        _, values, rows = torch.linalg.svd(matrix, full_matrices=False, driver=driver)
+        return self.to_host(values), rows.T
+
+
+@cache
+def on_device(device: torch.device) -> Backend:
+    return TorchCuda(device) if device.type == "cuda" else Torch(device)
+
+
+def named(name: str) -> Backend | None:
+    """The backend of a device such as "cuda:1" or "mps", or None if torch has no such device."""
+    device = torch.device(name)
+    if device.type == "cuda" and torch.cuda.is_available():
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return on_device(torch.device("cuda", index)) if index < torch.cuda.device_count() else None
+    if device.type == "mps" and not device.index and torch.backends.mps.is_available():
+        return on_device(torch.device("mps", 0))
+    return on_device(torch.device("cpu")) if device.type == "cpu" else None

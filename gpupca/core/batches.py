@@ -1,0 +1,66 @@
+"""Iterables of batches, as opposed to one array."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import scipy.sparse
+
+from gpupca.core.inputs import as_matrix, is_array, is_frame
+from gpupca.core.matrix import Matrix
+
+
+def _is_table(X: Any) -> bool:
+    return is_array(X) or is_frame(X) or scipy.sparse.issparse(X) or hasattr(X, "__array__")
+
+
+def data_of(batch: Any) -> Any:
+    """A DataLoader's batch is a tuple or list, whose first item is the data."""
+    if isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2:
+        return batch[0]
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a mapping with keys {list(batch)}. Pass the data of each, for example "
+            "(batch[key] for batch in batches)."
+        )
+    return batch
+
+
+def is_stream(X: Any) -> bool:
+    """A list is a stream if its items have two or more axes, and otherwise holds rows."""
+    if isinstance(X, list | tuple):
+        return bool(X) and len(getattr(data_of(X[0]), "shape", ())) >= 2
+    if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
+        raise TypeError(
+            f"Expected data, but got the text {X!r}. For files, pass gpupca.read(path)."
+        )
+    return isinstance(X, Iterable) and not isinstance(X, Mapping) and not _is_table(X)
+
+
+def can_read_again(batches: Iterable[Any]) -> bool:
+    return not isinstance(batches, Iterator)
+
+
+def matrices(
+    batches: Iterable[Any], device: Any, check: Callable[[Any, Matrix], None]
+) -> Iterator[Matrix]:
+    """Each batch as a matrix, once `check` has seen it."""
+    for index, batch in enumerate(batches):
+        data = data_of(batch)
+        matrix = as_matrix(data, device=device, name=f"batch {index}")
+        check(data, matrix)
+        yield matrix
+
+
+class Mapped:
+    """A function of each batch, computed when it is read. It can be read as often as they can."""
+
+    def __init__(self, function: Callable[[Any], Any], batches: Iterable[Any]) -> None:
+        self._function, self._batches = function, batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._function(data_of(batch)) for batch in self._batches)
+
+
+def mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterable[Any]:
+    results = Mapped(function, batches)
+    return results if can_read_again(batches) else iter(results)

@@ -1,0 +1,194 @@
+"""Turning what a caller passes into a `Matrix`, or refusing it with the cause."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import array_api_compat as compat
+import narwhals.dependencies as frames
+import numpy as np
+import scipy.sparse
+
+from gpupca.backends import HOST, HostArray, backend_of, backend_on
+from gpupca.backends.sparse import Sparse
+from gpupca.core.matrix import Matrix
+from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
+from gpupca.core.readers import ArrayReader, FrameReader
+
+_AS_FLOAT64 = ("int", "uint", "bool", "longdouble")
+
+
+def is_array(X: Any) -> bool:
+    return bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X)
+
+
+def is_frame(X: Any) -> bool:
+    return frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X)
+
+
+def as_matrix(
+    X: Any,
+    sample_weight: Any = None,
+    *,
+    device: Any = None,
+    differentiable: bool = False,
+    name: str = "X",
+) -> Matrix:
+    """Check X's type and shape, reading none of its values where they are already numbers.
+
+    A tensor is detached unless `differentiable`. NaN and infinity show later, in the products.
+    """
+    if scipy.sparse.issparse(X):
+        backend_on(device)
+        matrix = _sparse_matrix(X, name)
+    else:
+        matrix = _frame_matrix(X, name) if is_frame(X) else _array_matrix(X, differentiable, name)
+        matrix = replace(matrix, backend=backend_on(device, matrix.storage), name=name)
+        if differentiable and getattr(X, "requires_grad", False):
+            matrix = replace(matrix, backend=matrix.storage)
+    if sample_weight is not None:
+        matrix = replace(matrix, weights=_as_weights(sample_weight, matrix))
+    if np.ma.isMaskedArray(X):
+        _refuse_masked(np.ma.getmask(X), matrix)
+    return matrix
+
+
+def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
+    if not is_array(X):
+        X = _from_sequence(X, name)
+    home = backend_of(X)
+    if home is HOST:
+        X = np.asarray(X)
+    _check_shape(tuple(X.shape), name)
+    if home is HOST and X.dtype.kind in "OUS":
+        X = _numbers(X, name)
+    precision = _precision(home.dtype_name(X), name)
+    storage, array = home.view(X, differentiable)
+    if array.ndim > 2 and storage.is_contiguous(array):
+        array = storage.xp.reshape(array, (-1, X.shape[-1]))
+    return Matrix(ArrayReader(array, storage), tuple(X.shape), precision, home, storage, storage)
+
+
+def _from_sequence(X: Any, name: str) -> Any:
+    if type(X).__module__.startswith("cupyx.scipy.sparse"):
+        raise TypeError("CuPy sparse matrices are not supported. Pass X.get(), a SciPy one.")
+    is_list = isinstance(X, list | tuple) and len(X) > 0
+    if is_list and is_array(X[0]) and backend_of(X[0]) is not HOST:
+        return backend_of(X[0]).xp.stack(X)
+    if is_list and any(map(np.ma.isMaskedArray, X)):
+        return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
+    try:
+        return np.asarray(X)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Give every row the same columns. ({error})"
+        ) from None
+
+
+def _sparse_matrix(X: Any, name: str) -> Matrix:
+    _check_shape(X.shape, name)
+    if X.ndim != 2:
+        raise ValueError(f"Sparse {name} has shape {X.shape}. Reshape your data to two axes.")
+    precision = _precision(HOST.dtype_name(X), name)
+    X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
+    backend = Sparse(X.nnz)
+    return Matrix(ArrayReader(X, backend), X.shape, precision, HOST, backend, backend, name=name)
+
+
+def _frame_matrix(frame: Any, name: str) -> Matrix:
+    _check_shape(frame.shape, name)
+    labels = list(frame.columns)
+    names = {str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes}
+    if not all(dtype.startswith(("float", "double", "int", "uint", "bool")) for dtype in names):
+        values = _numbers(np.asarray(frame.to_numpy(), object), name, labels)
+        return replace(Matrix.of(values, HOST, FLOAT64), labels=labels)
+    dtype = "float64" if names - {"float16", "float32"} else max(names)
+    reader = FrameReader(frame, dtype)
+    return Matrix(reader, frame.shape, PRECISIONS[dtype], HOST, HOST, HOST, labels=labels)
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"Expected 2D array, got {'1D' if shape else 'scalar'} array instead: {name} has shape "
+            f"{shape}. Reshape your data with array.reshape(-1, 1) if it has a single feature, "
+            "or array.reshape(1, -1) if it is a single sample."
+        )
+    if shape[-1] == 0:
+        raise ValueError(
+            f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required. "
+            "Pass at least one column."
+        )
+
+
+def _precision(dtype: str, name: str) -> Precision:
+    if dtype in PRECISIONS:
+        return PRECISIONS[dtype]
+    if dtype.startswith(_AS_FLOAT64):
+        return FLOAT64
+    if "complex" in dtype:
+        raise ValueError(
+            f"Complex data not supported: {name} has dtype {dtype}. "
+            "Pass the real and imaginary parts as separate columns."
+        )
+    raise TypeError(f"{name} has dtype {dtype}, which is not supported. Convert it to float32.")
+
+
+def _numbers(values: HostArray, name: str, labels: Sequence[Any] | None = None) -> HostArray:
+    """Python objects as float64. Text is refused even where it spells a number."""
+    numbers = np.empty(values.shape)
+    located = replace(Matrix.of(numbers, HOST, FLOAT64), labels=labels)
+    flat = numbers.reshape(-1)
+    for index, value in enumerate(values.flat):
+        try:
+            if isinstance(value, str | bytes):
+                raise ValueError(f"could not convert string to float: {str(value)!r}")
+            if isinstance(value, complex | np.complexfloating):
+                raise ValueError("Complex data not supported")
+            flat[index] = np.nan if value is None else float(value)
+        except (ValueError, TypeError) as error:
+            place = located.place(*divmod(index, values.shape[-1]))
+            raise type(error)(
+                f"{name} has text or another value that is not a real number at {place}: {error}. "
+                "Drop that column, or convert it to numbers."
+            ) from None
+    return numbers
+
+
+def _as_weights(sample_weight: Any, matrix: Matrix) -> HostArray:
+    shape = matrix.shape[:-1]
+    if np.ma.is_masked(sample_weight):
+        raise ValueError("sample_weight has masked entries. Fill them: sample_weight.filled(0).")
+    weights = HOST.put(sample_weight) if is_array(sample_weight) else np.asarray(sample_weight)
+    if weights.dtype.kind in "cUS":
+        raise TypeError(f"sample_weight has dtype {weights.dtype}. Pass real numbers.")
+    if weights.ndim == 0:
+        weights = np.broadcast_to(weights, shape)
+    if weights.shape != shape:
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but {matrix.name} has shape {matrix.shape}. "
+            f"Pass one weight a row, in shape {shape}."
+        )
+    flat: HostArray = np.array(weights, np.float64).reshape(prod(shape))
+    bad = np.flatnonzero(~(np.isfinite(flat) & (flat >= 0)))
+    if len(bad):
+        place = matrix.place(int(bad[0]), 0).partition(", column")[0]
+        raise ValueError(
+            f"sample_weight is {flat[bad[0]]} at {place}. Negative and non-finite weights have no "
+            "meaning: use 0 to leave a row out."
+        )
+    return flat
+
+
+def _refuse_masked(mask: Any, matrix: Matrix) -> None:
+    if not mask.any():
+        return
+    mask = mask.reshape(matrix.rows, matrix.width)
+    counted = mask.any(axis=1) & (True if matrix.weights is None else matrix.weights > 0)
+    if counted.any():
+        row = int(counted.argmax())
+        raise ValueError(
+            f"{matrix.name} has a masked entry at {matrix.place(row, int(mask[row].argmax()))}. "
+            "Fill or impute it, or give its row a sample_weight of 0."
+        )

@@ -1,0 +1,39 @@
+"""Running sums with float64's accuracy, kept on the device."""
+
+from collections.abc import Sequence
+
+from gpupca.backends import Array, Backend
+
+
+class Total:
+    """Sums of several arrays at once. Without float64, a second float32 array holds the error."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.sums: list[Array] = []
+        self._errors: list[Array] = []
+
+    def add(self, terms: Sequence[Array]) -> None:
+        """Add fresh arrays: the first ones become the sums, and are written into."""
+        if not self.sums:
+            self.sums = [self.backend.widen(term) for term in terms]
+            self._errors = [0.0] * len(terms)
+        elif self.backend.has_float64:
+            for index, term in enumerate(terms):
+                self.sums[index] += term
+        else:
+            for index, term in enumerate(terms):
+                before = self.sums[index]
+                self.sums[index] = after = before + term
+                added = after - before  # Knuth's two-sum recovers what the addition rounded off
+                self._errors[index] += (before - (after - added)) + (term - added)
+
+    def result(self) -> list[Array]:
+        """The sums in float64, on the backend's `wide`."""
+        if self.backend.has_float64:
+            return self.sums
+        wide = self.backend.wide
+        return [
+            wide.put(value, "float64") + (error if type(error) is float else wide.put(error))
+            for value, error in zip(self.sums, self._errors, strict=True)
+        ]

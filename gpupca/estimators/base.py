@@ -1,0 +1,134 @@
+"""What every estimator shares: reading input, fitted attributes, and saving."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+
+from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
+from gpupca.core.inputs import as_matrix
+from gpupca.core.matrix import Matrix
+from gpupca.estimators.schema import Schema
+
+# What a file holds of a fit: host arrays, and values that JSON can hold.
+Stored = dict[str, Any]
+
+
+class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A fit computes first and calls `_record` last, so one that fails changes nothing.
+
+    Fitted state is kept on the host. Attributes are properties that hand it out with `_expose`.
+    """
+
+    device: Any = None
+    _schema: Schema | None = None
+    _home: Backend = HOST
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._schema is not None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.array_api_support = True
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._schema is not None:
+            self._forget_absent_device()
+
+    def _forget_absent_device(self) -> None:
+        """A model fitted on a GPU still serves where there is none."""
+        try:
+            backend_on(None if self.device == "auto" else self.device)
+        except ValueError:
+            self.device = None
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if isinstance(count := getattr(self, "n_components", None), bool | np.bool_):
+            raise TypeError(f"n_components={count} is not a count. Pass an integer, such as 2.")
+
+    def _fitted_schema(self) -> Schema:
+        if self._schema is None or not self.__sklearn_is_fitted__():
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
+            )
+        return self._schema
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._fitted_schema().width
+
+    @property
+    def feature_names_in_(self) -> Any:
+        if self._fitted_schema().names is None:
+            raise AttributeError("The data that was fitted had no column names.")
+        return self._fitted_schema().name_array()
+
+    def _read_to_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None
+    ) -> tuple[Matrix, Schema]:
+        matrix = as_matrix(X, sample_weight, device=self.device)
+        if y is not None and len(matrix.shape) > 2:
+            shape = y.shape if hasattr(y, "shape") else np.shape(y)
+            if tuple(shape) == matrix.shape[:-1]:
+                raise ValueError(
+                    f"y has shape {tuple(shape)}, as a mask for X would, but y is ignored. "
+                    "Pass a mask by name, as sample_weight=mask."
+                )
+        return matrix, Schema.of(X, matrix)
+
+    def _record(self, schema: Schema, home: Backend) -> None:
+        self._schema, self._home = schema, home
+
+    def _read(self, X: Any, *, expect_names: bool = True) -> Matrix:
+        """Input with the fitted columns. Gradients pass through it."""
+        fitted, owner = self._fitted_schema(), type(self).__name__
+        matrix = as_matrix(X, device=self.device, differentiable=True)
+        given = Schema.of(X, matrix)
+        fitted.check(given, owner)
+        if expect_names and fitted.names and not given.names:
+            message = f"X does not have valid feature names, but {owner} was fitted with"
+            warnings.warn(f"{message} feature names", stacklevel=3)
+        elif given.names and not fitted.names:
+            message = f"X has feature names, but {owner} was fitted without"
+            warnings.warn(f"{message} feature names", stacklevel=3)
+        return matrix
+
+    def _read_scores(self, X: Any, width: int) -> Matrix:
+        matrix = as_matrix(X, device=self.device, differentiable=True)
+        if matrix.width != width:
+            raise ValueError(
+                f"X has {matrix.width} features, but {type(self).__name__} is expecting {width} "
+                "features as input. Pass scores, as transform returns them."
+            )
+        return matrix
+
+    def _expose(self, values: HostArray, dtype: str) -> Array:
+        """Fitted values, in the library and on the device of the data.
+
+        Changing them would not change the model, so NumPy's are read-only and the others copies.
+        """
+        if self._home is not HOST:
+            return self._home.put(np.array(values, dtype), dtype)
+        view = values.astype(dtype, copy=False).view()
+        view.flags.writeable = False
+        return view
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the parameters and the fit to one safetensors file, which `gpupca.load` reads."""
+        from gpupca.estimators.storage import save
+
+        save(self, path)
+
+    def _stored(self) -> Stored:
+        raise NotImplementedError
+
+    def _restore(self, stored: Stored) -> None:
+        raise NotImplementedError

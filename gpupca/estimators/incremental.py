@@ -1,0 +1,185 @@
+"""The streaming estimator."""
+
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+from sklearn.utils._param_validation import Interval
+
+from gpupca.backends import Array
+from gpupca.core.batches import is_stream
+from gpupca.core.columns import Columns
+from gpupca.core.matrix import Matrix
+from gpupca.core.model import Model
+from gpupca.core.options import Options, sample_count
+from gpupca.core.stored import stored_summary, summary_from
+from gpupca.core.stream import Stream, Summary
+from gpupca.estimators.base import Stored
+from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.schema import Schema
+from gpupca.solvers.streamed import one_pass_refusal, solve_summary
+
+
+class IncrementalPCA(PCABase):
+    """PCA of batches, equal to one full fit whatever their sizes, order or tree of merges.
+
+    It keeps p x p moments and solves them when a result is read. The parameters are `PCA`'s.
+    `batch_size` and `copy` are accepted from scikit-learn programs, and change nothing.
+
+    Examples
+    --------
+    >>> model = IncrementalPCA(1).partial_fit([[2, 3]]).partial_fit([[3, 4], [4, 5]])
+    >>> model.merge(IncrementalPCA().fit([[5, 6], [6, 5]])).components_.round(3)
+    array([[0.828, 0.561]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **PCABase._parameter_constraints,
+        "batch_size": [Interval(Integral, 1, None, closed="left"), None],
+    }
+
+    _stream = Stream()
+    _solved: dict[Options, Model]
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        whiten: bool = False,
+        center: bool = True,
+        standardize: bool = False,
+        ddof: float = 1,
+        normalize: bool = False,
+        device: Any = None,
+        batch_size: int | None = None,
+        copy: bool = True,
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.center = center
+        self.standardize = standardize
+        self.ddof = ddof
+        self.normalize = normalize
+        self.device = device
+        self.batch_size = batch_size
+        self.copy = copy
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._stream.count > 0
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Forget earlier rows, and fit an array or an iterable of batches."""
+        options, stream = self._options(), Stream()
+        schemas: list[Schema] = []
+        if is_stream(X):
+            batches = self._batches(X, sample_weight, schemas)
+        else:
+            matrix, schema = self._read_to_fit(X, y, sample_weight)
+            batches, schemas = matrix.parts(), [schema]
+        for matrix in batches:
+            stream = _extended(stream, matrix, options)
+        model = solve_summary(stream.summary(), options)
+        self._advance(stream.flushed(), schemas[0], matrix)
+        self._keep(model)
+        return self
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, check_input: bool = True
+    ) -> Self:
+        """Add a batch of any number of rows. It is checked whatever `check_input` says."""
+        options = self._options()
+        matrix, schema = self._read_to_fit(X, y, sample_weight)
+        schema = self._agreed(schema)
+        self._advance(_extended(self._stream, matrix, options), schema, matrix)
+        return self
+
+    def merge(self, other: "IncrementalPCA") -> Self:
+        """Add the rows that another model has seen. That model is unchanged."""
+        if not isinstance(other, IncrementalPCA):
+            raise TypeError(
+                f"Only an IncrementalPCA keeps what a merge needs, not a {type(other).__name__}."
+            )
+        if other._schema is not None:
+            schema = self._agreed(other._schema, "The other model")
+            if self._stream.count == 0:
+                self._home, self._device_name = other._home, other._device_name
+            summary = other._stream.summary()
+            self._set_stream(self._stream.with_summary(summary and summary.to(self._home.wide)))
+            self._schema = schema
+        return self
+
+    def _agreed(self, schema: Schema, name: str = "X") -> Schema:
+        if self._schema is None:
+            return schema
+        self._schema.check(schema, type(self).__name__, name)
+        return self._schema
+
+    def _advance(self, stream: Stream, schema: Schema, latest: Matrix) -> None:
+        if latest.count or self._schema is None:
+            self._home, self._device_name = latest.home, latest.backend.name
+        self._schema = schema
+        self._set_stream(stream)
+
+    def _set_stream(self, stream: Stream) -> None:
+        self._stream, self._solved = stream, {}
+
+    def _summary(self) -> Summary:
+        self._fitted_schema()
+        summary = self._stream.summary()
+        assert summary is not None
+        return summary
+
+    @property
+    def _model(self) -> Model:
+        self._fitted_schema()
+        options = self._options()
+        if options not in self._solved:
+            model = solve_summary(self._summary(), options)
+            self._solved.clear()
+            self._solved[options] = model
+        return self._solved[options]
+
+    def _keep(self, model: Model) -> None:
+        self._solved = {self._options(): model}
+
+    def _columns(self) -> Columns:
+        summary = self._summary()
+        with summary.backend.scope():
+            return summary.columns(self._options())
+
+    @property
+    def mean_(self) -> Array:
+        """What is subtracted from rows: their mean, or zeros with `center=False`."""
+        columns = self._columns()
+        return self._expose(columns.centre, columns.precision.result)
+
+    @property
+    def var_(self) -> Array:
+        """Each column's variance, with ddof 0 as in scikit-learn."""
+        columns = self._columns()
+        return self._expose(columns.norms**2 / columns.weight, columns.precision.result)
+
+    @property
+    def n_samples_seen_(self) -> int:
+        self._fitted_schema()
+        return sample_count(self._stream.weight, self._stream.count)
+
+    @property
+    def batch_size_(self) -> int:
+        return self.batch_size or 5 * self.n_features_in_
+
+    def _stored(self) -> Stored:
+        return stored_summary(self._summary())
+
+    def _restore(self, stored: Stored) -> None:
+        self._set_stream(Stream.of(summary_from(stored)))
+
+
+def _extended(stream: Stream, matrix: Matrix, options: Options) -> Stream:
+    if isinstance(options.n_components, int) and options.n_components > matrix.width:
+        raise ValueError(
+            f"n_components={options.n_components} invalid for n_features={matrix.width}. "
+            "Ask for fewer components."
+        )
+    if stream.count == 0 and (refusal := one_pass_refusal(matrix, options)) is not None:
+        raise refusal
+    return stream.with_batch(matrix)

@@ -1,0 +1,157 @@
+"""The PCA estimator."""
+
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpupca.core.batches import can_read_again, data_of, is_stream
+from gpupca.core.model import Model
+from gpupca.core.options import Options
+from gpupca.core.stored import model_from, stored_model
+from gpupca.estimators.base import Stored
+from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.schema import Schema
+from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.streamed import fit_batches
+
+ROUTES = {
+    **{route: route for route in ("auto", "covariance", "gram", "krylov", "qr")},
+    "covariance_eigh": "covariance",
+    "arpack": "krylov",
+    "randomized": "krylov",
+    "full": "qr",
+}
+
+
+class PCA(PCABase):
+    """Exact principal component analysis, in the data's own library and on its device.
+
+    It has every parameter, attribute and method of scikit-learn's PCA.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None
+        A count, a share of the variance to exceed, Minka's estimate, or all components.
+    whiten : bool
+        Give each score unit variance. A direction that is only rounding noise gives 0.
+    center : bool
+        Subtract the mean. False keeps angles about the origin, as cosine search needs.
+    standardize : bool
+        Divide each column by its standard deviation.
+    ddof : float
+        Variances divide by the total weight less this.
+    normalize : bool
+        Give each row of scores unit length.
+    device : str or None
+        None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
+    svd_solver : str
+        The route to start from: "auto", "covariance" ("covariance_eigh"), "gram",
+        "krylov" ("randomized", "arpack") or "qr" ("full"). Each meets the accuracy contract.
+    tol : float
+        The relative error allowed in the variances, where that is looser than the contract.
+    iterated_power : int or "auto"
+        An integer stops the Krylov route after that many passes and two more, converged or not.
+    n_oversamples : int
+        The Krylov block's vectors beyond `n_components`: at least 8 are used.
+    random_state : int or None
+        An integer seeds the Krylov start. Results repeat without one.
+    copy, power_iteration_normalizer
+        Accepted from scikit-learn programs, and without effect: the input is never changed.
+
+    Examples
+    --------
+    >>> pca = PCA(1).fit([[2, 3], [3, 4], [4, 5], [5, 6], [6, 5]])
+    >>> pca.components_.round(3)
+    array([[0.828, 0.561]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **PCABase._parameter_constraints,
+        "svd_solver": [StrOptions(set(ROUTES))],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "iterated_power": [StrOptions({"auto"}), Interval(Integral, 0, None, closed="left")],
+        "n_oversamples": [Interval(Integral, 1, None, closed="left")],
+        "power_iteration_normalizer": [StrOptions({"auto", "QR", "LU", "none"})],
+        "random_state": ["random_state"],
+    }
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        whiten: bool = False,
+        center: bool = True,
+        standardize: bool = False,
+        ddof: float = 1,
+        normalize: bool = False,
+        device: Any = None,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+        copy: bool = True,
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.center = center
+        self.standardize = standardize
+        self.ddof = ddof
+        self.normalize = normalize
+        self.device = device
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+        self.copy = copy
+
+    def _options(self) -> Options:
+        return replace(
+            super()._options(),
+            route=ROUTES[self.svd_solver],
+            tol=float(self.tol),
+            passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
+            oversamples=int(self.n_oversamples),
+            seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
+        )
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit an array of shape (..., p), a DataFrame, a sparse matrix or an iterable of batches.
+
+        `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
+        """
+        options = self._options()
+        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1:
+            X = data_of(X[0])  # one batch can take every route
+        if is_stream(X):
+            schemas: list[Schema] = []
+            model, matrix = fit_batches(
+                lambda: self._batches(X, sample_weight, schemas), can_read_again(X), options
+            )
+            schema = schemas[0]
+        else:
+            matrix, schema = self._read_to_fit(X, y, sample_weight)
+            model = fit_matrix(matrix, options)
+        self._keep(model)
+        self._record(schema, matrix.home)
+        self._device_name = matrix.backend.name
+        return self
+
+    @property
+    def _model(self) -> Model:
+        self._fitted_schema()
+        return self._kept
+
+    def _keep(self, model: Model) -> None:
+        self._kept = model
+
+    def _stored(self) -> Stored:
+        return stored_model(self._model)
+
+    def _restore(self, stored: Stored) -> None:
+        self._keep(model_from(stored))

@@ -1,0 +1,273 @@
+"""The attributes and methods of a fitted PCA, however it was fitted."""
+
+import copy
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
+
+from gpupca.backends import HOST, Array, HostArray
+from gpupca.core import distances
+from gpupca.core.batches import can_read_again, is_stream, mapped, matrices
+from gpupca.core.inputs import is_array
+from gpupca.core.matrix import Matrix
+from gpupca.core.model import Model, overflow
+from gpupca.core.options import Options
+from gpupca.core.projection import Affine, project
+from gpupca.core.summary import SummaryTable
+from gpupca.estimators.base import Estimator
+from gpupca.estimators.schema import Schema
+
+
+class PCABase(Estimator):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [
+            Interval(Integral, 0, None, closed="left"),
+            Interval(RealNotInt, 0, 1, closed="neither"),
+            StrOptions({"mle"}),
+            None,
+        ],
+        "copy": ["boolean"],
+        "whiten": ["boolean"],
+        "center": ["boolean"],
+        "standardize": ["boolean"],
+        "normalize": ["boolean"],
+        "ddof": [Interval(Real, 0, None, closed="left")],
+        "device": "no_validation",
+    }
+
+    n_components: int | float | str | None
+    whiten: bool
+    center: bool
+    standardize: bool
+    normalize: bool
+    ddof: float
+    _device_name = "cpu"
+
+    @property
+    def _model(self) -> Model:
+        raise NotImplementedError
+
+    def _keep(self, model: Model) -> None:
+        raise NotImplementedError
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _options(self) -> Options:
+        self._validate_params()
+        count = self.n_components
+        if isinstance(count, Real):
+            count = int(count) if isinstance(count, Integral) else float(count)
+        return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
+
+    def _batches(self, X: Any, sample_weight: Any, schemas: list[Schema]) -> Iterator[Matrix]:
+        """X's batches, each checked against the first, whose schema is put in `schemas`."""
+        if sample_weight is not None:
+            raise ValueError(
+                "sample_weight cannot go with an iterable of batches. Pass each batch with its "
+                "weights to IncrementalPCA.partial_fit."
+            )
+
+        def check(data: Any, matrix: Matrix) -> None:
+            schema = Schema.of(X if hasattr(X, "feature_names") else data, matrix)
+            if not schemas:
+                schemas.append(schema)
+            schemas[0].check(schema, type(self).__name__, matrix.name)
+
+        return matrices(X, self.device, check)
+
+    # Attributes
+
+    def _result(self, values: HostArray) -> Array:
+        return self._expose(values, self._model.columns.precision.result)
+
+    @property
+    def components_(self) -> Array:
+        """The principal directions, k x p, orthonormal and ordered by variance."""
+        return self._result(self._model.components)
+
+    @property
+    def singular_values_(self) -> Array:
+        return self._result(self._model.singular_values)
+
+    @property
+    def explained_variance_(self) -> Array:
+        return self._result(self._model.variances)
+
+    @property
+    def explained_variance_ratio_(self) -> Array:
+        return self._result(self._model.shares)
+
+    @property
+    def loadings_(self) -> Array:
+        """The components scaled by their standard deviations, p x k."""
+        return self._result(self._model.components.T * self._model.deviations)
+
+    @property
+    def mean_(self) -> Array:
+        """What is subtracted from rows: their mean, or zeros with `center=False`."""
+        return self._result(self._model.columns.centre)
+
+    @property
+    def scale_(self) -> Array:
+        """What columns are divided by: their deviations with `standardize=True`, and else ones."""
+        return self._result(self._model.columns.scale)
+
+    @property
+    def noise_variance_(self) -> float:
+        """The mean of the dropped variances."""
+        return self._model.noise_deviation**2
+
+    @property
+    def n_components_(self) -> int:
+        return self._model.size
+
+    @property
+    def n_samples_(self) -> int:
+        return self._model.columns.samples
+
+    @property
+    def rank_(self) -> int:
+        """How many of the kept components are more than the input's rounding noise."""
+        return int(self._model.is_signal.sum())
+
+    @property
+    def solver_(self) -> str:
+        """The route that gave the result: "covariance", "gram", "krylov" or "qr"."""
+        return self._model.route
+
+    @property
+    def device_(self) -> str:
+        """The device that read the data."""
+        self._fitted_schema()
+        return self._device_name
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    # Methods
+
+    def _affine(self, inverse: bool = False) -> Affine:
+        """`transform` before any normalising, or `inverse_transform`."""
+        model, columns = self._model, self._model.columns
+        if not inverse:
+            return Affine(model.encoder(self.whiten), columns.centre, columns.deviation)
+        if self.normalize:
+            raise ValueError(
+                "Scores of a model with normalize=True have lost their lengths, so they cannot be "
+                "inverted. Use set_params(normalize=False), and transform again."
+            )
+        zeros = np.zeros(model.size)
+        return Affine(model.decoder(self.whiten), zeros, zeros, columns.centre)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fit, then transform X. Batches are read twice, so a generator is refused."""
+        if is_stream(X) and not can_read_again(X):
+            raise ValueError(
+                "fit_transform reads the batches twice, and an iterator can be read only once. "
+                "Pass a list or a DataLoader, or call fit and transform on one iterator each."
+            )
+        before = dict(self.__dict__)
+        try:
+            return self.fit(X, y, sample_weight)._transform(X)
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def transform(self, X: Any) -> Any:
+        """The scores of X, (..., k), in its library and on its device. Of batches, lazily."""
+        return self._transform(X)
+
+    def _transform(self, X: Any) -> Any:
+        if not is_stream(X):
+            return project(self._read(X), self._affine(), self.normalize)
+        affine, fitted = self._affine(), copy.copy(self)  # a later fit must not reach these batches
+        names = getattr(X, "feature_names", None)
+        if names is not None:
+            self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
+
+        def scores(batch: Any) -> Array:
+            matrix = fitted._read(batch, expect_names=names is None)
+            return project(matrix, affine, fitted.normalize)
+
+        return mapped(scores, X)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The rows that have these scores, with whitening and standardising undone."""
+        affine = self._affine(inverse=True)
+        return project(self._read_scores(X, self.n_components_), affine)
+
+    def remove(self, X: Any, components: Any) -> Array:
+        """X without the components at these indices, with its mean and dtype kept."""
+        matrix, size = self._read(X), self.n_components_
+        indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
+        if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
+            raise TypeError(f"components={components!r} are not indices. Pass, say, [0, 1].")
+        if ((indices < -size) | (indices >= size)).any():
+            raise ValueError(
+                f"components={components!r} is out of range: the model has {size} components, "
+                "numbered from 0."
+            )
+        chosen = sorted({int(index) % size for index in indices})
+        return distances.remove(matrix, self._model, chosen, matrix.precision.name)
+
+    def reconstruction_error(self, X: Any) -> Array:
+        """Each row's squared distance to the subspace, after any standardising."""
+        return distances.reconstruction_error(self._read(X), self._model)
+
+    def hotelling_t2(self, X: Any) -> Array:
+        """Each row's squared Mahalanobis distance from the mean, inside the subspace."""
+        return distances.hotelling_t2(self._read(X), self._model)
+
+    def score_samples(self, X: Any) -> Array:
+        """Each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
+        return distances.log_likelihood(self._read(X), self._model)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log-likelihood of the rows."""
+        matrix = self._read(X)
+        weights = self._read_to_fit(X, y, sample_weight)[0].weights
+        return distances.mean_log_likelihood(matrix, self._model, weights)
+
+    def get_covariance(self) -> Array:
+        """The covariance that probabilistic PCA gives the data, in the data's own units."""
+        return self._square_matrix(inverse=False)
+
+    def get_precision(self) -> Array:
+        """The inverse of `get_covariance()`."""
+        return self._square_matrix(inverse=True)
+
+    def _square_matrix(self, inverse: bool) -> Array:
+        model, home = self._model, self._home
+        with home.scope():
+            result = distances.model_covariance(model, home.wide, inverse)
+            result = home.put(result, model.columns.precision.result)
+            if home.non_finite(result) is not None:
+                raise overflow("The entries", home.dtype_name(result))
+        return result
+
+    def truncate(self, k: int) -> Self:
+        """A new model with the first k components, without fitting again."""
+        if isinstance(k, bool) or not isinstance(k, Integral):
+            raise TypeError(f"k={k!r} is not a count. Pass an integer.")
+        if not 0 <= k <= self.n_components_:
+            raise ValueError(
+                f"k={k} must be between 0 and the {self.n_components_} components that were "
+                "fitted. For more, fit again."
+            )
+        smaller = copy.copy(self)
+        if hasattr(self, "_sklearn_output_config"):
+            smaller._sklearn_output_config = dict(self._sklearn_output_config)
+        smaller.n_components = int(k)
+        smaller._keep(self._model.truncate(int(k)))
+        return smaller
+
+    def summary(self) -> SummaryTable:
+        """A printable table of each component's deviation, variance and share."""
+        return SummaryTable.of(self._model)

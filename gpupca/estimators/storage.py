@@ -1,0 +1,76 @@
+"""Saving and loading any estimator, without pickle."""
+
+import os
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HOST
+from gpupca.estimators.base import Estimator
+from gpupca.estimators.schema import Schema
+from gpupca.io import model_file
+
+# A file can name only these classes.
+MODULES = {
+    "PCA": "pca",
+    "IncrementalPCA": "incremental",
+    "Whitening": "whitening",
+    "ClassicalMDS": "mds",
+    "KernelPCA": "kernel_pca",
+    "LinearAutoencoder": "autoencoder",
+}
+
+
+def save(estimator: Estimator, path: str | os.PathLike[str]) -> None:
+    schema, stored = estimator._fitted_schema(), estimator._stored()
+    kind: Any = next(
+        kind for kind in type(estimator).__mro__ if kind.__module__.startswith("gpupca.")
+    )
+    arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
+    description = {
+        "class": kind.__name__,
+        "parameters": {
+            name: _plain(name, getattr(estimator, name)) for name in kind._get_param_names()
+        },
+        "columns": asdict(schema),
+        "output": getattr(estimator, "_sklearn_output_config", {}),
+        "values": {name: _plain(name, stored[name]) for name in stored.keys() - arrays.keys()},
+    }
+    model_file.write(path, description, arrays)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        return {key: _plain(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if name in ("device", "random_state"):  # a generator's state is no part of the fit
+        return str(value) if name == "device" else None
+    raise TypeError(
+        f"{name}={value!r} cannot be saved: a model file holds no code or objects. "
+        "Use a name or a number for it, or pickle the estimator."
+    )
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The estimator that `save` wrote to `path`, holding NumPy arrays. No code in it is run."""
+    description, arrays = model_file.read(path)
+    try:
+        name, columns = description["class"], description["columns"]
+        kind = getattr(import_module(f"gpupca.estimators.{MODULES[name]}"), name)
+        estimator = kind(**description["parameters"])
+        estimator._restore({**description["values"], **arrays})
+        names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))
+        estimator._record(Schema(columns["width"], names, labels), HOST)
+        if description["output"]:
+            estimator.set_output(**description["output"])
+    except (KeyError, TypeError) as error:
+        raise model_file.damaged(path, repr(error)) from None
+    estimator._forget_absent_device()
+    return estimator

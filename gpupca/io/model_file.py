@@ -1,0 +1,72 @@
+"""One safetensors file of arrays and a JSON description, with a version and a checksum."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from gpupca.io.atomic import atomic_path
+
+FORMAT = "gpupca"
+VERSION = 1
+
+Arrays = dict[str, np.ndarray[Any, Any]]
+
+
+def _checksum(description: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
+    text = json.dumps(description, sort_keys=True)
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    metadata = {"format": FORMAT, "version": str(VERSION), "description": text}
+    with atomic_path(path) as temporary:
+        try:
+            save_file(arrays, temporary, {**metadata, "sha256": _checksum(text, arrays)})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no model file at {path}.")
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
+        raise damaged(path, error) from None
+    text = metadata.get("description", "")
+    if _checksum(text, arrays) != metadata.get("sha256"):
+        raise damaged(path, "its checksum does not match")
+    return json.loads(text), arrays
+
+
+def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a gpupca model. Pass a file that save() wrote.")
+    version = metadata.get("version", "")
+    if not version.isdecimal():
+        raise damaged(path, "it has no format version")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this gpupca reads up to {VERSION}. "
+            "Upgrade gpupca to load this newer file."
+        )
+
+
+def damaged(path: str | os.PathLike[str], cause: object) -> ValueError:
+    return ValueError(
+        f"{path} is damaged or is not a gpupca model ({cause}). Copy it again, or save it again."
+    )

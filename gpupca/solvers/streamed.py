@@ -1,0 +1,89 @@
+"""Fitting batches: in one pass where p x p fits, and by reading them again where it does not."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gpupca.backends import Backend, Products
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import too_large
+from gpupca.core.model import Model
+from gpupca.core.options import Options
+from gpupca.core.precision import Precision
+from gpupca.core.stream import Stream, Summary
+from gpupca.core.triangle import Triangle
+from gpupca.solvers.choose import entries_needed, route_fits
+from gpupca.solvers.covariance import solve_moments
+from gpupca.solvers.fit import finished
+from gpupca.solvers.krylov import fit_krylov
+from gpupca.solvers.qr import solve_triangle
+
+
+def solve_summary(summary: Summary | None, options: Options) -> Model:
+    if summary is None:
+        raise ValueError("Found 0 sample(s): no batch had a row with a non-zero weight. Pass rows.")
+    options.check_size(summary.weight, summary.count, summary.shift.shape[0])
+    with summary.backend.scope():
+        if isinstance(summary, Triangle):
+            return finished(solve_triangle(summary, options), options)
+        attempt = solve_moments(summary, summary.columns(options), options, Products.DOUBLE)
+        return finished(attempt.model, options)
+
+
+def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
+    """Why rows like these cannot be summarised in one pass, if they cannot."""
+    route = "covariance" if matrix.precision.is_narrow else "qr"
+    wide, width = matrix.backend.wide, matrix.width
+    kept = options.most_components(width, width, width)
+    if route_fits(wide, route, width, width, kept):
+        return None
+    return too_large(
+        wide,
+        entries_needed(route, width, width, kept),
+        f"One pass over batches of {width:,} columns",
+        "Give PCA.fit a count as n_components and batches that can be read again, such as a list "
+        "or gpupca.read(files).",
+    )
+
+
+@dataclass(frozen=True)
+class _Rereadable:
+    read: Callable[[], Iterator[Matrix]]
+    width: int
+    precision: Precision
+    backend: Backend
+    rows: dict[str, int]  # under "first", those of the first complete pass
+
+    def parts(self) -> Iterator[Matrix]:
+        rows = 0
+        for matrix in self.read():
+            rows += matrix.rows
+            if matrix.count:
+                yield matrix
+        if self.rows.setdefault("first", rows) != rows or rows == 0:
+            raise ValueError(
+                f"The batches held {self.rows['first']} rows when first read, and {rows} when read "
+                "again. Data this wide takes several passes: pass batches that stay the same."
+            )
+
+
+def fit_batches(
+    read: Callable[[], Iterator[Matrix]], rereadable: bool, options: Options
+) -> tuple[Model, Matrix]:
+    """The model, and the first batch, which says where results belong."""
+    batches = read()
+    first = next(batches, None)
+    if first is None:
+        raise ValueError(
+            "There were no batches. A generator can be read only once: make a new one."
+        )
+    refusal = one_pass_refusal(first, options)
+    if refusal is None:
+        stream = Stream().with_batch(first)  # before the next is read, which may reuse its memory
+        for matrix in batches:
+            stream = stream.with_batch(matrix)
+        return solve_summary(stream.summary(), options), first
+    if not rereadable:
+        raise refusal
+    source = _Rereadable(read, first.width, first.precision, first.backend, {})
+    with first.scope():
+        return finished(fit_krylov(source, options, Products.DOUBLE).model, options), first
