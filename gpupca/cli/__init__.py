@@ -1,0 +1,49 @@
+"""The `gpupca` command.
+
+A subcommand is a module with `add_parser(commands)` and `run(args)`. It imports the array
+libraries inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from gpupca.cli import demo, fit, reduce, transform
+
+_COMMANDS = (reduce, fit, transform, demo)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status. A failure is one line on stderr."""
+    args = _parser().parse_args(argv)
+    # A scheduler's SIGTERM must remove unfinished files, as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        return _fail("interrupted. No unfinished file was kept.", 130)
+    except MemoryError as error:
+        return _fail(f"error: out of memory. {error}", 1)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        return _fail(f"error: {error}", 1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpupca", description="Exact PCA of files of any size, on a GPU if there is one."
+    )
+    parser.add_argument("--version", action="version", version=f"gpupca {version('gpupca')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands).set_defaults(run=command.run)
+    return parser
+
+
+def _fail(message: str, status: int) -> int:
+    print("gpupca:", *message.splitlines(), file=sys.stderr)
+    return status

@@ -1,0 +1,58 @@
+"""Fit a PCA to files."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from gpupca.cli.inputs import counted, input_files, load_rows, progress_bar
+from gpupca.estimators.pca import PCA
+from gpupca.io.dataset import Dataset
+
+_HELD_BYTES = 2**27
+
+
+def fit_pca(dataset: Dataset, parameters: dict[str, Any]) -> PCA:
+    """Fit in memory where the rows are few, and as a stream otherwise."""
+    if dataset.n_rows < 2:
+        raise ValueError(
+            f"A fit needs at least 2 rows, and {input_files(dataset)[0]} gave {dataset.n_rows}."
+        )
+    model = PCA(**parameters)
+    if _worth_holding(dataset):
+        rows = load_rows(dataset)[0].view(_NamedRows)
+        rows.feature_names = dataset.feature_names
+        return model.fit(rows)
+    with ExitStack() as bars:
+        return model.fit(_Batches(dataset, bars))
+
+
+class _NamedRows(np.ndarray[Any, Any]):
+    """An array with the names of its columns, which `PCA.fit` records."""
+
+    feature_names: list[str] | None = None
+
+
+class _Batches:
+    """The rows as a stream, with a progress bar for each pass."""
+
+    def __init__(self, dataset: Dataset, bars: ExitStack) -> None:
+        self.feature_names = dataset.feature_names
+        self._dataset = dataset
+        self._bars = bars  # Closed before an error is printed, wherever the fit stops reading.
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        with self._bars.enter_context(progress_bar(self._dataset, "fitting")) as bar:
+            yield from (batch.values for batch in counted(self._dataset.batches(), bar))
+
+
+def _worth_holding(dataset: Dataset) -> bool:
+    if len({shard.dtype for shard in dataset.shards}) > 1:
+        return False  # One array would hide which rows carry the rounding of a narrow dtype.
+    size = dataset.n_rows * dataset.width * dataset.dtype.itemsize
+    # Wide data is smaller than the p x p matrix that a stream would gather.
+    wide = dataset.n_rows < dataset.width and size < psutil.virtual_memory().available / 4
+    return size <= _HELD_BYTES or wide

@@ -1,0 +1,132 @@
+"""Groups of options that several commands share."""
+
+import argparse
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
+
+
+def add_input_options(parser: ArgumentParser) -> None:
+    """Add INPUT... and the options that `inputs.open_inputs` reads."""
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help=".npy, .npz, .safetensors, .pt, .parquet, .csv or .tsv files, or a folder of them",
+    )
+    add = parser.add_argument_group("reading").add_argument
+    for flag, purpose in [
+        ("--column", "the tensor or column that holds the data; repeat it for a table's columns"),
+        ("--keep", "carry an id or label column to the output; may be repeated"),
+        ("--drop", "leave a column out; may be repeated"),
+    ]:
+        add(flag, action="append", default=[], metavar="NAME", help=purpose)
+    add(
+        "--input-dtype",
+        choices=["bfloat16", "float16", "int16", "uint16"],
+        help="what stored 16-bit integers really are",
+    )
+    add("--header", action=BooleanOptionalAction, help="whether a CSV's first row is a header")
+    add("--encoding", default="utf-8-sig", help="a CSV's encoding (default: UTF-8)")
+
+
+def add_sample_options(parser: ArgumentParser) -> None:
+    """Add the options that `inputs.sampled` reads."""
+    add = parser.add_argument_group("sampling").add_argument
+    add("--sample", type=_positive, metavar="N", help="fit on N rows drawn from all the files")
+    add("--seed", type=int, default=0, help="the seed of that draw (default: 0)")
+
+
+def add_pca_options(parser: ArgumentParser) -> None:
+    """Add the options that `pca_parameters` reads."""
+    add = parser.add_argument_group("PCA").add_argument
+    add(
+        "-k",
+        "--n-components",
+        type=_component_count,
+        metavar="K",
+        help="a count (128), a share of the variance (0.95) or mle (default: all)",
+    )
+    add("--cosine", action="store_true", help="for cosine search: --no-center and --normalize")
+    add("--no-center", action="store_true", help="do not subtract the mean")
+    add("--normalize", action="store_true", help="scale each output row to unit length")
+    add("--standardize", action="store_true", help="scale each input column to unit variance")
+    add("--whiten", action="store_true", help="scale each score to unit variance")
+    add("--ddof", type=int, default=1, help="variances divide by rows - DDOF (default: 1)")
+    add("--svd-solver", default="auto", metavar="NAME", help="the route to start from")
+    add("--tol", type=float, default=0.0, help="accept this relative error in the variances")
+    add("--iterated-power", type=int, metavar="N", help="stop an iterative route after N steps")
+    add_device_option(parser)
+
+
+def add_device_option(parser: ArgumentParser) -> None:
+    """Add --device."""
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a GPU if there is one)"
+    )
+
+
+def add_output_options(parser: ArgumentParser) -> None:
+    """Add the options that `outputs.plan_output` reads."""
+    add = parser.add_argument_group("writing").add_argument
+    add(
+        "-o",
+        "--output",
+        required=True,
+        help="a .npy, .safetensors, .parquet, .csv or .tsv file, or FOLDER/ for a file a shard",
+    )
+    add(
+        "--format",
+        choices=["npy", "safetensors", "parquet", "csv", "tsv"],
+        help="the format of the files in FOLDER/ (default: each shard's own, else npy)",
+    )
+    add(
+        "--dtype",
+        choices=["float64", "float32", "float16", "bfloat16"],
+        help="the scores' dtype (default: float32 for float32 or narrower input, else float64)",
+    )
+
+
+def pca_parameters(args: Namespace) -> dict[str, Any]:
+    """Return the arguments of `PCA` that the options ask for."""
+    return {
+        "n_components": args.n_components,
+        "center": not (args.no_center or args.cosine),
+        "normalize": args.normalize or args.cosine,
+        "standardize": args.standardize,
+        "whiten": args.whiten,
+        "ddof": args.ddof,
+        "svd_solver": args.svd_solver,
+        "tol": args.tol,
+        "iterated_power": "auto" if args.iterated_power is None else args.iterated_power,
+        "device": args.device,
+    }
+
+
+def model_path(text: str) -> Path:
+    """Parse the name of a model to write, refusing one that looks meant for scores."""
+    path = Path(text)
+    if path.suffix.lower() in (".npy", ".npz", ".pt", ".parquet", ".csv", ".tsv"):
+        raise argparse.ArgumentTypeError(
+            f"a model is a .safetensors file, not {path.suffix}; `gpupca reduce -o` writes scores"
+        )
+    return path
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _component_count(text: str) -> int | float | str:
+    if text == "mle":
+        return text
+    try:
+        return float(text) if 0 < float(text) < 1 else _positive(text)
+    except (ValueError, argparse.ArgumentTypeError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a count such as 128, a share between 0 and 1 such as 0.95, or mle"
+        ) from None

@@ -1,0 +1,44 @@
+"""`gpupca transform`: write the scores under a saved model."""
+
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from gpupca.cli import options
+
+
+def add_parser(commands: options.Commands) -> ArgumentParser:
+    """Add the command and its options."""
+    purpose = "write the scores of files under a saved model"
+    parser = commands.add_parser("transform", help=purpose, description=purpose)
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model that `fit` saved")
+    options.add_input_options(parser)
+    options.add_output_options(parser)
+    options.add_device_option(parser)
+    return parser
+
+
+def run(args: Namespace) -> None:
+    """Load the model, write the inputs' scores and print a summary."""
+    from gpupca.cli import summary
+    from gpupca.cli.inputs import input_files, open_inputs
+    from gpupca.cli.journal import Journal
+    from gpupca.cli.scores import write_outputs
+    from gpupca.cli.targets import check_targets, plan_output
+    from gpupca.estimators.storage import load
+
+    started = time.perf_counter()
+    model = load(args.model)
+    if "device" in model.get_params():
+        model.set_params(device=args.device)
+    names = getattr(model, "feature_names_in_", None)
+    dataset = open_inputs(args).matching(model.n_features_in_, names, f"the model {args.model}")
+    plan = plan_output(dataset, args)
+    check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
+    journal = Journal(plan.folder, args.model, args.dtype) if plan.folder else None
+    written = write_outputs(model, plan, args.dtype, journal=journal)
+    lines = [
+        *summary.describe_input(dataset, written.rows),
+        *summary.describe_output(written, args.output, plan.folder is not None),
+    ]
+    summary.print_summary(lines, dataset.notes, started)

@@ -1,0 +1,178 @@
+"""Where the numbers stand in a text table: its separator, title and header.
+
+The csv module splits the cells. It never skips a row, and it knows each row's line.
+"""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, pairwise, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from gpupca.io.shard import ReadOptions, listing
+
+HEAD_ROWS = 100
+_SEPARATORS = "\t;,| "  # The first wins a tie, so that 1,5;2,5 is two numbers.
+
+
+class Row(NamedTuple):
+    """A row's cells, and the line of the file on which it starts."""
+
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        """The cells that are not blank."""
+        return [cell for cell in self.cells if cell.strip()]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the first rows of a table show."""
+
+    separator: str
+    width: int
+    titles: list[Row]
+    header: list[str] | None
+    first_rows: list[Row]
+
+
+def read_rows(
+    path: Path, separator: str, encoding: str, *, start: int = 1, strict: bool = True
+) -> Iterator[Row]:
+    """Yield every row from line `start` on, blank ones too."""
+    with path.open(newline="", encoding=encoding) as file:
+        lines, line = islice(file, start - 1, None), start
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        try:
+            for cells in reader:
+                yield Row(line, cells)
+                line = start + reader.line_num
+        except csv.Error as error:
+            raise ValueError(f"{path}, line {line}: {error}. Check the quotes there.") from error
+        except UnicodeError as error:
+            raise ValueError(
+                f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
+                "its encoding, such as --encoding utf-16 or --encoding cp1252."
+            ) from error
+
+
+def is_blank(row: Row) -> bool:
+    """Whether the row holds only separators and spaces."""
+    return not any(map(str.strip, row.cells))
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell is a number, with a decimal point or a decimal comma."""
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return "_" not in cell  # float() takes the label 2024_01 for 202401.
+
+
+def find_layout(path: Path, options: ReadOptions) -> Layout:
+    """Read the first rows, and tell the title and the header from the data."""
+    separator = max(_SEPARATORS, key=lambda each: _numbers_found(path, each, options.encoding))
+    head = list(_head(path, separator, options.encoding))
+    if not head:
+        raise ValueError(f"{path} is empty. Write it again, or leave it out.")
+    width = _usual_width(head)
+    titles = list(takewhile(lambda row: _may_be_title(row, width), head[:-1]))
+    first, *below = head[len(titles) :]
+    if _is_header(path, first, below, options) if options.header is None else options.header:
+        _refuse_second_header(path, first, below)
+        names = [cell.strip() for cell in first.cells]
+        names[0] = names[0].removeprefix("# ")  # As np.savetxt writes it
+        # Cells without a name at the end are a trailing separator, if the data lack them too.
+        while len(names) > width and not names[-1]:
+            names.pop()
+        return Layout(separator, len(names), titles, names, below)
+    # With no header below it, a short row of several cells may be damaged data.
+    titles = list(takewhile(lambda row: len(row.filled) == 1 or _is_comment(row), titles))
+    return Layout(separator, width, titles, None, head[len(titles) :])
+
+
+def _head(path: Path, separator: str, encoding: str) -> Iterator[Row]:
+    rows = read_rows(path, separator, encoding, strict=False)  # A title may quote as it likes.
+    return islice((row for row in rows if not is_blank(row)), HEAD_ROWS)
+
+
+def _numbers_found(path: Path, separator: str, encoding: str) -> tuple[bool, int, int]:
+    """Rank a separator by the numbers that it sets free, or by the cells if there are none."""
+    counts, cells = [], 0
+    with suppress(ValueError):  # Under the wrong separator, a wide row is one overlong cell.
+        for row in _head(path, separator, encoding):
+            counts.append(sum(map(is_number, row.cells)))
+            cells += len(row.cells)
+    # Text cells hold spaces and numbers too, so a space counts only when nothing else will do.
+    numbers, plain = sum(counts), separator != " "
+    return plain and 2 * numbers >= len(counts) > 0, numbers, cells if plain and not numbers else 0
+
+
+def _usual_width(head: list[Row]) -> int:
+    numeric = [row.cells for row in head if any(map(is_number, row.cells))] or [head[-1].cells]
+    among_all = Counter(len(row.cells) for row in head)
+    among_numeric = Counter(map(len, numeric))
+    width = max(among_numeric, key=lambda each: (among_numeric[each], among_all[each]))
+    while not any("".join(row.cells[width - 1 : width]).strip() for row in head) and width > 1:
+        width -= 1
+    return width
+
+
+def _is_comment(row: Row) -> bool:
+    return row.cells[0].startswith("#")
+
+
+def _may_be_title(row: Row, width: int) -> bool:
+    unnamed_index = not row.cells[0].strip()
+    fits = width - unnamed_index <= len(row.filled) <= width
+    return not fits and not is_number(row.filled[0])
+
+
+def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -> bool:
+    cells = [cell.strip() for cell in first.cells]
+    numbers = [cell for cell in cells if is_number(cell)]
+    words = [(index, cell) for index, cell in enumerate(cells) if not is_number(cell)]
+    if not numbers or any(word in options.named for _, word in words):
+        return True
+    under = [cell.strip() for row in below for cell in row.cells if is_number(cell)]
+    over_fractions = 2 * sum(map(_is_integer, under)) < len(under)
+    over_numbers = [(i, word) for i, word in words if _mostly_numbers(below, i)]
+    like_pandas = numbers == [str(index) for index in range(len(numbers))]
+    if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
+        return True
+    if not (like_pandas or over_numbers or (over_fractions and _are_rising_integers(numbers))):
+        return False
+    odd = "".join(f", with {word!r} in column {index + 1}" for index, word in over_numbers[:1])
+    raise ValueError(
+        f"{path}, line {first.line} may be a header or data{odd}: {listing(cells, 6)}. "
+        "Pass --header or --no-header."
+    )
+
+
+def _refuse_second_header(path: Path, header: Row, below: list[Row]) -> None:
+    has_number = [any(map(is_number, row.cells)) for row in below[:2]]
+    if has_number == [False, True]:
+        raise ValueError(
+            f"{path}, line {below[0].line} has no number: {listing(below[0].cells, 6)}. If it "
+            f"holds units, or line {header.line} is a title, keep only the line of names."
+        )
+
+
+def _mostly_numbers(rows: list[Row], column: int) -> bool:
+    return 2 * sum(is_number("".join(row.cells[column : column + 1])) for row in rows) > len(rows)
+
+
+def _is_integer(cell: str) -> bool:
+    return cell.lstrip("+-").isdecimal()
+
+
+def _are_rising_integers(cells: list[str]) -> bool:
+    """Whether the cells look like years or wavelengths that name columns."""
+    whole = len(cells) > 2 and all(map(_is_integer, cells))
+    return whole and all(int(left) < int(right) for left, right in pairwise(cells))

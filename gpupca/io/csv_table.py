@@ -1,0 +1,172 @@
+"""Read CSV and TSV, refusing any cell that is not plainly a number."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_rows
+from gpupca.io.shard import Batch, ReadOptions, Shard, listing
+
+_BATCH_CELLS = 2**18  # Each is a Python string until it is converted.
+_MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+
+
+class CsvShard(Shard):
+    """A .csv or .tsv file. A column without a name is `column_1`, `column_2` and so on."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        layout = find_layout(path, options)
+        header = layout.header or [""] * layout.width
+        self._names = [name or f"column_{index + 1}" for index, name in enumerate(header)]
+        self._separator = layout.separator
+        self._start = layout.first_rows[0].line if layout.first_rows else None
+        self._choose_columns(has_index=layout.header is not None and not header[0])
+        self.feature_names = self.columns if layout.header else None
+        self.is_table, self.width = True, len(self.columns)
+        self.dtype = self.real_dtype(np.dtype(np.float64))
+        self._decimal_comma = any(
+            "," in cell and is_number(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell)
+            for cell in self._data_cells([self._checked(row) for row in layout.first_rows])
+        )
+        if layout.titles:
+            titles = [layout.separator.join(row.filled)[:60] for row in layout.titles]
+            self.notes.append(f"skipped above the table: {listing(titles, 4)}")
+        if layout.header is None:
+            self.notes.append("no header: the first row is data")
+        elif all(map(is_number, self.columns)):
+            self.notes.append(f"the first row is taken as a header: {listing(self.columns, 5)}")
+
+    @cached_property
+    def n_rows(self) -> int:
+        return sum(1 for _ in self._rows())
+
+    def batches(self) -> Iterator[Batch]:
+        remaining, step = self._rows(), max(1, _BATCH_CELLS // len(self._names))
+        sums, last = np.zeros(len(self.columns)), None
+        while rows := list(islice(remaining, step)):
+            values = self._numbers(rows)
+            kept = {name: self._text(rows, name) for name in self.options.keep}
+            with np.errstate(over="ignore", invalid="ignore"):
+                sums += values.sum(axis=0)
+            last = rows[-1]
+            yield Batch(values, kept)
+        if last is not None:
+            self._refuse_totals(last, sums)
+
+    def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
+        places = {name: self._names.index(name) for name in self.options.keep}
+        found: dict[str, set[type]] = {name: set() for name in places}
+        for row in self._rows() if places else ():
+            for name, place in places.items():
+                found[name].add(_exact_type(row.cells[place]))
+        return {
+            name: np.dtype(types.pop() if len(types) == 1 else object)
+            for name, types in found.items()
+            if types
+        }
+
+    def _choose_columns(self, has_index: bool) -> None:
+        names = self.unclaimed(self._names)
+        # pandas and R write their row labels first, under no name.
+        if has_index and not self.options.columns and names[:1] == self._names[:1]:
+            self.index_columns = names[:1]
+        self.columns = list(self.options.columns or names[len(self.index_columns) :])
+        if not self.columns:
+            raise ValueError(f"{self.path} has no column left to read.")
+        self.note_unused(names)
+        place = {name: index for index, name in enumerate(self._names)}
+        self._places = [place[name] for name in self.columns]
+
+    def _rows(self) -> Iterator[Row]:
+        if self._start is None:
+            return
+        for row in read_rows(self.path, self._separator, self.options.encoding, start=self._start):
+            if not is_blank(row):
+                yield self._checked(row)
+            elif len(row.cells) > 1 and (note := "skipped rows of empty cells") not in self.notes:
+                self.notes.append(note)
+
+    def _checked(self, row: Row) -> Row:
+        width = len(self._names)
+        if len(row.cells) < width or "".join(row.cells[width:]).strip():
+            raise ValueError(
+                f"{self.path}, line {row.line} does not have the table's {width} cells but "
+                f"{len(row.cells)}: {listing([cell[:40] for cell in row.cells], 8)}. Look for "
+                "a missing or extra separator, unclosed quotes or a decimal comma."
+            )
+        return row
+
+    def _data_cells(self, rows: list[Row]) -> list[str]:
+        return [cells[place] for _, cells in rows for place in self._places]
+
+    def _text(self, rows: list[Row], name: str) -> NDArray[np.object_]:
+        place = self._names.index(name)
+        return np.array([row.cells[place] for row in rows], dtype=object)
+
+    def _convert(self, cells: list[str]) -> NDArray[np.float64] | None:
+        """Return the cells as finite numbers, or None if any is not one."""
+        joined = "".join(cells)
+        if "_" in joined or (self._decimal_comma and "." in joined):
+            return None
+        if self._decimal_comma:
+            cells = [cell.replace(",", ".") for cell in cells]
+        with suppress(ValueError):
+            values = np.fromiter(map(float, cells), np.float64, len(cells))
+            if np.isfinite(values).all():
+                return values
+        return None
+
+    def _numbers(self, rows: list[Row]) -> NDArray[np.float64]:
+        values = self._convert(self._data_cells(rows))
+        if values is not None:
+            return values.reshape(len(rows), -1)
+        row = next(row for row in rows if self._convert(self._data_cells([row])) is None)
+        place = next(place for place in self._places if self._convert([row.cells[place]]) is None)
+        name, cell = self._names[place], row.cells[place]
+        raise ValueError(f"{self.path}, line {row.line}, column {name!r} {_complaint(name, cell)}")
+
+    def _refuse_totals(self, last: Row, sums: NDArray[np.float64]) -> None:
+        label = next(filter(_TOTAL.match, last.cells), None)
+        if label and np.allclose(2 * self._numbers([last])[0], sums, rtol=1e-3):
+            raise ValueError(
+                f"{self.path}, line {last.line} ({label!r}) is the sum of the rows above it. "
+                "Remove that line."
+            )
+
+
+def _complaint(name: str, cell: str) -> str:
+    if not cell.strip():
+        return "is empty. Remove the row or fill in the value."
+    if re.fullmatch(r"[+-]?[\d\s.,]*[.,][\d\s.,]*([eE][+-]?\d+)?", cell):
+        return (
+            f"holds {cell!r}, whose decimal mark is unclear. Use a decimal point or a decimal "
+            "comma throughout, and no thousands separator."
+        )
+    if _TOTAL.match(cell):
+        return f"holds {cell[:60]!r}. Remove the row of totals."
+    if is_number(cell):
+        return f"holds {cell!r}, which is not finite. Remove the row or fill in the value."
+    return (
+        f"holds {cell[:60]!r}, which is not a number. Correct it, or pass --keep {name!r} to "
+        f"carry the column along or --drop {name!r} to leave it out."
+    )
+
+
+def _exact_type(cell: str) -> type:
+    """Return the type that prints as this very text, so that an id such as 007 stays text."""
+    if _PLAIN_INTEGER.fullmatch(cell) and abs(int(cell)) < 2**63:
+        return np.int64
+    with suppress(ValueError):
+        if repr(float(cell)) == cell:
+            return np.float64
+    return object

@@ -1,0 +1,138 @@
+"""Read Parquet: numeric columns, or one column of lists."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from gpupca.io.shard import Batch, ReadOptions, Shard, damage_named, listing
+
+# Decoding a list takes several times the memory of its values, and kept text has no bound.
+_MAX_BATCH_ROWS = 2**14
+
+
+class ParquetShard(Shard):
+    """A .parquet file."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        with self._open() as file:
+            schema, self._n_rows = file.schema_arrow, int(file.metadata.num_rows)
+        names = self.unclaimed(schema.names)
+        types = dict(zip(schema.names, schema.types, strict=True))
+        lists = [name for name in options.columns or names if _is_number_list(types[name])]
+        if len(lists) > 1 or (lists and len(options.columns) > 1):
+            choices = listing(options.columns or lists)
+            raise ValueError(f"{path} holds {choices}. Pick one list column with --column.")
+        if lists:
+            self._use_list(lists[0], types[lists[0]])
+        else:
+            index = (schema.pandas_metadata or {}).get("index_columns", [])
+            self.index_columns = [] if options.columns else [n for n in names if n in index]
+            chosen = options.columns or [name for name in names if name not in index]
+            self._use_numbers({name: types[name] for name in chosen})
+        self.dtype = self.real_dtype(self._stored)
+        self.note_unused(names)
+
+    @property
+    def n_rows(self) -> int:
+        return self._n_rows
+
+    def batches(self) -> Iterator[Batch]:
+        start = 0
+        step = min(self.batch_rows(), _MAX_BATCH_ROWS)
+        for records in self._records(step, [*self.columns, *self.options.keep]):
+            stored = self._stack(records, start) if self.is_table else self._unnest(records, start)
+            values = stored.view(self.dtype)
+            self.check_finite(values, start)
+            yield Batch(values, {name: records[name] for name in self.options.keep})
+            start += len(values)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        # By default Arrow reads a whole row group ahead, and a row group may be the whole file.
+        with (
+            damage_named(self.path, pa.ArrowException, OSError),
+            pa.OSFile(str(self.path)) as source,
+        ):
+            yield pq.ParquetFile(
+                source, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True
+            )
+
+    def _records(self, step: int, columns: list[str]) -> Iterator[Any]:
+        with self._open() as file:
+            unique = list(dict.fromkeys(columns))
+            yield from filter(len, file.iter_batches(step, columns=unique, use_threads=False))
+
+    def _use_list(self, name: str, kind: Any) -> None:
+        self.columns, self.list_column = [name], name
+        self._stored = _numpy_dtype(kind.value_type)
+        first = next(self._records(1, [name]), None)
+        self.width = None if first is None else len(first[name][0].as_py() or ())
+        if self.width == 0:
+            raise ValueError(f"{self.path}, row 0, column {name!r} is empty. Remove the row.")
+
+    def _use_numbers(self, types: dict[str, Any]) -> None:
+        if others := [name for name, kind in types.items() if not _is_number(kind)]:
+            raise ValueError(
+                f"{self.path}, column {others[0]!r} holds {types[others[0]]}, not numbers. Pass "
+                f"--keep NAME to carry a column along or --drop NAME to leave it out, for each of "
+                f"{listing(others)}."
+            )
+        if not types:
+            raise ValueError(f"{self.path} has no column left to read.")
+        self.columns = self.feature_names = list(types)
+        self.is_table, self.width = True, len(types)
+        self._stored = np.result_type(*{_numpy_dtype(kind) for kind in types.values()})
+
+    def _stack(self, records: Any, start: int) -> NDArray[Any]:
+        values = np.empty((len(self.columns), len(records)), self._stored)
+        for target, name in zip(values, self.columns, strict=True):
+            self._check_filled(records[name], name, start)
+            target[:] = records[name].to_numpy(zero_copy_only=False)
+        return values.T
+
+    def _unnest(self, records: Any, start: int) -> NDArray[Any]:
+        name = self.columns[0]
+        self._check_filled(records[name], name, start)
+        lengths = pc.list_value_length(records[name]).to_numpy()
+        if (wrong := np.flatnonzero(lengths != self.width)).size:
+            raise ValueError(
+                f"{self.path}, row {start + wrong[0]} (counting from 0), column {name!r} has "
+                f"{lengths[wrong[0]]} values, where row 0 has {self.width}. Make them one length."
+            )
+        flat = records[name].flatten()
+        self._check_filled(flat, name, start, per_row=lengths[0])
+        values = np.asarray(flat.to_numpy(zero_copy_only=False, writable=True), self._stored)
+        return values.reshape(len(records), -1)
+
+    def _check_filled(self, array: Any, name: str, start: int, per_row: int = 1) -> None:
+        if array.null_count:
+            row = start + pc.index(array.is_null(), True).as_py() // int(per_row)
+            raise ValueError(
+                f"{self.path}, row {row} (counting from 0), column {name!r} is empty (null or "
+                "NaN). Remove the row or fill in the value."
+            )
+
+
+def _is_number(kind: Any) -> bool:
+    tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
+    return any(test(kind) for test in tests)
+
+
+def _is_number_list(kind: Any) -> bool:
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return isinstance(kind, lists) and _is_number(kind.value_type)
+
+
+def _numpy_dtype(kind: Any) -> np.dtype[Any]:
+    if pa.types.is_decimal(kind):
+        return np.dtype(np.float64)
+    dtype: np.dtype[Any] = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+    return dtype

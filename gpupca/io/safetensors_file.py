@@ -1,0 +1,60 @@
+"""Read .safetensors files, bfloat16 included, without torch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from gpupca.io import model_file
+from gpupca.io.arrays import StoredArray
+from gpupca.io.raw import row_major_blocks
+from gpupca.io.shard import BFLOAT16, damage_named
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": BFLOAT16,
+    "BOOL": np.dtype(bool),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
+
+
+def safetensors_arrays(path: Path) -> dict[str, StoredArray]:
+    """Describe the tensors of a .safetensors file."""
+    if is_model(path):
+        raise ValueError(f"{path} is a gpupca model, not data. Use it as `transform`'s MODEL.")
+    # The library checks the header against the file's size, but does not tell the offsets.
+    with (
+        damage_named(path, SafetensorError, OSError),
+        safe_open(path, framework="numpy") as checked,
+    ):
+        names = checked.keys()
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {name: _describe(path, file.tell(), header[name]) for name in names}
+
+
+def is_model(path: Path) -> bool:
+    """Whether the file is a saved estimator, whose components would pass for rows of data."""
+    if path.suffix.lower() != ".safetensors":
+        return False
+    # A damaged file is reported when it is read as data.
+    with suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+        return (file.metadata() or {}).get("format") == model_file.FORMAT
+    return False
+
+
+def _describe(path: Path, origin: int, entry: dict[str, Any]) -> StoredArray:
+    shape = tuple(entry["shape"])
+
+    def blocks(step: int) -> Iterator[NDArray[Any]]:
+        with damage_named(path, EOFError), path.open("rb") as file:
+            file.seek(origin + entry["data_offsets"][0])
+            yield from row_major_blocks(file, shape, DTYPES[entry["dtype"]], step)
+
+    return StoredArray(shape, DTYPES.get(entry["dtype"]), blocks)

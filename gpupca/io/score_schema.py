@@ -1,0 +1,19 @@
+"""What an output of scores holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ScoreSchema:
+    """What an output holds, known before its first row."""
+
+    names: Sequence[str]
+    dtype: np.dtype[Any]
+    keep: Sequence[str] = ()
+    kept_dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)  # For those read as text
+    list_column: str | None = None  # In Parquet, one list column of this name holds the scores
+    inner_shape: tuple[int, ...] = ()  # In an array, the axes between the first and the last

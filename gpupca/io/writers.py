@@ -1,0 +1,104 @@
+"""Write scores batch by batch, in the format that a file's suffix names."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from gpupca.io.safetensors_file import DTYPES
+from gpupca.io.score_schema import ScoreSchema
+from gpupca.io.shard import BFLOAT16, Batch, require_extra
+
+ARRAY_SUFFIXES = (".npy", ".safetensors")
+OUTPUT_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", ".csv", ".tsv")
+
+_SAFETENSORS_HEADER_BYTES = 504
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
+    """Refuse an output whose format cannot hold what is asked of it."""
+    suffix = path.suffix.lower()
+    if suffix not in OUTPUT_SUFFIXES:
+        raise ValueError(
+            f"Cannot write {path}: end its name in one of {', '.join(OUTPUT_SUFFIXES)}, "
+            "or in / for a folder."
+        )
+    if keep and suffix in ARRAY_SUFFIXES:
+        raise ValueError(
+            f"{path} has no place for the column {keep[0]!r}. Write Parquet or CSV, or --drop it."
+        )
+    if dtype == BFLOAT16.name and suffix != ".safetensors":
+        raise ValueError(f"{path} cannot hold bfloat16. Write .safetensors, or use float16.")
+    if suffix == ".parquet":
+        require_extra("pyarrow", "tables", path)
+
+
+def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
+    """Write the batches to `path`, in the format of `suffix`."""
+    if clash := set(schema.keep) & {*schema.names, schema.list_column}:
+        raise ValueError(f"Cannot keep {clash.pop()!r}: the scores have that name. Rename it.")
+    match suffix.lower():
+        case ".npy":
+            _write_array(path, _npy_header, schema, batches)
+        case ".safetensors":
+            _write_array(path, _safetensors_header, schema, batches)
+        case ".parquet":
+            from gpupca.io.parquet_writer import write_parquet
+
+            write_parquet(path, schema, batches)
+        case text:
+            _write_text(path, "\t" if text == ".tsv" else ",", schema, batches)
+
+
+def _write_array(
+    path: Path,
+    write_header: Callable[[IO[bytes], tuple[int, ...], np.dtype[Any]], None],
+    schema: ScoreSchema,
+    batches: Iterable[Batch],
+) -> None:
+    # The header has one length for any number of rows, so it is written again once they are known.
+    rest, n_rows = (*schema.inner_shape, len(schema.names)), 0
+    with path.open("wb") as file:
+        write_header(file, (0, *rest), schema.dtype)
+        for batch in batches:
+            file.write(np.ascontiguousarray(batch.values).view(np.uint8).data)
+            n_rows += len(batch.values)
+        file.seek(0)
+        write_header(file, (n_rows // (math.prod(schema.inner_shape) or 1), *rest), schema.dtype)
+
+
+def _npy_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+
+
+def _safetensors_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    # The safetensors library writes only tensors that are whole in memory.
+    code = next(code for code, known in DTYPES.items() if known == dtype)
+    entry = {"dtype": code, "shape": shape, "data_offsets": [0, math.prod(shape) * dtype.itemsize]}
+    header = json.dumps({"scores": entry}).encode().ljust(_SAFETENSORS_HEADER_BYTES)
+    file.write(len(header).to_bytes(8, "little") + header)
+
+
+def _write_text(path: Path, separator: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(map(_inert, [*schema.keep, *schema.names]))
+        for batch in batches:
+            kept = [batch.kept[name].tolist() for name in schema.keep]
+            for scores, *labels in zip(batch.values, *kept, strict=True):
+                # str() of a NumPy number is the shortest text that reads back as the same value.
+                writer.writerow([*map(_inert, labels), *map(str, scores)])
+
+
+def _inert(value: object) -> str:
+    """Return a cell's text, behind an apostrophe if a spreadsheet would run it as a formula."""
+    text = "" if value is None else str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

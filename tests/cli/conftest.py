@@ -1,0 +1,28 @@
+from types import SimpleNamespace
+
+import pytest
+
+from gpupca.cli import main
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run a command in an empty folder, and check its exit status."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 400)
+
+    def run(command, status=0):
+        actual = main(command.split())
+        out, err = capsys.readouterr()
+        assert actual == status, err
+        assert len(err.splitlines()) == (1 if status else 0), err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(params=["held", "streamed"])
+def either_way(request, monkeypatch):
+    """Fit both as a small input is fitted, and as a large one."""
+    if request.param == "streamed":
+        monkeypatch.setattr("gpupca.cli.fitting._HELD_BYTES", 0)

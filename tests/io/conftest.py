@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    """Make a few dozen rows span several batches."""
+    monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 64)
+    monkeypatch.setattr("gpupca.io.csv_table._BATCH_CELLS", 64)

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from numpy.testing import assert_array_equal
+
+import gpupca
+from tests.io.files import ROWS, kept_of, read_all, save
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt", ".parquet"])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "bool"])
+def test_values_keep_their_stored_dtype(tmp_path, suffix, dtype):
+    rows = (ROWS * 10).astype(dtype)
+    assert_array_equal(read_all(save(tmp_path / f"a{suffix}", rows)), rows, strict=True)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+@pytest.mark.parametrize("shape", [(50, 6), (10, 5, 6), (5, 2, 5, 6)])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_any_axes_order_and_endianness(tmp_path, suffix, shape, order, dtype):
+    stored = np.array(ROWS.reshape(shape), dtype, order=order)
+    assert_array_equal(read_all(save(tmp_path / f"a{suffix}", stored)), ROWS, strict=True)
+
+
+def test_bfloat16_is_read_without_torch(tmp_path):
+    rows = ROWS.astype(bfloat16)
+    path = save(tmp_path / "a.safetensors", rows)
+    assert_array_equal(read_all(path), rows, strict=True)
+    script = "import sys, gpupca; list(gpupca.read(sys.argv[1])); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
+    assert not {"torch", "pyarrow", "sklearn"} & set(loaded)
+
+
+def test_bfloat16_in_npy_needs_its_name(tmp_path):
+    path = save(tmp_path / "a.npy", ROWS.astype(bfloat16))
+    with pytest.raises(ValueError, match="--input-dtype"):
+        gpupca.read(path)
+    assert_array_equal(read_all(path, input_dtype="bfloat16"), ROWS.astype(bfloat16), strict=True)
+
+
+def test_several_matrices_need_a_choice_and_ids_do_not(tmp_path):
+    ids = np.array([f"doc{i}" for i in range(50)])
+    np.savez(tmp_path / "a.npz", x=ROWS, y=2 * ROWS, ids=ids)
+    with pytest.raises(ValueError, match=r"'x', 'y'. Pick one with --column"):
+        gpupca.read(tmp_path)
+    assert_array_equal(read_all(tmp_path, column="y"), 2 * ROWS)
+    assert gpupca.read(tmp_path, drop="y").notes == ["not used: 'ids'"]
+    assert kept_of(gpupca.read(tmp_path, column="x", keep="ids"), "ids") == ids.tolist()
+    with pytest.raises(ValueError, match="cannot keep 'y'"):
+        gpupca.read(tmp_path, keep="y")
+
+
+def test_torch_views_parameters_and_nested_dicts(tmp_path):
+    torch = pytest.importorskip("torch")
+    view = torch.tensor(ROWS).bfloat16().T.contiguous().T[10:].reshape(8, 5, 6)
+    torch.save({"step": 3, "model": {"emb": torch.nn.Parameter(view)}}, tmp_path / "a.pt")
+    expected = ROWS[10:].astype(bfloat16)
+    assert_array_equal(read_all(tmp_path, column="model.emb"), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (ROWS[0], r"shape \(6,\)"),
+        (ROWS.astype(complex), "complex128"),
+        (ROWS.astype(str), "real numbers"),
+        (np.zeros((3, 3), "f4,f4"), "real numbers"),
+    ],
+)
+def test_arrays_that_are_not_rows_of_numbers(tmp_path, values, message):
+    with pytest.raises(ValueError, match=message):
+        gpupca.read(save(tmp_path / "a.npy", values))
+
+
+def test_rows_appended_past_the_shape_are_not_dropped(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.save(file, ROWS)
+        np.save(file, ROWS)
+    with pytest.raises(ValueError, match="bytes, where shape"):
+        gpupca.read(tmp_path)
+
+
+def test_a_file_changed_after_opening_is_refused(tmp_path):
+    path = save(tmp_path / "a.npy", ROWS)
+    dataset = gpupca.read(path)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ValueError, match="has changed"):
+        list(dataset)
+
+
+class TouchesOnLoad:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return open, (str(self.marker), "w")
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".pt"])
+def test_a_pickle_is_never_run(tmp_path, suffix):
+    marker, path = tmp_path / "ran", tmp_path / f"a{suffix}"
+    if suffix == ".pt":
+        pytest.importorskip("torch").save(TouchesOnLoad(marker), path)
+    else:
+        save(path, np.array([[TouchesOnLoad(marker)]]))
+    with pytest.raises(ValueError, match=r"Python objects|could run code"):
+        read_all(path)
+    assert not marker.exists()

@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpupca
+from tests.io.files import ROWS, kept_of, read_all
+
+HEADER, BODY = "a,b,c\n", "1.5,-2.25,3\n4,5.5,6.125\n7.75,8.5,1000\n"
+CLEAN = HEADER + BODY
+VALUES = [[1.5, -2.25, 3], [4, 5.5, 6.125], [7.75, 8.5, 1000]]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(text, encoding="utf-8"):
+        path = tmp_path / "t.csv"
+        path.write_bytes(text.encode(encoding))
+        return path
+
+    return write
+
+
+SAME = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", "  "),
+    "padded": CLEAN.replace(",", " , "),
+    "decimal comma": CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal comma": HEADER + '"1,5","-2,25",3\n4,"5,5","6,125"\n"7,75","8,5",1000\n',
+    "BOM": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n") + ",,\n",
+    "no last newline": CLEAN.strip(),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator in the data": HEADER + BODY.replace("\n", ",\n"),
+    "title": "Survey\n\n" + CLEAN,
+    "padded title": "Survey,,\n,,\n" + CLEAN,
+    "title with a number": "Survey, 2024\n" + CLEAN,
+    "title in quotes": '"Big" survey\n' + CLEAN,
+    "comments": "# by: a, b, c, d\n# n = 3\n" + CLEAN,
+    "savetxt header": "# " + CLEAN,
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_a_file_as_people_save_it_gives_the_clean_result(table, text):
+    assert_array_equal(read_all(table(text)), VALUES)
+    assert gpupca.read(table(text)).feature_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "text", [BODY, "\ufeff" + BODY, "Survey\n" + BODY, BODY.replace(",", ";").replace(".", ",")]
+)
+def test_without_a_header_the_first_row_is_data(table, text):
+    assert_array_equal(read_all(table(text)), VALUES)
+    assert gpupca.read(table(text)).feature_names is None
+
+
+def test_what_is_skipped_is_told(table):
+    dataset = gpupca.read(table("Survey\n" + CLEAN + ",,\n"))
+    list(dataset)
+    assert dataset.notes == ["skipped above the table: 'Survey'", "skipped rows of empty cells"]
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_pandas_default_header_and_index(table, separator):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS.astype(float))
+    assert_array_equal(read_all(table(frame.to_csv(index=False, sep=separator))), ROWS)
+    with pytest.warns(UserWarning, match="row labels 'column_1'"):
+        assert_array_equal(read_all(table(frame.to_csv(sep=separator))), ROWS)
+    assert_array_equal(read_all(table(frame.to_csv(sep=separator)), keep="column_1"), ROWS)
+
+
+@pytest.mark.parametrize(
+    "text", ["0,1,2\n3,4,5\n6,7,9\n", "0\n1.5\n2.5\n", "2019,2020,2021\n" + BODY]
+)
+def test_a_first_row_that_could_be_either_needs_an_answer(table, text):
+    with pytest.raises(ValueError, match="--header or --no-header"):
+        gpupca.read(table(text))
+    every = np.loadtxt(table(text), delimiter=",", ndmin=2)
+    assert_array_equal(read_all(table(text), header=False), every)
+    assert_array_equal(read_all(table(text), header=True), every[1:])
+
+
+REFUSED = {
+    "text": (CLEAN + "1,n/a,3\n", "line 5, column 'b' holds 'n/a'"),
+    "empty": (CLEAN + "\n1,,3\n", "line 6, column 'b' is empty"),
+    "empty column": (HEADER + "1,2,\n3,4,\n", "line 2, column 'c' is empty"),
+    "underscore": (CLEAN + "1,2024_01,3\n", "line 5, column 'b' holds '2024_01'"),
+    "short": (CLEAN + "1,2\n", "line 5 .* 3 cells but 2"),
+    "long last row": (HEADER + BODY * 80 + "1,2,3,4\n", "line 242 .* 3 cells but 4.*'4'"),
+    "short first row": ("1.5,2\n" + BODY, "line 1 .* 3 cells but 2"),
+    "short header": ("a,b\n" + BODY, "line 1 .* 3 cells but 2"),
+    "text in the first row": ("1.5,x,2\n" + BODY, "line 1 .*'x' in column 2"),
+    "empty in the first row": ("1.5,,2\n" + BODY, "line 1 .*'' in column 2"),
+    "units": (HEADER + "m,kg,s\n" + BODY, "line 2 has no number: 'm'"),
+    "title as wide as the table": ("Survey, wave two, final\n" + CLEAN, "line 1 is a title"),
+    "missing first row": (HEADER + "NA,NA,NA\n" + BODY, "line 2 has no number: 'NA'"),
+    "text column": ("a,b\n1,x\n2,y\n", "line 2, column 'b' holds 'x'.*--drop 'b'"),
+    "bare decimal commas": (CLEAN.replace(".", ","), "decimal comma"),
+    "thousands or decimals": ("a;b\n1,234;5\n2,500;6\n", "line 2, column 'a' holds '1,234'"),
+    "both marks": ("a;b\n1,5;2\n1.234;3\n", "line 3, column 'a' holds '1.234'"),
+    "open quote": (CLEAN + '"1,2,3\n4,5,6\n', "line 5 .*quotes"),
+    "late open quote": (HEADER + BODY * 80 + '1,2,"3\n4,5,6\n', "line 242: .*quotes"),
+    "repeated name": ("a,a,c\n" + BODY, "several columns named 'a'"),
+    "no bytes": ("", "is empty"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_fault_is_named_with_its_file_place_and_value(table, text, message):
+    with pytest.raises(ValueError, match=rf"t\.csv.*{message}"):
+        read_all(table(text))
+
+
+def test_a_totals_row_is_refused(table):
+    text = "name,a,b\nx,1,2\ny,3,4\nTotal,4,{}\n"
+    with pytest.raises(ValueError, match=r"line 4 .* is the sum"):
+        read_all(table(text.format(6)), drop="name")
+    assert len(read_all(table(text.format(9)), drop="name")) == 3
+
+
+def test_kept_text_is_untouched(table):
+    path = table('id,text,x,y\n007,"1; 2 3 4, 5\nand 6",1.5,2\n8,7 8 9 10,3,4\n')
+    dataset = gpupca.read(path, keep=["id", "text"])
+    assert kept_of(dataset, "id") == ["007", "8"]
+    assert kept_of(dataset, "text") == ["1; 2 3 4, 5\nand 6", "7 8 9 10"]
+    assert_array_equal(np.concatenate(list(dataset)), [[1.5, 2], [3, 4]])
+
+
+def test_a_header_alone_is_a_table_of_no_rows(table):
+    dataset = gpupca.read(table(HEADER))
+    assert (dataset.feature_names, list(dataset)) == (["a", "b", "c"], [])
+
+
+def test_labels_in_a_file_without_a_header(table):
+    assert_array_equal(read_all(table("x,1.5,2\ny,3,4\n"), drop="column_1"), [[1.5, 2], [3, 4]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_until_named(table, encoding):
+    path = table(CLEAN.replace("a", "größe"), encoding)
+    with pytest.raises(ValueError, match="--encoding"):
+        gpupca.read(path)
+    assert gpupca.read(path, encoding=encoding).feature_names == ["größe", "b", "c"]

@@ -1,0 +1,137 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpupca
+from tests.io.files import ROWS, SUFFIXES, kept_of, read_all, save
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_format_gives_its_rows_in_bounded_batches_twice(tmp_path, suffix):
+    dataset = gpupca.read(save(tmp_path / f"a [1]{suffix}", ROWS))
+    assert not any(hasattr(dataset, name) for name in ("__next__", "shape", "__array__"))
+    for _ in range(2):
+        batches = list(dataset)
+        assert max(batch.size for batch in batches) <= 64
+        assert_array_equal(np.concatenate(batches), ROWS)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_is_placed(tmp_path, suffix, bad):
+    rows = ROWS.copy()
+    rows[37, 2] = bad
+    with pytest.raises(ValueError, match=rf"bad\{suffix}, (row 37, column 2|line 38, .*column_3)"):
+        read_all([save(tmp_path / "good.npy", ROWS), save(tmp_path / f"bad{suffix}", rows)])
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:5])
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.99])
+def test_a_truncated_file_is_refused_on_opening(tmp_path, suffix, share):
+    path = save(tmp_path / f"cut{suffix}", ROWS)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(ValueError, match=rf"cut\{suffix} is truncated"):
+        gpupca.read(path)
+
+
+def test_a_folder_is_read_in_natural_order_and_tells_what_it_passes_over(tmp_path):
+    for number in range(12):
+        save(tmp_path / f"part{number}.npy", ROWS[number : number + 1])
+    save(tmp_path / "part12.npy", ROWS[:0])
+    (tmp_path / "README.md").write_text("about")
+    (tmp_path / "._part1.npy").write_text("resource fork")
+    assert_array_equal(read_all(tmp_path), ROWS[:12])
+    assert gpupca.read(tmp_path).notes == [f"not read in {tmp_path}: 'README.md'"]
+
+
+def test_named_files_keep_their_order_and_a_shell_order_is_pointed_out(tmp_path):
+    paths = [save(tmp_path / "s10.npy", ROWS[:9]), save(tmp_path / "s2.npy", ROWS[9:])]
+    assert_array_equal(read_all(paths), ROWS)
+    assert "natural order" in gpupca.read(paths).notes[0]
+
+
+def test_a_shard_of_another_width_is_named(tmp_path):
+    save(tmp_path / "a.npy", ROWS)
+    save(tmp_path / "b.npy", ROWS[:, :5])
+    with pytest.raises(ValueError, match=r"b.npy has 5 columns, where .*a.npy has 6"):
+        gpupca.read(tmp_path)
+
+
+def test_tables_are_matched_by_column_name(tmp_path):
+    (tmp_path / "1.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "2.csv").write_text("b,a\n4,3\n")
+    assert_array_equal(read_all(tmp_path), [[1, 2], [3, 4]])
+    (tmp_path / "3.csv").write_text("a,c\n5,6\n")
+    with pytest.raises(ValueError, match=r"3.csv lacks the columns 'b'"):
+        gpupca.read(tmp_path)
+
+
+def test_a_sample_spans_the_files_repeats_and_keeps_its_labels(tmp_path):
+    ids = np.arange(1000)
+    for part in range(4):
+        own = ids[250 * part : 250 * (part + 1)]
+        np.savez(tmp_path / f"{part}.npz", x=np.c_[own, own], id=own)
+    dataset = gpupca.read(tmp_path, keep="id")
+    drawn = np.concatenate(list(dataset.sample(200)))[:, 0]
+    assert len(set(drawn)) == len(drawn) == 200
+    assert np.bincount(drawn // 250, minlength=4).min() > 30
+    assert kept_of(dataset.sample(200), "id") == drawn.tolist()
+    assert kept_of(dataset.sample(200, seed=1), "id") != drawn.tolist()
+    assert kept_of(dataset.sample(5000), "id") == ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("a.npy", {"column": "x"}, "nothing named 'x'"),
+        ("a.npy", {"keep": "x", "drop": "x"}, "named twice"),
+        ("a.npy", {"input_dtype": "bfloat16"}, "holds float32"),
+        ("a.npy", {"input_dtype": "float8"}, "Use one of"),
+        ("a.npy", {"encoding": "klingon"}, "no encoding"),
+        ("a.xlsx", {}, "must end in"),
+        ("empty", {}, "holds no .npy"),
+    ],
+)
+def test_bad_requests(tmp_path, name, options, message):
+    save(tmp_path / "a.npy", ROWS)
+    (tmp_path / "a.xlsx").touch()
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ValueError, match=message):
+        gpupca.read(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "module", "extra"), [(".pt", "torch", "torch"), (".parquet", "pyarrow", "tables")]
+)
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, suffix, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / f"a{suffix}").touch()
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+        gpupca.read(tmp_path)
+
+
+GROWTH = """
+import sys, psutil, gpupca, gpupca.io.shard
+gpupca.io.shard.BATCH_VALUES = 2**16
+dataset, process = gpupca.read(sys.argv[1]), psutil.Process()
+before = process.memory_info().rss
+print(max(process.memory_info().rss for _ in dataset) - before)
+"""
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".pt", ".parquet"])
+def test_resident_memory_stays_far_below_the_size_of_the_file(tmp_path, suffix):
+    rows = np.random.default_rng(0).random((100_000, 256), np.float32)
+    path = tmp_path / f"big{suffix}"
+    if suffix == ".parquet":
+        pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        column = pa.FixedSizeListArray.from_arrays(rows.ravel(), 256)
+        pq.write_table(pa.table({"emb": column}), path)  # One row group
+    else:
+        save(path, rows)
+    growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
+    path.unlink()
+    assert growth < rows.nbytes / 3

@@ -1,0 +1,83 @@
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from numpy.testing import assert_array_equal
+
+import gpupca
+from tests.io.files import ROWS, kept_of, read_all, save_parquet
+
+pa = pytest.importorskip("pyarrow")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.parquet"
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.list_(pa.float32()), pa.large_list(pa.float32()), pa.list_(pa.float32(), 6)]
+)
+def test_the_one_list_column_is_the_data(path, kind):
+    text = [f"t{i}" for i in range(50)]
+    save_parquet(path, id=range(50), text=text, emb=pa.array(ROWS.tolist(), kind))
+    assert_array_equal(read_all(path), ROWS, strict=True)
+    dataset = gpupca.read(path, keep="text")
+    assert (dataset.feature_names, dataset.notes) == (None, ["not used: 'id'"])
+    assert kept_of(dataset, "text") == text
+
+
+def test_numeric_columns_of_mixed_types(path):
+    prices = [Decimal("1.25"), Decimal("2.50")]
+    save_parquet(path, a=[1, 2], b=np.float32([0.5, 1.5]), c=[True, False], d=prices, e=["x", "y"])
+    with pytest.raises(ValueError, match=r"column 'e' holds string.*--drop"):
+        gpupca.read(path)
+    assert_array_equal(read_all(path, drop="e"), [[1, 0.5, 1, 1.25], [2, 1.5, 0, 2.5]])
+    assert gpupca.read(path, column=["b", "a"]).feature_names == ["b", "a"]
+    assert_array_equal(read_all(path, column=["b", "a"]), [[0.5, 1], [1.5, 2]])
+
+
+def test_a_pandas_index_is_not_data(path):
+    pd = pytest.importorskip("pandas")
+    pd.DataFrame(ROWS, columns=list("abcdef")).iloc[[7, 3, 9, 1]].to_parquet(path)
+    with pytest.warns(UserWarning, match="row labels"):
+        assert_array_equal(read_all(path), ROWS[[7, 3, 9, 1]])
+
+
+def test_two_list_columns_need_a_choice(path):
+    save_parquet(path, a=list(ROWS), b=list(2 * ROWS))
+    with pytest.raises(ValueError, match="--column"):
+        gpupca.read(path)
+    assert_array_equal(read_all(path, column="b"), 2 * ROWS)
+
+
+@pytest.mark.parametrize("stored", [np.int16, np.uint16])
+@pytest.mark.parametrize("meant", [bfloat16, np.float16, np.int16])
+def test_16_bit_integer_lists_are_refused_until_named(path, stored, meant):
+    rows = (10 * ROWS).astype(meant)
+    save_parquet(path, emb=list(rows.view(stored)))
+    with pytest.raises(ValueError, match="--input-dtype"):
+        gpupca.read(path)
+    assert_array_equal(read_all(path, input_dtype=np.dtype(meant).name), rows, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [(None, "is empty"), ([1.0] * 5 + [None], "is empty"), ([1.0], "has 1 val")]
+)
+def test_a_bad_list_is_placed(path, row, message):
+    rows = ROWS.tolist()
+    rows[37] = row
+    with pytest.raises(ValueError, match=rf"a.parquet, row 37 .*'emb' {message}"):
+        read_all(save_parquet(path, emb=rows))
+
+
+def test_a_null_cell_is_placed(path):
+    with pytest.raises(ValueError, match=r"row 1 .*'b' is empty"):
+        read_all(save_parquet(path, a=[1, 2], b=[3, None]))
+
+
+def test_a_shard_of_no_rows_adds_nothing(tmp_path):
+    save_parquet(tmp_path / "0.parquet", emb=pa.array([], pa.list_(pa.float32())))
+    save_parquet(tmp_path / "1.parquet", emb=list(ROWS))
+    assert_array_equal(read_all(tmp_path), ROWS)
