@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import array_api_extra as xpx
 import numpy as np
 import psutil
 from array_api_compat import is_writeable_array
@@ -122,6 +123,11 @@ class Backend:
 
     def dense(self, block: Array) -> Array:
         return block
+
+    def smallest(self, block: Array, count: int) -> Array:
+        """The columns of each row's `count` smallest entries, in any order."""
+        order = xpx.argpartition(block, count - 1, axis=1, xp=self.xp)
+        return self.xp.asarray(order[:, :count], copy=True)  # a view would keep all of `order`
 
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
         """The rows and columns of NaN and infinite entries, if there are any."""

@@ -106,6 +106,10 @@ class Torch(Backend):
             else array.to(target).to(self.device)
         )
 
+    def smallest(self, block: Array, count: int) -> Array:
+        # array-api-extra's partition makes its indices on the CPU, whatever the tensor's device.
+        return torch.topk(block, count, dim=1, largest=False, sorted=False).indices
+
     def triangle(self, matrix: Array) -> Array:
         return torch.linalg.qr(matrix, mode="r").R
 
