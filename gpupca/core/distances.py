@@ -54,7 +54,7 @@ def _gaussian(model: Model) -> tuple[HostArray, float]:
     floor = typical if columns.total_norm or columns.mean.any() else columns.precision.eps
     across = max(model.noise_deviation, floor)
     along = np.where(model.is_signal, model.deviations, np.maximum(model.deviations, floor))
-    return np.maximum(along, model.noise_deviation), across
+    return np.maximum(along, model.noise_deviation), float(across)
 
 
 def log_likelihood(matrix: Matrix, model: Model) -> Array:

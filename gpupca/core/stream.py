@@ -8,6 +8,7 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.core.matrix import Matrix
+from gpupca.core.model import overflow
 from gpupca.core.moments import Moments
 from gpupca.core.precision import Precision, coarser
 from gpupca.core.triangle import Triangle
@@ -15,6 +16,7 @@ from gpupca.core.triangle import Triangle
 Summary: TypeAlias = Moments | Triangle
 
 WORTH_SUMMARISING = 1024  # rows; a merge costs as much as a few hundred
+LARGEST = 1e145
 
 
 def summarise(matrix: Matrix) -> Summary:
@@ -22,7 +24,18 @@ def summarise(matrix: Matrix) -> Summary:
     with matrix.scope():
         if matrix.precision.is_narrow:
             return Moments.of(matrix, Products.DOUBLE)
-        return Triangle.of(matrix)
+        triangle = Triangle.of(matrix)
+        _refuse_huge(
+            triangle.backend,
+            triangle.backend.xp.concat([triangle.factor[:, 1:], triangle.shift[None, :]]),
+        )
+        return triangle
+
+
+def _refuse_huge(backend: Backend, values: Array) -> None:
+    """Squares that overflow would spoil the rows already seen. Narrower dtypes cannot have them."""
+    if not float(backend.to_host(backend.xp.max(backend.xp.abs(values)))) < LARGEST:
+        raise overflow("The variances", "float64")
 
 
 def merge(first: Summary, second: Summary) -> Summary:
@@ -73,8 +86,11 @@ class Stream:
             if matrix.rows >= enough:
                 return self.with_summary(summarise(matrix))
             engine = matrix.backend.engine(Products.DOUBLE)
-            rows = engine.dense(matrix.block(slice(0, matrix.rows), Products.DOUBLE))
+            everything = slice(0, matrix.rows)
+            rows = engine.dense(matrix.block(everything, Products.DOUBLE))
             rows = wide.xp.astype(rows, rows.dtype, copy=True)  # the caller may reuse its buffer
+            if not matrix.precision.is_narrow:
+                _refuse_huge(wide, engine.dense(matrix.weighted_block(everything, Products.DOUBLE)))
         weights = np.ones(matrix.rows) if matrix.weights is None else matrix.weights
         stream = self.flushed() if self._pending and self._pending.backend is not wide else self
         stream = replace(

@@ -1,18 +1,28 @@
 """The streaming estimator."""
 
+import copy
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 from sklearn.utils._param_validation import Interval
 
-from gpupca.backends import Array
+from gpupca.backends import HOST, Array, restore
 from gpupca.core.batches import is_stream
 from gpupca.core.columns import Columns
+from gpupca.core.inputs import is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
 from gpupca.core.options import Options, sample_count
-from gpupca.core.stored import stored_summary, summary_from
+from gpupca.core.stored import stored_summary
 from gpupca.core.stream import Stream, Summary
+from gpupca.distributed.shared import (
+    AnyStream,
+    own_rows,
+    stored_lineage,
+    stream_from,
+    with_shared_rows,
+)
 from gpupca.estimators.base import Stored
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.schema import Schema
@@ -37,7 +47,7 @@ class IncrementalPCA(PCABase):
         "batch_size": [Interval(Integral, 1, None, closed="left"), None],
     }
 
-    _stream = Stream()
+    _stream: AnyStream = Stream()
     _solved: dict[Options, Model]
 
     def __init__(
@@ -67,8 +77,16 @@ class IncrementalPCA(PCABase):
         return self._stream.count > 0
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Forget earlier rows, and fit an array or an iterable of batches."""
-        options, stream = self._options(), Stream()
+        """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""
+        options = self._options()
+        if is_dask(X):
+            fresh = copy.copy(self)
+            fresh._schema, fresh._stream = None, Stream()
+            fresh.partial_fit(X, y, sample_weight)
+            fresh._keep(solve_summary(fresh._stream.summary(), options))
+            self.__dict__ = fresh.__dict__
+            return self
+        stream: AnyStream = Stream()
         schemas: list[Schema] = []
         if is_stream(X):
             batches = self._batches(X, sample_weight, schemas)
@@ -87,9 +105,22 @@ class IncrementalPCA(PCABase):
     ) -> Self:
         """Add a batch of any number of rows. It is checked whatever `check_input` says."""
         options = self._options()
+        if is_dask(X):
+            return self._add_chunks(X, y, sample_weight)
         matrix, schema = self._read_to_fit(X, y, sample_weight)
         schema = self._agreed(schema)
         self._advance(_extended(self._stream, matrix, options), schema, matrix)
+        return self
+
+    def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        from gpupca.distributed.dask_fit import summarise_chunks
+
+        rows, schema = self._dask_rows(X, y, sample_weight)
+        schema, stream = self._agreed(schema), _extended(self._stream, rows.empty, self._options())
+        found = summarise_chunks(rows)
+        self._advance(stream.with_summary(found and found.value), schema, rows.empty)
+        if found is not None:
+            self._home, self._device_name = HOST, found.device
         return self
 
     def merge(self, other: "IncrementalPCA") -> Self:
@@ -102,9 +133,34 @@ class IncrementalPCA(PCABase):
             schema = self._agreed(other._schema, "The other model")
             if self._stream.count == 0:
                 self._home, self._device_name = other._home, other._device_name
-            summary = other._stream.summary()
-            self._set_stream(self._stream.with_summary(summary and summary.to(self._home.wide)))
+            stream = with_shared_rows(self._stream, other._stream)
+            summary = own_rows(other._stream).summary()
+            self._set_stream(stream.with_summary(summary and summary.to(self._home.wide)))
             self._schema = schema
+        return self
+
+    def all_reduce(self, group: Any = None) -> Self:
+        """Give every rank of a torch.distributed group the same model, of all their rows.
+
+        Every rank must call it, also one without rows. Rows that the ranks already share, from
+        an earlier call or a loaded file, are counted once. A process on its own is unchanged.
+        """
+        from gpupca.distributed.all_reduce import all_reduce
+        from gpupca.distributed.ranks import Ranks
+
+        ranks = Ranks.of(group, self._device_name)
+        if ranks is None:
+            return self
+        home = self._home.xp.__name__, self._home.name.partition(":")[0]
+        with ranks.scope():
+            schemas, homes = zip(
+                *ranks.gather((self._schema, home if self._stream.count else None)), strict=True
+            )
+            schema = _common_schema(schemas)
+            stream, solved = all_reduce(ranks, self._stream, self._options)
+        if stream.count and not self._stream.count:
+            self._home = restore(*next(filter(None, homes)))
+        self._schema, self._stream, self._solved = schema, stream, solved
         return self
 
     def _agreed(self, schema: Schema, name: str = "X") -> Schema:
@@ -113,13 +169,13 @@ class IncrementalPCA(PCABase):
         self._schema.check(schema, type(self).__name__, name)
         return self._schema
 
-    def _advance(self, stream: Stream, schema: Schema, latest: Matrix) -> None:
+    def _advance(self, stream: AnyStream, schema: Schema, latest: Matrix) -> None:
         if latest.count or self._schema is None:
             self._home, self._device_name = latest.home, latest.backend.name
         self._schema = schema
         self._set_stream(stream)
 
-    def _set_stream(self, stream: Stream) -> None:
+    def _set_stream(self, stream: AnyStream) -> None:
         self._stream, self._solved = stream, {}
 
     def _summary(self) -> Summary:
@@ -168,17 +224,28 @@ class IncrementalPCA(PCABase):
         return self.batch_size or 5 * self.n_features_in_
 
     def _stored(self) -> Stored:
-        return stored_summary(self._summary())
+        return stored_summary(self._summary()) | stored_lineage(self._stream)
 
     def _restore(self, stored: Stored) -> None:
-        self._set_stream(Stream.of(summary_from(stored)))
+        self._set_stream(stream_from(stored))
 
 
-def _extended(stream: Stream, matrix: Matrix, options: Options) -> Stream:
+def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
+    """Every rank checks the same list, so that all of them refuse or none does."""
+    known = {rank: schema for rank, schema in enumerate(schemas) if schema is not None}
+    if not known:
+        return None
+    first = max(known, key=lambda rank: (bool(known[rank].names), bool(known[rank].labels)))
+    for rank, schema in known.items():
+        known[first].check(schema, f"rank {first}", f"Rank {rank}")
+    return known[first]
+
+
+def _extended(stream: AnyStream, matrix: Matrix, options: Options) -> AnyStream:
     if isinstance(options.n_components, int) and options.n_components > matrix.width:
         raise ValueError(
-            f"n_components={options.n_components} invalid for n_features={matrix.width}. "
-            "Ask for fewer components."
+            f"n_components={options.n_components} invalid for n_features={matrix.width}: there "
+            "cannot be more components than columns. Ask for fewer."
         )
     if stream.count == 0 and (refusal := one_pass_refusal(matrix, options)) is not None:
         raise refusal

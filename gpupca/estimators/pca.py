@@ -6,7 +6,9 @@ from typing import Any, ClassVar, Self
 
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from gpupca.backends import HOST
 from gpupca.core.batches import can_read_again, data_of, is_stream
+from gpupca.core.inputs import is_dask
 from gpupca.core.model import Model
 from gpupca.core.options import Options
 from gpupca.core.stored import model_from, stored_model
@@ -121,25 +123,33 @@ class PCA(PCABase):
         )
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit an array of shape (..., p), a DataFrame, a sparse matrix or an iterable of batches.
+        """Fit an array of shape (..., p), a DataFrame, a sparse matrix, Dask data or batches.
 
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
         options = self._options()
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1:
             X = data_of(X[0])  # one batch can take every route
-        if is_stream(X):
+        if is_dask(X):
+            from gpupca.distributed.dask_fit import fit_chunks
+
+            rows, schema = self._dask_rows(X, y, sample_weight)
+            fitted = fit_chunks(rows, options)
+            model, home, device_name = fitted.value, HOST, fitted.device
+        elif is_stream(X):
             schemas: list[Schema] = []
             model, matrix = fit_batches(
                 lambda: self._batches(X, sample_weight, schemas), can_read_again(X), options
             )
-            schema = schemas[0]
+            schema, home, device_name = schemas[0], matrix.home, matrix.backend.name
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
-            model = fit_matrix(matrix, options)
+            model, home, device_name = fit_matrix(matrix, options), matrix.home, matrix.backend.name
+        if self.svd_solver == "arpack" and self.n_components is None:
+            model = model.truncate(model.size - 1)  # as many as scikit-learn keeps
         self._keep(model)
-        self._record(schema, matrix.home)
-        self._device_name = matrix.backend.name
+        self._record(schema, home)
+        self._device_name = device_name
         return self
 
     @property

@@ -1,0 +1,109 @@
+"""Every kind of container, read without copying it."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
+
+from gpupca import PCA
+from tests.support.reference import assert_contract, with_deviations
+
+CONTAINERS = {
+    "fortran": np.asfortranarray,
+    "reversed": lambda X: np.ascontiguousarray(X[::-1, ::-1])[::-1, ::-1],
+    "strided": lambda X: np.repeat(X, 2, axis=1)[:, ::2],
+    "big-endian": lambda X: X.astype(">f4"),
+    "read-only": lambda X: np.broadcast_to(X, X.shape),
+    "unmasked": np.ma.masked_invalid,
+    "list": np.ndarray.tolist,
+    "list of rows": list,
+    "objects": lambda X: X.astype(object),
+    "pandas": pd.DataFrame,
+    "nullable pandas": lambda X: pd.DataFrame(X).astype("Float64"),
+    "polars": lambda X: pl.DataFrame(X, orient="row"),
+    "csr": scipy.sparse.csr_matrix,
+    "csc": scipy.sparse.csc_array,
+    "coo": scipy.sparse.coo_array,
+}
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.parametrize("shape", [(50, 6), (6000, 20), (40, 2600)])
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_containers(container, shape):
+    X = (np.random.default_rng(0).standard_normal(shape) + 40).astype(np.float32)
+    data = CONTAINERS[container](X)
+    pca = PCA(3).fit(data)
+    assert_contract(pca, X)
+    scores = pca.transform(data)
+    assert type(scores) is np.ndarray
+    assert_allclose(scores, pca.transform(X), atol=1e-4)
+
+
+def test_mixed_column_types_and_pandas_output():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"a": rng.random(30), "b": rng.integers(0, 9, 30), "c": rng.random(30) > 0.5},
+        index=np.arange(30) + 100,
+    )
+    pca = PCA(2).set_output(transform="pandas")
+    scores = pca.fit_transform(frame)
+    assert_contract(pca, frame.to_numpy(float))
+    assert list(pca.feature_names_in_) == ["a", "b", "c"]
+    assert list(scores.columns) == ["pca0", "pca1"]
+    assert scores.index.equals(frame.index)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        with threadpool_limits(2):
+            work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("route", ["covariance", "krylov", "qr"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_memmap_is_never_copied_whole(tmp_path, route, dtype):
+    X = (with_deviations(20_000, np.arange(1.0, 33) ** -1) + 9).astype(dtype)
+    np.save(tmp_path / "X.npy", np.asfortranarray(np.tile(X, (40, 1))))
+    mapped, pca = np.load(tmp_path / "X.npy", mmap_mode="r"), PCA(2, svd_solver=route)
+    assert peak_bytes(lambda: pca.fit(mapped)) < mapped.nbytes / 4
+    assert_contract(pca, X, np.full(len(X), 40))
+
+
+@pytest.mark.parametrize("route", ["auto", "covariance", "gram", "krylov", "qr"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sparse_with_weights_and_a_full_column_far_from_zero(route, dtype):
+    rng = np.random.default_rng(0)
+    X = (rng.random((500, 300)) < 0.02) * rng.uniform(1, 2, (500, 300))
+    X[:, 7] = 1e5 + rng.standard_normal(500)
+    X, weights = X.astype(dtype), rng.integers(0, 3, 500)
+    spoilt = np.where((weights == 0)[:, None] & (X > 0), np.nan, X)
+    pca = PCA(5, svd_solver=route, standardize=True)
+    pca.fit(scipy.sparse.csr_array(spoilt), sample_weight=weights)
+    assert_contract(pca, X, weights)
+    sparse = scipy.sparse.csr_array(X)
+    assert_allclose(pca.transform(sparse), pca.transform(X), atol=1e-4)
+    assert_allclose(pca.score_samples(sparse), pca.score_samples(X), rtol=1e-6)
+
+
+def test_a_large_sparse_matrix_is_not_made_dense():
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((60_000, 8000), density=5e-4, rng=rng, format="csr")
+    X = X @ scipy.sparse.diags_array(np.arange(1, 8001) ** -1.0)
+    pca = PCA(4)
+    assert peak_bytes(lambda: pca.fit_transform(X)) < 60e6
+    assert pca.solver_ == "krylov"
+    expected = scipy.sparse.linalg.LinearOperator(
+        (8000, 8000), lambda v: X.T @ (X @ v - (X @ v).mean()), dtype=float
+    )
+    values = scipy.sparse.linalg.eigsh(expected, 4, v0=np.ones(8000))[0][::-1]
+    assert_allclose(pca.singular_values_**2, values, rtol=1e-9)

@@ -1,0 +1,33 @@
+import pytest
+from sklearn.utils import estimator_checks as checks
+
+from gpupca import PCA, IncrementalPCA
+
+ESTIMATORS = [PCA(2), PCA(2, whiten=True, standardize=True), IncrementalPCA(2)]
+EXPECTED = {"check_array_api_same_namespace": "on purpose: any library's array can be transformed"}
+
+
+@checks.parametrize_with_checks(
+    ESTIMATORS, expected_failed_checks=lambda _: EXPECTED, xfail_strict=True
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
+@pytest.mark.parametrize(
+    "check",
+    [
+        checks.check_dataframe_column_names_consistency,
+        checks.check_get_feature_names_out_error,
+        checks.check_transformer_get_feature_names_out,
+        checks.check_transformer_get_feature_names_out_pandas,
+        checks.check_set_output_transform,
+        checks.check_set_output_transform_pandas,
+        checks.check_set_output_transform_polars,
+        checks.check_global_output_transform_pandas,
+    ],
+)
+def test_feature_name_checks(estimator, check):
+    check(type(estimator).__name__, estimator)

@@ -1,0 +1,148 @@
+"""Saved models: whole, resumable, and refused when damaged."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from sklearn.exceptions import NotFittedError
+
+import gpupca
+from gpupca import PCA, IncrementalPCA
+from gpupca.io import model_file
+from tests.support.reference import assert_contract, reference, with_deviations
+
+X = (with_deviations(3000, np.linspace(3, 1, 6)) + 1e5).astype(np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("kind", [PCA, IncrementalPCA])
+@pytest.mark.parametrize("count", [0, np.int64(3), 0.9])
+def test_a_round_trip(library, path, kind, count):
+    pca = kind(count, whiten=True, standardize=True, ddof=0).fit(library.array(X))
+    pca.save(path)
+    loaded = gpupca.load(path)
+    assert type(loaded) is kind
+    assert loaded.get_params() == pca.get_params()
+    assert type(loaded.components_) is np.ndarray
+    assert_allclose(loaded.transform(X), pca.transform(X), atol=1e-6)
+    assert_allclose(loaded.score_samples(X), pca.score_samples(X), rtol=1e-6)
+
+
+def test_names_labels_and_the_output_setting_are_kept(path):
+    frame = pd.DataFrame(X, columns=['a"', "é", "c", "d", "e", "f"])
+    PCA(2).set_output(transform="pandas").fit(frame).save(path)
+    assert list(gpupca.load(path).feature_names_in_) == list(frame.columns)
+    assert isinstance(gpupca.load(path).transform(frame), pd.DataFrame)
+    PCA(2).fit(pd.DataFrame(X)).save(path)
+    with pytest.raises(ValueError, match="same order"):
+        gpupca.load(path).transform(pd.DataFrame(X).iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("cut", [1, 1500])
+def test_a_stream_resumes(library, path, dtype, cut):
+    data = X.astype(dtype)
+    IncrementalPCA(3).partial_fit(library.array(data[:cut])).save(path)
+    resumed = gpupca.load(path).partial_fit(library.array(data[cut:]))
+    assert_contract(resumed, data, host=library.host)
+
+
+def test_it_loads_without_torch_or_cupy(library, path):
+    if library.name not in ("torch", "gpu-torch", "gpu-cupy"):
+        pytest.skip("needs neither library anyway")
+    pca = PCA(2, device="cuda" if "gpu" in library.name else None).fit(library.array(X))
+    pca.save(path)
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(pca))
+    code = f"""
+import importlib.machinery as m, pickle, sys
+find = m.PathFinder.find_spec
+m.PathFinder.find_spec = lambda name, *a: None if name in ("torch", "cupy") else find(name, *a)
+import gpupca
+for model in gpupca.load(sys.argv[1]), pickle.load(open(sys.argv[2], "rb")):
+    print(model.transform([{X[0].tolist()}])[0, 0] + 0 * model.components_[0, 0])
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code, path, path.with_suffix(".pickle")]
+    )
+    assert_allclose(list(map(float, printed.split())), [pca.transform(X[:1])[0, 0]] * 2, atol=1e-5)
+
+
+def flip_last_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-20] + bytes([content[-20] ^ 1]) + content[-19:])
+
+
+def with_metadata(path, **changes):
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    save_file(load_file(path), path.with_suffix(".new"), {**metadata, **changes})
+    path.with_suffix(".new").replace(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_bytes(pickle.dumps(PCA())), "not a gpupca model"),
+        (flip_last_bit, "checksum"),
+        (lambda path: save_file({"weight": X}, path), "not a gpupca model"),
+        (lambda path: with_metadata(path, version="2"), "version 2.*Upgrade"),
+        (lambda path: model_file.write(path, {"class": "Popen", "columns": {}}, {}), "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(path, damage, message):
+    PCA(2).fit(X).save(path)
+    damage(path)
+    with pytest.raises(ValueError, match=message):
+        gpupca.load(path)
+
+
+def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
+    PCA(2).fit(X).save(path)
+    before = path.read_bytes()
+
+    def full_disk(arrays, temporary, metadata):
+        temporary.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(model_file, "save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        PCA(3).fit(X).save(path)
+    with pytest.raises(NotFittedError):
+        PCA().save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+class TestVersion1:
+    """Files that the first release wrote, from `ROWS`. Never write them again."""
+
+    FOLDER = Path(__file__).parent / "version1"
+    ROWS = np.array([[2, 3, 1], [3, 4, 0], [4, 5, 2], [5, 6, 1], [6, 5, 7], [9, 1, 4]], np.float64)
+
+    def test_pca(self):
+        pca = gpupca.load(self.FOLDER / "pca.safetensors")
+        assert (pca.whiten, pca.standardize, pca.n_components) == (True, True, 2)
+        assert_array_equal(pca.feature_names_in_, list("abc"))
+        expected = reference(self.ROWS, standardize=True)
+        scores = pca.transform(pd.DataFrame(self.ROWS, columns=list("abc")))
+        assert_allclose(scores, expected.scores(self.ROWS, 2) / np.sqrt(expected.variances[:2]))
+        assert pca.noise_variance_ == pytest.approx(expected.variances[2])
+
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_a_stream_of_the_first_four_rows(self, dtype):
+        rows = self.ROWS.astype(dtype)
+        pca = gpupca.load(self.FOLDER / f"stream-{dtype}.safetensors")
+        assert_contract(pca.partial_fit(rows[4:]), rows)

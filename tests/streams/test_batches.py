@@ -1,0 +1,117 @@
+"""Iterables of batches: laziness, memory, and what a bad batch does."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import NotFittedError
+
+from gpupca import PCA, IncrementalPCA
+from tests.support.reference import assert_contract, with_deviations
+
+X = with_deviations(3000, np.linspace(3, 1, 6)).astype(np.float32)
+BATCHES = np.split(X, 10)
+
+
+def test_a_data_loader():
+    torch = pytest.importorskip("torch")
+    data = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.arange(len(X)))
+    loader = torch.utils.data.DataLoader(data, batch_size=128)
+    pca = PCA(3)
+    scores = torch.cat(list(pca.fit_transform(loader)))
+    assert isinstance(pca.components_, torch.Tensor)
+    assert_allclose(scores, assert_contract(pca, X).scores(X, 3), atol=1e-5)
+
+
+def test_transform_is_lazy_and_keeps_the_model_it_was_called_on():
+    pca, batches = PCA(3).fit(X), iter(BATCHES)
+    expected, scores = pca.transform(BATCHES[0]), pca.transform(batches)
+    pca.fit(X[:, :4])
+    assert_array_equal(next(scores), expected)
+    assert len(list(batches)) == 9
+
+
+def test_fit_transform_of_a_generator_is_refused_unread():
+    batches = iter(BATCHES)
+    with pytest.raises(ValueError, match="only once"):
+        PCA(3).fit_transform(batches)
+    assert len(list(batches)) == 10
+
+
+@pytest.mark.parametrize("rows", [7, 5000])
+def test_memory_does_not_depend_on_the_rows(rows):
+    def peak(count):
+        tracemalloc.start()
+        PCA(2).fit(np.resize(X, (rows, 6)) + index for index in range(count))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    few = 400 if rows < 1000 else 10
+    peak(few)  # imports and caches
+    assert peak(4 * few) < 1.2 * peak(few)
+
+
+@pytest.mark.parametrize("rows", [10, 2000])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (
+            lambda batch: np.where(np.arange(len(batch))[:, None] == 9, np.nan, batch),
+            "NaN at row 9",
+        ),
+        (lambda batch: batch[:, :5], "has 5 features"),
+        (lambda batch: batch[0], "Reshape your data"),
+        (lambda batch: batch + 1j, "Complex"),
+        (lambda batch: batch.astype(np.float64) * 1e300, "overflow"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_loses_nothing(spoil, message, rows):
+    pca = IncrementalPCA(3).partial_fit(X[:1500]).partial_fit(X[1500:1600])
+    with pytest.raises(ValueError, match=message):
+        pca.partial_fit(spoil(X[:rows]))
+    assert_contract(pca.partial_fit(X[1600:]), X)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([X, X[:, :5]], "batch 1 has 5 features"),
+        ([X, X, X * np.inf], "batch 2 contains infinity at row 0"),
+        ([pd.DataFrame(X, columns=list(c)) for c in ("abcdef", "bacdef")], "same order"),
+        (iter([{"x": X}]), "mapping"),
+        (iter([]), "no batches"),
+        ([X[:0], X[:0]], "0 sample"),
+    ],
+)
+def test_errors_name_the_batch(batches, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        PCA(2).fit(batches)
+
+
+def test_weights_cannot_go_with_batches():
+    for batches in [BATCHES, BATCHES[:1]]:
+        with pytest.raises(ValueError, match="sample_weight"):
+            PCA(2).fit(batches, sample_weight=np.ones(len(X)))
+
+
+def test_results_wait_for_enough_rows():
+    pca = IncrementalPCA(3).partial_fit(X[:0])
+    with pytest.raises(NotFittedError):
+        pca.transform(X)
+    assert_array_equal(pca.partial_fit(X[:1]).mean_, X[0])
+    with pytest.raises(ValueError, match="1 sample"):
+        pca.transform(X)
+    assert_contract(pca.partial_fit(X[1:]), X)
+
+
+def test_merging_checks_the_columns_and_leaves_the_other_alone():
+    first, second = IncrementalPCA(2).fit(X[:1000]), IncrementalPCA(2).fit(X[1000:])
+    with pytest.raises(ValueError, match="other model has 5 features"):
+        first.merge(IncrementalPCA(2).fit(X[:, :5]))
+    with pytest.raises(TypeError, match="IncrementalPCA"):
+        first.merge(PCA(2).fit(X))
+    assert_contract(first.merge(second), X)
+    assert_contract(second, X[1000:])

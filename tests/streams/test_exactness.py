@@ -1,0 +1,130 @@
+"""Streams and merges give the answer of one full fit."""
+
+import pickle
+from functools import reduce
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+from gpupca import PCA, IncrementalPCA
+from gpupca.backends import Backend
+from gpupca.solvers import streamed
+from tests.support.hard_inputs import HARD_INPUTS, seconds_since_1970
+from tests.support.reference import assert_contract, with_deviations
+
+NARROW_ENOUGH = [case for case in HARD_INPUTS if not case.__name__.startswith("wide")]
+
+
+def ragged(X, seed=0, pieces=30):
+    """Batches of any sizes, with an empty one and single rows among them."""
+    cuts = np.random.default_rng(seed).integers(0, len(X), pieces)
+    return np.split(X, np.sort(np.r_[0, 1, 2, cuts]))
+
+
+@pytest.mark.parametrize("case", NARROW_ENOUGH)
+def test_hard_inputs_in_batches_and_in_a_tree_of_merges(case):
+    X, k = case()
+    assert_contract(PCA(k).fit(iter(ragged(X))), X)
+    rng = np.random.default_rng(1)
+    models = [IncrementalPCA(k).partial_fit(batch) for batch in ragged(X, pieces=8)]
+    while len(models) > 1:
+        first, second = (models.pop(rng.integers(len(models))) for _ in range(2))
+        models.append(first.merge(second))
+    assert_contract(models[0], X)
+    assert models[0].n_samples_seen_ == len(X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("options", [{}, {"center": False}, {"standardize": True, "ddof": 0}])
+def test_weighted_batches_on_every_backend(library, dtype, options):
+    X = (with_deviations(5000, np.linspace(3, 1, 12)) + 200).astype(dtype)
+    weights = np.random.default_rng(0).integers(0, 3, len(X))
+    spoilt = np.where(weights[:, None] > 0, X, np.nan)
+    pca = IncrementalPCA(5, **options)
+    for batch, weight in zip(ragged(spoilt, pieces=6), ragged(weights, pieces=6), strict=True):
+        pca.partial_fit(library.array(batch), sample_weight=weight)
+    assert_contract(pca, X, weights, library.host)
+    assert library.owns(pca.components_)
+    assert_allclose(library.host(pca.var_), np.repeat(X, weights, 0).var(0, "f8"), rtol=1e-6)
+    assert_contract(pickle.loads(pickle.dumps(pca)), X, weights, library.host)
+
+
+def test_one_row_at_a_time_from_a_reused_buffer():
+    X = seconds_since_1970()[0][:2500]
+    pca, buffer = IncrementalPCA(), np.empty((1, X.shape[1]))
+    for row in X:
+        buffer[:] = row
+        pca.partial_fit(buffer)
+    assert_contract(pca, X)
+
+
+def test_one_far_row_first_does_not_spoil_the_rest():
+    X = with_deviations(200_000, [1, 0.5, 1e-3]).astype(np.float32)
+    X[0] = 1e7
+    models = (IncrementalPCA().partial_fit(batch) for batch in [X[:1], *np.array_split(X[1:], 50)])
+    assert_contract(reduce(IncrementalPCA.merge, models), X)
+
+
+def test_a_last_batch_with_fewer_rows_than_components():
+    X = np.random.default_rng(0).standard_normal((101, 4))
+    pca = IncrementalPCA(2).fit(np.split(X, range(10, 101, 10)))
+    assert pca.n_samples_seen_ == 101
+    assert_contract(pca, X)
+
+
+def test_batches_of_mixed_dtypes_and_containers():
+    X = with_deviations(6000, np.linspace(3, 1, 12)).astype(np.float32)
+    a, b, c, d = np.split(X, [2000, 4000, 4010])
+    batches = [a.astype(np.float64), scipy.sparse.csr_array(b), c.reshape(2, 5, 12), (d, "labels")]
+    assert_contract(PCA(4).fit(batches), X)
+
+
+def test_a_collinear_column_is_noise_in_a_long_stream():
+    X = with_deviations(300_000, [3, 2, 1]) + 10
+    X = np.column_stack([X, X.sum(axis=1)])
+    assert PCA().fit(iter(np.array_split(X, 280))).rank_ == 3
+
+
+def test_it_solves_only_when_a_result_is_read(monkeypatch):
+    solves, solve = [], streamed.solve_triangle
+    monkeypatch.setattr(streamed, "solve_triangle", lambda *a: solves.append(a) or solve(*a))
+    X, pca = with_deviations(4000, [3, 2, 1]), IncrementalPCA(2)
+    for batch in np.split(X, 4):
+        pca.partial_fit(batch).merge(IncrementalPCA())
+    assert (len(solves), pca.n_samples_seen_) == (0, 4000)
+    assert_contract(pca, X)
+    assert len(solves) == 1
+
+
+class TestTooWideForOnePass:
+    X = (np.random.default_rng(0).standard_normal((600, 1500)) / np.arange(1, 1501) + 9).astype(
+        "f4"
+    )
+
+    @pytest.fixture(autouse=True)
+    def little_memory(self, monkeypatch):
+        monkeypatch.setattr(Backend, "free_memory", lambda _: 2**26)
+
+    @pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
+    def test_batches_that_can_be_read_again_take_the_krylov_route(self, container):
+        pca = PCA(3).fit([container(batch) for batch in ragged(self.X, pieces=3)])
+        assert pca.solver_ == "krylov"
+        assert_contract(pca, self.X)
+
+    def test_a_generator_is_refused_at_its_first_batch(self):
+        batches = iter(np.split(self.X, 6))
+        with pytest.raises(ValueError, match=r"GB .* read again"):
+            PCA(3).fit(batches)
+        assert len(list(batches)) == 5
+
+    def test_batches_that_change_between_passes_are_refused(self):
+        batches = iter(np.split(self.X, 6))
+
+        class Once:
+            def __iter__(self):
+                yield from batches
+
+        with pytest.raises(ValueError, match="stay the same"):
+            PCA(3).fit(Once())
