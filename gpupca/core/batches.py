@@ -5,12 +5,13 @@ from typing import Any
 
 import scipy.sparse
 
-from gpupca.core.inputs import as_matrix, is_array, is_frame
+from gpupca.core.inputs import as_matrix, is_array, is_dask, is_frame
 from gpupca.core.matrix import Matrix
 
 
 def _is_table(X: Any) -> bool:
-    return is_array(X) or is_frame(X) or scipy.sparse.issparse(X) or hasattr(X, "__array__")
+    is_known = is_array(X) or is_frame(X) or is_dask(X) or scipy.sparse.issparse(X)
+    return is_known or hasattr(X, "__array__")
 
 
 def data_of(batch: Any) -> Any:

@@ -1,6 +1,7 @@
 """Turning what a caller passes into a `Matrix`, or refusing it with the cause."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -23,6 +24,10 @@ def is_array(X: Any) -> bool:
     return bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X)
 
 
+def is_dask(X: Any) -> bool:
+    return "dask.base" in sys.modules and bool(sys.modules["dask.base"].is_dask_collection(X))
+
+
 def is_frame(X: Any) -> bool:
     return frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X)
 
@@ -34,11 +39,21 @@ def as_matrix(
     device: Any = None,
     differentiable: bool = False,
     name: str = "X",
+    locate: Callable[[Matrix], Matrix] = lambda matrix: matrix,
 ) -> Matrix:
     """Check X's type and shape, reading none of its values where they are already numbers.
 
     A tensor is detached unless `differentiable`. NaN and infinity show later, in the products.
+    `locate` places a chunk in the larger array that errors should speak of.
     """
+    if is_dask(X) or (isinstance(X, list | tuple) and X and is_dask(X[0])):
+        raise TypeError(
+            f"{name} is Dask data, which would be computed whole here. PCA and IncrementalPCA "
+            "take one Dask array, so join several with dask.array.concatenate. For anything else, "
+            "call .compute() on data that fits in memory."
+        )
+    if is_dask(sample_weight):
+        raise TypeError(f"sample_weight is Dask data, but {name} is not. Call .compute() on it.")
     if scipy.sparse.issparse(X):
         backend_on(device)
         matrix = _sparse_matrix(X, name)
@@ -47,6 +62,7 @@ def as_matrix(
         matrix = replace(matrix, backend=backend_on(device, matrix.storage), name=name)
         if differentiable and getattr(X, "requires_grad", False):
             matrix = replace(matrix, backend=matrix.storage)
+    matrix = locate(matrix)
     if sample_weight is not None:
         matrix = replace(matrix, weights=_as_weights(sample_weight, matrix))
     if np.ma.isMaskedArray(X):

@@ -1,17 +1,19 @@
 """The attributes and methods of a fitted PCA, however it was fitted."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
+from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import HOST, Array, HostArray
 from gpupca.core import distances
 from gpupca.core.batches import can_read_again, is_stream, mapped, matrices
-from gpupca.core.inputs import is_array
+from gpupca.core.inputs import is_array, is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
@@ -19,6 +21,9 @@ from gpupca.core.projection import Affine, project
 from gpupca.core.summary import SummaryTable
 from gpupca.estimators.base import Estimator
 from gpupca.estimators.schema import Schema
+
+if TYPE_CHECKING:
+    from gpupca.distributed.dask_rows import DaskRows
 
 
 class PCABase(Estimator):
@@ -80,6 +85,38 @@ class PCABase(Estimator):
             schemas[0].check(schema, type(self).__name__, matrix.name)
 
         return matrices(X, self.device, check)
+
+    def _on_client(self) -> Self:
+        """A copy to check Dask data with. Its `device` may exist only on the workers."""
+        checker = copy.copy(self)
+        checker.device = None
+        return checker
+
+    def _dask_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple["DaskRows", Schema]:
+        from gpupca.distributed.dask_rows import DaskRows
+
+        rows = DaskRows.of(X, sample_weight, self.device)
+        return rows, self._on_client()._read_to_fit(rows.outline, y)[1]
+
+    def _by_rows(
+        self,
+        X: Any,
+        function: Callable[[Matrix], Array],
+        read: Callable[["PCABase", Any], Matrix] = Estimator._read,
+    ) -> Array:
+        """`function` of X's rows: lazily, a chunk at a time, if X is Dask data."""
+        if not is_dask(X):
+            return function(read(self, X))
+        rows, _ = self._dask_rows(X, None, None)
+        read(self._on_client(), rows.outline)
+        return rows.map(function)
+
+    def _refuse_dask_as_table(self, X: Any) -> None:
+        if is_dask(X) and (kind := _get_output_config("transform", self)["dense"]) != "default":
+            raise ValueError(
+                f"A {kind} table of scores would compute Dask data whole. Use "
+                "set_output(transform='default'), and dask.dataframe.from_dask_array on the result."
+            )
 
     # Attributes
 
@@ -173,6 +210,7 @@ class PCABase(Estimator):
                 "fit_transform reads the batches twice, and an iterator can be read only once. "
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
             )
+        self._refuse_dask_as_table(X)
         before = dict(self.__dict__)
         try:
             return self.fit(X, y, sample_weight)._transform(X)
@@ -182,11 +220,13 @@ class PCABase(Estimator):
 
     def transform(self, X: Any) -> Any:
         """The scores of X, (..., k), in its library and on its device. Of batches, lazily."""
+        self._refuse_dask_as_table(X)
         return self._transform(X)
 
     def _transform(self, X: Any) -> Any:
         if not is_stream(X):
-            return project(self._read(X), self._affine(), self.normalize)
+            scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
+            return self._by_rows(X, scores_of)
         affine, fitted = self._affine(), copy.copy(self)  # a later fit must not reach these batches
         names = getattr(X, "feature_names", None)
         if names is not None:
@@ -200,12 +240,12 @@ class PCABase(Estimator):
 
     def inverse_transform(self, X: Any) -> Array:
         """The rows that have these scores, with whitening and standardising undone."""
-        affine = self._affine(inverse=True)
-        return project(self._read_scores(X, self.n_components_), affine)
+        rows_of = partial(project, affine=self._affine(inverse=True))
+        return self._by_rows(X, rows_of, partial(Estimator._read_scores, width=self.n_components_))
 
     def remove(self, X: Any, components: Any) -> Array:
         """X without the components at these indices, with its mean and dtype kept."""
-        matrix, size = self._read(X), self.n_components_
+        model, size = self._model, self.n_components_
         indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
         if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
             raise TypeError(f"components={components!r} are not indices. Pass, say, [0, 1].")
@@ -215,22 +255,30 @@ class PCABase(Estimator):
                 "numbered from 0."
             )
         chosen = sorted({int(index) % size for index in indices})
-        return distances.remove(matrix, self._model, chosen, matrix.precision.name)
+        return self._by_rows(
+            X, lambda matrix: distances.remove(matrix, model, chosen, matrix.precision.name)
+        )
 
     def reconstruction_error(self, X: Any) -> Array:
         """Each row's squared distance to the subspace, after any standardising."""
-        return distances.reconstruction_error(self._read(X), self._model)
+        return self._by_rows(X, partial(distances.reconstruction_error, model=self._model))
 
     def hotelling_t2(self, X: Any) -> Array:
         """Each row's squared Mahalanobis distance from the mean, inside the subspace."""
-        return distances.hotelling_t2(self._read(X), self._model)
+        return self._by_rows(X, partial(distances.hotelling_t2, model=self._model))
 
     def score_samples(self, X: Any) -> Array:
         """Each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
-        return distances.log_likelihood(self._read(X), self._model)
+        return self._by_rows(X, partial(distances.log_likelihood, model=self._model))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood of the rows."""
+        if is_dask(X):
+            from gpupca.distributed.dask_fit import score_chunks
+
+            rows, _ = self._dask_rows(X, y, sample_weight)
+            self._on_client()._read(rows.outline)
+            return score_chunks(rows, self._model)
         matrix = self._read(X)
         weights = self._read_to_fit(X, y, sample_weight)[0].weights
         return distances.mean_log_likelihood(matrix, self._model, weights)

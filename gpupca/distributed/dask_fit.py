@@ -1,0 +1,132 @@
+"""Fitting Dask data: only p x p summaries, or products with a few vectors, leave the workers."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from gpupca.backends import HOST, HostArray, Products
+from gpupca.core.columns import Columns
+from gpupca.core.distances import mean_log_likelihood
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import require
+from gpupca.core.model import Model
+from gpupca.core.moments import Moments
+from gpupca.core.options import Options
+from gpupca.core.stream import Summary, merge, summarise
+from gpupca.distributed.dask_rows import DaskRows, Reduced
+from gpupca.solvers.attempt import (
+    Attempt,
+    contract_tolerance,
+    enough_pairs,
+    judged,
+    rounding_of,
+    usable_columns,
+)
+from gpupca.solvers.choose import NAMED_PASSES
+from gpupca.solvers.eigen import (
+    MOST_PASSES,
+    Eigenpairs,
+    NotConverged,
+    block_size,
+    krylov_eigenpairs,
+    krylov_entries,
+)
+from gpupca.solvers.fit import finished
+from gpupca.solvers.krylov import Scatter, column_moments
+from gpupca.solvers.streamed import one_pass_refusal, solve_summary
+
+T = TypeVar("T")
+
+DOUBLE = Products.DOUBLE
+# Every running task holds summaries, and past this width one outgrows Dask's default chunk.
+WIDEST_CHEAP_SUMMARY = 4096
+
+
+def summarise_chunks(rows: DaskRows) -> Reduced[Summary] | None:
+    """The summary of all the rows, on the host. None if no row carries weight."""
+    return rows.reduce(_summary, merge)
+
+
+def fit_chunks(rows: DaskRows, options: Options) -> Reduced[Model]:
+    if rows.weights is None and rows.count is not None:
+        options.check_size(rows.count, rows.count, rows.empty.width)  # before a pass is spent
+    has_one_pass = one_pass_refusal(rows.empty, options) is None
+    if not has_one_pass or _prefers_krylov(rows.empty.width, options):
+        with suppress(*[NotConverged] if has_one_pass else []), HOST.scope():
+            krylov = _fit_krylov(rows, options, NAMED_PASSES if has_one_pass else MOST_PASSES)
+            if krylov.value.is_final or not has_one_pass:
+                return Reduced(finished(krylov.value.model, options), krylov.device)
+    summary = _with_rows(summarise_chunks(rows))
+    return Reduced(solve_summary(summary.value, options), summary.device)
+
+
+def score_chunks(rows: DaskRows, model: Model) -> float:
+    """The mean log-likelihood of the rows."""
+    total, weight = _with_rows(rows.reduce(partial(_likelihood, model), np.add)).value
+    return float(total / weight)
+
+
+def _with_rows(reduced: Reduced[T] | None) -> Reduced[T]:
+    if reduced is None:
+        raise ValueError("Found 0 sample(s): no chunk had a row with a non-zero weight. Pass rows.")
+    return reduced
+
+
+def _prefers_krylov(width: int, options: Options) -> bool:
+    if options.route != "auto":
+        return options.route == "krylov"
+    count = options.n_components
+    return width > WIDEST_CHEAP_SUMMARY and isinstance(count, int) and 20 * count <= width
+
+
+def _fit_krylov(rows: DaskRows, options: Options, passes: int) -> Reduced[Attempt]:
+    """The iteration runs here, and each of its products is one reduction over the chunks."""
+    found = _with_rows(rows.reduce(_column_moments, Moments.merge))
+    moments, width = found.value, rows.empty.width
+    options.check_size(moments.weight, moments.count, width)
+    columns = usable_columns(rows.empty, moments, options, DOUBLE)
+    if columns is None:
+        return Reduced(Attempt(), found.device)
+    tolerance = contract_tolerance(columns, options)
+
+    def scatter(vectors: HostArray) -> HostArray:
+        return _with_rows(rows.reduce(partial(_images, moments, columns, vectors), np.add)).value
+
+    def solve(count: int) -> Eigenpairs:
+        block = block_size(count, width, options.oversamples)
+        what = f"Finding {count} components of {width} columns"
+        require(HOST, krylov_entries(width, block), what, "Ask for fewer components.")
+        return krylov_eigenpairs(
+            HOST, scatter, width, count, tolerance, options.passes or passes, block=block,
+            seed=options.seed, settle=options.passes is not None,
+        )  # fmt: skip
+
+    pairs, kept = enough_pairs(solve, width, False, columns, options)
+    rounding = rounding_of(moments, columns, DOUBLE)
+    return Reduced(judged(HOST, pairs, kept, rounding, columns, options, "krylov"), found.device)
+
+
+# What the workers compute from one chunk
+
+
+def _summary(chunk: Matrix) -> Summary:
+    chunk.refuse_non_finite()
+    return summarise(chunk).to(HOST)
+
+
+def _column_moments(chunk: Matrix) -> Moments:
+    chunk.refuse_non_finite()
+    return column_moments(chunk, DOUBLE).to(HOST)
+
+
+def _images(moments: Moments, columns: Columns, vectors: HostArray, chunk: Matrix) -> HostArray:
+    """The centring of all the rows is linear in their sums, so each chunk takes its share."""
+    share = replace(moments, weight=chunk.weight, sums=moments.sums * chunk.weight / moments.weight)
+    return np.asarray(Scatter(chunk, share, columns, DOUBLE)(vectors))
+
+
+def _likelihood(model: Model, chunk: Matrix) -> HostArray:
+    return chunk.weight * np.array([mean_log_likelihood(chunk, model, chunk.weights), 1])

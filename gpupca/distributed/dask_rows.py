@@ -1,0 +1,203 @@
+"""A Dask array as chunks of whole rows: mapped lazily, or reduced in a fixed tree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import prod
+from typing import Any, Generic, TypeVar
+
+import dask.array as da
+import numpy as np
+from dask.delayed import delayed
+
+from gpupca.backends import Array
+from gpupca.backends.threads import single_threaded_blas
+from gpupca.core.inputs import as_matrix, is_dask
+from gpupca.core.matrix import Matrix
+from gpupca.distributed.chunk import Layout
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Reduced(Generic[T]):
+    value: T
+    device: str  # that read the first rows
+
+
+@dataclass(frozen=True)
+class DaskRows:
+    array: Any  # no row is split between chunks
+    weights: Any  # None, one number, or an array chunked as the rows are
+    frame: Any  # None, or a DataFrame with the columns' names and no rows
+    device: Any
+
+    @classmethod
+    def of(cls, X: Any, sample_weight: Any = None, device: Any = None) -> "DaskRows":
+        array = _as_array(X, "X")
+        if np.isnan(array.shape[-1:]).any():
+            raise ValueError(
+                "X has an unknown number of columns. Call X.compute_chunk_sizes() first."
+            )
+        as_matrix(_outline(array))
+        if is_dask(sample_weight) or np.ndim(sample_weight) > 0:
+            array = _with_sizes(array)  # to pair rows with their weights
+        array = _with_whole_rows(array)
+        weights = None if sample_weight is None else _chunked_like(array, sample_weight)
+        return cls(array, weights, X._meta if hasattr(X, "columns") else None, device)
+
+    @property
+    def outline(self) -> Any:
+        """A stand-in with X's shape and column names, for the checks that read no values."""
+        return _outline(self.array) if self.frame is None else self.frame.astype(float)
+
+    @property
+    def count(self) -> int | None:
+        """The number of rows, where Dask knows it."""
+        return None if np.isnan(self.array.shape).any() else prod(self.array.shape[:-1])
+
+    @cached_property
+    def empty(self) -> Matrix:
+        """None of the rows, on this machine's CPU."""
+        return as_matrix(np.empty((0, self.array.shape[-1]), _outline(self.array).dtype))
+
+    @property
+    def _layout(self) -> Layout:
+        labels = None if self.frame is None else list(self.frame.columns)
+        return Layout.of(self.array, labels, self.device)
+
+    def map(self, function: Callable[[Matrix], Array]) -> Any:
+        """A lazy array of `function`'s results: a value or a vector for each row."""
+        array, example = self.array, function(self.empty)
+        chunks = (*array.chunks[:-1], *((size,) for size in example.shape[1:]))
+        like = np.empty(0) if self.frame is not None or _is_sparse(array) else array._meta
+        return array.map_blocks(
+            _mapped,
+            _sent_once(partial(_apply, function, self._layout)),
+            chunks=chunks,
+            drop_axis=None if example.ndim == 2 else array.ndim - 1,
+            dtype=example.dtype,
+            meta=np.empty_like(like, example.dtype, shape=(0,) * len(chunks)),
+        )
+
+    def reduce(
+        self, function: Callable[[Matrix], T], combine: Callable[[T, T], T]
+    ) -> Reduced[T] | None:
+        """`function` of each chunk that carries weight, combined in pairs. None if none does.
+
+        The tree follows from the chunks alone, so a task that is run again changes nothing.
+        """
+        try:
+            return self._reduce(function, combine)
+        except ValueError:
+            if self.count is not None:
+                raise
+        # Only a refusal needs the sizes of the chunks, to name its row.
+        return replace(self, array=_with_sizes(self.array))._reduce(function, combine)
+
+    def _reduce(
+        self, function: Callable[[Matrix], T], combine: Callable[[T, T], T]
+    ) -> Reduced[T] | None:
+        blocks = self.array.to_delayed()[..., 0]
+        weights = self.weights.to_delayed() if is_dask(self.weights) else None
+        work, leaf = _sent_once(partial(_of_chunk, function, self._layout)), delayed(_call)
+        level = [
+            leaf(work, blocks[index], self.weights if weights is None else weights[index], index)
+            for index in np.ndindex(blocks.shape)
+        ]
+        pair = delayed(partial(_combined, combine), name="gpupca-merge")
+        while len(level) > 1:
+            level = [pair(*level[start : start + 2]) for start in range(0, len(level), 2)]
+        reduced: Reduced[T] | None = level[0].compute()
+        return reduced
+
+
+def _as_array(X: Any, name: str) -> Any:
+    if hasattr(type(X), "to_dask_array"):
+        return X.to_dask_array()
+    if not isinstance(X, da.Array):
+        raise TypeError(
+            f"{name} is a lazy {type(X).__name__}, which would have to be computed whole. Pass a "
+            "Dask array or DataFrame, such as dask.array.from_delayed(...) or an xarray's .data."
+        )
+    return X
+
+
+def _is_sparse(array: Any) -> bool:
+    return hasattr(array._meta, "nnz")
+
+
+def _outline(array: Any) -> Any:
+    dtype = float if array.dtype.kind == "O" else array.dtype
+    return np.broadcast_to(np.zeros((), dtype), np.nan_to_num(array.shape).astype(int))
+
+
+def _with_sizes(array: Any) -> Any:
+    # compute_chunk_sizes works in place.
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def _with_whole_rows(array: Any) -> Any:
+    """Joining columns makes chunks larger, up to all of the array, so their rows are cut anew."""
+    if array.numblocks[-1] == 1:
+        return array
+    chunks: dict[int, Any] = {array.ndim - 1: -1}
+    if array.size > 0 and array.dtype.kind != "O":  # false for an unknown size too
+        chunks |= dict.fromkeys(range(array.ndim - 1), "auto")
+    return array.rechunk(chunks, method="tasks")
+
+
+def _chunked_like(array: Any, sample_weight: Any) -> Any:
+    if is_dask(sample_weight):
+        weights = _with_sizes(_as_array(sample_weight, "sample_weight"))
+    else:
+        weights = as_matrix(_outline(array), sample_weight).weights
+        if np.ndim(sample_weight) == 0:
+            return float(sample_weight)
+        weights = da.from_array(np.reshape(weights, array.shape[:-1]), array.chunks[:-1])
+    if weights.shape != array.shape[:-1]:
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but X has shape {array.shape}. "
+            f"Pass one weight a row, in shape {array.shape[:-1]}."
+        )
+    return weights.rechunk(array.chunks[:-1], method="tasks")
+
+
+def _sent_once(function: Callable[..., Any]) -> Any:
+    """A key of its own, so that a worker receives a model once and not with every task."""
+    return delayed(function, pure=False, traverse=False)
+
+
+def _call(work: Callable[..., T], *arguments: Any) -> T:
+    return work(*arguments)
+
+
+def _mapped(values: Any, work: Callable[..., Array], block_id: Sequence[int] = ()) -> Array:
+    return work(values, tuple(block_id[: values.ndim - 1]))
+
+
+def _apply(
+    function: Callable[[Matrix], Array], layout: Layout, values: Any, index: tuple[int, ...]
+) -> Array:
+    with layout.open(values, None, index) as matrix:
+        return function(matrix)
+
+
+def _of_chunk(
+    function: Callable[[Matrix], T],
+    layout: Layout,
+    values: Any,
+    weights: Any,
+    index: tuple[int, ...],
+) -> Reduced[T] | None:
+    with layout.open(values, weights, index) as matrix, matrix.scope():
+        return Reduced(function(matrix), matrix.backend.name) if matrix.count else None
+
+
+def _combined(
+    combine: Callable[[T, T], T], first: Reduced[T] | None, second: Reduced[T] | None = None
+) -> Reduced[T] | None:
+    if first is None or second is None:
+        return first or second
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        return Reduced(combine(first.value, second.value), first.device)
