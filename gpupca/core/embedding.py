@@ -1,0 +1,100 @@
+"""Coordinates for the fitted rows, from the eigenpairs of a centred n x n matrix."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, HostArray
+from gpupca.core.kept_rows import KeptRows
+from gpupca.core.matrix import Matrix
+from gpupca.core.model import overflow
+from gpupca.core.pairs import Pairs, Pairwise
+from gpupca.core.precision import PRECISIONS, Precision
+from gpupca.core.projection import Affine, map_rows
+from gpupca.core.signs import sign_flips
+
+_ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Immutable, on the host, in float64. A column that is not a component is all zeros.
+
+    A new row is placed at `(features - centre) @ linear.T`. Its features are its own columns
+    where the embedding is a PCA, and otherwise its n entries of the matrix before centring.
+    """
+
+    precision: Precision
+    roots: HostArray  # of the k eigenvalues
+    vectors: HostArray  # n x k
+    linear: HostArray
+    centre: HostArray
+    deviation: HostArray
+
+    @classmethod
+    def of_pairs(
+        cls, precision: Precision, values: HostArray, vectors: HostArray, means: HostArray
+    ) -> "Embedding":
+        """From positive eigenpairs, and the column means of the matrix before centring."""
+        vectors, roots = vectors - vectors.mean(axis=0), np.sqrt(values)
+        return cls(precision, roots, vectors, (vectors / roots).T, means, np.zeros_like(means))
+
+    @property
+    def size(self) -> int:
+        return len(self.roots)
+
+    @property
+    def rank(self) -> int:
+        return int(np.count_nonzero(self.roots))
+
+    @property
+    def values(self) -> HostArray:
+        return self.roots**2
+
+    @property
+    def scores(self) -> HostArray:
+        return self.vectors * self.roots
+
+    @property
+    def affine(self) -> Affine:
+        return Affine(self.linear, self.centre, self.deviation)
+
+    def keeping(self, is_signal: HostArray) -> "Embedding":
+        roots, vectors = self.roots[is_signal], self.vectors[:, is_signal]
+        return replace(self, roots=roots, vectors=vectors, linear=self.linear[is_signal])
+
+    def finished(self, size: int | None) -> "Embedding":
+        """With the sign convention, and made up to `size` with zero columns."""
+        dtype = self.precision.result
+        if not self.roots.max(initial=0) <= np.sqrt(np.finfo(dtype).max):
+            raise overflow("The eigenvalues", dtype)
+        flips, extra = sign_flips(np, self.vectors.T), (0, (size or self.size) - self.size)
+        return replace(
+            self,
+            roots=np.pad(self.roots, extra),
+            vectors=np.pad(self.vectors * flips.T, ((0, 0), extra)),
+            linear=np.pad(self.linear * flips, (extra, (0, 0))),
+        )
+
+    def stored(self) -> dict[str, Any]:
+        return {"precision": self.precision.name, **{name: getattr(self, name) for name in _ARRAYS}}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Embedding":
+        return cls(PRECISIONS[stored["precision"]], *(stored[name] for name in _ARRAYS))
+
+
+def project_pairs(
+    matrix: Matrix, kept: KeptRows, function: Pairwise, origin: HostArray | None, affine: Affine
+) -> Array:
+    """The affine map of each row's `function` with the kept rows, which is never held whole."""
+    wide = matrix.backend.wide
+    with matrix.scope():
+        matrix.refuse_non_finite()  # a kernel can turn infinity into a number
+        pairs = Pairs(wide, kept, function, origin)
+        weights = wide.put(np.ascontiguousarray(affine.linear.T))
+        bias = wide.put(affine.linear @ affine.centre)
+        return map_rows(
+            matrix, lambda block: pairs.times(block, weights) - bias, len(affine.linear)
+        )

@@ -1,0 +1,76 @@
+"""Distances other than the Euclidean one, by scikit-learn's names for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import pairwise_distances
+
+from gpupca.backends import Array
+from gpupca.backends.host import Host
+from gpupca.core.kept_rows import KeptRows
+from gpupca.core.pairs import OUTSIDE_CODE, Points, squared_distances
+
+MANHATTAN = ("manhattan", "cityblock", "l1")
+BOOLEAN = ("dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str | Callable[..., float]
+    parameters: dict[str, Any]
+
+    @property
+    def is_euclidean(self) -> bool:
+        return self.name in ("euclidean", "l2") and not self.parameters
+
+    def measured_on(self, points: KeptRows) -> "Metric":
+        """Two metrics scale by the data's spread, which must be that of the fitted rows."""
+        missing = {"seuclidean": "V", "mahalanobis": "VI"}.get(str(self.name))
+        if missing is None or missing in self.parameters or points.is_sparse:
+            return self
+        rows = points.on_host().astype(np.float64)
+        if missing == "V":
+            return replace(self, parameters={**self.parameters, "V": rows.var(axis=0, ddof=1)})
+        covariance = np.atleast_2d(np.cov(rows.T))
+        deviations = np.sqrt(covariance.diagonal())
+        if (
+            not deviations.all()
+            or np.linalg.cond(covariance / deviations / deviations[:, None]) > 1e12
+        ):
+            raise ValueError(
+                "The covariance of X is singular, so it has no Mahalanobis distance. Drop the "
+                "dependent columns, or use the Euclidean distance after gpupca.Whitening."
+            )
+        return replace(self, parameters={**self.parameters, "VI": np.linalg.inv(covariance)})
+
+    def __call__(self, left: Points, right: Points) -> Array:
+        engine, xp = left.engine, left.engine.xp
+        if not self.parameters:
+            if self.is_euclidean:
+                return xp.sqrt(squared_distances(left, right))
+            if self.name == "cosine":
+                return _cosine(left, right)
+            if self.name == "sqeuclidean":
+                return squared_distances(left, right)
+            if self.name in MANHATTAN and not isinstance(engine, Host):
+                columns = range(left.rows.shape[1])
+                return sum(xp.abs(left.rows[:, j : j + 1] - right.rows[:, j]) for j in columns)
+        rows, others = (
+            points.on_host() != 0 if self.name in BOOLEAN else points.on_host()
+            for points in (left, right)
+        )
+        with OUTSIDE_CODE:
+            others = None if right is left else others
+            return engine.put(pairwise_distances(rows, others, self.name, **self.parameters))
+
+
+def _cosine(left: Points, right: Points) -> Array:
+    """Half the squared distance between directions, which does not cancel as `1 - cos` does."""
+    engine, xp = left.engine, left.engine.xp
+    ours, theirs = left.directions(), right.directions()
+    distances = squared_distances(ours, theirs) / 2
+    # A zero row is at 1 from any other that has a direction.
+    ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))
+    return engine.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))

@@ -1,0 +1,90 @@
+"""What the estimators that give coordinates from an n x n matrix share."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, HostArray
+from gpupca.core.batches import is_stream
+from gpupca.core.double_center import require_square
+from gpupca.core.embedding import Embedding
+from gpupca.core.matrix import Matrix
+from gpupca.core.options import Options
+from gpupca.estimators.base import Estimator
+from gpupca.estimators.schema import Schema
+
+
+def refuse_batches(X: Any, method: str) -> None:
+    if is_stream(X):
+        raise TypeError(
+            f"{method} takes one array here, but X is an iterable of batches. Join them into one "
+            "array, or after a fit transform each in turn."
+        )
+
+
+class Embedder(Estimator):
+    @property
+    def _embedding(self) -> Embedding:
+        raise NotImplementedError
+
+    @property
+    def _is_pairwise(self) -> bool:
+        """Whether X is to be the n x n matrix itself."""
+        raise NotImplementedError
+
+    def _fit(self, X: Any) -> Matrix:
+        raise NotImplementedError
+
+    def _place(self, matrix: Matrix) -> Array:
+        raise NotImplementedError
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._is_pairwise
+        tags.input_tags.three_d_array = not self._is_pairwise
+        return tags
+
+    def _read_all(self, X: Any) -> tuple[Matrix, Schema]:
+        self._validate_params()
+        refuse_batches(X, "fit")
+        matrix, schema = self._read_to_fit(X)
+        Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
+        if self._is_pairwise and matrix.rows != matrix.width:
+            with matrix.scope():
+                matrix.refuse_non_finite()
+        if self._is_pairwise:
+            require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
+        return matrix, schema
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and return the coordinates of X's rows, (..., k)."""
+        matrix, embedding = self._fit(X), self._embedding
+        if getattr(X, "requires_grad", False):
+            return self._place(self._read(X))
+        scores = embedding.scores.reshape(*matrix.shape[:-1], embedding.size)
+        return matrix.home.put(scores, embedding.precision.result)
+
+    def transform(self, X: Any) -> Any:
+        """The coordinates of new rows, (..., k), in their library and on their device.
+
+        With "precomputed", a row holds its n entries against the fitted rows.
+        """
+        refuse_batches(X, "transform")
+        return self._place(self._read(X))
+
+    def _result(self, values: HostArray) -> Array:
+        return self._expose(np.asarray(values), self._embedding.precision.result)
+
+    @property
+    def eigenvalues_(self) -> Array:
+        """The squared norm of each column of coordinates, from the largest down."""
+        return self._result(self._embedding.values)
+
+    @property
+    def rank_(self) -> int:
+        """How many columns are components. Any others are zeros."""
+        return self._embedding.rank
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._embedding.size

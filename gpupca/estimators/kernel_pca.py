@@ -1,0 +1,231 @@
+"""The KernelPCA estimator."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+from sklearn.exceptions import NotFittedError
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpupca.backends import Array
+from gpupca.core.embedding import Embedding
+from gpupca.core.kept_rows import KeptRows
+from gpupca.core.kernels import Kernel
+from gpupca.core.matrix import Matrix
+from gpupca.core.options import Options
+from gpupca.estimators.base import Stored
+from gpupca.estimators.embedder import Embedder
+from gpupca.solvers.kernel_pca import KernelModel, fit_kernel
+from gpupca.solvers.preimage import PreImage, fit_preimage
+
+KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
+ROUTES = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
+
+
+class KernelPCA(Embedder):
+    """PCA in a kernel's feature space, in the data's own library and on its device.
+
+    It has every parameter, attribute and method of scikit-learn's KernelPCA. The kernel is computed
+    in float64, in tiles: those that do not fit in memory are computed again when they are needed.
+
+    Parameters
+    ----------
+    n_components : int or None
+        None keeps every component that is more than rounding noise.
+    kernel : "linear", "poly", "rbf", "sigmoid", "cosine", "precomputed" or callable
+        A callable takes two rows, as NumPy arrays, and `kernel_params`.
+    gamma, degree, coef0 : float
+        The kernel's parameters. `gamma=None` is 1 over the number of columns.
+    alpha : float
+        The ridge of the regression that learns pre-images.
+    fit_inverse_transform : bool
+        Learn pre-images, for `inverse_transform`.
+    eigen_solver : "auto", "dense", "arpack" or "randomized"
+        The route to start from: the last two are block Krylov. Each is as accurate as the others.
+    tol : float
+        The relative error allowed in the eigenvalues, where that is looser than the default.
+    max_iter : int or None
+        The Krylov passes after which the dense route takes over, if it fits in memory.
+    iterated_power : int or "auto"
+        An integer stops "randomized" after that many passes and two more, converged or not.
+    remove_zero_eig : bool
+        Drop the columns that are not components, in place of filling them with zeros.
+    random_state : int or None
+        An integer seeds the Krylov start. Results repeat without one.
+    copy_X : bool
+        Keep a copy of the fitted rows, which `transform` needs, and not a reference.
+    n_jobs : int or None
+        The workers for a callable kernel.
+    device : str or None
+        None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
+
+    Examples
+    --------
+    >>> KernelPCA(1, kernel="rbf", gamma=1).fit_transform([[0], [1]]).round(3)
+    array([[ 0.562],
+           [-0.562]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [Interval(Integral, 1, None, closed="left"), None],
+        "kernel": [StrOptions(KERNELS), callable],
+        "gamma": [Interval(Real, 0, None, closed="left"), None],
+        "degree": [Interval(Real, 0, None, closed="left")],
+        "coef0": [Interval(Real, None, None, closed="neither")],
+        "kernel_params": [dict, None],
+        "alpha": [Interval(Real, 0, None, closed="left")],
+        "fit_inverse_transform": ["boolean"],
+        "eigen_solver": [StrOptions(set(ROUTES))],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left"), None],
+        "iterated_power": [Interval(Integral, 0, None, closed="left"), StrOptions({"auto"})],
+        "remove_zero_eig": ["boolean"],
+        "random_state": ["random_state"],
+        "copy_X": ["boolean"],
+        "n_jobs": [None, Integral],
+        "device": "no_validation",
+    }
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        kernel: str | Callable[..., float] = "linear",
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        alpha: float = 1.0,
+        fit_inverse_transform: bool = False,
+        eigen_solver: str = "auto",
+        tol: float = 0,
+        max_iter: int | None = None,
+        iterated_power: int | str = "auto",
+        remove_zero_eig: bool = False,
+        random_state: Any = None,
+        copy_X: bool = True,
+        n_jobs: int | None = None,
+        device: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.kernel_params = kernel_params
+        self.alpha = alpha
+        self.fit_inverse_transform = fit_inverse_transform
+        self.eigen_solver = eigen_solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.iterated_power = iterated_power
+        self.remove_zero_eig = remove_zero_eig
+        self.random_state = random_state
+        self.copy_X = copy_X
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _options(self) -> Options:
+        stops = self.eigen_solver == "randomized" and self.iterated_power != "auto"
+        return Options(
+            route=ROUTES[self.eigen_solver],
+            tol=float(self.tol),
+            passes=int(self.iterated_power) + 2 if stops else None,
+            seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
+        )
+
+    def _kernel(self, width: int) -> Kernel:
+        gamma = 1 / width if self.gamma is None else float(self.gamma)
+        settings = gamma, float(self.degree), float(self.coef0), dict(self.kernel_params or {})
+        return Kernel(self.kernel, *settings, self.n_jobs)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit rows of shape (..., p), dense or sparse, or with "precomputed" their n x n kernel."""
+        self._fit(X)
+        return self
+
+    def _fit(self, X: Any) -> Matrix:
+        if self.fit_inverse_transform and self._is_pairwise:
+            raise ValueError(
+                "Cannot fit_inverse_transform with a precomputed kernel: there are no rows to "
+                "go back to. Pass the rows, and name the kernel."
+            )
+        matrix, schema = self._read_all(X)
+        count = min(int(self.n_components or matrix.rows), matrix.rows)
+        rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
+        model = fit_kernel(matrix, rows, kernel, count, self._options(), self.max_iter)
+        padded = self.n_components is not None and not self.remove_zero_eig
+        model = replace(model, embedding=model.embedding.finished(count if padded else None))
+        inverts = self.fit_inverse_transform
+        self._preimage = fit_preimage(matrix, model, float(self.alpha)) if inverts else None
+        self._kept = model
+        self._record(schema, matrix.home)
+        return matrix
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Approximate rows for these scores, by the regression that the fit learned."""
+        return self._learned_preimage().rows(self._read_scores(X, self._embedding.size))
+
+    def _learned_preimage(self) -> PreImage:
+        self._fitted_schema()
+        if self._preimage is None:
+            raise NotFittedError(
+                "No pre-images were learned. Fit again with fit_inverse_transform=True."
+            )
+        return self._preimage
+
+    @property
+    def _model(self) -> KernelModel:
+        self._fitted_schema()
+        return self._kept
+
+    @property
+    def _embedding(self) -> Embedding:
+        return self._model.embedding
+
+    @property
+    def _is_pairwise(self) -> bool:
+        return self.kernel == "precomputed"
+
+    def _place(self, matrix: Matrix) -> Array:
+        return self._model.place(matrix)
+
+    @property
+    def eigenvectors_(self) -> Array:
+        """Of the centred kernel, n x k: unit columns, or zeros where the eigenvalue is 0."""
+        return self._result(self._embedding.vectors)
+
+    @property
+    def gamma_(self) -> float:
+        return self._model.kernel.gamma
+
+    @property
+    def X_fit_(self) -> Array:
+        """The fitted rows."""
+        return self._model.rows.exposed(self._home)
+
+    @property
+    def X_transformed_fit_(self) -> Array:
+        """Their scores, where pre-images were learned."""
+        return self._result(self._learned_preimage().scores)
+
+    @property
+    def dual_coef_(self) -> Array:
+        """The coefficients of the regression that gives pre-images, n x p."""
+        return self._result(self._learned_preimage().coefficients)
+
+    def _stored(self) -> Stored:
+        stored, preimage = self._model.stored(), self._preimage
+        return stored if preimage is None else {**stored, "dual_coef": preimage.coefficients}
+
+    def _restore(self, stored: Stored) -> None:
+        self._kept = model = KernelModel.restored(stored)
+        self._preimage = None
+        if "dual_coef" in stored:
+            self._preimage = PreImage(model.kernel, model.embedding.scores, stored["dual_coef"])

@@ -1,0 +1,162 @@
+"""The ClassicalMDS estimator."""
+
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import scipy.sparse
+from sklearn.utils._param_validation import Interval
+
+from gpupca.backends import Array
+from gpupca.core.embedding import Embedding
+from gpupca.core.matrix import Matrix
+from gpupca.core.metrics import Metric
+from gpupca.estimators.base import Stored
+from gpupca.estimators.embedder import Embedder
+from gpupca.solvers.mds import Scaling, fit_scaling
+
+CLEARLY_NEGATIVE = 0.01  # of the largest eigenvalue
+
+
+class ClassicalMDS(Embedder):
+    """Classical multidimensional scaling: coordinates whose distances match the given ones.
+
+    It has every parameter and attribute of scikit-learn's ClassicalMDS, and places new points.
+    It takes the largest positive eigenvalues of `-H @ D**2 @ H / 2`. Columns past those are zeros.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of coordinates.
+    metric : str or callable
+        "precomputed" for a matrix of distances, or a metric of `sklearn.metrics.pairwise_distances`.
+        With "euclidean" this is PCA, and forms no n x n matrix.
+    metric_params : dict or None
+        Keyword arguments for the metric.
+    device : str or None
+        None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
+
+    Examples
+    --------
+    >>> mds = ClassicalMDS(1, metric="precomputed")
+    >>> mds.fit_transform([[0, 1, 5], [1, 0, 4], [5, 4, 0]]).round(9)
+    array([[-2.],
+           [-1.],
+           [ 3.]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [Interval(Integral, 1, None, closed="left")],
+        "metric": [str, callable],
+        "metric_params": [dict, None],
+        "device": "no_validation",
+    }
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        metric: str | Callable[..., float] = "euclidean",
+        metric_params: dict[str, Any] | None = None,
+        device: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.metric = metric
+        self.metric_params = metric_params
+        self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = not self._is_pairwise
+        tags.input_tags.positive_only = self._is_pairwise
+        return tags
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit points of shape (..., p), or with "precomputed" their n x n distances."""
+        self._fit(X)
+        return self
+
+    def _fit(self, X: Any) -> Matrix:
+        if self._is_pairwise:
+            _refuse_sparse(X)
+        matrix, schema = self._read_all(X)
+        metric = Metric(self.metric, dict(self.metric_params or {}))
+        scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
+        if lowest < -CLEARLY_NEGATIVE:
+            warnings.warn(
+                "The distances are not Euclidean: they give a negative eigenvalue of at least "
+                f"{-lowest:.1%} of the largest, so no coordinates can match them exactly. See "
+                "min_eigenvalue_ and stress_.",
+                stacklevel=3,
+            )
+        self._keep(scaling)
+        self._record(schema, matrix.home)
+        return matrix
+
+    def _keep(self, scaling: Scaling) -> None:
+        self._kept = scaling
+        self._measures: dict[str, float] = {}
+
+    @property
+    def _scaling(self) -> Scaling:
+        self._fitted_schema()
+        return self._kept
+
+    @property
+    def _embedding(self) -> Embedding:
+        return self._scaling.embedding
+
+    @property
+    def _is_pairwise(self) -> bool:
+        return self.metric == "precomputed"
+
+    def _place(self, matrix: Matrix) -> Array:
+        if self._scaling.metric.name == "precomputed":
+            _refuse_sparse(matrix.reader.read(slice(0, 1), slice(0, 1)))
+        return self._scaling.place(matrix)
+
+    def _measured(self, measure: Callable[[Scaling, Any], float]) -> float:
+        scaling, name = self._scaling, measure.__name__
+        if name not in self._measures:
+            self._measures[name] = float(measure(scaling, self.device))
+        return self._measures[name]
+
+    @property
+    def embedding_(self) -> Array:
+        """The coordinates of the fitted points, n x k."""
+        return self._result(self._embedding.scores)
+
+    @property
+    def dissimilarity_matrix_(self) -> Array:
+        """The n x n distances. From points, they are computed each time that this is read."""
+        return self._scaling.distances(self.device).exposed(self._home)
+
+    @property
+    def min_eigenvalue_(self) -> float:
+        """The most negative eigenvalue, or 0 if the distances are Euclidean to their rounding."""
+        return self._measured(Scaling.lowest_value)
+
+    @property
+    def strain_(self) -> float:
+        """`norm(B - Z @ Z.T) / norm(B)`, for B the centred products and Z the coordinates."""
+        return self._measured(Scaling.strain)
+
+    @property
+    def stress_(self) -> float:
+        """`norm(D - E) / norm(D)`, for D the given distances and E those of the coordinates."""
+        return self._measured(Scaling.stress)
+
+    def _stored(self) -> Stored:
+        return self._scaling.stored()
+
+    def _restore(self, stored: Stored) -> None:
+        self._keep(Scaling.restored(stored))
+
+
+def _refuse_sparse(X: Any) -> None:
+    if scipy.sparse.issparse(X):
+        raise TypeError(
+            "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
+            "X.toarray(), or for a graph scipy.sparse.csgraph.shortest_path(X, directed=False)."
+        )

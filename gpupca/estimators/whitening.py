@@ -1,0 +1,165 @@
+"""The Whitening estimator."""
+
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import OneToOneFeatureMixin
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpupca.backends import Array, HostArray
+from gpupca.core.model import overflow
+from gpupca.core.projection import Affine
+from gpupca.core.stored import model_from, stored_model
+from gpupca.core.whitener import Whitener
+from gpupca.estimators.base import Estimator, Stored
+from gpupca.estimators.embedder import refuse_batches
+from gpupca.estimators.pca import PCA
+
+
+class Whitening(Estimator):
+    """A linear map that gives the rows the identity as their covariance. It keeps all p columns.
+
+    Parameters
+    ----------
+    method : "zca" or "pca"
+        "zca" stays as near the original columns as whitening can. "pca" orders them by variance.
+    standardize : bool
+        Whiten the correlation matrix, so that the columns' units do not matter.
+    shrinkage : float
+        From 0 to 1: whiten `(1 - shrinkage) * C + shrinkage * mean(diag(C)) * I` in place of the
+        covariance C. At 0, a direction in which the rows vary only by rounding whitens to 0.
+    ddof : float
+        Variances divide by the total weight less this.
+    device : str or None
+        None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
+
+    Examples
+    --------
+    >>> white = Whitening().fit_transform([[2, 3], [3, 4], [4, 5], [5, 6], [6, 5]])
+    >>> abs(np.cov(white.T)).round(9)
+    array([[1., 0.],
+           [0., 1.]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "method": [StrOptions({"zca", "pca"})],
+        "standardize": ["boolean"],
+        "shrinkage": [Interval(Real, 0, 1, closed="both")],
+        "ddof": [Interval(Real, 0, None, closed="left")],
+        "device": "no_validation",
+    }
+
+    def __init__(
+        self,
+        method: str = "zca",
+        *,
+        standardize: bool = False,
+        shrinkage: float = 0.0,
+        ddof: float = 1,
+        device: Any = None,
+    ) -> None:
+        self.method = method
+        self.standardize = standardize
+        self.shrinkage = shrinkage
+        self.ddof = ddof
+        self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit an array of shape (..., p), a DataFrame, a sparse matrix or an iterable of batches.
+
+        `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
+        """
+        self._validate_params()
+        pca = PCA(standardize=self.standardize, ddof=self.ddof, device=self.device)
+        pca.fit(X, y, sample_weight)
+        self._kept = Whitener(pca._model, self.method, float(self.shrinkage))
+        self._record(pca._fitted_schema(), pca._home)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fit, then whiten X."""
+        refuse_batches(X, "fit_transform")
+        before = dict(self.__dict__)
+        try:
+            return self.fit(X, y, sample_weight)._whitener.apply(self._read(X))
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def transform(self, X: Any) -> Any:
+        """X whitened, in its library and on its device."""
+        refuse_batches(X, "transform")
+        return self._whitener.apply(self._read(X))
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The rows that whiten to X. Directions that whiten to 0 come back at their mean."""
+        return self._whitener.apply(self._read_scores(X, self.n_features_in_), inverse=True)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        """The input's names under "zca", whose columns match the input's, and else new ones."""
+        if self._whitener.method == "zca":
+            return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        return super().get_feature_names_out(input_features)
+
+    @property
+    def _whitener(self) -> Whitener:
+        self._fitted_schema()
+        return self._kept
+
+    def _affine(self, inverse: bool = False) -> Affine:
+        return self._whitener.affine(inverse)
+
+    def _result(self, values: HostArray) -> Array:
+        dtype = self._whitener.model.columns.precision.result
+        if np.abs(values).max(initial=0) > np.finfo(dtype).max:
+            raise overflow("The entries", dtype)
+        return self._expose(values, dtype)
+
+    def whitening_matrix(self) -> Array:
+        """The p x p matrix W for which `transform(X)` is `(X - mean_) @ W.T`."""
+        return self._result(self._affine().linear)
+
+    def coloring_matrix(self) -> Array:
+        """The p x p matrix C for which `inverse_transform(Z)` is `Z @ C.T + mean_`."""
+        return self._result(self._affine(inverse=True).linear)
+
+    @property
+    def mean_(self) -> Array:
+        return self._result(self._whitener.model.columns.centre)
+
+    @property
+    def scale_(self) -> Array:
+        """What columns are divided by: their deviations with `standardize=True`, and else ones."""
+        return self._result(self._whitener.model.columns.scale)
+
+    @property
+    def components_(self) -> Array:
+        """The principal directions, min(n, p) x p."""
+        return self._result(self._whitener.model.components)
+
+    @property
+    def explained_variance_(self) -> Array:
+        """The variance along each of them, before shrinkage."""
+        return self._result(self._whitener.model.variances)
+
+    @property
+    def rank_(self) -> int:
+        """The directions in which the rows vary by more than their rounding noise."""
+        return int(self._whitener.model.is_signal.sum())
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_features_in_
+
+    def _stored(self) -> Stored:
+        kept = self._whitener
+        return {**stored_model(kept.model), "method": kept.method, "shrinkage": kept.shrinkage}
+
+    def _restore(self, stored: Stored) -> None:
+        self._kept = Whitener(model_from(stored), stored["method"], stored["shrinkage"])

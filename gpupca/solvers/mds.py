@@ -1,0 +1,165 @@
+"""Classical multidimensional scaling, and how well its coordinates fit the distances."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from gpupca.backends import Array, Backend
+from gpupca.core.columns import norm
+from gpupca.core.embedding import Embedding, project_pairs
+from gpupca.core.given import distance_tiles, largest_distance, storage_noise, unit_near
+from gpupca.core.kept_rows import KeptRows
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import require
+from gpupca.core.metrics import Metric
+from gpupca.core.options import Options
+from gpupca.core.pairs import Pairs, Points, origin_of, squared_distances
+from gpupca.core.precision import FLOAT64
+from gpupca.core.projection import map_rows, project
+from gpupca.core.tiles import Tiles
+from gpupca.solvers import spectral
+from gpupca.solvers.fit import fit_matrix
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A fit. It keeps its input, so that what costs n x n work is measured only when it is read."""
+
+    embedding: Embedding
+    rows: KeptRows  # points, or with metric="precomputed" their distances
+    metric: Metric
+    unit: float = 1.0  # distances are divided by this before they are squared
+    noise: float = 0.0  # an eigenvalue within this of 0 is only rounding, in those units
+
+    def place(self, matrix: Matrix) -> Array:
+        """Gower's (1968) formula, which gives the fitted points their own coordinates."""
+        affine, wide = self.embedding.affine, matrix.backend.wide
+        if self.metric.is_euclidean:
+            return project(matrix, affine)
+        if self.metric.name != "precomputed":
+            return project_pairs(matrix, self.rows, self._entries, None, affine)
+        with matrix.scope():
+            largest_distance(matrix)
+            centre, linear = wide.put(affine.centre), wide.put(affine.linear)
+
+            def scores(block: Array) -> Array:
+                return (-0.5 * (block / self.unit) ** 2 - centre) @ linear.T
+
+            return map_rows(matrix, scores, self.embedding.size)
+
+    @cached_property
+    def _measure(self) -> Metric:
+        return self.metric.measured_on(self.rows)
+
+    def _entries(self, left: Points, right: Points) -> Array:
+        return -0.5 * (self._measure(left, right) / self.unit) ** 2
+
+    def _pairs(self, matrix: Matrix, function: Any) -> Tiles:
+        origin = origin_of(matrix) if self.metric.is_euclidean else None
+        return Pairs(matrix.backend.wide, self.rows, function, origin).tiles()
+
+    def _tiles(self, matrix: Matrix) -> Tiles:
+        """`-(D / unit)**2 / 2`."""
+        if self.metric.name == "precomputed":
+            return distance_tiles(matrix.backend.wide, self.rows, self.unit, None)
+        return self._pairs(matrix, self._entries)
+
+    def distances(self, device: Any) -> KeptRows:
+        if self.metric.name == "precomputed":
+            return self.rows
+        matrix, size = self.rows.matrix(device), self.rows.count
+        _require_distances(matrix.backend.wide, size)
+        with matrix.scope():
+            tiles = self._pairs(matrix, self._measure)
+            return KeptRows(tiles.dense(self.rows.precision.result), self.rows.precision)
+
+    def lowest_value(self, device: Any) -> float:
+        if self.metric.is_euclidean or self.embedding.rank == 0:
+            return 0.0
+        matrix, largest = self.rows.matrix(device), (self.embedding.roots[0] / self.unit) ** 2
+        with matrix.scope():
+            lowest = spectral.lowest_value(spectral.prepared(self._tiles(matrix), 1), largest)
+        return lowest * self.unit * self.unit if lowest < -self.noise else 0.0
+
+    def strain(self, device: Any) -> float:
+        matrix, wide = self.rows.matrix(device), self.rows.matrix(device).backend.wide
+        if self.metric.is_euclidean and matrix.rows > matrix.width:
+            roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
+            return norm(roots[self.embedding.rank :] ** 2) / (norm(roots**2) or 1.0)
+        with matrix.scope():
+            tiles = self._tiles(matrix).keep()
+            scores = wide.put(self.embedding.scores / self.unit)
+            halves = wide.put(tiles.means - tiles.means.mean() / 2)
+
+            def centred(rows: slice, columns: slice, tile: Array) -> Array:
+                return tile - halves[rows][:, None] - halves[columns]
+
+            def missed(rows: slice, columns: slice, tile: Array) -> Array:
+                return centred(rows, columns, tile) - scores[rows, :] @ scores[columns, :].T
+
+            return tiles.norm_of(missed) / (tiles.norm_of(centred) or 1.0)
+
+    def stress(self, device: Any) -> float:
+        matrix = self.rows.matrix(device)
+        wide, xp = matrix.backend.wide, matrix.backend.wide.xp
+        with matrix.scope():
+            tiles, scores = self._tiles(matrix), wide.put(self.embedding.scores / self.unit)
+
+            def missed(rows: slice, columns: slice, tile: Array) -> Array:
+                ends = Points(wide, scores[rows, :]), Points(wide, scores[columns, :])
+                return xp.sqrt(-2 * tile) - xp.sqrt(squared_distances(*ends))
+
+            total = tiles.size * float(-2 * tiles.keep().means.sum())
+            return tiles.norm_of(missed) / (total**0.5 or 1.0)
+
+    def stored(self) -> dict[str, Any]:
+        sizes = {"unit": self.unit, "noise": self.noise}
+        metric = {"metric": self.metric.name, "metric_params": self.metric.parameters}
+        return {**self.embedding.stored(), **self.rows.stored("rows"), **metric, **sizes}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Scaling":
+        parts = Embedding.restored(stored), KeptRows.restored(stored, "rows")
+        metric = Metric(stored["metric"], stored["metric_params"])
+        return cls(*parts, metric, stored["unit"], stored["noise"])
+
+
+def _require_distances(backend: Backend, size: int) -> None:
+    what = f"The matrix of distances between {size:,} points"
+    require(backend, size**2, what, "Fit a sample of them, and place the rest with transform.")
+
+
+def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
+    """The fit, and a bound from above on its lowest eigenvalue, as a share of the largest."""
+    Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
+    if metric.is_euclidean:
+        embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
+        return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
+    with matrix.scope():
+        if metric.name == "precomputed":
+            return _fit_distances(matrix, KeptRows.of(matrix), metric, count)
+        matrix.refuse_non_finite()
+        points, wide = KeptRows.of(matrix), matrix.backend.wide
+        _require_distances(wide, matrix.rows)
+        dense = Pairs(wide, points, metric.measured_on(points), None).tiles().dense()
+        name = f"the matrix of {getattr(metric.name, '__name__', metric.name)} distances"
+        distances = replace(Matrix.of(dense, wide, matrix.precision), name=name)
+        scaling, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
+    return replace(scaling, rows=points), lowest
+
+
+def _fit_distances(
+    matrix: Matrix, distances: KeptRows, metric: Metric, count: int
+) -> tuple[Scaling, float]:
+    wanted, precision = min(count, matrix.rows), matrix.precision
+    unit = unit_near(largest_distance(matrix))
+    tiles = spectral.prepared(distance_tiles(matrix.backend.wide, distances, unit, matrix), wanted)
+    # Squaring a distance doubles its relative error.
+    noise = tiles.norm * (spectral.ARITHMETIC_NOISE + 2 * storage_noise(precision, matrix.rows))
+    values, vectors = spectral.largest_pairs(tiles, wanted, precision, noise, Options())
+    live = values > noise
+    embedding = Embedding.of_pairs(precision, values[live], vectors[:, live], tiles.means)
+    embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
+    lowest = spectral.lowest_value_bound(tiles, values[0]) if live.any() else 0.0
+    share = lowest / values[0] if lowest < -noise else 0.0
+    return Scaling(embedding.finished(count), distances, metric, unit, noise), share

@@ -1,0 +1,146 @@
+"""The two ends of the spectrum of `H @ M @ H`, for a symmetric M that is given as tiles."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpupca.backends import Array, HostArray
+from gpupca.core.centring import double_centred
+from gpupca.core.embedding import Embedding
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import fits, too_large
+from gpupca.core.options import Options
+from gpupca.core.precision import FLOAT64, Precision
+from gpupca.core.projection import Affine, project
+from gpupca.core.tiles import Tiles
+from gpupca.solvers.eigen import (
+    MOST_PASSES,
+    Eigenpairs,
+    NotConverged,
+    block_size,
+    krylov_eigenpairs,
+    krylov_entries,
+)
+from gpupca.solvers.fit import fit_matrix
+
+ARITHMETIC_NOISE = 16 * FLOAT64.eps  # of an eigenvalue, over the Frobenius norm of M
+# The fitted rows' scores and their `transform` differ by the residual, so keep it small.
+LOOSEST_RESIDUAL = 2e-6
+LOWEST_RESIDUAL = 1e-7  # of the largest eigenvalue. The error of the lowest is second order in it.
+PROBE_PASSES = 32
+
+
+def _centred_product(tiles: Tiles, vectors: Array) -> Array:
+    xp = tiles.backend.xp
+    images = tiles.times(vectors - xp.mean(vectors, axis=0))
+    return images - xp.mean(images, axis=0)
+
+
+def _dense_entries(tiles: Tiles) -> int:
+    return 6 * tiles.size**2
+
+
+def _solves_densely(tiles: Tiles) -> bool:
+    backend = tiles.backend
+    return tiles.size <= backend.largest_dense and fits(backend, _dense_entries(tiles))
+
+
+def _dense_centred(tiles: Tiles) -> Array:
+    direction = tiles.backend.zeros((tiles.size,)) + tiles.size**-0.5
+    return double_centred(tiles.backend.xp, tiles.dense(), direction)
+
+
+def prepared(tiles: Tiles, count: int) -> Tiles:
+    """Keep what memory allows of the tiles, or refuse before any is made."""
+    entries = krylov_entries(tiles.size, block_size(count, tiles.size))
+    iterates = 4 * count <= tiles.size and fits(tiles.backend, entries)
+    if not (iterates or _solves_densely(tiles)):
+        what = f"Finding {count:,} components of {tiles.size:,} rows"
+        needed = min(entries, _dense_entries(tiles))
+        raise too_large(tiles.backend, needed, what, "Ask for fewer with n_components.")
+    return tiles.keep(entries if iterates else _dense_entries(tiles))
+
+
+def largest_pairs(
+    tiles: Tiles,
+    count: int,
+    precision: Precision,
+    noise: float,
+    options: Options,
+    most_passes: int | None = None,
+) -> tuple[HostArray, HostArray]:
+    """`count` eigenvalues and their vectors. Under `noise`, an eigenvalue cannot be told from 0.
+
+    `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
+    """
+    backend, size, block = tiles.backend, tiles.size, block_size(count, tiles.size)
+    relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
+    has_dense = _solves_densely(tiles)
+    is_large = size >= max(backend.takes_whole_spectrum, 20 * block)
+    pairs = None
+    if not has_dense or options.route == "krylov" or (options.route == "auto" and is_large):
+        passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
+
+        def tolerance(values: HostArray) -> HostArray:
+            floor = min(noise, ARITHMETIC_NOISE * tiles.norm) / 4
+            return np.asarray(relative * np.abs(values) + floor)
+
+        try:
+            pairs = krylov_eigenpairs(
+                backend, lambda vectors: _centred_product(tiles, vectors), size, count, tolerance,
+                passes, seed=options.seed, settle=options.passes is not None,
+            )  # fmt: skip
+        except NotConverged:
+            if not has_dense:
+                raise
+    pairs = pairs or Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
+    return pairs.values[:count], backend.to_host(pairs.vectors[:, :count])
+
+
+def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | None) -> float:
+    pairs = krylov_eigenpairs(
+        tiles.backend, lambda vectors: -_centred_product(tiles, vectors), tiles.size, 1,
+        lambda values: np.full_like(values, residual), passes, block=block, settle=block == 1,
+    )  # fmt: skip
+    return -float(pairs.values[0])
+
+
+def lowest_value_bound(tiles: Tiles, largest: float) -> float:
+    """A quick bound from above, by Lanczos: near the lowest value if that is well below 0."""
+    return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, PROBE_PASSES, 1)
+
+
+def lowest_value(tiles: Tiles, largest: float) -> float:
+    backend, has_dense = tiles.backend, _solves_densely(tiles)
+    if not has_dense or tiles.size >= backend.takes_whole_spectrum:
+        passes = tiles.size // 32 if has_dense else MOST_PASSES
+        try:
+            return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, passes, None)
+        except NotConverged:
+            if not has_dense:
+                raise NotConverged(
+                    f"The lowest eigenvalue did not converge in {passes} passes, as others lie "
+                    "very near it. Measure it on a sample of the points."
+                ) from None
+    return float(backend.to_host(backend.xp.linalg.eigvalsh(_dense_centred(tiles)))[0])
+
+
+def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Embedding:
+    """The eigenpairs of the centred rows' products are their PCA, so no n x n is formed."""
+    most = min(matrix.rows, matrix.width)
+    route = "auto" if options.passes is None else "krylov"
+    options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
+    model = fit_matrix(matrix, options)
+    roots, columns = model.singular_values[model.is_signal], model.columns
+    affine = Affine(model.components[model.is_signal], columns.centre, columns.deviation)
+    wide = matrix.backend.wide
+    scores = wide.to_host(project(_in_float64(matrix), affine)).reshape(matrix.rows, len(roots))
+    parts = affine.linear, affine.centre, affine.deviation
+    return Embedding(matrix.precision, roots, scores / roots, *parts)
+
+
+def _in_float64(matrix: Matrix) -> Matrix:
+    """The same rows, for results that are not rounded to the input's dtype."""
+    wide = matrix.backend.wide
+    storage = matrix.storage if matrix.storage.has_float64 else wide
+    return replace(matrix, precision=FLOAT64, home=wide, storage=storage)
