@@ -1,0 +1,88 @@
+"""The matrix and bias that every export starts from."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HostArray, backend_of
+from gpupca.core.columns import norm
+from gpupca.core.projection import Affine
+
+# Libraries leave a very short row unnormalised: scikit-learn's float32 limit is 1e-6.
+SAFE_LENGTHS = (2.0**-6, 2.0**20)
+
+
+def to_affine(model: Any, *, inverse: bool = False) -> tuple[HostArray, HostArray]:
+    """Float64 NumPy arrays (A, b), for which `X @ A.T + b` is `model.transform(X)`.
+
+    With `inverse=True` it is `inverse_transform`. A model with `normalize=True` is refused.
+    """
+    exported = Exported.of(model, inverse)
+    exported.refuse_normalising(
+        "a matrix and bias",
+        "Export copy.copy(model).set_params(normalize=False), and divide each row of results by "
+        "its length.",
+    )
+    return exported.arrays("float64")
+
+
+@dataclass(frozen=True)
+class Exported:
+    affine: Affine
+    normalize: bool
+    dtype: str  # of the model's fitted arrays
+
+    @classmethod
+    def of(cls, model: Any, inverse: bool = False) -> "Exported":
+        if isinstance(model, type) or not hasattr(model, "_affine"):
+            raise TypeError(
+                f"A {type(model).__module__}.{type(model).__name__} cannot be exported as a linear "
+                "map. Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder."
+            )
+        affine, mean = model._affine(inverse=inverse), model.mean_
+        if affine.linear.size == 0:
+            raise ValueError("The model has 0 components, so it maps nothing. Fit at least one.")
+        normalize = bool(getattr(model, "normalize", False))
+        return cls(affine, normalize, backend_of(mean).dtype_name(mean))
+
+    @property
+    def gain(self) -> float:
+        """What to multiply scores by, so that they can be normalised. Their direction is kept."""
+        if not self.normalize:
+            return 1.0
+        length = norm(self.affine.linear * self.affine.deviation) or 1.0
+        return 1.0 if SAFE_LENGTHS[0] <= length <= SAFE_LENGTHS[1] else 1 / length
+
+    def arrays(self, dtype: str) -> tuple[HostArray, HostArray]:
+        """A new matrix and bias, to be normalised afterwards if `normalize`."""
+        linear = self.affine.linear * self.gain
+        return narrowed(linear, dtype), narrowed(
+            self.affine.bias - linear @ self.affine.centre, dtype
+        )
+
+    def refuse_normalising(self, target: str, remedy: str) -> None:
+        if self.normalize:
+            raise ValueError(f"The model has normalize=True, which {target} cannot do. {remedy}")
+
+
+def narrowed(values: HostArray, dtype: str) -> HostArray:
+    """A C-ordered copy in that dtype, unless the values are out of its range."""
+    limits, largest = np.finfo(dtype), float(np.abs(values).max())
+    if not largest <= float(limits.max):
+        raise ValueError(
+            f"The exported weights reach {largest:.3g}, which overflows {dtype}. "
+            "Scale the data nearer to 1 and fit again."
+        )
+    return np.array(values, dtype, order="C")
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'This export needs the "{extra}" extra: run pip install ".[{extra}]" in a clone.',
+            name=error.name,
+        ) from None

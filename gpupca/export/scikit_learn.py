@@ -1,0 +1,81 @@
+"""scikit-learn, in its own classes alone."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.decomposition import PCA, FastICA
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import Normalizer, StandardScaler
+
+from gpupca.backends import HostArray
+from gpupca.core.model import Model
+from gpupca.estimators.pca_base import PCABase
+from gpupca.export.affine import Exported, narrowed
+
+Steps = list[tuple[str, Any]]
+
+
+def to_sklearn(model: Any) -> Any:
+    """A fitted scikit-learn transformer, which can be unpickled where gpupca is not installed.
+
+    It is a `FrozenEstimator`, so cloning or fitting a pipeline around it keeps the map. Its
+    `estimator` is a scikit-learn PCA, in a Pipeline if it standardises, whitens or normalises.
+    """
+    exported = Exported.of(model)
+    if isinstance(model, PCABase):
+        steps = _pca_steps(model._model, bool(model.whiten), exported)
+    else:
+        steps = [("linear", _linear(exported, Exported.of(model, inverse=True)))]
+    if hasattr(model, "feature_names_in_"):
+        steps[0][1].feature_names_in_ = model.feature_names_in_
+    if exported.normalize:
+        steps.append(("normalize", _fitted(Normalizer(), model.n_components_)))
+    return FrozenEstimator(steps[0][1] if len(steps) == 1 else Pipeline(steps))
+
+
+def _pca_steps(model: Model, whiten: bool, exported: Exported) -> Steps:
+    """A scaler whitens, as scikit-learn's `whiten` clips small variances and amplifies noise."""
+    columns = model.columns
+    values = {
+        "components_": model.components * (model.is_signal[:, None] if whiten else 1),
+        "mean_": columns.centre / columns.scale,
+        "singular_values_": model.singular_values,
+        "explained_variance_": model.variances,
+        "explained_variance_ratio_": model.shares,
+    }
+    pca = _fitted(
+        PCA(model.size),
+        columns.width,
+        n_components_=model.size,
+        n_samples_=columns.samples,
+        noise_variance_=model.noise_deviation**2,
+        **{name: narrowed(array, exported.dtype) for name, array in values.items()},
+    )
+    steps = [("standardize", _dividing_by(columns.scale))] if columns.standardize else []
+    steps.append(("pca", pca))
+    if whiten or exported.gain != 1:
+        divisors = np.where(model.is_signal & whiten, model.deviations, 1.0)
+        steps.append(("whiten" if whiten else "rescale", _dividing_by(divisors / exported.gain)))
+    return steps
+
+
+def _linear(forward: Exported, inverse: Exported) -> Any:
+    """A fitted FastICA is scikit-learn's holder of a mean and any two matrices, there and back."""
+    size, width = forward.affine.linear.shape
+    return _fitted(
+        FastICA(size),
+        width,
+        mean_=narrowed(forward.affine.centre, forward.dtype),
+        components_=narrowed(forward.affine.linear, forward.dtype),
+        mixing_=narrowed(inverse.affine.linear, forward.dtype),
+    )
+
+
+def _dividing_by(scale: HostArray) -> Any:
+    return _fitted(StandardScaler(with_mean=False), len(scale), scale_=scale.copy())
+
+
+def _fitted(estimator: Any, width: int, **attributes: Any) -> Any:
+    vars(estimator).update(attributes, n_features_in_=width)
+    return estimator
