@@ -10,9 +10,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gpupca.cli import demo, fit, reduce, transform
+from gpupca.cli import demo, fit, reduce, report, transform
 
-_COMMANDS = (reduce, fit, transform, demo)
+_COMMANDS = (reduce, fit, transform, report, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -50,4 +50,4 @@ def run(args: Namespace) -> None:
         *([("model", str(args.model))] if args.model else []),
         *summary.describe_fit(model, dataset),
     ]
-    summary.print_summary(lines, [*dataset.notes, *advice], started)
+    summary.print_summary(lines, [*dataset.notes, *advice, *summary.leftovers(plan)], started)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.cli.scores import Written
+from gpupca.cli.targets import OutputPlan
 from gpupca.io.dataset import Dataset
+from gpupca.io.safetensors_file import is_model
 from gpupca.io.shard import listing
 
 Lines = list[tuple[str, str]]
@@ -16,7 +18,7 @@ Lines = list[tuple[str, str]]
 def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     """Say what was read, and from which columns."""
     shards = dataset.shards
-    source = shards[0].path if len(shards) == 1 else f"{len(shards)} files"
+    source = shards[0].path if len(shards) == 1 else _files(len(shards))
     lines = [("read", f"{n_rows} x {dataset.width} {dataset.dtype} from {source}")]
     used = dataset.feature_names or list(dict.fromkeys(c for s in shards for c in s.columns))
     if used:
@@ -39,10 +41,10 @@ def describe_fit(model: Any, dataset: Dataset) -> Lines:
 
 def describe_output(written: Written, output: str, is_folder: bool) -> Lines:
     """Say what was written."""
-    where = f"{written.files} files in {output}" if is_folder else output
+    where = f"{_files(written.files)} in {output}" if is_folder else output
     lines = [("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}")]
     if written.skipped:
-        lines.append(("skipped", f"{written.skipped} files, finished in an earlier run"))
+        lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
     return lines
 
 
@@ -62,6 +64,20 @@ def advice(dataset: Dataset, centred: bool) -> list[str]:
     if centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=0.01):
         notes.append("the rows have unit length: for cosine search, --cosine keeps more neighbours")
     return notes
+
+
+def leftovers(plan: OutputPlan) -> list[str]:
+    """Point out files in the output folder that another model may have written."""
+    if plan.folder is None:
+        return []
+    ours, suffixes = set(plan.paths), {path.suffix for path in plan.paths}
+    others = [p for p in sorted(plan.folder.iterdir()) if p.suffix in suffixes and p not in ours]
+    names = [path.name for path in others if not is_model(path)]
+    return [f"{plan.folder} also holds {listing(names)}, not from these inputs"] if names else []
+
+
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count} files"
 
 
 def print_summary(lines: Lines, notes: list[str], started: float) -> None:

@@ -41,4 +41,4 @@ def run(args: Namespace) -> None:
         *summary.describe_input(dataset, written.rows),
         *summary.describe_output(written, args.output, plan.folder is not None),
     ]
-    summary.print_summary(lines, dataset.notes, started)
+    summary.print_summary(lines, [*dataset.notes, *summary.leftovers(plan)], started)

@@ -4,12 +4,10 @@ import math
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 from numpy.lib import format as npy
@@ -19,27 +17,17 @@ from gpupca.io.arrays import StoredArray
 from gpupca.io.raw import column_major_blocks, row_major_blocks
 from gpupca.io.shard import damage_named
 
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    SyntaxError,
-    TokenError,
-    NotImplementedError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-
 
 def npy_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe the one array of a .npy file."""
-    with damage_named(path, *_DAMAGE), path.open("rb") as file:
+    with damage_named(path), path.open("rb") as file:
         return {"": _describe(path, file, path.stat().st_size, lambda: path.open("rb"))}
 
 
 def npz_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe the arrays of a .npz file, compressed or not."""
     arrays = {}
-    with damage_named(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
+    with damage_named(path), zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             with archive.open(member) as file:
                 reopen = partial(_open_member, path, member.filename)
@@ -69,7 +57,7 @@ def _describe(
         raise EOFError(f"it has {size:,} bytes, where shape {shape} takes {expected:,}")
 
     def blocks(step: int) -> Iterator[NDArray[Any]]:
-        with damage_named(path, *_DAMAGE), reopen() as source:
+        with damage_named(path), reopen() as source:
             source.seek(offset)
             if not fortran_order:
                 yield from row_major_blocks(source, shape, dtype, step)

@@ -1,7 +1,9 @@
 """Read Parquet: numeric columns, or one column of lists."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from gpupca.io.raw import column_major_blocks
 from gpupca.io.shard import Batch, ReadOptions, Shard, damage_named, listing
 
 # Decoding a list takes several times the memory of its values, and kept text has no bound.
 _MAX_BATCH_ROWS = 2**14
+# Arrow holds up to 3 MB of pages for each open column, unless the row group is small.
+_MAX_OPEN_COLUMNS = 64
+_MAX_GROUP_BYTES = 2**26
 
 
 class ParquetShard(Shard):
@@ -24,8 +30,11 @@ class ParquetShard(Shard):
         super().__init__(path, options)
         with self._open() as file:
             schema, self._n_rows = file.schema_arrow, int(file.metadata.num_rows)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            self._group_bytes = max((group.total_byte_size for group in groups), default=0)
+            types = dict(zip(schema.names, schema.types, strict=True))
+            index = (schema.pandas_metadata or {}).get("index_columns", [])
         names = self.unclaimed(schema.names)
-        types = dict(zip(schema.names, schema.types, strict=True))
         lists = [name for name in options.columns or names if _is_number_list(types[name])]
         if len(lists) > 1 or (lists and len(options.columns) > 1):
             choices = listing(options.columns or lists)
@@ -33,7 +42,6 @@ class ParquetShard(Shard):
         if lists:
             self._use_list(lists[0], types[lists[0]])
         else:
-            index = (schema.pandas_metadata or {}).get("index_columns", [])
             self.index_columns = [] if options.columns else [n for n in names if n in index]
             chosen = options.columns or [name for name in names if name not in index]
             self._use_numbers({name: types[name] for name in chosen})
@@ -47,18 +55,58 @@ class ParquetShard(Shard):
     def batches(self) -> Iterator[Batch]:
         start = 0
         step = min(self.batch_rows(), _MAX_BATCH_ROWS)
+        too_wide = len(self.columns) > _MAX_OPEN_COLUMNS and self._group_bytes > _MAX_GROUP_BYTES
+        for stored in self._column_by_column(step) if too_wide else self._side_by_side(step):
+            values = stored.values.view(self.dtype)
+            self.check_finite(values, start)
+            yield Batch(values, stored.kept)
+            start += len(values)
+        if start != self.n_rows:
+            raise ValueError(
+                f"{self.path} is damaged: it gave {start} of its {self.n_rows} rows. Copy it again."
+            )
+
+    def _side_by_side(self, step: int) -> Iterator[Batch]:
+        start = 0
         for records in self._records(step, [*self.columns, *self.options.keep]):
             stored = self._stack(records, start) if self.is_table else self._unnest(records, start)
-            values = stored.view(self.dtype)
-            self.check_finite(values, start)
-            yield Batch(values, {name: records[name] for name in self.options.keep})
-            start += len(values)
+            yield Batch(stored, {name: records[name] for name in self.options.keep})
+            start += len(stored)
+
+    def _column_by_column(self, step: int) -> Iterator[Batch]:
+        """Unpack each row group into a temporary file, one column at a time, and read that."""
+        start = 0
+        for group in self._row_groups():
+            with tempfile.TemporaryFile() as unpacked:
+                for name in self.columns:
+                    column = group(name)
+                    self._check_filled(column, name, start)
+                    unpacked.write(
+                        np.asarray(column.to_numpy(zero_copy_only=False), self._stored).data
+                    )
+                kept = {name: group(name) for name in self.options.keep}
+                unpacked.seek(0)
+                shape, row = (len(column), len(self.columns)), 0
+                for block in column_major_blocks(unpacked, shape, self._stored, step):
+                    yield Batch(block, {name: c.slice(row, len(block)) for name, c in kept.items()})
+                    row += len(block)
+            start += row
+
+    def _row_groups(self) -> Iterator[Callable[[str], Any]]:
+        """Yield, for each row group, a function that reads one of its columns."""
+
+        def read(index: int, name: str) -> Any:
+            with damage_named(self.path):
+                return file.read_row_group(index, [name], use_threads=False)[name].combine_chunks()
+
+        with self._open() as file:
+            yield from (partial(read, index) for index in range(file.num_row_groups))
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
         # By default Arrow reads a whole row group ahead, and a row group may be the whole file.
         with (
-            damage_named(self.path, pa.ArrowException, OSError),
+            damage_named(self.path),
             pa.OSFile(str(self.path)) as source,
         ):
             yield pq.ParquetFile(

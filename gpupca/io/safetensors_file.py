@@ -30,7 +30,7 @@ def safetensors_arrays(path: Path) -> dict[str, StoredArray]:
         raise ValueError(f"{path} is a gpupca model, not data. Use it as `transform`'s MODEL.")
     # The library checks the header against the file's size, but does not tell the offsets.
     with (
-        damage_named(path, SafetensorError, OSError),
+        damage_named(path),
         safe_open(path, framework="numpy") as checked,
     ):
         names = checked.keys()
@@ -53,7 +53,7 @@ def _describe(path: Path, origin: int, entry: dict[str, Any]) -> StoredArray:
     shape = tuple(entry["shape"])
 
     def blocks(step: int) -> Iterator[NDArray[Any]]:
-        with damage_named(path, EOFError), path.open("rb") as file:
+        with damage_named(path), path.open("rb") as file:
             file.seek(origin + entry["data_offsets"][0])
             yield from row_major_blocks(file, shape, DTYPES[entry["dtype"]], step)
 

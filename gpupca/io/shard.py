@@ -1,5 +1,6 @@
 """What every file format gives: one file's rows, as batches of bounded size."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 BATCH_VALUES = 2**22
+_MACHINE_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EMFILE)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class Shard(ABC):
 
     def note_unused(self, names: Sequence[str]) -> None:
         """Tell the user of whatever the file holds that is neither data, kept nor dropped."""
-        claimed = {*self.columns, *self.options.named}
+        claimed = {*self.columns, *self.options.named, *self.index_columns}
+        if self.index_columns:
+            self.notes.append(f"not used: the table's index of rows, {listing(self.index_columns)}")
         if unused := [name for name in names if name not in claimed]:
             self.notes.append(f"not used: {listing(unused)}")
 
@@ -141,13 +145,13 @@ def listing(names: Sequence[str], limit: int = 12) -> str:
 
 
 @contextmanager
-def damage_named(path: Path, *errors: type[Exception]) -> Iterator[None]:
+def damage_named(path: Path) -> Iterator[None]:
     """Turn a library's complaint about a file's bytes into a ValueError that names the file."""
     try:
         yield
-    except (FileNotFoundError, PermissionError):
-        raise
-    except errors as error:
+    except Exception as error:  # Parsers raise errors of every class on damaged bytes.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _MACHINE_FAULTS:
+            raise
         raise ValueError(
             f"{path} is truncated, damaged or not a {path.suffix} file ({error}). "
             "Copy or write it again."

@@ -4,6 +4,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,15 +35,15 @@ def torch_arrays(path: Path) -> dict[str, StoredArray]:
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        with damage_named(path, RuntimeError, OSError, EOFError, zipfile.BadZipFile):
-            zipfile.ZipFile(path).close()  # For a truncated file, torch's message misleads.
-            return dict(_tensors(torch.load(path, "cpu", weights_only=True, mmap=True)))
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{path} holds more than tensors, and loading that could run code. "
-            "Save the tensor alone."
-        ) from error
+    with path.open("rb") as file:
+        if file.read(2) == pickle.PROTO + b"\x02":
+            raise ValueError(f"{path} is in torch's old format. Load it and torch.save it again.")
+    with damage_named(path), suppress(pickle.UnpicklingError):
+        zipfile.ZipFile(path).close()  # For a truncated file, torch's message misleads.
+        return dict(_tensors(torch.load(path, "cpu", weights_only=True, mmap=True)))
+    raise ValueError(
+        f"{path} holds more than tensors, and loading that could run code. Save the tensor alone."
+    )
 
 
 def _tensors(saved: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -62,6 +62,13 @@ def test_torch_views_parameters_and_nested_dicts(tmp_path):
     assert_array_equal(read_all(tmp_path, column="model.emb"), expected, strict=True)
 
 
+def test_torch_s_old_format_is_named(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.ones(3, 2), tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match="old format"):
+        gpupca.read(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

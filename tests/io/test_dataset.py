@@ -37,6 +37,23 @@ def test_a_truncated_file_is_refused_on_opening(tmp_path, suffix, share):
         gpupca.read(path)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_a_damaged_byte_is_harmless_to_the_reader_or_names_the_file(tmp_path, suffix):
+    path = save(tmp_path / f"hurt{suffix}", ROWS)
+    whole, rng, messages = path.read_bytes(), np.random.default_rng(0), []
+    for place in rng.integers(-300, 150, 60):
+        damaged = bytearray(whole)
+        damaged[place] ^= 0x80
+        path.write_bytes(damaged)
+        try:
+            read_all(path)
+        except ValueError as error:
+            messages.append(str(error))
+    assert messages
+    assert [message for message in messages if path.name not in message] == []
+
+
 def test_a_folder_is_read_in_natural_order_and_tells_what_it_passes_over(tmp_path):
     for number in range(12):
         save(tmp_path / f"part{number}.npy", ROWS[number : number + 1])

@@ -72,6 +72,17 @@ def test_a_bad_list_is_placed(path, row, message):
         read_all(save_parquet(path, emb=rows))
 
 
+def test_a_wide_table_is_unpacked_column_by_column(path, monkeypatch):
+    monkeypatch.setattr("gpupca.io.parquet._MAX_OPEN_COLUMNS", 2)
+    monkeypatch.setattr("gpupca.io.parquet._MAX_GROUP_BYTES", 0)
+    columns = dict(zip("abcdef", ROWS.T, strict=True))
+    save_parquet(path, id=range(50), **columns)
+    assert_array_equal(read_all(path, keep="id"), ROWS, strict=True)
+    assert kept_of(gpupca.read(path, keep="id"), "id") == list(range(50))
+    with pytest.raises(ValueError, match=r"row 49 .*'g' is empty"):
+        read_all(save_parquet(path, **columns, g=[*range(49), None]))
+
+
 def test_a_null_cell_is_placed(path):
     with pytest.raises(ValueError, match=r"row 1 .*'b' is empty"):
         read_all(save_parquet(path, a=[1, 2], b=[3, None]))
