@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from gpupca.nn import functional
+from gpupca.nn.activations import collect
 from gpupca.nn.layers import PCA, Whitening
 
-__all__ = ["PCA", "Whitening", "functional"]
+__all__ = ["PCA", "Whitening", "collect", "functional"]

@@ -10,11 +10,10 @@ from gpupca.nn.inputs import (
     check_enough_rows,
     check_rows,
     float64_device,
-    narrow,
     row_weights,
     widen,
 )
-from gpupca.nn.moments import Moments, measure
+from gpupca.nn.moments import Batch, Moments, centre
 from gpupca.nn.running import RunningMoments
 
 
@@ -36,7 +35,7 @@ class AffineLayer(RunningMoments):
         self._add_buffer("_eval_matrix", *shape, persistent=False)
         self._add_buffer("_solved_state", self._state().numel(), persistent=False)
 
-    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
+    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
         raise NotImplementedError
 
     def _running_matrix(self) -> Tensor:
@@ -61,7 +60,6 @@ class AffineLayer(RunningMoments):
         mapped = self._map_by_batch(rows, weights) if self.training else self._map_by_running(rows)
         if mapped.ndim == 3:
             mapped = mapped.movedim(0, 1).flatten(1)
-        mapped = narrow(mapped, x)
         if weights is not None:
             mapped = torch.where(weights != 0, mapped, 0)
         return mapped.reshape(*x.shape[:-1], mapped.shape[-1])
@@ -77,20 +75,20 @@ class AffineLayer(RunningMoments):
         if not sync:
             check_enough_rows(rows.shape[0])
         weights = None if weights is None else widen(weights)
-        centred, batch = measure(self._grouped(widen(rows)), weights, sync=sync)
-        resolution = torch.finfo(rows.dtype).eps
-        self._track(batch, resolution)
-        return centred @ self._batch_matrix(batch, resolution)
+        batch = centre(self._grouped(rows), weights, sync=sync)
+        moments = batch.moments()
+        self._track(moments, rows.dtype)
+        return self._fit_and_map(batch, moments)
 
     def _map_by_running(self, rows: Tensor) -> Tensor:
         mean, matrix = self.running_mean, self._current_matrix()
         if float64_device(rows.device) == rows.device:
-            return self._grouped(rows.double() - mean) @ matrix
+            return (self._grouped(rows.double() - mean) @ matrix).to(rows.dtype)
         # In two float32 parts, a large mean loses nothing.
         high = mean.float()
         centred = rows.float() - high.to(rows.device) - (mean - high).float().to(rows.device)
         with torch.autocast(rows.device.type, enabled=False):
-            return self._grouped(centred) @ matrix.float().to(rows.device)
+            return (self._grouped(centred) @ matrix.float().to(rows.device)).to(rows.dtype)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode; entering eval solves for the fixed map, if the statistics have changed."""
@@ -136,7 +134,7 @@ class AffineLayer(RunningMoments):
             self._solved_state = self._state()
 
     def _statistics(self) -> list[Tensor]:
-        return [self.running_mean, self.running_covariance, self.input_resolution]
+        return [self.running_mean, self.running_covariance, self.input_rounding]
 
     def _state(self) -> Tensor:
         return torch.cat([buffer.flatten() for buffer in self._statistics()])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpupca.nn.runtime import is_recomputing
+from gpupca.nn.runtime import is_recomputing, operator
 
 # How many forward passes a checkpointed backward pass may reach back.
 REMEMBERED_PASSES = 128
@@ -18,13 +18,13 @@ def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
     return 1 - 2 * against.to(components.dtype)
 
 
-@torch.library.custom_op("gpupca::follow_signs", mutates_args=["reference", "history"])
+@operator("reference", "history", fake=lambda components, *_: torch.empty_like(components[:, :1]))
 def follow_signs(components: Tensor, usable: Tensor, reference: Tensor, history: Tensor) -> Tensor:
     """`flips_towards` the reference, which then moves towards the components if they are `usable`.
 
     Activation checkpointing repeats a pass after later ones have moved the reference, and its
-    gradient is wrong unless it gets the signs it had. So `history`, on the CPU, keeps, newest first,
-    a signed fingerprint of each component of the last passes.
+    gradient is wrong unless it gets the signs it had. So `history` keeps a signed fingerprint
+    of each component of the last passes, newest first, on the CPU.
     """
     flips = flips_towards(components, reference)
     prints = _fingerprints(components).cpu()
@@ -36,11 +36,6 @@ def follow_signs(components: Tensor, usable: Tensor, reference: Tensor, history:
     newest = (prints * flips[:, 0].cpu()).nan_to_num()
     history.copy_(torch.cat([newest[None], history[:-1]]))
     return flips
-
-
-@follow_signs.register_fake
-def _(components: Tensor, usable: Tensor, reference: Tensor, history: Tensor) -> Tensor:
-    return components.new_empty(components.shape[0], 1)
 
 
 def _fingerprints(components: Tensor) -> Tensor:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.nn import eigh, maps
-from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows, narrow, widen
-from gpupca.nn.moments import centre, outer_products
+from gpupca.nn import eigh
+from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
+from gpupca.nn.moments import Batch, centre
+from gpupca.nn.principal import project, solve_axes, solve_wide_axes
 from gpupca.nn.runtime import range_guard
+from gpupca.nn.zca import solve_zca, whiten_batch
 
 __all__ = ["PCAResult", "pca", "whiten"]
 
@@ -38,17 +40,16 @@ def pca(x: Tensor, k: int) -> PCAResult:
     >>> pca(x, 1).variances
     tensor([2.6667])
     """
-    mean, centred = _centred(x)
+    batch = _centred(x)
     n, p = x.shape[-2:]
     k = check_count("k", k, p)
-    resolution = torch.finfo(x.dtype).eps
-    fit = _axes_in_row_space if 2 * max(n, k) <= p else _axes
-    variances, components = fit(mean, centred, k, resolution)
-    components = maps.with_standard_signs(components)
-    scores = centred @ components.mT
-    variances = narrow(variances, x)
+    if 2 * max(n, k) <= p:
+        axes = solve_wide_axes(batch, k)
+    else:
+        axes = solve_axes(batch.moments(), k, batch.rounding)
+    mean, components, variances, scores = project(batch, axes)
     variances = variances + range_guard(variances.detach()[..., :1], x.detach())
-    return PCAResult(narrow(mean, x), narrow(components, x), variances, narrow(scores, x))
+    return PCAResult(mean, components, variances, scores)
 
 
 def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
@@ -63,47 +64,16 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     tensor([-1.,  0.,  1.])
     """
     eps = check_eps(eps)
-    mean, centred = _centred(x)
-    n, p = x.shape[-2:]
-    # X f(X'X) equals f(XX') X, so wide data needs only an n x n solve.
-    by_rows = n < p and eps > 0
-    covariance = outer_products(centred.mT if by_rows else centred) / (n - 1)
-    trace = covariance.detach().diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True)
-    matrix = maps.zca(mean, covariance, eps, torch.finfo(x.dtype).eps)
-    matrix = matrix + range_guard(trace + eps, x.detach()).unsqueeze(-1)
-    return narrow(matrix @ centred if by_rows else centred @ matrix, x)
+    batch = _centred(x)
+    wide = x.shape[-2] < x.shape[-1] and eps > 0
+    moments = (batch._replace(centred=batch.centred.mT) if wide else batch).moments()
+    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
+        guard = range_guard(eigh.trace(moments.covariance) + eps, x.detach())
+        moments.covariance.add_(guard.unsqueeze(-1))
+    return whiten_batch(batch, solve_zca(moments, eps, batch.rounding))
 
 
-def _centred(x: Tensor) -> tuple[Tensor, Tensor]:
+def _centred(x: Tensor) -> Batch:
     check_rows(x)
     check_enough_rows(x.shape[-2])
-    _, mean, centred = centre(widen(x))
-    return mean, centred
-
-
-def _axes(mean: Tensor, centred: Tensor, k: int, resolution: float) -> tuple[Tensor, Tensor]:
-    covariance = outer_products(centred) / (centred.shape[-2] - 1)
-    rounding = eigh.rounding_variance(mean, covariance.diagonal(dim1=-2, dim2=-1), resolution)
-    variances, components, _ = maps.principal_axes(covariance, rounding, k, resolution)
-    return variances, components
-
-
-def _axes_in_row_space(
-    mean: Tensor, centred: Tensor, k: int, resolution: float
-) -> tuple[Tensor, Tensor]:
-    """As `_axes`, in a fixed basis that spans the rows, so that nothing p x p is formed."""
-    n, fixed = centred.shape[-2], centred.detach()
-    basis = torch.linalg.qr(torch.nn.functional.pad(fixed.mT, (0, max(k - n, 0)))).Q
-    inside = centred @ basis
-    rounding = eigh.rounding_variance(mean, fixed.square().sum(-2) / (n - 1), resolution)
-    variances, axes, noise = maps.principal_axes(
-        outer_products(inside) / (n - 1),
-        (basis.square() * rounding.unsqueeze(-1)).sum(-2),
-        k,
-        resolution,
-    )
-    # A change of the rows outside the basis turns each component towards it, by least squares.
-    # The term is 0, and is there for its gradient.
-    gains = eigh.reciprocal_or_zero(torch.where(noise, 0, variances.detach() * (n - 1)))
-    change = (gains.unsqueeze(-1) * (axes @ inside.mT).detach()) @ (centred - fixed)
-    return variances, change + (axes - change @ basis) @ basis.mT
+    return centre(x)

@@ -6,28 +6,33 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from gpupca.nn.rounding import ROUNDINGS
+
 
 def float64_device(device: torch.device) -> torch.device:
     """`device`, or the CPU if it has no float64."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in float64, differentiably."""
-    return x.to(float64_device(x.device)).double()
+def widen(x: Tensor, *, copy: bool = False) -> Tensor:
+    """`x` in float64."""
+    return (x.cpu() if x.is_mps else x).to(torch.float64, copy=copy)
 
 
-def narrow(result: Tensor, like: Tensor) -> Tensor:
+def narrow(result: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
     """`result` in the dtype and on the device of `like`."""
-    return result.to(like.dtype).to(like.device)
+    result = result.to(like.dtype, copy=copy)
+    return result.to(like.device) if like.is_mps else result
 
 
 def check_rows(x: Tensor) -> None:
     """Refuse all but a floating-point tensor with an axis of rows and one of features."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
-    if not x.is_floating_point():
-        raise TypeError(f"x must hold real floating-point values, not {x.dtype}: use x.float().")
+    if x.dtype not in ROUNDINGS:
+        raise TypeError(
+            f"x must be floating-point, of 16 to 64 bits, not {x.dtype}: use x.float()."
+        )
     if x.ndim < 2 or x.shape[-1] == 0:
         raise ValueError(
             f"x has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of features. "

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from gpupca.nn import eigh, maps
 from gpupca.nn.affine import AffineLayer
 from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
 from gpupca.nn.inputs import check_count, check_eps
-from gpupca.nn.moments import Moments
+from gpupca.nn.moments import Batch, Moments
+from gpupca.nn.principal import project, solve_axes
 from gpupca.nn.running import is_usable
 from gpupca.nn.runtime import warn_of_few_rows
+from gpupca.nn.zca import solve_zca, whiten_batch
 
 
 class PCA(AffineLayer):
@@ -54,32 +55,17 @@ class PCA(AffineLayer):
         options = f"whiten={self.whiten}, momentum={self.momentum}, sync={self.sync}"
         return f"{self.num_features}, {self.n_components}, {options}"
 
-    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
-        rounding = eigh.rounding_variance(batch.mean, batch.covariance.diagonal(), resolution)
-        variances, components, noise = maps.principal_axes(
-            batch.covariance, rounding, self.n_components, resolution
-        )
-        components = maps.with_standard_signs(components)
-        components = components * follow_signs(
-            components.detach(), is_usable(batch), self.sign_reference, self._sign_history
-        )
-        if self.whiten:
-            components = maps.unit_variance(components, variances, noise, batch.covariance)
-        return components.mT
+    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
+        axes = solve_axes(moments, self.n_components, batch.rounding)
+        usable = is_usable(moments)
+        flips = follow_signs(axes.components, usable, self.sign_reference, self._sign_history)
+        axes.components.mul_(flips)
+        return project(batch, axes._replace(whiten=self.whiten))[-1]
 
     def _running_matrix(self) -> Tensor:
-        k, covariance = self.n_components, self.running_covariance
-        spectrum = eigh.solve(covariance)
-        components = maps.with_standard_signs(spectrum.vectors[:k])
-        matrix = (components * flips_towards(components, self.sign_reference)).mT
-        if not self.whiten:
-            return matrix
-        rounding = eigh.rounding_variance(
-            self.running_mean, covariance.diagonal(), self.input_resolution
-        )
-        return (
-            matrix * torch.where(eigh.is_noise(spectrum, rounding), 0, spectrum.values.rsqrt())[:k]
-        )
+        axes = solve_axes(self._running_moments(), self.n_components, self._running_rounding())
+        matrix = (axes.components * flips_towards(axes.components, self.sign_reference)).mT
+        return matrix * axes.gains() if self.whiten else matrix
 
     def _statistics(self) -> list[Tensor]:
         return [*super()._statistics(), self.sign_reference]
@@ -128,10 +114,9 @@ class Whitening(AffineLayer):
         options = f"momentum={self.momentum}, group_size={self.group_size}, sync={self.sync}"
         return f"{self.num_features}, eps={self.eps}, {options}"
 
-    def _batch_matrix(self, batch: Moments, resolution: float) -> Tensor:
-        warn_of_few_rows(batch.weight, self.group_size, self._warned)
-        return maps.zca(batch.mean, batch.covariance, self.eps, resolution)
+    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
+        warn_of_few_rows(batch.total, self.group_size, self._warned)
+        return whiten_batch(batch, solve_zca(moments, self.eps, batch.rounding))
 
     def _running_matrix(self) -> Tensor:
-        mean = self.running_mean.view(self.running_covariance.shape[:-1])
-        return maps.zca(mean, self.running_covariance, self.eps, self.input_resolution)
+        return solve_zca(self._running_moments(), self.eps, self._running_rounding()).matrix

@@ -1,6 +1,6 @@
-"""A batch's mean and covariance, differentiably, on one process or across all ranks."""
+"""A batch's mean and covariance, on one process or across all ranks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -8,46 +8,78 @@ from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.core.centring import recentring
+from gpupca.nn.inputs import widen
+from gpupca.nn.rounding import ROUNDINGS, Rounding
 
 
 class Moments(NamedTuple):
-    """Total weight (), mean (..., p) and covariance (..., p, p) with ddof 1, in float64."""
+    """Total weight (), mean (..., p) and covariance (..., p, p) with ddof 1, outside autograd."""
 
     weight: Tensor
     mean: Tensor
     covariance: Tensor
 
+    def rounding_variances(self, rounding: Rounding) -> Tensor:
+        """What rounding alone may have added to the diagonal of the covariance."""
+        return rounding.variances(self.weight, self.mean, self.covariance.diagonal(0, -2, -1))
 
-def measure(rows: Tensor, weights: Tensor | None, *, sync: bool) -> tuple[Tensor, Moments]:
-    """The (..., n, p) rows less their mean, and their moments.
 
-    `weights` is (n, 1), and rows of weight 0 must be finite. With `sync` the moments are those of
-    all ranks' rows; every rank runs the same collectives, whatever its rows hold.
+class Batch(NamedTuple):
+    """The input `rows` (..., n, p), and in float64 outside autograd, those rows less their mean.
+
+    `weights` is (n, 1), `total` their sum, and `freedom` what the covariance divides by. With
+    `sync` the totals are over all ranks, each running the same collectives whatever its rows hold.
     """
-    weight, mean, centred = centre(rows, weights, sync=sync)
-    scatter = outer_products(centred if weights is None else centred * weights.sqrt())
+
+    rows: Tensor
+    centred: Tensor
+    mean: Tensor
+    weights: Tensor | None
+    total: Tensor
+    freedom: Tensor
+    sync: bool
+
+    @property
+    def rounding(self) -> Rounding:
+        """That of the input's dtype."""
+        return ROUNDINGS[self.rows.dtype]
+
+    def moments(self) -> Moments:
+        """The moments of the rows."""
+        scatter = self.summed(self.weighted(self.centred).mT @ self.centred)
+        return Moments(self.total, self.mean, scatter.div_(self.freedom))
+
+    def weighted(self, rows: Tensor) -> Tensor:
+        """Each row times its weight."""
+        return _weighted(rows, self.weights)
+
+    def summed(self, part: Tensor) -> Tensor:
+        """The sum of all ranks' `part` if `sync`, else `part`."""
+        return _summed_over_ranks(part) if self.sync else part
+
+    def through_centring(self, grad: Tensor) -> Tensor:
+        """The gradient of some rows, from the `grad` of those rows less their mean."""
+        total = self.total if self.weights is None else torch.where(self.total > 0, self.total, 1)
+        return grad - self.weighted(self.summed(grad.sum(-2, keepdim=True)) / total)
+
+
+def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -> Batch:
+    """Centre `rows` (..., n, p). Those of weight 0 must be finite."""
+    n, wide = rows.shape[-2], widen(rows.detach(), copy=True)
+    sums = _weighted(wide, weights).sum(-2)
+    total = wide.new_full((), n) if weights is None else weights.sum()
     if sync:
-        scatter = _sum_over_ranks(scatter)
-    return centred, Moments(weight, mean, scatter / _freedom(weight))
+        both = _summed_over_ranks(torch.cat([total[None], sums.flatten()]))
+        total, sums = both[0], both[1:].view_as(sums)
+    if sync or weights is not None:
+        mean, freedom = torch.where(total > 0, sums / total, 0), _freedom(total)
+    else:
+        mean, freedom = sums / total, wide.new_full((), n - 1)
+    return Batch(rows, wide.sub_(mean.unsqueeze(-2)), mean, weights, total, freedom, sync)
 
 
-def centre(
-    rows: Tensor, weights: Tensor | None = None, *, sync: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows' total weight, their mean, and the rows less that mean."""
-    weight = rows.new_full((), rows.shape[-2]) if weights is None else weights.sum()
-    sums = (rows if weights is None else rows * weights).sum(-2)
-    if sync:
-        totals = _sum_over_ranks(torch.cat([weight[None], sums.flatten()]))
-        weight, sums = totals[0].detach(), totals[1:].view_as(sums)
-    mean = sums / torch.where(weight > 0, weight, 1)
-    # Adding the negated mean saves the backward pass from negating a whole batch.
-    return weight, mean, rows + mean.neg().unsqueeze(-2)
-
-
-def outer_products(rows: Tensor) -> Tensor:
-    """`rows.mT @ rows`."""
-    return _Scatter.apply(rows)
+def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
+    return rows if weights is None else rows * weights
 
 
 def pool(first: Moments, second: Moments) -> Moments:
@@ -70,42 +102,7 @@ def _freedom(weight: Tensor) -> Tensor:
     return torch.where(weight > 1, weight - 1, 1)
 
 
-class _Scatter(torch.autograd.Function):
-    """One product in the backward pass, where autograd would use two."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(rows: Tensor) -> Tensor:
-        return rows.mT @ rows
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        rows: Tensor = ctx.saved_tensors[0]
-        return rows @ (grad + grad.mT)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so its gradient is a sum over ranks too."""
-
-    @staticmethod
-    def forward(ctx: Any, part: Tensor) -> Tensor:
-        return _all_reduced(part)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _all_reduced(grad)
-
-
-def _all_reduced(part: Tensor) -> Tensor:
+def _summed_over_ranks(part: Tensor) -> Tensor:
     total = part.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
-
-
-def _sum_over_ranks(part: Tensor) -> Tensor:
-    return _SumOverRanks.apply(part)

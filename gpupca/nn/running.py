@@ -6,9 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gpupca.nn import eigh
 from gpupca.nn.inputs import float64_device
 from gpupca.nn.moments import Moments, pool
-from gpupca.nn.runtime import is_recomputing
+from gpupca.nn.rounding import ROUNDINGS, Rounding
+from gpupca.nn.runtime import is_recomputing, operator
 
 
 class RunningMoments(torch.nn.Module):
@@ -21,7 +23,7 @@ class RunningMoments(torch.nn.Module):
     running_covariance: Tensor
     num_batches_tracked: Tensor
     num_rows_tracked: Tensor
-    input_resolution: Tensor
+    input_rounding: Tensor
 
     def __init__(self, num_features: int, group_size: int, momentum: float | None) -> None:
         super().__init__()
@@ -34,8 +36,8 @@ class RunningMoments(torch.nn.Module):
         self._add_buffer("running_covariance", *groups, group_size, group_size)
         self._add_buffer("num_batches_tracked", dtype=torch.long)
         self._add_buffer("num_rows_tracked")
-        # The finfo.eps of the batches, which tells their rounding from their spread.
-        self._add_buffer("input_resolution")
+        # That of the last batch's dtype, to tell its rounding from its spread in eval.
+        self._add_buffer("input_rounding", len(Rounding._fields))
 
     def reset_running_stats(self) -> None:
         """Forget every batch: the mean is 0 and the covariance the identity, as at the start."""
@@ -53,16 +55,23 @@ class RunningMoments(torch.nn.Module):
         device = float64_device(torch.get_default_device())
         self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), persistent)
 
-    def _track(self, batch: Moments, resolution: float) -> None:
-        _track(
-            *(part.detach() for part in batch),
-            resolution,
+    def _running_moments(self) -> Moments:
+        mean = self.running_mean.view(self.running_covariance.shape[:-1])
+        return Moments(self.num_rows_tracked, mean, self.running_covariance)
+
+    def _running_rounding(self) -> Rounding:
+        return Rounding(*self.input_rounding.unbind())
+
+    def _track(self, batch: Moments, dtype: torch.dtype) -> None:
+        track_moments(
+            *batch,
+            dtype,
             self.momentum,
             self.running_mean,
             self.running_covariance,
             self.num_batches_tracked,
             self.num_rows_tracked,
-            self.input_resolution,
+            self.input_rounding,
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -79,27 +88,23 @@ class RunningMoments(torch.nn.Module):
 
 def is_usable(batch: Moments, least_weight: float = 1) -> Tensor:
     """Whether `batch` is finite throughout, and weighs more than `least_weight`."""
-    trace = batch.covariance.detach().diagonal(dim1=-2, dim2=-1).sum()
-    return trace.isfinite() & (batch.weight > least_weight)
+    return (eigh.trace(batch.covariance).sum() < torch.inf) & (batch.weight > least_weight)
 
 
-@torch.library.custom_op(
-    "gpupca::track_moments",
-    mutates_args=["running_mean", "running_covariance", "batches", "rows", "input_resolution"],
-)
-def _track(
+@operator("running_mean", "running_covariance", "batches", "rows", "input_rounding")
+def track_moments(
     weight: Tensor,
     mean: Tensor,
     covariance: Tensor,
-    resolution: float,
+    dtype: torch.dtype,
     momentum: float | None,
     running_mean: Tensor,
     running_covariance: Tensor,
     batches: Tensor,
     rows: Tensor,
-    input_resolution: Tensor,
+    input_rounding: Tensor,
 ) -> None:
-    # An operator, so that a compiled layer too can tell that checkpointing is repeating a batch.
+    """Let a usable batch into the buffers, unless checkpointing is only repeating it."""
     if is_recomputing():
         return
     batch = Moments(weight, mean, covariance)
@@ -109,7 +114,7 @@ def _track(
     else:
         blended = old.mean.lerp(mean, momentum), old.covariance.lerp(covariance, momentum)
         usable, new = is_usable(batch), Moments(rows + weight, *blended)
-    for buffer, value in zip(old, new, strict=True):
+    rounding = input_rounding.new_tensor(ROUNDINGS[dtype])
+    for buffer, value in zip((*old, input_rounding), (*new, rounding), strict=True):
         torch.where(usable, value, buffer, out=buffer)
     batches.add_(usable)
-    input_resolution.masked_fill_(usable, resolution)

@@ -1,7 +1,8 @@
 """What can be known only while running, as operators that `torch.compile` leaves whole."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,19 +12,43 @@ from torch.utils.module_tracker import ModuleTracker
 _SMALLEST_VARIANCE = 1e-200
 
 
+_TRACKER = ModuleTracker()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def operator(
+    *mutated: str, fake: Callable[..., Tensor | None] = lambda *_: None
+) -> Callable[[_Function], _Function]:
+    """Register a function that writes its `mutated` arguments; `fake` gives the result's shape.
+
+    As `torch.library.custom_op`, without the wrappers that would slow a small batch.
+    """
+
+    def register(function: _Function) -> _Function:
+        name = f"gpupca::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutated))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, fake)
+        return cast(_Function, getattr(torch.ops.gpupca, function.__name__).default)
+
+    return register
+
+
 def is_recomputing() -> bool:
     """Whether activation checkpointing is repeating a forward pass, inside the backward one."""
-    return bool(ModuleTracker().is_bw)
+    return bool(_TRACKER.is_bw)
 
 
-@torch.library.custom_op("gpupca::range_guard", mutates_args=())
+@operator(fake=lambda variance, _: torch.empty_like(variance))
 def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     """Refuse a finite problem of `x` (..., n, p) whose `variance` (..., 1) is out of range.
 
     Returns zeros, to be added to a result so that a compiler cannot drop the check.
     """
+    if all(_SMALLEST_VARIANCE <= each < torch.inf for each in variance.flatten().tolist()):
+        return torch.zeros_like(variance)
     overflowed = ~variance.isfinite()
-    if overflowed.any() and x[overflowed[..., 0]].isfinite().flatten(-2).all(-1).any():
+    if x[overflowed[..., 0]].isfinite().flatten(-2).all(-1).any():
         wider = "" if variance.dtype == torch.float64 else ", or pass it in a wider dtype"
         raise ValueError(f"The variance of x overflows {variance.dtype}. Scale x down{wider}.")
     if x.dtype == torch.float64:
@@ -33,22 +58,17 @@ def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     return torch.zeros_like(variance)
 
 
-@range_guard.register_fake
-def _(variance: Tensor, x: Tensor) -> Tensor:
-    return torch.empty_like(variance)
-
-
 def _guard_mapped(_: Any, dims: tuple[int, int], variance: Tensor, x: Tensor) -> tuple[Tensor, int]:
     return range_guard(variance.movedim(dims[0], 0), x.movedim(dims[1], 0)), 0
 
 
-range_guard.register_vmap(_guard_mapped)
+torch.library.register_vmap("gpupca::range_guard", _guard_mapped)
 
 
-@torch.library.custom_op("gpupca::warn_of_few_rows", mutates_args=["warned"])
+@operator("warned")
 def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
     """Warn, unless already `warned`, if whitening so few rows erases their geometry."""
-    if not warned and 0 < n_rows <= group_size:
+    if not warned and 0 < n_rows.item() <= group_size:
         warned.fill_(True)
         warnings.warn(
             f"Whitening {n_rows.item():g} rows in groups of {group_size} features leaves all rows "

@@ -1,0 +1,160 @@
+"""Principal axes and scores, whose gradient survives tied variances."""
+
+from typing import Any, NamedTuple
+
+import torch
+from array_api_compat import torch as xp
+from torch import Tensor
+
+from gpupca.core.signs import sign_flips
+from gpupca.nn import eigh
+from gpupca.nn.backward import FitFunction, gradients, restore
+from gpupca.nn.inputs import narrow, widen
+from gpupca.nn.inverse_root import gains_of, slopes_of
+from gpupca.nn.moments import Batch, Moments
+from gpupca.nn.rounding import Rounding
+
+
+class Axes(NamedTuple):
+    """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
+
+    There is no variance outside these directions. The first `k` are the components.
+    """
+
+    values: Tensor
+    vectors: Tensor
+    noise: Tensor
+    k: int
+    whiten: bool = False
+
+    @property
+    def components(self) -> Tensor:
+        """A view of the first `k` directions."""
+        return self.vectors.narrow(-2, 0, self.k)
+
+    def gains(self) -> Tensor:
+        """The factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
+        return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
+
+
+def solve_axes(moments: Moments, k: int, rounding: Rounding) -> Axes:
+    """The axes of a covariance, with the estimators' signs."""
+    spectrum = eigh.solve(moments.covariance)
+    return _ordered(spectrum, eigh.is_noise(spectrum, moments.rounding_variances(rounding)), k)
+
+
+def solve_wide_axes(batch: Batch, k: int) -> Axes:
+    """As `solve_axes`, in a basis that spans the rows, so that nothing p x p is formed."""
+    rows = batch.centred / batch.freedom.sqrt()
+    basis, inside = torch.linalg.qr(
+        torch.nn.functional.pad(rows.mT, (0, max(k - rows.shape[-2], 0)))
+    )
+    values, vectors = eigh.solve(inside @ inside.mT)
+    spectrum, variances = eigh.Spectrum(values, vectors @ basis.mT), rows.square().sum(-2)
+    noise = eigh.is_noise(spectrum, batch.rounding.variances(batch.total, batch.mean, variances))
+    return _ordered(spectrum, noise, k)
+
+
+def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
+    axes = Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+    kept = axes.components
+    kept.mul_(sign_flips(xp, kept).masked_fill_(axes.values[..., :1, None].isnan(), torch.nan))
+    return axes
+
+
+def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
+    """Mean, components, variances and scores, with gradients through the solve that gave `axes`.
+
+    With `sync` or weights, only the scores may be used.
+    """
+    return _Project.apply(batch.rows, batch, axes)
+
+
+class _Project(FitFunction):
+    @staticmethod
+    def forward(rows: Tensor, batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
+        kept = axes.components
+        scores = batch.centred @ (kept.mT * axes.gains() if axes.whiten else kept.mT)
+        fit = (
+            narrow(part, batch.rows, copy=True)
+            for part in (batch.mean, kept, axes.values[..., : axes.k])
+        )
+        return *fit, narrow(scores, batch.rows)
+
+    @staticmethod
+    def backward(
+        ctx: Any,
+        grad_mean: Tensor | None,
+        grad_components: Tensor | None,
+        grad_variances: Tensor | None,
+        grad_scores: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        batch, fields = restore(ctx)
+        axes, centred = Axes(*fields), batch.centred
+        kept = axes.components
+        if grad_scores is None:
+            grad_scores = torch.zeros_like(centred[..., : axes.k])
+        grad_scores = batch.through_centring(widen(grad_scores))
+        grad_map = batch.summed(grad_scores.mT @ centred)
+        # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
+        terms = [] if grad_variances is None else [widen(grad_variances).unsqueeze(-1) * kept]
+        if axes.whiten:
+            grad_map, stretching = _through_whitening(grad_map, axes)
+            grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
+        if grad_components is not None:
+            grad_map = grad_map + widen(grad_components)
+        factor = sum(terms, _turning(grad_map, axes, torch.finfo(batch.rows.dtype).eps))
+        grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
+        if grad_mean is not None:
+            grad_rows = grad_rows + (widen(grad_mean) / centred.shape[-2]).unsqueeze(-2)
+        return gradients(grad_rows, batch)
+
+
+def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The gradient of the components, and a term of the factor, from that of the whitened map.
+
+    The map is taken as `(V C V') ** -0.5 @ V`. Dividing by the roots gives the same value, but
+    between tied variances it lacks the term that keeps the scores uncorrelated.
+    """
+    kept, k = axes.components, axes.k
+    values = axes.values[..., :k]
+    inner = grad_map @ kept.mT
+    inner = (inner + inner.mT) * slopes_of(values, axes.noise[..., :k])
+    return axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept, inner @ kept / 2
+
+
+def _turning(grad: Tensor, axes: Axes, resolution: float) -> Tensor:
+    """F, such that the covariance's gradient is `V' F` if that of the components V is `grad`."""
+    vectors = axes.vectors
+    # pull[i, j] is what the loss gains as component i turns towards direction j.
+    pull = grad @ vectors.mT
+    outside = None if vectors.shape[-2] == vectors.shape[-1] else grad - pull @ vectors
+    # Two components turn together. If the loss depends only on their span the two pulls cancel,
+    # and what rounding leaves of them must not be divided by a small gap.
+    among = pull.narrow(-1, 0, axes.k)
+    twist, size = among - among.mT, (grad * grad) @ axes.components.square().mT
+    rounding = (size + size.mT).mul_((4 * resolution) ** 2)
+    among.copy_(twist.masked_fill_(twist * twist < rounding, 0).div_(2))
+    factor = pull.div_(_gaps(axes, resolution)) @ vectors
+    # Towards all directions that were left out, the gap is the component's own variance.
+    return factor if outside is None else factor + axes.gains().mT.square() * outside
+
+
+def _gaps(axes: Axes, resolution: float) -> Tensor:
+    """Each kept variance less every other; infinite where rounding could explain the gap."""
+    values = axes.values.masked_fill(axes.noise, 0).unsqueeze(-2)
+    kept = values.narrow(-1, 0, axes.k).mT
+    gaps = kept - values
+    tolerance = eigh.solver_error(values).add(kept, alpha=min(8 * resolution, 2**-11))
+    return gaps.masked_fill_(gaps.abs() <= tolerance, torch.inf)
+
+
+def _to_rows(rows: Tensor, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
+    """`grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
+    k, p = components.shape[-2:]
+    if 3 * k > p:
+        grad_scatter = components.mT @ factor
+        return (rows @ (grad_scatter + grad_scatter.mT)).add_(grad_scores @ components)
+    left = torch.cat([factor, components], dim=-2) @ rows.mT
+    left.narrow(-2, 0, k).add_(grad_scores.mT)
+    return left.mT @ torch.cat([components, factor], dim=-2)
