@@ -2,6 +2,8 @@
 
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,12 +60,14 @@ def run(args: Namespace) -> None:
     from gpupca.report.study import Request, Study
 
     started = time.perf_counter()
-    dataset = open_inputs(args, [] if args.label is None else [args.label])
+    with _offering_label():
+        dataset = open_inputs(args, [] if args.label is None else [args.label])
     check_targets([args.output], input_files(dataset))
     shape = args.image_shape and image_shape(args.image_shape, dataset.width)
     request = Request(args.n_components, args.label, args.neighbors, shape, args.seed)
     rows = sampled(dataset, args)
-    pca = fit_pca(rows, _parameters(args, rows))
+    with _offering_label():
+        pca = fit_pca(rows, _parameters(args, rows))
     with progress_bar(rows, "measuring") as bar:
         study = Study.of(rows, counted(rows.batches(), bar), pca, request)
     read = summary.describe_input(dataset, dataset.n_rows)
@@ -74,6 +78,17 @@ def run(args: Namespace) -> None:
         temporary.write_text(text, "utf-8", errors="replace")  # a file's name may not be Unicode
     headlines = [("finding", finding.headline) for finding in found]
     summary.print_summary([*read, *headlines, ("wrote", str(args.output))], notes, started)
+
+
+@contextmanager
+def _offering_label() -> Iterator[None]:
+    """The readers offer --keep for a column of text. Here --label is the likelier wish."""
+    try:
+        yield
+    except ValueError as error:
+        if "--keep" not in str(error):
+            raise
+        raise ValueError(f"{error} To colour the rows by a column, pass --label NAME.") from None
 
 
 def _parameters(args: Namespace, rows: "Dataset") -> dict[str, Any]:

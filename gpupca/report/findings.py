@@ -1,0 +1,142 @@
+"""What a person should know about the data, in plain sentences."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupca.report.measures import TARGET
+from gpupca.report.study import Study, count_for_share
+from gpupca.report.wording import counted, joined, percent
+from gpupca.select.spectrum import Spectrum
+
+# Shares of the rows, and the share of a component that is suspect in so few. Among normal scores
+# the largest 1% carry 8%, and the largest 5% carry 28%.
+_CONCENTRATED = ((0.01, 0.5), (0.05, 0.75))
+_DOMINANT_SHARE, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
+_NOTABLE_RECALL = 0.02
+
+
+@dataclass(frozen=True)
+class Finding:
+    headline: str
+    detail: str
+    is_warning: bool = False
+
+
+def findings(study: Study) -> list[Finding]:
+    """Warnings first."""
+    checks = _few_rows_dominate, _units_dominate, _tie, _variance, _recall, _constant, _low_rank
+    return [finding for check in checks if (finding := check(study)) is not None]
+
+
+def _few_rows_dominate(study: Study) -> Finding | None:
+    points, is_signal = study.survey.points, study.model.is_signal
+    if len(points) < 20:
+        return None
+    for index, ordinal in enumerate(("first", "second", "third")[: points.shape[1]]):
+        scores = np.abs(points[:, index])
+        if not (is_signal[index] and scores.any()):
+            continue
+        squares = np.sort(scores / scores.max())[::-1] ** 2
+        for fraction, suspect in _CONCENTRATED:
+            count = max(1, round(fraction * len(squares)))
+            if (carried := squares[:count].sum() / squares.sum()) >= suspect:
+                few = f"{percent(count / len(squares))} of the rows carry"
+                return Finding(
+                    f"{few if count > 1 else 'One row carries'} {percent(carried)} of the "
+                    f"{ordinal} component.",
+                    "It describes them, and says little of the rest. Look at the outlying rows "
+                    "below, and leave them out if they are errors, padding or special tokens.",
+                    is_warning=True,
+                )
+    return None
+
+
+def _units_dominate(study: Study) -> Finding | None:
+    columns = study.model.columns
+    if columns.standardize or not columns.norms.any():
+        return None
+    order = np.argsort(-columns.norms, kind="stable")[: np.count_nonzero(columns.norms)]
+    variances = (columns.norms[order] / columns.norms.max()) ** 2
+    for count in range(1, min(_MOST_DOMINANT, len(order) // 2) + 1):
+        share = variances[:count].sum() / variances.sum()
+        typical = np.median(variances[count:])
+        if share >= _DOMINANT_SHARE and variances[count - 1] >= _DOMINANT_RATIO * typical:
+            whose = ("One column's", "Two columns'", "Three columns'")[count - 1]
+            names = joined([study.column_name(index) for index in order[:count]])
+            return Finding(
+                f"{whose} units dominate: standardise.",
+                f"{percent(share)} of the variance is in {names}. If the columns' scales are not "
+                "meant to be compared, pass --standardize.",
+                is_warning=True,
+            )
+    return None
+
+
+def _tie(study: Study) -> Finding | None:
+    if not Spectrum.of_model(study.model).is_tied_after(study.k):
+        return None
+    return Finding(
+        f"k = {study.k} cuts through tied variances.",
+        "The subspace is not unique. Keep all the tied components, or none of them.",
+        is_warning=True,
+    )
+
+
+def _variance(study: Study) -> Finding:
+    model = study.model
+    what = "the variance" if model.columns.center else "the squared length"
+    needs = [
+        f"{share:.0%} takes "
+        + ("more than " if study.share(model.size) < share else "")
+        + f"{count_for_share(model, share):,}"
+        for share in (0.9, 0.95, 0.99)
+    ]
+    return Finding(
+        f"{study.k:,} of {counted(model.columns.width, 'component')} "
+        f"keep{'s' * (study.k == 1)} {percent(study.share(study.k), 1)} of {what}.",
+        f"The first holds {percent(study.share(1), 1)}; {joined(needs)}.",
+    )
+
+
+def _recall(study: Study) -> Finding | None:
+    recalls = study.measures.recalls(study.k)
+    if not recalls:
+        return None
+    best = max(recalls, key=lambda name: recalls[name])
+    each = joined([f"{recall:.2f} {name}" for name, recall in recalls.items()])
+    gain = recalls["uncentred"] - recalls["centred"]
+    advice = " For cosine search, reduce with --cosine." if gain >= _NOTABLE_RECALL else ""
+    if (least := study.measures.least["uncentred"]) is not None:
+        advice = f" Uncentred, it reaches {TARGET} at k = {least:,}.{advice}"
+    return Finding(
+        f"At k = {study.k:,}, up to {percent(recalls[best])} of the cosine neighbours survive.",
+        f"{study.measures.curves[0].measure.capitalize()} is {each}.{advice}",
+    )
+
+
+def _constant(study: Study) -> Finding | None:
+    constant = np.flatnonzero(study.model.columns.norms == 0).tolist()
+    if len(constant) == 0:
+        return None
+    return Finding(
+        f"{counted(len(constant), 'column')} never change{'s' * (len(constant) == 1)}.",
+        f"Every row has the same value in {joined([study.column_name(i) for i in constant])}.",
+    )
+
+
+def _low_rank(study: Study) -> Finding | None:
+    columns, rank = study.model.columns, study.pca.rank_
+    if rank < min(study.model.size, columns.rank_bound):
+        return Finding(
+            f"The data has rank {rank:,}.",
+            "Some columns are combinations of others, or rows repeat, so further components hold "
+            "only rounding noise.",
+        )
+    if columns.count <= columns.width:
+        return Finding(
+            "There are no more rows than columns.",
+            f"{counted(columns.count, 'row')} span at most {columns.rank_bound:,} directions. New "
+            "rows will keep less of their variance than the table shows.",
+        )
+    return None

@@ -1,0 +1,51 @@
+"""What is measured on a sample: recall at each k, and the k that cross-validation picks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpupca.core.model import Model
+from gpupca.select.cross_validation import cross_validate
+from gpupca.select.curve import Curve
+from gpupca.select.neighbours import Reduction, Search
+from gpupca.select.recall import COMPARED
+from gpupca.select.sample import Sample
+
+TARGET = 0.9
+_FOLDS = 5
+_WIDEST_VALIDATED = 2048  # it takes six dense eigensolves
+
+
+@dataclass(frozen=True)
+class Measures:
+    sampled: int
+    cross_validated: int | None = None
+    curves: list[Curve] = field(default_factory=list)
+    least: dict[str, int | None] = field(default_factory=dict)  # to reach TARGET, by curve
+    queries: int = 0
+    searched: int = 0
+    no_recall: str = ""  # why there are no curves
+
+    @classmethod
+    def of(cls, rows: Any, model: Model, ks: list[int], neighbors: int, seed: int) -> "Measures":
+        sample, columns = Sample.of(rows, None, seed), model.columns
+        validated = None
+        if len(sample) >= 2 * _FOLDS and min(len(sample), columns.width) <= _WIDEST_VALIDATED:
+            validated = cross_validate(sample, _FOLDS, columns.center, columns.standardize)[1]
+        try:
+            search = Search(sample, neighbors)
+        except ValueError as too_few:
+            return cls(len(sample), validated, no_recall=str(too_few))
+        curves, least = [], {}
+        for center, whiten in COMPARED:
+            reduction = Reduction(search, center, whiten, columns.standardize)
+            curves.append(reduction.curve([k for k in ks if k <= reduction.most]))
+            least[reduction.name] = reduction.least_reaching(TARGET)
+        return cls(len(sample), validated, curves, least, len(search.queries), len(search.rows))
+
+    def recalls(self, k: int) -> dict[str, float]:
+        """By curve. Empty where the sample has fewer components than k."""
+        return {
+            curve.name: float(curve.values[curve.ks == k][0])
+            for curve in self.curves
+            if k in curve.ks
+        }

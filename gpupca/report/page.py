@@ -1,0 +1,60 @@
+"""The report as one HTML page, which loads nothing and runs nothing."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from gpupca.report.figures import component_figures, curve_figures
+from gpupca.report.findings import Finding
+from gpupca.report.markup import Markup, tag, void
+from gpupca.report.study import Study
+from gpupca.report.tables import k_table, outlier_tables, rule_table
+from gpupca.report.wording import counted
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]]) -> str:
+    """`facts` are labelled lines about what was read."""
+    dataset, columns = study.dataset, study.model.columns
+    first, others = dataset.shards[0].path.name, len(dataset.shards) - 1
+    title = f"PCA of {first}" + f" and {counted(others, 'other file')}" * (others > 0)
+    prepared = (
+        "centred" if columns.center else "uncentred"
+    ) + columns.standardize * ", standardised"
+    size = f"{counted(dataset.n_rows, 'row')} of {counted(dataset.width, 'column')}, {prepared}"
+    head = tag(
+        "head",
+        void("meta", charset="utf-8"),
+        void("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        void("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", Markup(files("gpupca.report").joinpath("page.css").read_text("utf-8"))),
+    )
+    places = "Rows count from 0 in each file, after any header."
+    body = tag(
+        "main",
+        tag("header", tag("h1", title), tag("p", size, class_="note")),
+        _section("Findings", tag("ul", *map(_finding, found), class_="findings")),
+        _section("What was read", tag("dl", *(_fact(*fact) for fact in facts))),
+        _section("Choosing k", _grid(curve_figures(study)), *k_table(study), rule_table(study)),
+        _section("Components", _grid(component_figures(study))),
+        _section("Outlying rows", _grid(outlier_tables(study)), tag("p", places, class_="note")),
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _section(heading: str, *children: Markup) -> Markup:
+    return tag("section", tag("h2", heading), *children)
+
+
+def _grid(cells: Sequence[Markup]) -> Markup:
+    return tag("div", *cells, class_="grid")
+
+
+def _finding(finding: Finding) -> Markup:
+    kind = "warning" * finding.is_warning
+    return tag("li", tag("strong", finding.headline), f" {finding.detail}", class_=kind)
+
+
+def _fact(label: str, text: str) -> Markup:
+    return tag("div", tag("dt", label), tag("dd", text))

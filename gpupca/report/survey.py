@@ -1,0 +1,89 @@
+"""One pass over the rows: the scores to draw, and the rows that lie furthest out."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HostArray
+from gpupca.core import distances
+from gpupca.core.inputs import as_matrix
+from gpupca.core.model import Model
+from gpupca.core.projection import Affine, project
+from gpupca.io.shard import Batch
+
+MOST_POINTS = 1_000_000
+MOST_CLASSES = 20
+OUTLIERS = 8
+FIRST_ROWS = 5
+
+
+@dataclass(frozen=True)
+class Outlier:
+    row: int  # among the rows that were read
+    distance: float
+    kept: dict[str, Any]
+
+
+class Ranking:
+    """The rows furthest out by one distance, and the mean of that distance."""
+
+    def __init__(self) -> None:
+        self.rows: list[Outlier] = []
+        self.mean = 0.0
+
+    def add(self, batch: Batch, start: int, distances: HostArray) -> None:
+        end = start + len(distances)
+        self.mean += (distances - self.mean).sum() / end
+        furthest = np.argsort(-distances, kind="stable")[:OUTLIERS]
+        kept = {name: column.tolist() for name, column in batch.take(furthest).kept.items()}
+        for place, row in enumerate(furthest.tolist()):
+            cells = {name: column[place] for name, column in kept.items()}
+            self.rows.append(Outlier(start + row, float(distances[row]), cells))
+        self.rows = sorted(self.rows, key=lambda outlier: -outlier.distance)[:OUTLIERS]
+
+
+@dataclass(frozen=True)
+class Survey:
+    points: HostArray  # up to three scores of each drawn row
+    labels: Any  # of those rows, or None
+    inside: Ranking  # by Hotelling's T²
+    outside: Ranking  # by reconstruction error
+    first_rows: HostArray
+
+    @classmethod
+    def of(
+        cls, batches: Iterable[Batch], model: Model, k: int, label: str | None, seed: int
+    ) -> "Survey":
+        """`batches` are the rows that `model` was fitted on. Distances are to its first k."""
+        columns, kept_model = model.columns, model.truncate(k)
+        leading = Affine(model.encoder(False)[:3], columns.centre, columns.deviation)
+        random, chance = np.random.default_rng(seed), MOST_POINTS / columns.count
+        inside, outside, start = Ranking(), Ranking(), 0
+        points, labels, first_rows = [], [], []
+        for batch in batches:
+            if len(batch.values) == 0:
+                continue
+            matrix = as_matrix(batch.values.astype(np.float64, copy=False))
+            inside.add(batch, start, distances.hotelling_t2(matrix, kept_model))
+            outside.add(batch, start, distances.reconstruction_error(matrix, kept_model))
+            drawn = np.flatnonzero(random.random(matrix.rows) < chance)
+            points.append(project(matrix, leading)[drawn])
+            if label is not None:
+                labels += batch.kept[label].take(drawn).tolist()
+            if start < FIRST_ROWS:
+                first_rows.append(batch.values[: FIRST_ROWS - start].astype(np.float64))
+            start += matrix.rows
+        typed = None if label is None else _typed(labels)
+        return cls(np.concatenate(points), typed, inside, outside, np.concatenate(first_rows))
+
+
+def _typed(labels: list[Any]) -> Any:
+    """A CSV's labels are all text. Many distinct numbers are a measurement, and few are classes."""
+    texts = ["" if label is None or label != label else str(label).strip() for label in labels]
+    if len(set(texts)) > MOST_CLASSES:
+        with suppress(ValueError):
+            return np.array([float(text or "nan") for text in texts])
+    return np.array(texts, dtype=object)

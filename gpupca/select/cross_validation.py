@@ -1,0 +1,138 @@
+"""Choosing k by how likely probabilistic PCA finds rows that it was not fitted on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.core.columns import norm
+from gpupca.core.distances import reconstruction_error
+from gpupca.core.model import Model
+from gpupca.select.arguments import as_count
+from gpupca.select.curve import Curve
+from gpupca.select.sample import Sample
+from gpupca.select.spectrum import Spectrum
+
+
+def by_cross_validation(
+    X: Any,
+    *,
+    folds: int = 5,
+    center: bool = True,
+    standardize: bool = False,
+    max_rows: int | None = None,
+    seed: int = 0,
+) -> int:
+    """The number of components that stand above the noise: 0 if there is only noise.
+
+    It is the least k whose held-out likelihood is within a standard error of the best. Unlike
+    reconstruction error, which always falls with k, the likelihood charges for fitting noise.
+    Noise is taken to be of one size in every direction.
+
+    Parameters
+    ----------
+    X : array of shape (..., p), DataFrame, sparse matrix or iterable of batches
+    folds : int
+        Each row is held out in one of this many fits.
+    center, standardize : bool
+        As in `PCA`.
+    max_rows : int, optional
+        The size of the sample. By default 20,000 rows, and fewer past 1,677 columns.
+    seed : int
+        Of the sample and the folds.
+    """
+    sample = Sample.of(X, max_rows, seed)
+    model, k, _ = cross_validate(sample, folds, center, standardize)
+    return Spectrum.of_model(model).cut(k)
+
+
+def cross_validation_curve(
+    X: Any,
+    *,
+    folds: int = 5,
+    center: bool = True,
+    standardize: bool = False,
+    max_rows: int | None = None,
+    seed: int = 0,
+) -> Curve:
+    """The held-out log-likelihood per row at each k from 0, as `by_cross_validation` sees it."""
+    means = cross_validate(Sample.of(X, max_rows, seed), folds, center, standardize)[2]
+    name = "centred" if center else "uncentred"
+    return Curve(np.arange(len(means)), means, "held-out log-likelihood", name)
+
+
+def cross_validate(
+    sample: Sample, folds: int, center: bool, standardize: bool
+) -> tuple[Model, int, HostArray]:
+    """The whole sample's model, the chosen k, and the mean held-out log-likelihood of each k."""
+    folds = as_count(folds, "folds", least=2)
+    if len(sample) < max(folds, 4):
+        raise ValueError(
+            f"Cross-validation with {folds} folds needs {max(folds, 4)} rows, and there are "
+            f"{len(sample)}. Pass more rows."
+        )
+    backend, fold_of = sample.backend, np.arange(len(sample)) % folds
+    with backend.scope():
+        model = sample.fit(center, standardize)
+        rank, width = int(model.is_signal.sum()), model.columns.width
+        if rank == 0:
+            return model, 0, np.zeros(1)
+        parts = [_Fold.of(sample, fold_of == fold, center, standardize) for fold in range(folds)]
+        # Constant or dependent columns leave directions with no noise at all. They are set aside,
+        # unless they outnumber the noisy ones: then the data is of exactly low rank.
+        if rank < min(width, len(sample) - center):
+            k, means = _choose(parts, rank, backend)
+            if rank - k > width - rank:
+                return model, k, means
+        return model, *_choose(parts, width, backend)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """Held-out rows under the model of the others, in units of its total deviation."""
+
+    variances: HostArray  # of the components that are more than rounding noise
+    rounding: float  # the variance that rounding alone gives a direction
+    squares: Array  # of the scores
+    outside: Array  # each row's squared distance from those components
+    log_unit: float
+
+    @classmethod
+    def of(cls, sample: Sample, is_held: HostArray, center: bool, standardize: bool) -> "_Fold":
+        held = sample.take(np.flatnonzero(is_held))
+        model = sample.take(np.flatnonzero(~is_held)).fit(center, standardize)
+        model = model.truncate(int(model.is_signal.sum()))
+        columns = model.columns
+        total = columns.total_norm or 1.0
+        unit = float(total / np.sqrt(columns.divisor))
+        rounding = (norm(columns.noise) / total) ** 2 / columns.width or columns.precision.eps**2
+        outside = reconstruction_error(held.exact, model)[:, None] / unit / unit
+        log_unit = np.log(unit) + np.log(columns.scale).mean()
+        return cls(model.shares, rounding, (held.scores(model) / unit) ** 2, outside, log_unit)
+
+    def log_likelihoods(self, most: int, dimension: int, backend: Backend) -> Array:
+        """Of each row, for every k from 0 to `most` at once."""
+        xp, ks = backend.xp, np.arange(most + 1)
+        dropped = np.cumsum(np.append(self.variances, 0.0)[::-1])[::-1][ks]
+        noise = np.maximum(dropped / (dimension - ks), self.rounding)
+        log_volume = np.cumsum(np.log(np.append(1.0, self.variances)))[ks]
+        log_volume += (dimension - ks) * np.log(noise)
+        log_volume += dimension * (np.log(2 * np.pi) + 2 * self.log_unit)
+        whitened = self.squares / backend.put(self.variances)
+        inside = xp.cumulative_sum(whitened, axis=1, include_initial=True)
+        backwards = xp.concat([self.outside, xp.flip(self.squares, axis=1)], axis=1)
+        rest = xp.flip(xp.cumulative_sum(backwards, axis=1), axis=1)
+        distances = inside[:, : most + 1] + rest[:, : most + 1] / backend.put(noise)
+        return -0.5 * (distances + backend.put(log_volume))
+
+
+def _choose(folds: list[_Fold], dimension: int, backend: Backend) -> tuple[int, HostArray]:
+    xp = backend.xp
+    most = min(dimension - 1, *(len(fold.variances) for fold in folds))
+    each = xp.concat([fold.log_likelihoods(most, dimension, backend) for fold in folds])
+    means = backend.to_host(xp.mean(each, axis=0))
+    best = int(means.argmax())
+    spreads = backend.to_host(xp.std(each - each[:, best : best + 1], axis=0))
+    errors = spreads / np.sqrt(each.shape[0])
+    return int(np.argmax(means + errors >= means[best])), means

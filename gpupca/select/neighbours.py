@@ -1,0 +1,127 @@
+"""Cosine search of held-out queries, before and after a reduction."""
+
+from bisect import bisect_left
+from functools import cache
+
+import numpy as np
+
+from gpupca.backends import Array
+from gpupca.select.arguments import as_count
+from gpupca.select.curve import Curve, usual_counts
+from gpupca.select.sample import Sample
+from gpupca.select.spectrum import Spectrum
+
+MOST_QUERIES = 1000
+_BLOCK_ENTRIES = 2**21
+_TIE = 1e-13  # float64's rounding of a cosine
+
+
+class Search:
+    """A sample, split into queries and the rows that are fitted and searched."""
+
+    def __init__(self, sample: Sample, neighbors: int) -> None:
+        self.neighbors, self.backend = as_count(neighbors, "neighbors"), sample.backend
+        with self.backend.scope():
+            has_direction = self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1))
+            usable = np.flatnonzero(has_direction)
+            held = min(MOST_QUERIES, -(-len(usable) // 5))
+            if len(usable) - held <= self.neighbors:
+                raise ValueError(
+                    f"{len(usable)} rows that are not all zero are too few to hold out queries "
+                    f"and find neighbors={neighbors} among the rest. Pass more rows, or ask for "
+                    "fewer neighbours."
+                )
+            self.queries, self.rows = sample.take(usable[:held]), sample.take(usable[held:])
+            self.fit = cache(self.rows.fit)  # whitening needs no fit of its own
+            self._unit = self._directions(self.queries.rows), self._directions(self.rows.rows)
+            true = self._true_cosines(self._nearest(*self._unit))
+            self._least = self.backend.xp.min(true, axis=1, keepdims=True) - _TIE
+
+    @property
+    def trials(self) -> int:
+        return len(self.queries) * self.neighbors
+
+    def recall(self, queries: Array, rows: Array) -> float:
+        """The share of true neighbours that these stand-ins find. A row that ties one counts."""
+        xp = self.backend.xp
+        found = self._nearest(self._directions(queries), self._directions(rows))
+        hits = xp.count_nonzero(self._true_cosines(found) >= self._least)
+        return int(hits) / self.trials
+
+    def _directions(self, rows: Array) -> Array:
+        xp = self.backend.xp
+        largest = xp.max(xp.abs(rows), axis=1, keepdims=True)
+        rows = rows / xp.where(largest > 0, largest, 1.0)  # so that no square overflows or vanishes
+        return rows / xp.clip(self.backend.row_norms(rows), min=1.0)[:, None]
+
+    def _nearest(self, queries: Array, rows: Array) -> Array:
+        found = [
+            self.backend.smallest(-queries[block, :] @ rows.T, self.neighbors)
+            for block in _blocks(queries.shape[0], rows.shape[0])
+        ]
+        return self.backend.xp.concat(found)
+
+    def _true_cosines(self, found: Array) -> Array:
+        xp, (queries, rows) = self.backend.xp, self._unit
+        cosines = []
+        for block in _blocks(queries.shape[0], self.neighbors * rows.shape[1]):
+            chosen = xp.take(rows, xp.reshape(found[block, :], (-1,)), axis=0)
+            chosen = xp.reshape(chosen, (-1, self.neighbors, rows.shape[1]))
+            cosines.append((chosen @ queries[block, :][:, :, None])[:, :, 0])
+        return xp.concat(cosines)
+
+
+def _blocks(length: int, entries_each: int) -> list[slice]:
+    step = max(1, _BLOCK_ENTRIES // entries_each)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+class Reduction:
+    """One way to reduce a search's rows, and its recall at any k. Each is measured once."""
+
+    def __init__(self, search: Search, center: bool, whiten: bool, standardize: bool) -> None:
+        self.search, backend = search, search.backend
+        model = search.fit(center, standardize)
+        self.spectrum, self.most = Spectrum.of_model(model), model.size
+        plain = "centred" if center else "uncentred"
+        self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
+        with backend.scope():
+            factors = backend.put(model.whitening) if whiten else 1.0
+            self._scores = [part.scores(model) * factors for part in (search.queries, search.rows)]
+        self.measured: dict[int, float] = {}
+
+    def recall(self, k: int) -> float:
+        if k not in self.measured:
+            with self.search.backend.scope():
+                self.measured[k] = self.search.recall(*(part[:, :k] for part in self._scores))
+        return self.measured[k]
+
+    def curve(self, ks: list[int]) -> Curve:
+        values = np.array([self.recall(k) for k in ks])
+        return Curve(np.array(ks), values, f"recall@{self.search.neighbors}", self.name)
+
+    def least_reaching(self, target: float) -> int | None:
+        """The least k with that recall, or None."""
+        failed = 0
+        for k in usual_counts(self.most):
+            if self.recall(k) >= target:
+                between = range(failed + 1, k)
+                k = failed + 1 + bisect_left(between, target, key=self.recall)
+                return self._least_near(k, target)
+            failed = k
+        # Centred and whitened recall can peak between two of those counts.
+        return self._least_near(max(self.measured, key=self.recall), target)
+
+    def _least_near(self, k: int, target: float) -> int | None:
+        """Recall wobbles from one k to the next, so try each k until it is clearly short."""
+        # Twice the binomial standard error, which bounds the wobble generously.
+        short = target - 2 * np.sqrt((target * (1 - target) + 0.01) / self.search.trials)
+        low = k
+        while low > 1 and self.recall(low) >= short:
+            low -= 1
+        for count in range(low, self.most + 1):
+            if self.recall(count) >= target:
+                return count
+            if count >= k and self.recall(count) < short:
+                break
+        return None

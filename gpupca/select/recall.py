@@ -1,0 +1,87 @@
+"""Choosing k by how many cosine neighbours survive the reduction."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gpupca.select.arguments import as_count, as_real
+from gpupca.select.curve import Curve, usual_counts
+from gpupca.select.neighbours import Reduction, Search
+from gpupca.select.sample import Sample
+
+# The centring and whitening that are worth comparing, for cosine search.
+COMPARED = ((True, False), (False, False), (True, True))
+
+
+def by_recall(
+    X: Any,
+    target: float,
+    *,
+    neighbors: int = 10,
+    center: bool = True,
+    whiten: bool = False,
+    standardize: bool = False,
+    max_rows: int | None = None,
+    seed: int = 0,
+) -> int:
+    """The least k at which a share `target` of the cosine neighbours survive.
+
+    A fifth of the sample, at most 1,000 rows, is held out as queries. The other rows are fitted
+    and searched. The true neighbours are those by cosine between the rows as given, so centring
+    and whitening lose some at any k. A target that no k reaches is refused.
+
+    Parameters
+    ----------
+    X : array of shape (..., p), DataFrame, sparse matrix or iterable of batches
+    target : float
+        The recall to reach, above 0 and at most 1.
+    neighbors : int
+        How many neighbours each query asks for.
+    center, whiten, standardize : bool
+        As in `PCA`.
+    max_rows : int, optional
+        The size of the sample. By default 20,000 rows, and fewer past 1,677 columns.
+    seed : int
+        Of the sample and the queries.
+    """
+    target = as_real(target, "target")
+    if not 0 < target <= 1:
+        raise ValueError(f"target={target:g} is not a recall. Pass a share such as 0.9.")
+    search = Search(Sample.of(X, max_rows, seed), neighbors)
+    reduction = Reduction(search, center, whiten, standardize)
+    k = reduction.least_reaching(target)
+    if k is None:
+        best = max(reduction.measured, key=reduction.recall)
+        changes = {"center=False": center, "whiten=False": whiten, "standardize=False": standardize}
+        remedy = ", ".join(change for change, applies in changes.items() if applies)
+        raise ValueError(
+            f"No k reaches a recall@{neighbors} of {target:g}: the best measured is "
+            f"{reduction.recall(best):.3f}, at k={best}. Lower the target, or pass "
+            + (f"{remedy} to keep the angles between rows." if remedy else "more rows.")
+        )
+    return reduction.spectrum.cut(k)
+
+
+def recall_curve(
+    X: Any,
+    ks: Iterable[int] | None = None,
+    *,
+    neighbors: int = 10,
+    center: bool = True,
+    whiten: bool = False,
+    standardize: bool = False,
+    max_rows: int | None = None,
+    seed: int = 0,
+) -> Curve:
+    """The recall at each of `ks`, as `by_recall` measures it. By default 1, 2, 3, 4, 6, 8, ..."""
+    search = Search(Sample.of(X, max_rows, seed), neighbors)
+    return curve_at(Reduction(search, center, whiten, standardize), ks)
+
+
+def curve_at(reduction: Reduction, ks: Iterable[int] | None) -> Curve:
+    counts = usual_counts(reduction.most) if ks is None else [as_count(k, "k") for k in ks]
+    if max(counts, default=0) > reduction.most:
+        raise ValueError(
+            f"k={max(counts)} is more than the {reduction.most} components that the "
+            f"{len(reduction.search.rows)} searched rows have. Ask for fewer."
+        )
+    return reduction.curve(counts)

@@ -1,0 +1,130 @@
+"""A seeded sample of rows, which bounds what a measurement costs however large the input is."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.core.batches import is_stream, matrices
+from gpupca.core.inputs import as_matrix, is_dask
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import require
+from gpupca.core.model import Model
+from gpupca.core.options import Options
+from gpupca.core.precision import FLOAT64, Precision, coarser
+from gpupca.core.projection import Affine, project
+from gpupca.estimators.schema import Schema
+from gpupca.select.arguments import as_count
+from gpupca.solvers.fit import fit_matrix
+
+MOST_ROWS = 20_000
+MOST_ENTRIES = 2**25
+LEAST_ROWS = 200
+_KEYS_AT_ONCE = 2**20
+_COPIES = 6  # of the sample that a measurement holds at its peak
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Dense float64 rows in random order, on the input's device if that has float64."""
+
+    rows: Array
+    backend: Backend
+    precision: Precision  # in which they were stored
+
+    @classmethod
+    def of(cls, X: Any, max_rows: int | None, seed: int) -> "Sample":
+        """Give each row a random key, and keep the rows of the smallest: one pass, any batching."""
+        random = np.random.default_rng(as_count(seed, "seed", least=0))
+        reservoir = None
+        for matrix in _parts(X):
+            reservoir = reservoir or _Reservoir(matrix, max_rows)
+            with matrix.scope():
+                for start in range(0, matrix.rows, _KEYS_AT_ONCE):
+                    keys = random.random(min(_KEYS_AT_ONCE, matrix.rows - start))
+                    reservoir.offer(matrix, start, keys)
+        if reservoir is None or not reservoir.blocks:
+            raise ValueError("Found 0 sample(s). Pass rows; a generator can be read only once.")
+        with reservoir.backend.scope():
+            return cls(reservoir.trim(), reservoir.backend, reservoir.precision)
+
+    def __len__(self) -> int:
+        return int(self.rows.shape[0])
+
+    def take(self, indices: HostArray) -> "Sample":
+        return replace(self, rows=self.backend.take_rows(self.rows, indices))
+
+    def fit(self, center: bool, standardize: bool) -> Model:
+        """All the components of these rows."""
+        options = Options(center=bool(center), standardize=bool(standardize))
+        return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
+
+    @property
+    def exact(self) -> Matrix:
+        """The rows as a matrix whose results stay in float64."""
+        return Matrix.of(self.rows, self.backend, FLOAT64)
+
+    def scores(self, model: Model) -> Array:
+        columns = model.columns
+        return project(self.exact, Affine(model.encoder(False), columns.centre, columns.deviation))
+
+
+def _parts(X: Any) -> Iterable[Matrix]:
+    if is_dask(X):
+        from gpupca.distributed.dask_rows import DaskRows
+
+        return _batches(chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
+    return _batches(X) if is_stream(X) else [as_matrix(X)]
+
+
+def _batches(X: Any) -> Iterator[Matrix]:
+    first: dict[str, Schema] = {}
+
+    def check(data: Any, matrix: Matrix) -> None:
+        schema = Schema.of(data, matrix)
+        first.setdefault("schema", schema).check(schema, "gpupca.select", matrix.name)
+
+    return matrices(X, None, check)
+
+
+class _Reservoir:
+    """The rows with the smallest keys so far, and at most as many again."""
+
+    def __init__(self, first: Matrix, max_rows: int | None) -> None:
+        usual = min(MOST_ROWS, max(MOST_ENTRIES // first.width, LEAST_ROWS))
+        self.size = usual if max_rows is None else as_count(max_rows, "max_rows")
+        self.backend, self.precision = first.backend.wide, first.precision
+        self.blocks: list[Array] = []
+        self._keys: list[HostArray] = []
+        self._held, self._bar = 0, 1.0
+
+    def offer(self, matrix: Matrix, start: int, keys: HostArray) -> None:
+        chosen = np.flatnonzero(keys < self._bar)
+        if len(chosen) > self.size:
+            chosen = np.sort(chosen[np.argpartition(keys[chosen], self.size)[: self.size]])
+        if len(chosen) == 0:
+            return
+        self._held += len(chosen)
+        entries = _COPIES * min(self._held, self.size) * matrix.width
+        require(self.backend, entries, "The sample", "Pass a smaller max_rows.")
+        taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
+        block = matrix.storage.dense(taken.block(slice(0, len(chosen)), Products.DOUBLE))
+        block = self.backend.put(block)
+        if self.backend.non_finite(block) is not None:
+            matrix.refuse_non_finite()
+        self.precision = coarser(self.precision, matrix.precision)
+        self.blocks.append(block)
+        self._keys.append(keys[chosen])
+        if self._held > 2 * self.size:
+            self.trim()
+
+    def trim(self) -> Array:
+        """Drop the surplus, and return the rest in the order of their keys."""
+        keys = np.concatenate(self._keys)
+        order = np.argsort(keys)[: self.size]
+        rows = self.backend.take_rows(self.backend.xp.concat(self.blocks), order)
+        self.blocks, self._keys = [rows], [keys[order]]
+        self._held, self._bar = len(order), keys[order[-1]]
+        return rows
