@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from gpupca.backends import HOST, backend_on
+from gpupca.backends import HOST, Backend
 from gpupca.core.model import Model
 from gpupca.core.options import Options
 from gpupca.core.stream import Summary, merge
@@ -23,20 +23,25 @@ def all_reduce(
     lineages = _lineages(ranks, stream.lineage if isinstance(stream, SharedStream) else None)
     sends_shared = ranks.rank in contributors(lineages)
 
+    backend: Backend = HOST  # merges and solves run where this rank's rows were summarised
+
     def own() -> Summary | None:
+        nonlocal backend
         summary = (stream if sends_shared else own_rows(stream)).summary()
-        return summary and summary.to(HOST)
+        if summary is None:
+            return None
+        backend = summary.backend
+        return summary.to(HOST)
 
     def combine(first: Summary | None, second: Summary | None) -> Summary | None:
         if first is None or second is None:
             return first or second
-        return merge(first.to(backend_on(ranks.device).wide), second).to(HOST)
+        return merge(first.to(backend), second).to(HOST)
 
     def finish(summary: Summary | None) -> tuple[Summary | None, str, Solved]:
         solved, wanted = {}, options()
         with suppress(ValueError):  # too few rows so far: reading a result will say so
-            on_device = summary and summary.to(backend_on(ranks.device).wide)
-            solved[wanted] = solve_summary(on_device, wanted)
+            solved[wanted] = solve_summary(summary and summary.to(backend), wanted)
         return summary, secrets.token_hex(8), solved
 
     summary, name, solved = ranks.reduce(own, combine, finish)

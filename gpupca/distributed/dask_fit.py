@@ -93,7 +93,8 @@ def _fit_krylov(rows: DaskRows, options: Options, passes: int) -> Reduced[Attemp
     tolerance = contract_tolerance(columns, options)
 
     def scatter(vectors: HostArray) -> HostArray:
-        return _with_rows(rows.reduce(partial(_images, moments, columns, vectors), np.add)).value
+        images = rows.reduce(partial(_images, moments, columns, vectors), np.add)
+        return np.asarray(_with_rows(images).value)
 
     def solve(count: int) -> Eigenpairs:
         block = block_size(count, width, options.oversamples)
@@ -129,4 +130,4 @@ def _images(moments: Moments, columns: Columns, vectors: HostArray, chunk: Matri
 
 
 def _likelihood(model: Model, chunk: Matrix) -> HostArray:
-    return chunk.weight * np.array([mean_log_likelihood(chunk, model, chunk.weights), 1])
+    return np.array([chunk.weight * mean_log_likelihood(chunk, model, chunk.weights), chunk.weight])

@@ -34,7 +34,8 @@ class DaskRows:
 
     @classmethod
     def of(cls, X: Any, sample_weight: Any = None, device: Any = None) -> "DaskRows":
-        array = _as_array(X, "X")
+        frame = X._meta if hasattr(type(X), "columns") else None
+        array = _as_array(X if frame is None else X.astype(_common_dtype(frame)), "X")
         if np.isnan(array.shape[-1:]).any():
             raise ValueError(
                 "X has an unknown number of columns. Call X.compute_chunk_sizes() first."
@@ -44,12 +45,12 @@ class DaskRows:
             array = _with_sizes(array)  # to pair rows with their weights
         array = _with_whole_rows(array)
         weights = None if sample_weight is None else _chunked_like(array, sample_weight)
-        return cls(array, weights, X._meta if hasattr(X, "columns") else None, device)
+        return cls(array, weights, frame, device)
 
     @property
     def outline(self) -> Any:
         """A stand-in with X's shape and column names, for the checks that read no values."""
-        return _outline(self.array) if self.frame is None else self.frame.astype(float)
+        return _outline(self.array) if self.frame is None else self.frame
 
     @property
     def count(self) -> int | None:
@@ -123,6 +124,15 @@ def _as_array(X: Any, name: str) -> Any:
     return X
 
 
+def _common_dtype(frame: Any) -> str:
+    for label, dtype in frame.dtypes.items():
+        if dtype.kind not in "biuf":
+            raise TypeError(
+                f"Column {label!r} of X has dtype {dtype}. Drop it, or convert it to real numbers."
+            )
+    return as_matrix(frame).precision.name
+
+
 def _is_sparse(array: Any) -> bool:
     return hasattr(array._meta, "nnz")
 
@@ -151,10 +161,10 @@ def _chunked_like(array: Any, sample_weight: Any) -> Any:
     if is_dask(sample_weight):
         weights = _with_sizes(_as_array(sample_weight, "sample_weight"))
     else:
-        weights = as_matrix(_outline(array), sample_weight).weights
+        checked: Any = as_matrix(_outline(array), sample_weight).weights
         if np.ndim(sample_weight) == 0:
             return float(sample_weight)
-        weights = da.from_array(np.reshape(weights, array.shape[:-1]), array.chunks[:-1])
+        weights = da.from_array(checked.reshape(array.shape[:-1]), array.chunks[:-1])
     if weights.shape != array.shape[:-1]:
         raise ValueError(
             f"sample_weight has shape {weights.shape}, but X has shape {array.shape}. "

@@ -48,8 +48,8 @@ class Ranks:
         """NCCL sends objects from the current card, which has to be this rank's own."""
         if "cpu:" in dist.get_backend_config(self.group):
             return nullcontext()
-        bound = (self.group or dist.group.WORLD).bound_device_id
-        device = torch.device(bound or self.device)
+        group: Any = self.group or dist.group.WORLD
+        device = torch.device(group.bound_device_id or self.device)
         return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def gather(self, value: T) -> list[T]:

@@ -118,8 +118,8 @@ class IncrementalPCA(PCABase):
         rows, schema = self._dask_rows(X, y, sample_weight)
         schema, stream = self._agreed(schema), _extended(self._stream, rows.empty, self._options())
         found = summarise_chunks(rows)
-        self._advance(stream.with_summary(found and found.value), schema, rows.empty)
-        if found is not None:
+        self._advance(stream.with_summary(found.value) if found else stream, schema, rows.empty)
+        if found:
             self._home, self._device_name = HOST, found.device
         return self
 
@@ -158,7 +158,7 @@ class IncrementalPCA(PCABase):
             )
             schema = _common_schema(schemas)
             stream, solved = all_reduce(ranks, self._stream, self._options)
-        if stream.count and not self._stream.count:
+        if stream.count and self._schema is None:
             self._home = restore(*next(filter(None, homes)))
         self._schema, self._stream, self._solved = schema, stream, solved
         return self

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpupca.backends import HOST
+from gpupca.backends import HOST, Backend
 from gpupca.core.batches import can_read_again, data_of, is_stream
 from gpupca.core.inputs import is_dask
 from gpupca.core.model import Model
@@ -130,6 +130,7 @@ class PCA(PCABase):
         options = self._options()
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1:
             X = data_of(X[0])  # one batch can take every route
+        home: Backend
         if is_dask(X):
             from gpupca.distributed.dask_fit import fit_chunks
 
