@@ -1,4 +1,4 @@
-"""The CuPy backend's raw cuBLAS calls, against stand-ins that follow cuBLAS's documented layouts."""
+"""The CuPy backend's raw cuBLAS calls, against stand-ins with cuBLAS's documented layouts."""
 
 import ctypes
 import sys

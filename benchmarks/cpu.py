@@ -1,0 +1,127 @@
+"""Time, peak memory and error of gpupca and its peers: `python -m benchmarks.cpu`."""
+
+import argparse
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+from sklearn import decomposition
+
+import gpupca
+from benchmarks import data, peers
+from benchmarks.chart import draw
+from benchmarks.measure import Row, describe_machine, measure, print_header, print_rows
+
+ONLY_SCIKIT_LEARN = ("scikit-learn",)
+
+
+def row(work, name, call, error):
+    seconds, size, result = measure(call)
+    route = getattr(result, "solver_", "")
+    result = getattr(result, "explained_variance_", result)
+    return Row(work, name, seconds, size / 1e6, error(result), route)
+
+
+def fits(label, make, k, names, convert=np.asarray):
+    X = make()
+    work, error = f"{len(X):,} x {X.shape[1]:,}{label}, k = {k}", data.Truth(X, k).error
+    calls = {name: partial(peers.PEERS[name], convert(X), k) for name in names}
+    ours = row(work, "gpupca", lambda: gpupca.PCA(k).fit(convert(X)), error)
+    baseline, *others = (row(work, name, call, error) for name, call in calls.items())
+    return [baseline, ours, *others]
+
+
+def transforms():
+    X = data.decaying(200_000, 768)
+    rows = []
+    for name, kind in [("scikit-learn", decomposition.PCA), ("gpupca", gpupca.PCA)]:
+        model = kind(128).fit(X)
+        exact = (X[:5000] - X.mean(0, np.float64)) @ model.components_.T
+
+        def error(scores, exact=exact):
+            return np.abs(scores[:5000] - exact).max() / np.abs(exact).max()
+
+        rows.append(
+            row("transform, 200,000 x 768, k = 128", name, partial(model.transform, X), error)
+        )
+    return rows
+
+
+def streams():
+    X = data.decaying(100_000, 384)
+    batches, error = np.split(X, 50), data.Truth(X, 64).error
+
+    def ours(batches, k):
+        model = gpupca.IncrementalPCA(k)
+        for batch in batches:
+            model.partial_fit(batch)
+        return model.explained_variance_
+
+    contenders = {
+        "scikit-learn IncrementalPCA": peers.scikit_learn_incremental,
+        "gpupca": ours,
+        "TorchDR ExactIncrementalPCA": peers.torchdr_exact_incremental,
+    }
+    work = "100,000 x 384 in batches of 2,000, k = 64"
+    return [row(work, name, partial(fit, batches, 64), error) for name, fit in contenders.items()]
+
+
+def start_up():
+    commands = {
+        "import sklearn.decomposition": ["-c", "import sklearn.decomposition"],
+        "import gpupca": ["-c", "import gpupca"],
+        "gpupca --help": ["-m", "gpupca", "--help"],
+    }
+    run = partial(subprocess.run, check=True, capture_output=True)
+    return [
+        row("starting Python", name, partial(run, [sys.executable, *command]), lambda _: 0)
+        for name, command in commands.items()
+    ]
+
+
+def cases(names):
+    def shape(rows, width, k, label="", names=names, convert=np.asarray, **options):
+        make = partial(data.decaying, rows, width, **options)
+        return partial(fits, label, make, k, names, convert)
+
+    few = ONLY_SCIKIT_LEARN
+    return {
+        "tall": shape(200_000, 768, 128),
+        "two": shape(200_000, 768, 2, names=few),
+        "half": shape(200_000, 768, 128, " float16", few, dtype=np.float16),
+        "tensor": shape(200_000, 768, 128, " tensor", ["torch_pca"], torch.from_numpy),
+        "transform": transforms,
+        "narrow": shape(2_000_000, 64, 16),
+        "square": shape(20_000, 4096, 64),
+        "wide": shape(1000, 30_000, 50),
+        "small": shape(256, 128, 16),
+        "mean": shape(200_000, 768, 128, " with mean 100", few, mean=100),
+        "sentences": partial(fits, " MiniLM", partial(data.sentence_embeddings, 20_000), 128, few),
+        "states": partial(fits, " distilgpt2", partial(data.hidden_states, 32_000), 64, few),
+        "longer": shape(2_000_000, 768, 128, names=few),
+        "stream": streams,
+        "start": start_up,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases(())))
+    parser.add_argument("--quick", action="store_true", help="against scikit-learn alone")
+    parser.add_argument("--chart", metavar="PNG", help="draw time against error")
+    arguments = parser.parse_args()
+    available = cases(ONLY_SCIKIT_LEARN if arguments.quick else tuple(peers.PEERS))
+    describe_machine("numpy", "scikit-learn", "torch", "torch_pca", "faiss-cpu", "torchdr")
+    print_header("the first")
+    tables = []
+    for name in arguments.cases or available:
+        tables.append(available[name]())
+        print_rows(tables[-1])
+    if arguments.chart:
+        draw([rows for rows in tables if len(rows) > len(peers.PEERS)], arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
