@@ -1,0 +1,1 @@
+"""The linear autoencoder: gradient descent in float64, with no eigensolver."""

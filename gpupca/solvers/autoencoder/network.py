@@ -1,0 +1,48 @@
+"""A trained autoencoder: immutable, on the host, in float64."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpupca.backends import HOST, HostArray
+from gpupca.core.columns import Columns, norm
+from gpupca.core.model import Model
+from gpupca.core.signs import sign_flips
+from gpupca.solvers.autoencoder.gradient import RESOLUTION, Rule
+from gpupca.solvers.orthonormal import orthonormalise
+
+
+@dataclass(frozen=True)
+class Network:
+    columns: Columns
+    encoder: HostArray  # k x p
+    decoder: HostArray  # p x k
+    spread: HostArray  # p x k, whose outer product is the covariance that the codes carry
+
+    @classmethod
+    def of(cls, columns: Columns, decoder: HostArray, spread: HostArray, rule: Rule) -> "Network":
+        if rule.ordered:
+            decoder = decoder * sign_flips(np, decoder.T).T
+        encoder = decoder.T
+        if not rule.is_orthonormal:
+            basis, mixing = np.linalg.qr(decoder)
+            encoder = np.linalg.solve(mixing, basis.T)
+        return cls(columns, *map(np.ascontiguousarray, (encoder, decoder, spread)))
+
+    def to_model(self, ddof: float, loss: float | None) -> Model:
+        """Orthogonalise the decoder, and diagonalise the codes' covariance.
+
+        `loss` is that of these weights on all the rows, where it is known.
+        """
+        columns, root_weight = replace(self.columns, ddof=ddof), np.sqrt(self.columns.weight)
+        basis, total = orthonormalise(HOST, self.decoder), columns.total_norm
+        values, rotation = HOST.svd(self.spread.T @ basis * root_weight)
+        if norm(values) > total:  # a running estimate can overshoot
+            values = values * (total / norm(values))
+        left = total * np.sqrt(max(1 - (norm(values) / (total or 1.0)) ** 2, 0))
+        dropped = np.sqrt(loss) * root_weight if loss else left  # a tiny loss underflows to 0
+        resolution = np.asarray(RESOLUTION * total)
+        components = (basis @ rotation).T
+        model = Model.of(columns, components, values, resolution, float(dropped), "autoencoder")
+        model.refuse_overflow()
+        return model

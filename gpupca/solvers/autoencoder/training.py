@@ -1,0 +1,192 @@
+"""The training loops: epochs over one matrix, and single steps on batches as they come."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupca.backends import HOST, Array, Backend
+from gpupca.core.columns import Columns, norm
+from gpupca.core.matrix import Matrix
+from gpupca.core.memory import require
+from gpupca.solvers.autoencoder.gradient import RESOLUTION, Gradient, Rule, frame_of, normalised
+from gpupca.solvers.autoencoder.network import Network
+from gpupca.solvers.autoencoder.rows import Rows, columns_of, joined, unit_of
+from gpupca.solvers.orthonormal import random_columns
+
+PROMISED_EXCESS = 1e-3  # of the least loss
+MARGIN = 10  # the excess is only estimated
+LOOSEST_TOL = 1e-4  # a looser one can take a saddle for the optimum
+SHAKE = 0.03  # radians
+LEAST_EPOCHS = 3  # the axes of random weights take two steps to sort out small variances
+ARRAYS_HELD = 24  # of the decoder's size
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batch_size: int | None
+    epochs: int
+    tol: float
+
+
+@dataclass(frozen=True)
+class Training:
+    network: Network
+    losses: list[float]  # of the random start, and after each epoch
+    converged: bool
+
+
+@dataclass(frozen=True)
+class _Weights:
+    decoder: Array
+    spread: Array  # as `Gradient.spread`, in the units of `Rows`
+
+    @classmethod
+    def random(cls, backend: Backend, width: int, rule: Rule) -> "_Weights":
+        what = f"Training {rule.codes} codes of {width} columns"
+        require(backend, ARRAYS_HELD * width * rule.codes, what, "Ask for fewer components.")
+        decoder = normalised(backend, random_columns(backend, width, rule.codes, rule.seed), rule)
+        return cls(decoder, backend.zeros((width, rule.codes)))
+
+    def network(self, columns: Columns, rule: Rule) -> Network:
+        spread = HOST.put(self.spread) * unit_of(columns)
+        return Network.of(columns, HOST.put(self.decoder), spread, rule)
+
+
+class _Descent:
+    """The best weights so far, with their gradient over all the rows, and each epoch's loss."""
+
+    def __init__(self, rows: Rows, total: float, rule: Rule, schedule: Schedule) -> None:
+        self.rows, self.total, self.rule, self.schedule = rows, total, rule, schedule
+        self.backend = rows.backend
+        self.gradient, loss = self._measure(_Weights.random(self.backend, rows.matrix.width, rule))
+        self.losses = [loss]
+
+    @property
+    def weights(self) -> _Weights:
+        return _Weights(self.gradient.decoder, self.gradient.spread)
+
+    @property
+    def converged(self) -> bool:
+        tol, excess = min(self.schedule.tol, LOOSEST_TOL), PROMISED_EXCESS / MARGIN
+        return self.gradient.has_converged(self.losses[-1], self.rule, tol, excess)
+
+    @property
+    def epochs_left(self) -> int:
+        return self.schedule.epochs + 1 - len(self.losses)
+
+    def _measure(self, weights: _Weights) -> tuple[Gradient, float]:
+        frame = frame_of(self.backend, weights.decoder, weights.spread, self.rule)
+        cross, squares = self.rows.products(frame)
+        covariance = self.backend.to_host(squares)
+        loss = self.rows.loss(frame, self.total, float(covariance.trace()))
+        return Gradient(self.backend, weights.decoder, frame, cross, covariance), loss
+
+    def end_epoch(self, weights: _Weights, surely_better: bool = False) -> bool:
+        """Move to these weights, unless their loss is higher by more than its rounding."""
+        (gradient, loss), last = self._measure(weights), self.losses[-1]
+        accepted = surely_better or loss <= last * (1 + 1e-9) + RESOLUTION * np.sqrt(last)
+        if accepted:
+            self.gradient = gradient
+        self.losses.append(loss if accepted else last)
+        return bool(accepted)
+
+    def shake(self) -> None:
+        """Mini-batches can end exactly on a saddle, where there is no gradient to go on with."""
+        weights, backend, rule = self.weights, self.backend, self.rule
+        noise = random_columns(backend, self.rows.matrix.width, rule.codes, rule.seed + 1)
+        decoder = normalised(backend, weights.decoder + SHAKE * noise, rule)
+        self.gradient = self._measure(_Weights(decoder, weights.spread))[0]
+
+
+def train(matrix: Matrix, rule: Rule, schedule: Schedule) -> Training:
+    with matrix.scope():
+        columns = columns_of(matrix)
+        rows, unit = Rows.of(matrix, columns), unit_of(columns)
+        total = (norm(columns.deviation) / unit) ** 2
+        descent = _Descent(rows.condensed(rule.codes), total, rule, schedule)
+        if schedule.batch_size is not None and schedule.batch_size < matrix.count:
+            _mini_batch_epochs(descent, rows, schedule.batch_size)
+        converged = _full_batch_epochs(descent)
+        losses = [loss * unit * unit for loss in descent.losses]
+        return Training(descent.weights.network(columns, rule), losses, converged)
+
+
+def _full_batch_epochs(descent: _Descent) -> bool:
+    """Steps with Nesterov's momentum, dropped whenever it points uphill. True if they converge."""
+    backend, rule, xp = descent.backend, descent.rule, descent.backend.xp
+    previous, run = descent.gradient.decoder, 0
+    for epoch in range(1, descent.epochs_left + 1):
+        gradient = descent.gradient
+        stepped = normalised(backend, gradient.decoder + gradient.step(rule), rule)
+        velocity, previous = stepped - previous, stepped
+        if float(xp.sum((stepped - gradient.decoder) * velocity)) < 0:
+            run = 0
+        ahead = normalised(backend, stepped + run / (run + 3) * velocity, rule) if run else stepped
+        accepted = descent.end_epoch(_Weights(ahead, gradient.spread), surely_better=run == 0)
+        run = run + 1 if accepted else 0
+        if epoch >= LEAST_EPOCHS and descent.converged:
+            return True
+    return False
+
+
+def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
+    """Shuffled batches, until their noise is larger than what is left to gain."""
+    matrix, rule = rows.matrix, descent.rule
+    counted = np.arange(matrix.rows) if matrix.weights is None else np.flatnonzero(matrix.weights)
+    shuffler, weights = np.random.default_rng(rule.seed), descent.weights
+    weight, count = 0.0, 0
+    while descent.epochs_left:
+        order = shuffler.permutation(counted)
+        for start in range(0, len(order), batch_size):
+            batch = rows.batch(np.sort(order[start : start + batch_size]))
+            weight, count = weight + batch.matrix.weight, count + batch.matrix.count
+            size = _step_size(batch.matrix.weight / weight, count, rule)
+            weights = _noisy_step(batch, weights, size, rule)[0]
+        descent.end_epoch(weights)
+        if descent.losses[-1] >= (1 - PROMISED_EXCESS) * descent.losses[-2]:
+            break
+    if descent.epochs_left:
+        descent.shake()
+
+
+def _step_size(share: float, samples: int, rule: Rule) -> float:
+    """How much a batch counts, when it is `share` of the `samples` rows seen.
+
+    Steps of 1 / t would stall where the variances at the cut are close. These fall as t^(-2/3).
+    """
+    return float(1 - (1 - share) ** np.cbrt(max(samples / rule.codes, 1)))
+
+
+def _noisy_step(
+    batch: Rows, weights: _Weights, size: float, rule: Rule
+) -> tuple[_Weights, Array, float]:
+    """The weights after a step on a batch, scaled by a running mean of the curvature.
+
+    Also the frame that it started from, and the batch's variance in that frame.
+    """
+    backend = batch.backend
+    frame = frame_of(backend, weights.decoder, weights.spread, rule)
+    cross, squares = batch.products(frame)
+    remembered = weights.spread.T @ frame
+    cross = size * cross + (1 - size) * (weights.spread @ remembered)
+    covariance = backend.to_host(size * squares + (1 - size) * (remembered.T @ remembered))
+    gradient = Gradient(backend, weights.decoder, frame, cross, covariance)
+    decoder = normalised(backend, weights.decoder + gradient.step(rule), rule)
+    return _Weights(decoder, gradient.spread), frame, float(backend.xp.linalg.trace(squares))
+
+
+def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple[Network, float]:
+    """The network after one step, and the batch's loss before it."""
+    with matrix.scope():
+        backend, own = matrix.backend.wide, columns_of(matrix)
+        columns = own if network is None else joined(network.columns, own)
+        batch, unit = Rows.of(matrix, columns), unit_of(columns)
+        if network is None:
+            weights = _Weights.random(backend, matrix.width, rule)
+        else:
+            decoder = normalised(backend, backend.put(network.decoder), rule)
+            weights = _Weights(decoder, backend.put(network.spread / unit))
+        size = _step_size(own.weight / columns.weight, columns.samples, rule)
+        weights, frame, kept = _noisy_step(batch, weights, size, rule)
+        total = (norm(np.hypot(own.deviation, own.mean - columns.mean)) / unit) ** 2
+        return weights.network(columns, rule), batch.loss(frame, total, kept) * unit * unit
