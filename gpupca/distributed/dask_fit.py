@@ -1,5 +1,6 @@
 """Fitting Dask data: only p x p summaries, or products with a few vectors, leave the workers."""
 
+import operator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -55,7 +56,8 @@ def fit_chunks(rows: DaskRows, options: Options) -> Reduced[Model]:
         options.check_size(rows.count, rows.count, rows.empty.width)  # before a pass is spent
     has_one_pass = one_pass_refusal(rows.empty, options) is None
     if not has_one_pass or _prefers_krylov(rows.empty.width, options):
-        with suppress(*[NotConverged] if has_one_pass else []), HOST.scope():
+        forgiven = [NotConverged] if has_one_pass else []
+        with suppress(*forgiven), HOST.scope():
             krylov = _fit_krylov(rows, options, NAMED_PASSES if has_one_pass else MOST_PASSES)
             if krylov.value.is_final or not has_one_pass:
                 return Reduced(finished(krylov.value.model, options), krylov.device)
@@ -65,7 +67,7 @@ def fit_chunks(rows: DaskRows, options: Options) -> Reduced[Model]:
 
 def score_chunks(rows: DaskRows, model: Model) -> float:
     """The mean log-likelihood of the rows."""
-    total, weight = _with_rows(rows.reduce(partial(_likelihood, model), np.add)).value
+    total, weight = _with_rows(rows.reduce(partial(_likelihood, model), operator.add)).value
     return float(total / weight)
 
 
@@ -93,7 +95,7 @@ def _fit_krylov(rows: DaskRows, options: Options, passes: int) -> Reduced[Attemp
     tolerance = contract_tolerance(columns, options)
 
     def scatter(vectors: HostArray) -> HostArray:
-        images = rows.reduce(partial(_images, moments, columns, vectors), np.add)
+        images = rows.reduce(partial(_images, moments, columns, vectors), operator.add)
         return np.asarray(_with_rows(images).value)
 
     def solve(count: int) -> Eigenpairs:

@@ -6,7 +6,7 @@ import scipy.sparse
 import sklearn.decomposition
 from threadpoolctl import threadpool_limits
 
-from gpupca import PCA, IncrementalPCA
+from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, LinearAutoencoder, Whitening
 from gpupca.core import memory
 from tests.support.reference import assert_contract, reference, with_deviations, with_spectrum
 
@@ -164,6 +164,12 @@ def test_row_methods_are_lazy(method, sizes):
     assert_near(result.compute(), expected)
 
 
+def test_whitening_is_fitted():
+    X = rows(np.float64)
+    white = Whitening().fit(da.from_array(X, (70, -1))).transform(X)
+    assert_near(np.cov(white.T), np.eye(12))
+
+
 def test_score():
     X, weights = rows(np.float64), np.arange(300) % 3
     each = sklearn.decomposition.PCA(3, svd_solver="full").fit(X).score_samples(X)
@@ -259,6 +265,10 @@ def test_other_errors_name_their_place():
         (lambda model, X: model.fit([X, X]), TypeError, "concatenate"),
         (lambda model, X: model.fit([X[0], X[1]]), TypeError, "computed whole"),
         (lambda model, X: model.fit(dask.delayed(rows)()), TypeError, "from_delayed"),
+        (lambda _, X: KernelPCA(2).fit(X), TypeError, "computed whole"),
+        (lambda _, X: ClassicalMDS(2).fit(X), TypeError, "computed whole"),
+        (lambda _, X: LinearAutoencoder(2).fit(X), TypeError, "computed whole"),
+        (lambda _, X: Whitening().fit(rows()).transform(X), TypeError, "computed whole"),
         (lambda model, X: model.transform(X[:, :5]), ValueError, "5 features"),
         (lambda model, X: model.inverse_transform(X), ValueError, "12 features"),
         (lambda model, X: model.set_output(transform="pandas").transform(X), ValueError, "whole"),
