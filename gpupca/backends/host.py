@@ -38,6 +38,11 @@ class Host(Backend):
     def from_host(self, array: HostArray) -> Array:
         return array
 
+    def put(self, array: Array, dtype: str | None = None) -> Array:
+        if dtype is None and type(array) is np.ndarray:  # every block comes this way
+            return array
+        return super().put(array, dtype)
+
     def take_rows(self, array: Array, indices: HostArray) -> Array:
         return array[indices]  # np.take would first copy all of an array in another order
 

@@ -110,20 +110,27 @@ class Stream:
         joint = summary if self._summary is None else merge(summary, self._summary)
         return replace(self, weight=weight, count=count, _summary=joint)
 
-    def flushed(self) -> "Stream":
+    def _pending_matrix(self) -> Matrix | None:
         batches, batch = [], self._pending
         while batch is not None:
             batches.append(batch)
             batch = batch.earlier
         if not batches:
-            return self
+            return None
         backend = batches[0].backend
         precision = reduce(coarser, (batch.precision for batch in batches))
         with backend.scope():
             matrix = Matrix.of(backend.xp.concat([b.rows for b in batches]), backend, precision)
         weights = np.concatenate([batch.weights for batch in batches])
-        matrix = matrix if (weights == 1).all() else replace(matrix, weights=weights)
-        return Stream.of(self._summary).with_summary(summarise(matrix))
+        return matrix if (weights == 1).all() else replace(matrix, weights=weights)
+
+    def all_rows(self) -> Matrix | None:
+        """The rows themselves, while they are too few to have been summarised."""
+        return self._pending_matrix() if self._summary is None else None
+
+    def flushed(self) -> "Stream":
+        matrix = self._pending_matrix()
+        return self if matrix is None else Stream.of(self._summary).with_summary(summarise(matrix))
 
     def summary(self) -> Summary | None:
         """None until a row has been seen."""

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             backend_on(None if self.device == "auto" else self.device)
         except ValueError:
             self.device = None
+
+    @classmethod
+    @cache  # reading the signature would take a tenth of a small fit
+    def _get_param_names(cls) -> Any:
+        return super()._get_param_names()
 
     def _validate_params(self) -> None:
         super()._validate_params()

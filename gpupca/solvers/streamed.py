@@ -13,7 +13,7 @@ from gpupca.core.stream import Stream, Summary
 from gpupca.core.triangle import Triangle
 from gpupca.solvers.choose import entries_needed, route_fits
 from gpupca.solvers.covariance import solve_moments
-from gpupca.solvers.fit import finished
+from gpupca.solvers.fit import finished, fit_matrix
 from gpupca.solvers.krylov import fit_krylov
 from gpupca.solvers.qr import solve_triangle
 
@@ -81,7 +81,11 @@ def fit_batches(
         stream = Stream().with_batch(first)  # before the next is read, which may reuse its memory
         for matrix in batches:
             stream = stream.with_batch(matrix)
-        return solve_summary(stream.summary(), options), first
+        rows = stream.all_rows()  # few wide rows need no p x p matrix
+        model = (
+            solve_summary(stream.summary(), options) if rows is None else fit_matrix(rows, options)
+        )
+        return model, first
     if not rereadable:
         raise refusal
     source = _Rereadable(read, first.width, first.precision, first.backend, {})

@@ -81,6 +81,13 @@ def test_batches_of_mixed_dtypes_and_containers():
     assert_contract(PCA(4).fit(batches), X)
 
 
+def test_few_wide_rows_in_batches_take_the_gram_route():
+    X = (np.random.default_rng(0).standard_normal((60, 4000)) + 300).astype(np.float32)
+    pca = PCA(5).fit(iter(np.split(X, 6)))
+    assert pca.solver_ == "gram"
+    assert_contract(pca, X)
+
+
 def test_a_collinear_column_is_noise_in_a_long_stream():
     X = with_deviations(300_000, [3, 2, 1]) + 10
     X = np.column_stack([X, X.sum(axis=1)])
