@@ -12,7 +12,6 @@ from gpupca.backends import HOST, HostArray, Products
 from gpupca.core.columns import Columns
 from gpupca.core.distances import mean_log_likelihood
 from gpupca.core.matrix import Matrix
-from gpupca.core.memory import require
 from gpupca.core.model import Model
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
@@ -20,23 +19,15 @@ from gpupca.core.stream import Summary, merge, summarise
 from gpupca.distributed.dask_rows import DaskRows, Reduced
 from gpupca.solvers.attempt import (
     Attempt,
-    contract_tolerance,
-    enough_pairs,
-    judged,
-    rounding_of,
     usable_columns,
 )
 from gpupca.solvers.choose import NAMED_PASSES
 from gpupca.solvers.eigen import (
     MOST_PASSES,
-    Eigenpairs,
     NotConverged,
-    block_size,
-    krylov_eigenpairs,
-    krylov_entries,
 )
 from gpupca.solvers.fit import finished
-from gpupca.solvers.krylov import Scatter, column_moments
+from gpupca.solvers.krylov import Scatter, column_moments, solve_scatter
 from gpupca.solvers.streamed import one_pass_refusal, solve_summary
 
 T = TypeVar("T")
@@ -87,29 +78,17 @@ def _prefers_krylov(width: int, options: Options) -> bool:
 def _fit_krylov(rows: DaskRows, options: Options, passes: int) -> Reduced[Attempt]:
     """The iteration runs here, and each of its products is one reduction over the chunks."""
     found = _with_rows(rows.reduce(_column_moments, Moments.merge))
-    moments, width = found.value, rows.empty.width
-    options.check_size(moments.weight, moments.count, width)
+    moments = found.value
+    options.check_size(moments.weight, moments.count, rows.empty.width)
     columns = usable_columns(rows.empty, moments, options, DOUBLE)
     if columns is None:
         return Reduced(Attempt(), found.device)
-    tolerance = contract_tolerance(columns, options)
 
     def scatter(vectors: HostArray) -> HostArray:
         images = rows.reduce(partial(_images, moments, columns, vectors), operator.add)
         return np.asarray(_with_rows(images).value)
 
-    def solve(count: int) -> Eigenpairs:
-        block = block_size(count, width, options.oversamples)
-        what = f"Finding {count} components of {width} columns"
-        require(HOST, krylov_entries(width, block), what, "Ask for fewer components.")
-        return krylov_eigenpairs(
-            HOST, scatter, width, count, tolerance, options.passes or passes, block=block,
-            seed=options.seed, settle=options.passes is not None,
-        )  # fmt: skip
-
-    pairs, kept = enough_pairs(solve, width, False, columns, options)
-    rounding = rounding_of(moments, columns, DOUBLE)
-    return Reduced(judged(HOST, pairs, kept, rounding, columns, options, "krylov"), found.device)
+    return Reduced(solve_scatter(scatter, moments, columns, options, DOUBLE, passes), found.device)
 
 
 # What the workers compute from one chunk

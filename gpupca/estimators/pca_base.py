@@ -1,14 +1,13 @@
 """The attributes and methods of a fitted PCA, however it was fitted."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
-from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import HOST, Array, HostArray
 from gpupca.core import distances
@@ -20,13 +19,11 @@ from gpupca.core.options import Options
 from gpupca.core.projection import Affine, project
 from gpupca.core.summary import SummaryTable
 from gpupca.estimators.base import Estimator
+from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.schema import Schema
 
-if TYPE_CHECKING:
-    from gpupca.distributed.dask_rows import DaskRows
 
-
-class PCABase(Estimator):
+class PCABase(TakesDask):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_components": [
             Interval(Integral, 0, None, closed="left"),
@@ -85,38 +82,6 @@ class PCABase(Estimator):
             schemas[0].check(schema, type(self).__name__, matrix.name)
 
         return matrices(X, self.device, check)
-
-    def _on_client(self) -> Self:
-        """A copy to check Dask data with. Its `device` may exist only on the workers."""
-        checker = copy.copy(self)
-        checker.device = None
-        return checker
-
-    def _dask_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple["DaskRows", Schema]:
-        from gpupca.distributed.dask_rows import DaskRows
-
-        rows = DaskRows.of(X, sample_weight, self.device)
-        return rows, self._on_client()._read_to_fit(rows.outline, y)[1]
-
-    def _by_rows(
-        self,
-        X: Any,
-        function: Callable[[Matrix], Array],
-        read: Callable[["PCABase", Any], Matrix] = Estimator._read,
-    ) -> Array:
-        """`function` of X's rows: lazily, a chunk at a time, if X is Dask data."""
-        if not is_dask(X):
-            return function(read(self, X))
-        rows, _ = self._dask_rows(X, None, None)
-        read(self._on_client(), rows.outline)
-        return rows.map(function)
-
-    def _refuse_dask_as_table(self, X: Any) -> None:
-        if is_dask(X) and (kind := _get_output_config("transform", self)["dense"]) != "default":
-            raise ValueError(
-                f"A {kind} table of scores would compute Dask data whole. Use "
-                "set_output(transform='default'), and dask.dataframe.from_dask_array on the result."
-            )
 
     # Attributes
 

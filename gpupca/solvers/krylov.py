@@ -1,7 +1,8 @@
 """The Krylov route, for few components of many columns: some passes, and no p x p matrix."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -86,8 +87,22 @@ def fit_krylov(
     columns = usable_columns(source, moments, options, products)
     if columns is None:
         return Attempt()
-    backend, width = moments.backend, source.width
     scatter = Scatter(source, moments, columns, products)
+    guess = partial(_guess, source, columns, options, products)
+    return solve_scatter(scatter, moments, columns, options, products, passes, guess)
+
+
+def solve_scatter(
+    scatter: Callable[[Array], Array],
+    moments: Moments,
+    columns: Columns,
+    options: Options,
+    products: Products,
+    passes: int,
+    guess: Callable[[int, int], Array | None] = lambda count, block: None,
+) -> Attempt:
+    """Iterate on the scatter matrix, wherever its products are computed."""
+    backend, width = moments.backend, columns.width
     tolerance = contract_tolerance(columns, options)
 
     def solve(count: int) -> Eigenpairs:
@@ -96,8 +111,7 @@ def fit_krylov(
         require(backend, krylov_entries(width, block), what, "Ask for fewer components.")
         return krylov_eigenpairs(
             backend, scatter, width, count, tolerance, options.passes or passes, block=block,
-            guess=_guess(source, columns, options, products, count, block), seed=options.seed,
-            settle=options.passes is not None,
+            guess=guess(count, block), seed=options.seed, settle=options.passes is not None,
         )  # fmt: skip
 
     pairs, kept = enough_pairs(solve, width, False, columns, options)

@@ -1,0 +1,50 @@
+"""Dask data as an estimator's input, checked on the client and computed on the workers."""
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from sklearn.utils._set_output import _get_output_config
+
+from gpupca.backends import Array
+from gpupca.core.inputs import is_dask
+from gpupca.core.matrix import Matrix
+from gpupca.estimators.base import Estimator
+from gpupca.estimators.schema import Schema
+
+if TYPE_CHECKING:
+    from gpupca.distributed.dask_rows import DaskRows
+
+
+class TakesDask(Estimator):
+    def _on_client(self) -> Self:
+        """A copy to check Dask data with. Its `device` may exist only on the workers."""
+        checker = copy.copy(self)
+        checker.device = None
+        return checker
+
+    def _dask_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple["DaskRows", Schema]:
+        from gpupca.distributed.dask_rows import DaskRows
+
+        rows = DaskRows.of(X, sample_weight, self.device)
+        return rows, self._on_client()._read_to_fit(rows.outline, y)[1]
+
+    def _by_rows(
+        self,
+        X: Any,
+        function: Callable[[Matrix], Array],
+        read: Callable[[Estimator, Any], Matrix] = Estimator._read,
+    ) -> Array:
+        """`function` of X's rows: lazily, a chunk at a time, if X is Dask data."""
+        if not is_dask(X):
+            return function(read(self, X))
+        rows, _ = self._dask_rows(X, None, None)
+        read(self._on_client(), rows.outline)
+        return rows.map(function)
+
+    def _refuse_dask_as_table(self, X: Any) -> None:
+        if is_dask(X) and (kind := _get_output_config("transform", self)["dense"]) != "default":
+            raise ValueError(
+                f"A {kind} table of scores would compute Dask data whole. Use "
+                "set_output(transform='default'), and dask.dataframe.from_dask_array on the result."
+            )
