@@ -63,7 +63,7 @@ def scree(
     return axes
 
 
-def _percent(share: float, _: int) -> str:
+def _percent(share: float, _: float) -> str:
     return np.format_float_positional(100 * share, 4, fractional=False, trim="-") + "%"
 
 

@@ -113,7 +113,7 @@ def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> 
     low, high = extent.min(axis=0), extent.max(axis=0)
     span = np.where(high > low, high - low, 1.0)
     # Names are written outward from their tips, so leave them room.
-    room = np.array([0.04 + 0.016 * len(printable(name)) for name in names]).clip(max=0.4)
+    room = np.array([0.04 + 0.016 * len(printable(name)) for name in names]).clip(max=0.6)
     ends = tips[:, 0] + np.where(tips[:, 0] < 0, -room, room) * span[0]
     ax.set_xlim(min(low[0] - span[0] / 25, ends.min()), max(high[0] + span[0] / 25, ends.max()))
     ax.set_ylim(low[1] - span[1] / 14, high[1] + span[1] / 14)
@@ -127,7 +127,8 @@ def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> 
         if height != y:
             ax.plot([x, start], [y, height], color="grey", linewidth=0.6)
         align: dict[str, Any] = {"ha": "right" if x < 0 else "left", "va": "center"}
-        ax.text(start, height, printable(name), size="small", bbox=backing, **align, **LITERAL)
+        text = ax.text(start, height, printable(name), bbox=backing, **align, **LITERAL)
+        text.set(size="small", in_layout=False)  # or long names would squeeze the axes
 
 
 def _apart(tips: HostArray, gap: float) -> HostArray:

@@ -60,7 +60,7 @@ def draw_points(ax: Any, points: HostArray, colouring: Colouring, names: Sequenc
     ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
     if points.shape[1] == 3:
         _markers(ax, points, colouring.colours, depthshade=False)
-        ax.set_box_aspect(None, zoom=0.88)  # or the z label falls off the figure
+        ax.set_box_aspect(None, zoom=0.85)  # or the z label falls off the figure
         ax.set_anchor("W")  # leaves the spare width to the legend
         ax.locator_params(nbins=5)
         ax.tick_params(labelsize="small")

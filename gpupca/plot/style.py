@@ -12,7 +12,7 @@ _NAVY, _MOSS = colormaps["tab20b"](0), colormaps["tab20b"](4)
 PALETTE = [*_STRONG, _NAVY, *_PALE, _MOSS]  # without the greys, which mean "other"
 GREY, INK = (0.66, 0.66, 0.66, 1.0), "#222222"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-_LONGEST = 36
+_LONGEST = 28
 
 
 def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = False) -> Any:
@@ -34,7 +34,7 @@ def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = Fals
 def printable(text: Any) -> str:
     """One short line, without the control characters that SVG and fonts cannot hold."""
     line = "".join(letter if letter.isprintable() else " " for letter in str(text))
-    return line if len(line) <= _LONGEST else f"{line[: _LONGEST - 13]}…{line[-12:]}"
+    return line if len(line) <= _LONGEST else f"{line[: _LONGEST - 10]}…{line[-9:]}"
 
 
 def legend(ax: Any, handles: Sequence[Artist], names: Sequence[str], **options: Any) -> None:

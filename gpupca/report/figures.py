@@ -21,15 +21,14 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "gpupca", "font.size": 10.5}
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 
 
-def _figure(
-    title: str, caption: str, draw: Callable[[Any], Any], height: float = 4.5, solid: bool = False
-) -> Markup:
+def _figure(title: str, caption: str, draw: Callable[[Any], Any], solid: bool = False) -> Markup:
     svg = BytesIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure = Figure((6.4, height), layout="constrained")
+        figure = Figure((6.4, 4.5), layout="constrained")
         draw(figure.add_subplot(projection="3d" if solid else None))
-        figure.savefig(svg, format="svg", dpi=160, metadata=_NO_METADATA)
+        box = "tight" if solid else None  # the layout can lose a legend beside 3-D axes
+        figure.savefig(svg, format="svg", dpi=160, metadata=_NO_METADATA, bbox_inches=box)
     source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
     words = tag("figcaption", tag("strong", f"{title}."), f" {caption}")
     return tag("figure", void("img", src=source, alt=title), words)

@@ -30,6 +30,7 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
         tag("title", title),
         tag("style", Markup(files("gpupca.report").joinpath("page.css").read_text("utf-8"))),
     )
+    outliers = tag("div", *outlier_tables(study), class_="wraps")
     places = "Rows count from 0 in each file, after any header."
     body = tag(
         "main",
@@ -38,7 +39,7 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
         _section("What was read", tag("dl", *(_fact(*fact) for fact in facts))),
         _section("Choosing k", _grid(curve_figures(study)), *k_table(study), rule_table(study)),
         _section("Components", _grid(component_figures(study))),
-        _section("Outlying rows", _grid(outlier_tables(study)), tag("p", places, class_="note")),
+        _section("Outlying rows", outliers, tag("p", places, class_="note")),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 

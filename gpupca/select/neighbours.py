@@ -1,6 +1,7 @@
 """Cosine search of held-out queries, before and after a reduction."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpupca.select.spectrum import Spectrum
 
 MOST_QUERIES = 1000
 _BLOCK_ENTRIES = 2**21
+_PATIENCE = 16  # bounds the search along a plateau just under the target
 _TIE = 1e-13  # float64's rounding of a cosine
 
 
@@ -113,15 +115,20 @@ class Reduction:
         return self._least_near(max(self.measured, key=self.recall), target)
 
     def _least_near(self, k: int, target: float) -> int | None:
-        """Recall wobbles from one k to the next, so try each k until it is clearly short."""
+        """Recall wobbles from one k to the next, so a k near this one may reach the target too."""
+        below = self._reaching(range(k, 0, -1), target)
+        return min(below, default=None) or next(
+            self._reaching(range(k + 1, self.most + 1), target), None
+        )
+
+    def _reaching(self, ks: range, target: float) -> Iterator[int]:
+        """Those that reach it, until recall is clearly short or has long been short."""
         # Twice the binomial standard error, which bounds the wobble generously.
-        short = target - 2 * np.sqrt((target * (1 - target) + 0.01) / self.search.trials)
-        low = k
-        while low > 1 and self.recall(low) >= short:
-            low -= 1
-        for count in range(low, self.most + 1):
-            if self.recall(count) >= target:
-                return count
-            if count >= k and self.recall(count) < short:
-                break
-        return None
+        wobble = 2 * np.sqrt((target * (1 - target) + 0.01) / self.search.trials)
+        misses = 0
+        for k in ks:
+            if self.recall(k) >= target:
+                misses = 0
+                yield k
+            elif self.recall(k) < target - wobble or (misses := misses + 1) == _PATIENCE:
+                return

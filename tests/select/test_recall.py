@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from sklearn.neighbors import NearestNeighbors
+
+from gpupca.cli.demo import SAMPLE
+from gpupca.select import by_recall, recall_curve
+from gpupca.select.sample import Sample
+from tests.support.reference import reference, with_deviations
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ROWS = (with_deviations(250, np.geomspace(1, 0.1, 24)) + 0.1).astype("f4")
+
+
+def brute_force(X, ks, center=True, whiten=False, neighbors=10):
+    shuffled = Sample.of(X, None, 0).rows
+    queries, rows = np.split(shuffled, [len(X) // 5])
+
+    def nearest(queries, rows):
+        index = NearestNeighbors(n_neighbors=neighbors, metric="cosine").fit(rows)
+        return index.kneighbors(queries, return_distance=False)
+
+    true, fit, recalls = nearest(queries, rows), reference(rows, center=center), []
+    for k in ks:
+        divisor = np.sqrt(fit.variances[:k]) if whiten else 1
+        found = nearest(fit.scores(queries, k) / divisor, fit.scores(rows, k) / divisor)
+        recalls.append((true[:, :, None] == found[:, None, :]).sum() / true.size)
+    return np.array(recalls)
+
+
+@pytest.mark.parametrize("way", [{}, {"center": False}, {"whiten": True}, {"neighbors": 3}])
+def test_recall_is_that_of_a_brute_force_search(library, way):
+    curve = recall_curve(library.array(ROWS), [2, 7, 24], **way)
+    np.testing.assert_array_equal(curve.values, brute_force(ROWS, [2, 7, 24], **way))
+
+
+@pytest.mark.parametrize("way", [{}, {"center": False}, {"whiten": True}])
+def test_the_least_k_for_every_target(way):
+    ks = np.arange(2, 25)
+    recalls = brute_force(ROWS, ks, **way)
+    for target in np.unique(recalls):
+        k = by_recall(ROWS, target, **way)
+        assert (k, type(k)) == (ks[np.argmax(recalls >= target)], int)
+
+
+def test_on_real_embeddings_centring_costs_neighbours_and_whitening_more():
+    X = np.load(SAMPLE)
+    ways = {"center": False}, {}, {"whiten": True}
+    uncentred, centred, whitened = (recall_curve(X, [128], **way).values[0] for way in ways)
+    assert uncentred > centred + 0.02 > whitened + 0.15
+    assert centred == pytest.approx(brute_force(X, [128])[0], abs=0.002)
+
+
+def test_repeated_rows_tie_and_zero_rows_are_left_out():
+    repeated = np.repeat(ROWS[:40], 7, axis=0)
+    assert recall_curve(repeated, [24], center=False).values[0] == 1
+    padded = np.vstack([ROWS, np.zeros((2000, 24), "f4")])
+    low, full = recall_curve(padded, [2, 24], center=False).values
+    assert low < 0.4
+    assert full == 1
+
+
+def test_rows_far_from_the_origin_keep_their_angles():
+    X = ROWS + np.float32(1000)
+    curve = recall_curve(X, [8, 24], center=False)
+    np.testing.assert_allclose(curve.values, brute_force(X, [8, 24], center=False), atol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: by_recall(ROWS + 1, 0.99), "best measured is 0.*center=False"),
+        (lambda: by_recall(ROWS, 90), "share such as 0.9"),
+        (lambda: by_recall(ROWS, 0), "share such as 0.9"),
+        (lambda: by_recall(ROWS[:12], 0.9), "12 rows .* too few"),
+        (lambda: by_recall(ROWS, 0.9, neighbors=0), "neighbors=0"),
+        (lambda: recall_curve(ROWS, [25]), "more than the 24"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
