@@ -1,6 +1,6 @@
 """Distance and kernel matrices that a caller computed: checked, and read as tiles."""
 
-from math import frexp, hypot, ldexp
+from math import frexp, hypot, ldexp, sqrt
 
 import numpy as np
 
@@ -8,11 +8,12 @@ from gpupca.backends import Array, Backend, HostArray
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.matrix import Matrix
 from gpupca.core.precision import PRECISIONS, Precision
-from gpupca.core.tiles import Tiles, frobenius, tile_spans
+from gpupca.core.tiles import Tiles, frobenius
 
 SINGLE_EPS = PRECISIONS["float32"].eps
 SYMMETRY = 1e-5  # scikit-learn's relative tolerance
-LARGEST_DIAGONAL = 0.02  # of the largest distance: float32 distances by products come near it
+# Of about the largest distance. float32 distances by products come near it.
+LARGEST_DIAGONAL = 0.04
 
 
 def storage_noise(precision: Precision, size: int) -> float:
@@ -20,9 +21,8 @@ def storage_noise(precision: Precision, size: int) -> float:
 
     Independent errors mostly cancel. Those of repeated entries, and of arithmetic, do not.
     """
-    return float(4 * precision.noise_of_mean * precision.eps / size**0.5) + min(
-        precision.eps, SINGLE_EPS
-    )
+    independent = 4 * precision.noise_of_mean * precision.eps / sqrt(size)
+    return independent + min(precision.eps, SINGLE_EPS)
 
 
 def _first(backend: Backend, flags: Array, rows: slice, columns: slice) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def distance_tiles(backend: Backend, kept: KeptRows, unit: float, matrix: Matrix
 
 
 def _check_diagonal(backend: Backend, matrix: Matrix, distances: Array, rows: slice) -> None:
-    far = backend.to_host(backend.xp.linalg.diagonal(distances)) > 2 * LARGEST_DIAGONAL
+    far = backend.to_host(backend.xp.linalg.diagonal(distances)) > LARGEST_DIAGONAL
     if far.any():
         row = rows.start + int(far.argmax())
         raise ValueError(
@@ -109,31 +109,25 @@ def kernel_tiles(
 
     Only what centring leaves has to be symmetric.
     """
-    xp, size, norm = backend.xp, kept.count, 0.0
+    xp, size, norm, peak = backend.xp, kept.count, 0.0, 0.0
     of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
     for rows in backend.spans(size, size):
         block = kept.block(backend, rows)
         of_rows[rows] = xp.mean(block, axis=1)
         of_columns += xp.sum(block, axis=0) / size
         norm = hypot(norm, frobenius(backend, block))
+        peak = max(peak, float(xp.max(xp.abs(block))))
     rest = of_rows - xp.mean(of_rows)
-    allowed = max(SYMMETRY, 4 * kept.precision.eps) * norm / size
-    allowed = max(allowed, _largest_diagonal(backend, kept) * 4 * kept.precision.eps)
+    allowed = max(SYMMETRY, 4 * kept.precision.eps) * peak
 
     def centred(rows: slice, columns: slice) -> Array:
         return kept.block(backend, rows, columns) - of_columns[columns] - rest[rows][:, None]
 
     def tile(rows: slice, columns: slice) -> Array:
         upper, lower = centred(rows, columns), centred(columns, rows).T
-        uneven = xp.abs(upper - lower) > allowed + SYMMETRY * xp.abs(upper)
-        if bool(xp.any(uneven)):
-            gaps = xp.abs(upper - lower)
+        gaps = xp.abs(upper - lower)
+        if float(xp.max(gaps)) > allowed:
             raise _asymmetric(matrix, *_first(backend, gaps == xp.max(gaps), rows, columns))
         return (upper + lower) / 2
 
     return Tiles(backend, size, tile), backend.to_host(of_columns), norm
-
-
-def _largest_diagonal(backend: Backend, kept: KeptRows) -> float:
-    blocks = (kept.block(backend, span, span) for span in tile_spans(backend, kept.count))
-    return max(float(backend.xp.max(backend.xp.abs(block))) for block in blocks)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import pairwise_distances
 
-from gpupca.backends import Array
+from gpupca.backends import HOST, Array
 from gpupca.backends.host import Host
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.pairs import OUTSIDE_CODE, Points, squared_distances
@@ -28,9 +28,9 @@ class Metric:
     def measured_on(self, points: KeptRows) -> "Metric":
         """Two metrics scale by the data's spread, which must be that of the fitted rows."""
         missing = {"seuclidean": "V", "mahalanobis": "VI"}.get(str(self.name))
-        if missing is None or missing in self.parameters or points.is_sparse:
+        if missing is None or missing in self.parameters:
             return self
-        rows = points.on_host().astype(np.float64)
+        rows = points.block(HOST, slice(0, points.count))
         if missing == "V":
             return replace(self, parameters={**self.parameters, "V": rows.var(axis=0, ddof=1)})
         covariance = np.atleast_2d(np.cov(rows.T))
@@ -57,10 +57,10 @@ class Metric:
             if self.name in MANHATTAN and not isinstance(engine, Host):
                 columns = range(left.rows.shape[1])
                 return sum(xp.abs(left.rows[:, j : j + 1] - right.rows[:, j]) for j in columns)
-        rows, others = (
-            points.on_host() != 0 if self.name in BOOLEAN else points.on_host()
-            for points in (left, right)
-        )
+        # SciPy's metrics take only dense rows, and some only booleans.
+        rows, others = (engine.to_host(engine.dense(points.rows)) for points in (left, right))
+        if self.name in BOOLEAN:
+            rows, others = rows != 0, others != 0
         with OUTSIDE_CODE:
             others = None if right is left else others
             return engine.put(pairwise_distances(rows, others, self.name, **self.parameters))

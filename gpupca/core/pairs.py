@@ -19,6 +19,7 @@ from gpupca.core.tiles import Tiles, tile_spans
 # A squared distance under this share of a squared length has lost too many digits by cancelling.
 CANCELLED = 2.0**-10
 MOST_DIFFERENCES = 2**20
+MOST_KEPT_ENTRIES = 2**22  # of rows that are converted once, and not for each tile
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
@@ -36,6 +37,11 @@ class Points:
     @cached_property
     def shifted(self) -> Array:
         return self.engine.subtract(self.rows, self.origin, "float64")
+
+    @cached_property
+    def reach(self) -> Array:
+        """The squared distance of each row from the origin."""
+        return self.squared_lengths(self.shifted)
 
     def squared_lengths(self, block: Array) -> Array:
         if scipy.sparse.issparse(block):
@@ -66,10 +72,10 @@ def products(left: Points, right: Points) -> Array:
 def squared_distances(left: Points, right: Points) -> Array:
     """By one matrix product, and again by differences for the few pairs where that cancels."""
     engine, xp = left.engine, left.engine.xp
-    lengths = left.squared_lengths(left.shifted)[:, None]
+    lengths = left.reach[:, None]
     squares = engine.dense((-2 * left.shifted) @ right.shifted.T)
     squares += lengths
-    squares += right.squared_lengths(right.shifted)
+    squares += right.reach
     cancelled = squares < CANCELLED * lengths
     if bool(xp.any(cancelled)):
         squares[cancelled] = xp.concat(list(_by_differences(left, right, cancelled)))
@@ -103,18 +109,25 @@ class Pairs:
         self.is_sparse = kept.is_sparse and isinstance(backend, Host)
         self.engine = _SPARSE if self.is_sparse else backend
         self.width = 1 if self.is_sparse else kept.width
+        self._points: dict[tuple[int, int], Points] = {}
 
     def points(self, span: slice) -> Points:
+        if (found := self._points.get((span.start, span.stop))) is not None:
+            return found
         if self.is_sparse:
-            return Points(self.engine, self.kept.array[span].astype(np.float64), self.origin)
-        return Points(self.engine, self.kept.block(self.backend, span), self.origin)
+            points = Points(self.engine, self.kept.array[span].astype(np.float64), self.origin)
+        else:
+            points = Points(self.engine, self.kept.block(self.backend, span), self.origin)
+        if self.kept.count * self.width <= MOST_KEPT_ENTRIES:
+            self._points[span.start, span.stop] = points
+        return points
+
+    def tile(self, rows: slice, columns: slice) -> Array:
+        left = self.points(rows)
+        return self.function(left, left if rows == columns else self.points(columns))
 
     def tiles(self) -> Tiles:
-        def tile(rows: slice, columns: slice) -> Array:
-            left = self.points(rows)
-            return self.function(left, left if rows == columns else self.points(columns))
-
-        return Tiles(self.backend, self.kept.count, tile, self.width)
+        return Tiles(self.backend, self.kept.count, self.tile, self.width)
 
     def times(self, block: Array, weights: Array) -> Array:
         """`function(block, kept) @ weights` for a dense block, a tile at a time."""

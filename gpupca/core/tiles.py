@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import combinations_with_replacement
-from math import hypot, inf
+from math import hypot, inf, sqrt
 from typing import Any
 
 import numpy as np
@@ -22,33 +22,40 @@ Tile = Callable[[slice, slice], Array]
 def tile_spans(backend: Backend, size: int, width: int = 1) -> list[slice]:
     side = HOST_SIDE if isinstance(backend, Host) else DEVICE_SIDE
     side = min(side, max(MOST_ROW_ENTRIES // width, 16))
+    if size > side:  # equal sides waste no storage, and matrix kernels prefer multiples of 8
+        side = -(-size // (-(-size // side) * 8)) * 8
     return [slice(start, min(start + side, size)) for start in range(0, size, side)]
 
 
 def frobenius(backend: Backend, block: Array) -> float:
     """The root of the summed squares, safe from overflow and underflow."""
     flat = backend.xp.reshape(block, (-1,))
-    norm = float(flat @ flat) ** 0.5
+    norm = sqrt(float(flat @ flat))
     if 1e-140 < norm < inf:
         return norm
     largest = float(backend.xp.max(backend.xp.abs(flat)))
-    return largest and largest * float((flat / largest) @ (flat / largest)) ** 0.5
+    return largest and largest * sqrt(float((flat / largest) @ (flat / largest)))
 
 
 class Tiles:
-    """`tile(rows, columns)` gives float64 entries on `backend`, from rows of `width` columns."""
+    """`tile(rows, columns)` gives entries of `dtype` on `backend`, from rows `width` wide."""
 
-    def __init__(self, backend: Backend, size: int, tile: Tile, width: int = 1) -> None:
-        self.backend, self.size, self._tile = backend, size, tile
+    def __init__(
+        self, backend: Backend, size: int, tile: Tile, width: int = 1, dtype: str = "float64"
+    ) -> None:
+        self.backend, self.size, self._tile, self.dtype = backend, size, tile, dtype
         self.spans = tile_spans(backend, size, width)
         self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
         self._kept: dict[int, Array] = {}
-        self._most_kept = 0
+        self._store = backend.zeros((0, 0, 0))
 
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
-        self._most_kept = max(entries, memory.ALWAYS_FITS // 8) // self.spans[0].stop ** 2
+        side = self.spans[0].stop
+        count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
+        # One allocation gets large pages, where many small ones would fault page by page.
+        self._store = self.backend.zeros((count, side, side), self.dtype)
         return self
 
     def _at(self, number: int) -> Array:
@@ -56,8 +63,10 @@ class Tiles:
         if tile is None:
             row, column = self._places[number]
             tile = self._tile(self.spans[row], self.spans[column])
-            if number < self._most_kept:
-                self._kept[number] = tile
+            if number < self._store.shape[0]:
+                place = number, slice(0, tile.shape[0]), slice(0, tile.shape[1])
+                self._store[place] = tile
+                self._kept[number] = self._store[place]
         return tile
 
     def _shared(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
@@ -70,7 +79,8 @@ class Tiles:
         return self.backend.share_out(of_share, ones, 0)
 
     def times(self, vectors: Array) -> Array:
-        pieces = [vectors[span, :] for span in self.spans]
+        """The product in float64: sums in a narrower dtype run over only one tile."""
+        pieces = [self.backend.put(vectors[span, :], self.dtype) for span in self.spans]
 
         def multiply(tiles: Iterable[tuple[int, int, Array]]) -> Array:
             sums = [self.backend.zeros(piece.shape) for piece in pieces]

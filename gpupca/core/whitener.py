@@ -1,4 +1,4 @@
-"""Whitening maps from a full PCA. Each is a diagonal plus a low rank, so wide data needs no p x p."""
+"""Whitening maps from a full PCA: a diagonal plus a low rank, so wide data needs no p x p."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -8,6 +8,7 @@ from gpupca.backends import Array, HostArray
 from gpupca.core.batches import is_stream
 from gpupca.core.double_center import require_square
 from gpupca.core.embedding import Embedding
+from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.estimators.base import Estimator
@@ -20,6 +21,13 @@ def refuse_batches(X: Any, method: str) -> None:
             f"{method} takes one array here, but X is an iterable of batches. Join them into one "
             "array, or after a fit transform each in turn."
         )
+
+
+def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:
+    """Of a wrong shape and a NaN together, scikit-learn's checks expect the NaN to be named."""
+    if matrix.width != width:
+        with matrix.scope():
+            matrix.refuse_non_finite()
 
 
 class Embedder(Estimator):
@@ -49,10 +57,8 @@ class Embedder(Estimator):
         refuse_batches(X, "fit")
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
-        if self._is_pairwise and matrix.rows != matrix.width:
-            with matrix.scope():
-                matrix.refuse_non_finite()
         if self._is_pairwise:
+            _refuse_non_finite_first(matrix, matrix.rows)
             require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
         return matrix, schema
 
@@ -70,6 +76,8 @@ class Embedder(Estimator):
         With "precomputed", a row holds its n entries against the fitted rows.
         """
         refuse_batches(X, "transform")
+        if self._is_pairwise:
+            _refuse_non_finite_first(as_matrix(X), self.n_features_in_)
         return self._place(self._read(X))
 
     def _result(self, values: HostArray) -> Array:

@@ -16,7 +16,7 @@ from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
-from gpupca.solvers.kernel_pca import KernelModel, fit_kernel
+from gpupca.solvers.kernel_pca import KernelModel, Request, fit_kernel
 from gpupca.solvers.preimage import PreImage, fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
@@ -159,7 +159,8 @@ class KernelPCA(Embedder):
         matrix, schema = self._read_all(X)
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
-        model = fit_kernel(matrix, rows, kernel, count, self._options(), self.max_iter)
+        request = Request(count, matrix.precision, self._options(), self.max_iter)
+        model = fit_kernel(matrix, rows, kernel, request)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
         inverts = self.fit_inverse_transform
@@ -168,8 +169,17 @@ class KernelPCA(Embedder):
         self._record(schema, matrix.home)
         return matrix
 
-    def inverse_transform(self, X: Any) -> Array:
-        """Approximate rows for these scores, by the regression that the fit learned."""
+    @property
+    def inverse_transform(self) -> Callable[[Any], Array]:
+        """`inverse_transform(X)` gives approximate rows for the scores X.
+
+        It exists only with `fit_inverse_transform=True`, so that `hasattr` tells the truth.
+        """
+        if not self.fit_inverse_transform:
+            self._learned_preimage()
+        return self._inverse_transform
+
+    def _inverse_transform(self, X: Any) -> Array:
         return self._learned_preimage().rows(self._read_scores(X, self._embedding.size))
 
     def _learned_preimage(self) -> PreImage:

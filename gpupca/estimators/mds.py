@@ -30,7 +30,7 @@ class ClassicalMDS(Embedder):
     n_components : int
         The number of coordinates.
     metric : str or callable
-        "precomputed" for a matrix of distances, or a metric of `sklearn.metrics.pairwise_distances`.
+        "precomputed" for a matrix of distances, or a metric that `pairwise_distances` takes.
         With "euclidean" this is PCA, and forms no n x n matrix.
     metric_params : dict or None
         Keyword arguments for the metric.

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray, Products
+from gpupca.backends.host import Host
+from gpupca.core.accuracy import SMALLEST_NORMAL, UNIT
 from gpupca.core.embedding import Embedding, project_pairs
 from gpupca.core.given import kernel_tiles, storage_noise
 from gpupca.core.kept_rows import KeptRows
@@ -15,9 +17,13 @@ from gpupca.core.options import Options
 from gpupca.core.pairs import Pairs, origin_of
 from gpupca.core.precision import Precision
 from gpupca.core.projection import project
+from gpupca.core.tiles import Tiles
 from gpupca.solvers import spectral
 
 JITTERED_ROWS = 64
+# What float32 products can move an eigenvalue by, over the Frobenius norm, as in core/accuracy.py.
+SINGLE_ERROR = 64 * UNIT["float32"]
+UNDERFLOW = SMALLEST_NORMAL["float32"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class KernelModel:
     origin: HostArray | None = None
 
     def place(self, matrix: Matrix) -> Array:
-        if self.kernel.name in ("linear", "precomputed"):
+        if self.origin is None and self.kernel.name in ("linear", "precomputed"):
             return project(matrix, self.embedding.affine)
         return project_pairs(matrix, self.rows, self.kernel, self.origin, self.embedding.affine)
 
@@ -45,40 +51,84 @@ class KernelModel:
         return cls(*parts, kernel, stored.get("origin"))
 
 
-def fit_kernel(
-    matrix: Matrix,
-    rows: KeptRows,
-    kernel: Kernel,
-    count: int,
-    options: Options,
-    most_passes: int | None,
-) -> KernelModel:
-    """Up to `count` components, unfinished. `rows` are the matrix's."""
-    if kernel.name == "linear":
-        return KernelModel(spectral.linear_embedding(matrix, count, options), rows, kernel)
-    wide, precision, pairs = matrix.backend.wide, matrix.precision, None
+@dataclass(frozen=True)
+class Request:
+    """Up to `count` components of rows that have this precision."""
+
+    count: int
+    precision: Precision
+    options: Options
+    most_passes: int | None
+
+    def pairs(self, tiles: Tiles, noise: float) -> tuple[HostArray, HostArray]:
+        settings = self.options, self.most_passes
+        return spectral.largest_pairs(tiles, self.count, self.precision, noise, *settings)
+
+
+def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request) -> KernelModel:
+    """A model whose embedding is not yet finished. `rows` are the matrix's."""
+    # The components of wide sparse rows would be dense, and far larger than their kernel.
+    if kernel.name == "linear" and not (rows.is_sparse and rows.width > rows.count):
+        embedding = spectral.linear_embedding(matrix, request.count, request.options)
+        return KernelModel(embedding, rows, kernel)
     with matrix.scope():
         matrix.refuse_non_finite()
         if kernel.name == "precomputed":
-            tiles, means, norm = kernel_tiles(wide, rows, matrix)
-            spectral.prepared(tiles, count)
-            origin, noise = None, norm * storage_noise(precision, matrix.rows)
-        else:
-            origin = kernel.origin(matrix)
-            pairs = Pairs(wide, rows, kernel, origin)
-            tiles = spectral.prepared(pairs.tiles(), count)
-            means, norm, noise = tiles.means, tiles.norm, 0.0
-        require_finite_kernel(norm)
-        noise += spectral.ARITHMETIC_NOISE * norm
-        values, vectors = spectral.largest_pairs(
-            tiles, count, precision, noise, options, most_passes
-        )
-        _refuse_negative(values, noise, precision)
-        live = values > noise
-        embedding = Embedding.of_pairs(precision, values[live], vectors[:, live], means)
-        if pairs is not None and not callable(kernel.name) and embedding.size:
+            return KernelModel(_of_given(matrix, rows, request), rows, kernel)
+        origin = kernel.origin(matrix)
+        pairs = Pairs(matrix.backend.wide, rows, kernel, origin)
+        if callable(kernel.name):  # it may be slow, and need not be smooth
+            return KernelModel(_in_float64(pairs, request), rows, kernel)
+        embedding = _in_float32(pairs, request) or _in_float64(pairs, request)
+        if embedding.size:
             embedding = embedding.keeping(embedding.roots > _input_noise(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
+
+
+def _of_given(matrix: Matrix, rows: KeptRows, request: Request) -> Embedding:
+    tiles, means, norm = kernel_tiles(matrix.backend.wide, rows, matrix)
+    require_finite_kernel(norm)
+    noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
+    return _above(noise, spectral.prepared(tiles, request.count), means, request)
+
+
+def _in_float64(pairs: Pairs, request: Request) -> Embedding:
+    tiles = spectral.prepared(pairs.tiles(), request.count)
+    require_finite_kernel(tiles.norm)
+    return _above(spectral.ARITHMETIC_NOISE * tiles.norm, tiles, tiles.means, request)
+
+
+def _in_float32(pairs: Pairs, request: Request) -> Embedding | None:
+    """From tiles that are rounded to float32 once made, if that is seen to be accurate enough."""
+    wide, precision, size = pairs.backend, request.precision, pairs.kept.count
+    exact = pairs.tiles()
+    # Only the host's tiles are short enough for float32 sums.
+    suits = precision.is_narrow and isinstance(wide, Host)
+    if not (suits and spectral.prefers_krylov(exact, request.count, request.options)):
+        return None
+    level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))
+
+    def tile(rows: slice, columns: slice) -> Array:
+        entries = pairs.tile(rows, columns)
+        entries -= level  # which centring removes, so that it need not be rounded
+        return entries.astype(np.float32)
+
+    tiles = spectral.prepared(Tiles(wide, size, tile, pairs.width, "float32"), request.count)
+    error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + UNDERFLOW)
+    if not tiles.norm < np.finfo(np.float32).max / size:
+        return None
+    least = error / (2 * precision.rtol)
+    values, vectors = request.pairs(tiles, least)
+    if not values[-1] > least:
+        return None
+    return Embedding.of_pairs(precision, values, vectors, tiles.means + level)
+
+
+def _above(noise: float, tiles: Tiles, means: HostArray, request: Request) -> Embedding:
+    values, vectors = request.pairs(tiles, noise)
+    _refuse_negative(values, noise, request.precision)
+    live = values > noise
+    return Embedding.of_pairs(request.precision, values[live], vectors[:, live], means)
 
 
 def require_finite_kernel(norm: float) -> None:

@@ -13,7 +13,7 @@ from gpupca.core.matrix import Matrix
 from gpupca.core.memory import require
 from gpupca.core.metrics import Metric
 from gpupca.core.options import Options
-from gpupca.core.pairs import Pairs, Points, origin_of, squared_distances
+from gpupca.core.pairs import Pairs, Pairwise, Points, origin_of, squared_distances
 from gpupca.core.precision import FLOAT64
 from gpupca.core.projection import map_rows, project
 from gpupca.core.tiles import Tiles
@@ -54,7 +54,7 @@ class Scaling:
     def _entries(self, left: Points, right: Points) -> Array:
         return -0.5 * (self._measure(left, right) / self.unit) ** 2
 
-    def _pairs(self, matrix: Matrix, function: Any) -> Tiles:
+    def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
         origin = origin_of(matrix) if self.metric.is_euclidean else None
         return Pairs(matrix.backend.wide, self.rows, function, origin).tiles()
 
@@ -62,7 +62,8 @@ class Scaling:
         """`-(D / unit)**2 / 2`."""
         if self.metric.name == "precomputed":
             return distance_tiles(matrix.backend.wide, self.rows, self.unit, None)
-        return self._pairs(matrix, self._entries)
+        tiles = self._pairs(matrix, self._entries)
+        return tiles if self.metric.is_euclidean else tiles.keep()
 
     def distances(self, device: Any) -> KeptRows:
         if self.metric.name == "precomputed":
@@ -82,12 +83,13 @@ class Scaling:
         return lowest * self.unit * self.unit if lowest < -self.noise else 0.0
 
     def strain(self, device: Any) -> float:
-        matrix, wide = self.rows.matrix(device), self.rows.matrix(device).backend.wide
+        matrix = self.rows.matrix(device)
+        wide = matrix.backend.wide
         if self.metric.is_euclidean and matrix.rows > matrix.width:
             roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
             return norm(roots[self.embedding.rank :] ** 2) / (norm(roots**2) or 1.0)
         with matrix.scope():
-            tiles = self._tiles(matrix).keep()
+            tiles = self._tiles(matrix)
             scores = wide.put(self.embedding.scores / self.unit)
             halves = wide.put(tiles.means - tiles.means.mean() / 2)
 
@@ -109,7 +111,7 @@ class Scaling:
                 ends = Points(wide, scores[rows, :]), Points(wide, scores[columns, :])
                 return xp.sqrt(-2 * tile) - xp.sqrt(squared_distances(*ends))
 
-            total = tiles.size * float(-2 * tiles.keep().means.sum())
+            total = tiles.size * float(-2 * tiles.means.sum())
             return tiles.norm_of(missed) / (total**0.5 or 1.0)
 
     def stored(self) -> dict[str, Any]:
@@ -131,7 +133,6 @@ def _require_distances(backend: Backend, size: int) -> None:
 
 def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
     """The fit, and a bound from above on its lowest eigenvalue, as a share of the largest."""
-    Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
     if metric.is_euclidean:
         embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
         return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
@@ -156,7 +157,7 @@ def _fit_distances(
     tiles = spectral.prepared(distance_tiles(matrix.backend.wide, distances, unit, matrix), wanted)
     # Squaring a distance doubles its relative error.
     noise = tiles.norm * (spectral.ARITHMETIC_NOISE + 2 * storage_noise(precision, matrix.rows))
-    values, vectors = spectral.largest_pairs(tiles, wanted, precision, noise, Options())
+    values, vectors = spectral.largest_pairs(tiles, wanted, precision, noise, Options(), None)
     live = values > noise
     embedding = Embedding.of_pairs(precision, values[live], vectors[:, live], tiles.means)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)

@@ -61,13 +61,18 @@ def prepared(tiles: Tiles, count: int) -> Tiles:
     return tiles.keep(entries if iterates else _dense_entries(tiles))
 
 
+def prefers_krylov(tiles: Tiles, count: int, options: Options) -> bool:
+    least = max(tiles.backend.takes_whole_spectrum, 20 * block_size(count, tiles.size))
+    return options.route == "krylov" or (options.route == "auto" and tiles.size >= least)
+
+
 def largest_pairs(
     tiles: Tiles,
     count: int,
     precision: Precision,
     noise: float,
     options: Options,
-    most_passes: int | None = None,
+    most_passes: int | None,
 ) -> tuple[HostArray, HostArray]:
     """`count` eigenvalues and their vectors. Under `noise`, an eigenvalue cannot be told from 0.
 
@@ -76,14 +81,16 @@ def largest_pairs(
     backend, size, block = tiles.backend, tiles.size, block_size(count, tiles.size)
     relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
-    is_large = size >= max(backend.takes_whole_spectrum, 20 * block)
     pairs = None
-    if not has_dense or options.route == "krylov" or (options.route == "auto" and is_large):
+    if not has_dense or prefers_krylov(tiles, count, options):
         passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
 
         def tolerance(values: HostArray) -> HostArray:
-            floor = min(noise, ARITHMETIC_NOISE * tiles.norm) / 4
-            return np.asarray(relative * np.abs(values) + floor)
+            # Noise need not converge, only show that it hides no larger eigenvalue.
+            allowed = np.where(values > noise, relative * values, noise / (8 * size**0.5))
+            return np.asarray(
+                allowed + relative * np.maximum(-values, 0) + ARITHMETIC_NOISE * tiles.norm / 4
+            )
 
         try:
             pairs = krylov_eigenpairs(
@@ -133,14 +140,15 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     model = fit_matrix(matrix, options)
     roots, columns = model.singular_values[model.is_signal], model.columns
     affine = Affine(model.components[model.is_signal], columns.centre, columns.deviation)
-    wide = matrix.backend.wide
-    scores = wide.to_host(project(_in_float64(matrix), affine)).reshape(matrix.rows, len(roots))
     parts = affine.linear, affine.centre, affine.deviation
-    return Embedding(matrix.precision, roots, scores / roots, *parts)
+    return Embedding(matrix.precision, roots, _float64_scores(matrix, affine) / roots, *parts)
 
 
-def _in_float64(matrix: Matrix) -> Matrix:
-    """The same rows, for results that are not rounded to the input's dtype."""
-    wide = matrix.backend.wide
+def _float64_scores(matrix: Matrix, affine: Affine) -> HostArray:
+    """On the host, and not rounded to the input's dtype."""
+    wide, shape = matrix.backend.wide, (matrix.rows, len(affine.linear))
+    if len(affine.linear) == 0:
+        return np.zeros(shape)
     storage = matrix.storage if matrix.storage.has_float64 else wide
-    return replace(matrix, precision=FLOAT64, home=wide, storage=storage)
+    scores = project(replace(matrix, precision=FLOAT64, home=wide, storage=storage), affine)
+    return wide.to_host(scores).reshape(shape)

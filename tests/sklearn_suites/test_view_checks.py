@@ -1,0 +1,41 @@
+import pytest
+from sklearn.utils import estimator_checks as checks
+
+from gpupca import ClassicalMDS, KernelPCA, Whitening
+
+ESTIMATORS = [ClassicalMDS(), KernelPCA(), Whitening()]
+VARIANTS = [
+    ClassicalMDS(metric="precomputed"),
+    ClassicalMDS(metric="manhattan"),
+    KernelPCA(2, kernel="rbf", fit_inverse_transform=True),
+    KernelPCA(2, kernel="precomputed"),
+    Whitening("pca", standardize=True, shrinkage=0.1),
+]
+EXPECTED = {"check_array_api_same_namespace": "on purpose: any library's array can be transformed"}
+
+
+@pytest.mark.filterwarnings("ignore:The distances are not Euclidean")
+@checks.parametrize_with_checks(
+    ESTIMATORS + VARIANTS, expected_failed_checks=lambda _: EXPECTED, xfail_strict=True
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
+@pytest.mark.parametrize("estimator", [*ESTIMATORS, Whitening("pca")], ids=repr)
+@pytest.mark.parametrize(
+    "check",
+    [
+        checks.check_dataframe_column_names_consistency,
+        checks.check_get_feature_names_out_error,
+        checks.check_transformer_get_feature_names_out,
+        checks.check_transformer_get_feature_names_out_pandas,
+        checks.check_set_output_transform,
+        checks.check_set_output_transform_pandas,
+        checks.check_set_output_transform_polars,
+        checks.check_global_output_transform_pandas,
+    ],
+)
+def test_feature_name_checks(estimator, check):
+    check(type(estimator).__name__, estimator)
