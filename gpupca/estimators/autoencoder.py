@@ -158,7 +158,7 @@ class LinearAutoencoder(Estimator):
             raise
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Take one step on a batch of any number of rows. Steps shrink as more rows are seen."""
+        """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
         rule = self._rule()
         matrix, schema = self._read_array(X, y, sample_weight)
         network = None if self._schema is None else self._trained
@@ -248,7 +248,7 @@ class LinearAutoencoder(Estimator):
         """A fitted `PCA` of the learnt subspace, whose axes make the codes uncorrelated.
 
         It is as near the exact PCA as the training came. After `partial_fit`, its variances are
-        running estimates that favour later batches.
+        running estimates, which can be a little low.
         """
         columns = self._network.columns
         pca = PCA(self.n_components_, ddof=ddof, device=self.device)

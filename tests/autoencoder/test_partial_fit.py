@@ -64,11 +64,10 @@ def test_it_goes_on_from_fit_and_fit_starts_again():
 
 
 def test_the_recorded_loss_is_the_batchs_before_its_step():
-    model = LinearAutoencoder(5, ordered=False).partial_fit(DIGITS[:900])
-    encoder, decoder = model.encoder_, model.decoder_
-    centred = DIGITS[900:] - DIGITS.mean(axis=0)
-    expected = np.sum((centred - centred @ encoder.T @ decoder.T) ** 2) / len(centred)
-    assert model.partial_fit(DIGITS[900:]).loss_curve_[-1] == pytest.approx(expected, rel=1e-10)
+    first, second = (half - half.mean(axis=0) + 5 for half in np.array_split(DIGITS, 2))
+    model = LinearAutoencoder(5, ordered=False).partial_fit(first)
+    expected = loss_of(model, second) / len(second)
+    assert model.partial_fit(second).loss_curve_[-1] == pytest.approx(expected, rel=1e-10)
 
 
 def test_weights_count_repeats_and_an_empty_batch_changes_nothing():
@@ -84,10 +83,24 @@ def test_weights_count_repeats_and_an_empty_batch_changes_nothing():
 def test_to_pca_estimates_the_variances():
     pca, expected = trained(LinearAutoencoder(5), DIGITS, 128, 20).to_pca(), reference(DIGITS)
     assert_allclose(pca.explained_variance_, expected.variances[:5], rtol=1e-2)
-    growing = LinearAutoencoder(2)
-    for batch in np.split(DIGITS[:400, 10:12] * np.arange(400)[:, None], 8):
-        growing.partial_fit(batch)
-    assert growing.to_pca().explained_variance_ratio_.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("X", [DIGITS, CANCER], ids=["digits", "cancer"])
+def test_one_pass_over_sorted_rows_forgets_none_of_them(X):
+    model, expected = LinearAutoencoder(5), reference(X)
+    for batch in np.array_split(X[np.argsort(expected.scores(X, 1)[:, 0])], 50):
+        model.partial_fit(batch)
+    assert excess(model, X) < 1e-2
+    assert_allclose(model.to_pca().explained_variance_, expected.variances[:5], rtol=2e-2)
+
+
+def test_columns_that_only_vary_in_later_batches_are_learnt():
+    early = np.pad(with_spectrum(50, 40, np.ones(40)), [(0, 0), (0, 20)])
+    late = np.pad(with_spectrum(50, 20, [9, 7]), [(0, 0), (40, 0)])
+    model = LinearAutoencoder(2)
+    for batch in [early] * 3 + [late] * 40:
+        model.partial_fit(batch)
+    assert loss_of(model, late) < 1e-3 * np.sum(late**2)
 
 
 @KINDS

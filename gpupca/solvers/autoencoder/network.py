@@ -17,7 +17,7 @@ class Network:
     columns: Columns
     encoder: HostArray  # k x p
     decoder: HostArray  # p x k
-    spread: HostArray  # p x k, whose outer product is the covariance that the codes carry
+    spread: HostArray  # p x (k or more), whose outer product is the covariance's leading part
 
     @classmethod
     def of(cls, columns: Columns, decoder: HostArray, spread: HostArray, rule: Rule) -> "Network":
@@ -37,8 +37,6 @@ class Network:
         columns, root_weight = replace(self.columns, ddof=ddof), np.sqrt(self.columns.weight)
         basis, total = orthonormalise(HOST, self.decoder), columns.total_norm
         values, rotation = HOST.svd(self.spread.T @ basis * root_weight)
-        if norm(values) > total:  # a running estimate can overshoot
-            values = values * (total / norm(values))
         left = total * np.sqrt(max(1 - (norm(values) / (total or 1.0)) ** 2, 0))
         dropped = np.sqrt(loss) * root_weight if loss else left  # a tiny loss underflows to 0
         resolution = np.asarray(RESOLUTION * total)

@@ -1,6 +1,6 @@
 """The training loops: epochs over one matrix, and single steps on batches as they come."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from gpupca.core.memory import require
 from gpupca.solvers.autoencoder.gradient import RESOLUTION, Gradient, Rule, frame_of, normalised
 from gpupca.solvers.autoencoder.network import Network
 from gpupca.solvers.autoencoder.rows import Rows, columns_of, joined, unit_of
-from gpupca.solvers.orthonormal import random_columns
+from gpupca.solvers.orthonormal import orthonormalise, random_columns
 
 PROMISED_EXCESS = 1e-3  # of the least loss
 MARGIN = 10  # the excess is only estimated
+SPARE_DIRECTIONS = 16  # remembered between batches, beyond two for each code
 LOOSEST_TOL = 1e-4  # a looser one can take a saddle for the optimum
 SHAKE = 0.03  # radians
 LEAST_EPOCHS = 3  # the axes of random weights take two steps to sort out small variances
-ARRAYS_HELD = 24  # of the decoder's size
+ARRAYS_HELD = 32  # of the decoder's size
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Training:
 @dataclass(frozen=True)
 class _Weights:
     decoder: Array
-    spread: Array  # as `Gradient.spread`, in the units of `Rows`
+    spread: Array  # as `Network.spread`, in the units of `Rows`
 
     @classmethod
     def random(cls, backend: Backend, width: int, rule: Rule) -> "_Weights":
@@ -133,15 +134,13 @@ def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
     """Shuffled batches, until their noise is larger than what is left to gain."""
     matrix, rule = rows.matrix, descent.rule
     counted = np.arange(matrix.rows) if matrix.weights is None else np.flatnonzero(matrix.weights)
-    shuffler, weights = np.random.default_rng(rule.seed), descent.weights
-    weight, count = 0.0, 0
+    shuffler, weights, seen = np.random.default_rng(rule.seed), descent.weights, 0.0
     while descent.epochs_left:
         order = shuffler.permutation(counted)
         for start in range(0, len(order), batch_size):
             batch = rows.batch(np.sort(order[start : start + batch_size]))
-            weight, count = weight + batch.matrix.weight, count + batch.matrix.count
-            size = _step_size(batch.matrix.weight / weight, count, rule)
-            weights = _noisy_step(batch, weights, size, rule)[0]
+            seen += batch.matrix.weight
+            weights = _noisy_step(batch, weights, batch.matrix.weight / seen, rule)[0]
         descent.end_epoch(weights)
         if descent.losses[-1] >= (1 - PROMISED_EXCESS) * descent.losses[-2]:
             break
@@ -149,30 +148,36 @@ def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
         descent.shake()
 
 
-def _step_size(share: float, samples: int, rule: Rule) -> float:
-    """How much a batch counts, when it is `share` of the `samples` rows seen.
-
-    Steps of 1 / t would stall where the variances at the cut are close. These fall as t^(-2/3).
-    """
-    return float(1 - (1 - share) ** np.cbrt(max(samples / rule.codes, 1)))
-
-
 def _noisy_step(
-    batch: Rows, weights: _Weights, size: float, rule: Rule
+    batch: Rows, weights: _Weights, share: float, rule: Rule
 ) -> tuple[_Weights, Array, float]:
-    """The weights after a step on a batch, scaled by a running mean of the curvature.
+    """The weights after a step on a batch that is `share` of the rows seen.
 
-    Also the frame that it started from, and the batch's variance in that frame.
+    The batch's gradient is averaged with that of the earlier rows, for which `spread` stands. It
+    remembers more directions than there are codes, or close variances at the cut would stall it.
+    Also returns the frame that the step started from, and the batch's variance in that frame.
     """
-    backend = batch.backend
+    backend, xp, codes = batch.backend, batch.backend.xp, rule.codes
     frame = frame_of(backend, weights.decoder, weights.spread, rule)
-    cross, squares = batch.products(frame)
-    remembered = weights.spread.T @ frame
-    cross = size * cross + (1 - size) * (weights.spread @ remembered)
-    covariance = backend.to_host(size * squares + (1 - size) * (remembered.T @ remembered))
-    gradient = Gradient(backend, weights.decoder, frame, cross, covariance)
+    probe = _probe(backend, weights.spread, rule)
+    both = xp.concat([frame, probe], axis=1)
+    (cross, squares), remembered = batch.products(both), weights.spread.T @ both
+    kept = float(xp.linalg.trace(squares[:codes, :codes]))
+    cross = share * cross + (1 - share) * (weights.spread @ remembered)
+    squares = backend.to_host(share * squares + (1 - share) * (remembered.T @ remembered))
+    gradient = Gradient(backend, weights.decoder, frame, cross[:, :codes], squares[:codes, :codes])
+    memory = Gradient(backend, probe, probe, cross[:, codes:], squares[codes:, codes:])
     decoder = normalised(backend, weights.decoder + gradient.step(rule), rule)
-    return _Weights(decoder, gradient.spread), frame, float(backend.xp.linalg.trace(squares))
+    return _Weights(decoder, memory.spread), frame, kept
+
+
+def _probe(backend: Backend, spread: Array, rule: Rule) -> Array:
+    """Axes of what is remembered, and random ones where nothing is."""
+    width, known = spread.shape
+    size = min(width, 2 * rule.codes + SPARE_DIRECTIONS)
+    padded = backend.xp.concat([spread, backend.zeros((width, size - known))], axis=1)
+    noise = random_columns(backend, width, size, rule.seed + 2)
+    return orthonormalise(backend, padded + RESOLUTION * noise)
 
 
 def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple[Network, float]:
@@ -180,13 +185,15 @@ def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple
     with matrix.scope():
         backend, own = matrix.backend.wide, columns_of(matrix)
         columns = own if network is None else joined(network.columns, own)
-        batch, unit = Rows.of(matrix, columns), unit_of(columns)
+        share, unit = own.weight / columns.weight, unit_of(columns)
+        # About this point, the batch's spread includes what the mean's move adds to earlier rows.
+        apart = (own.mean - (network.columns if network else own).mean) * np.sqrt(1 - share)
+        batch = replace(Rows.of(matrix, columns), centre=own.mean - apart)
         if network is None:
             weights = _Weights.random(backend, matrix.width, rule)
         else:
             decoder = normalised(backend, backend.put(network.decoder), rule)
             weights = _Weights(decoder, backend.put(network.spread / unit))
-        size = _step_size(own.weight / columns.weight, columns.samples, rule)
-        weights, frame, kept = _noisy_step(batch, weights, size, rule)
-        total = (norm(np.hypot(own.deviation, own.mean - columns.mean)) / unit) ** 2
+        weights, frame, kept = _noisy_step(batch, weights, share, rule)
+        total = (norm(np.hypot(own.deviation, apart)) / unit) ** 2
         return weights.network(columns, rule), batch.loss(frame, total, kept) * unit * unit
