@@ -15,6 +15,7 @@ from gpupca.nn.inputs import (
 )
 from gpupca.nn.moments import Batch, Moments, centre
 from gpupca.nn.running import RunningMoments
+from gpupca.nn.runtime import checked_weights
 
 
 class AffineLayer(RunningMoments):
@@ -68,13 +69,13 @@ class AffineLayer(RunningMoments):
         """(n, p) as (groups, n, group_size), if there are several groups."""
         if self.running_covariance.ndim == 2:
             return rows
-        return rows.unflatten(1, self.running_covariance.shape[:2]).movedim(1, 0)
+        return torch.unflatten(rows, 1, self.running_covariance.shape[:2]).movedim(1, 0)
 
     def _map_by_batch(self, rows: Tensor, weights: Tensor | None) -> Tensor:
         sync = self.sync and dist.is_available() and dist.is_initialized()
         if not sync:
             check_enough_rows(rows.shape[0])
-        weights = None if weights is None else widen(weights)
+        weights = None if weights is None else checked_weights(widen(weights))
         batch = centre(self._grouped(rows), weights, sync=sync)
         moments = batch.moments()
         self._track(moments, rows.dtype)
@@ -112,11 +113,12 @@ class AffineLayer(RunningMoments):
             return self._eval_matrix
         if torch.compiler.is_compiling():
             unchanged = (self._state() == self._solved_state).all()
-            return torch.cond(
+            matrix: Tensor = torch.cond(
                 unchanged,
                 lambda: self._eval_matrix.clone(),
                 lambda: self._running_matrix().contiguous(),
             )
+            return matrix
         if self._solved_stamp is None or self._solved_stamp != self._stamp():
             self._refresh()
         # DistributedDataParallel rewrites buffers in place, between two forward passes.

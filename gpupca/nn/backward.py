@@ -47,7 +47,7 @@ def gradients(grad_rows: Tensor, batch: Batch) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         # Differentiating this again would take the fit for a constant. `once_differentiable`
         # stays silent about that when the incoming gradient is a constant too.
-        grad_rows = _Refuse.apply(grad_rows, batch.rows)
+        grad_rows = _Refuse.apply(grad_rows, batch.rows)  # type: ignore[no-untyped-call]
     return grad_rows, None, None
 
 

@@ -65,17 +65,27 @@ class Batch(NamedTuple):
 
 def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -> Batch:
     """Centre `rows` (..., n, p). Those of weight 0 must be finite."""
-    n, wide = rows.shape[-2], widen(rows.detach(), copy=True)
-    sums = _weighted(wide, weights).sum(-2)
-    total = wide.new_full((), n) if weights is None else weights.sum()
+    n, centred = rows.shape[-2], widen(rows.detach(), copy=True)
+    total, mean = _subtract_mean(centred, weights, sync)
+    if rows.dtype == torch.float64:
+        # The sum was no wider than the rows, and its rounding would pass for a constant's spread.
+        mean = mean + _subtract_mean(centred, weights, sync)[1]
+    freedom = _freedom(total) if sync or weights is not None else centred.new_full((), n - 1)
+    return Batch(rows, centred, mean, weights, total, freedom, sync)
+
+
+def _subtract_mean(rows: Tensor, weights: Tensor | None, sync: bool) -> tuple[Tensor, Tensor]:
+    """Centre `rows` in place, and return their total weight and mean."""
+    sums = _weighted(rows, weights).sum(-2)
+    total = rows.new_full((), rows.shape[-2]) if weights is None else weights.sum()
     if sync:
         both = _summed_over_ranks(torch.cat([total[None], sums.flatten()]))
         total, sums = both[0], both[1:].view_as(sums)
+    mean = sums / total
     if sync or weights is not None:
-        mean, freedom = torch.where(total > 0, sums / total, 0), _freedom(total)
-    else:
-        mean, freedom = sums / total, wide.new_full((), n - 1)
-    return Batch(rows, wide.sub_(mean.unsqueeze(-2)), mean, weights, total, freedom, sync)
+        mean = torch.where(total > 0, mean, 0)
+    rows.sub_(mean.unsqueeze(-2))
+    return total, mean
 
 
 def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:

@@ -67,7 +67,7 @@ def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
 
     With `sync` or weights, only the scores may be used.
     """
-    return _Project.apply(batch.rows, batch, axes)
+    return tuple(_Project.apply(batch.rows, batch, axes))  # type: ignore[no-untyped-call]
 
 
 class _Project(FitFunction):

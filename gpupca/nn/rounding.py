@@ -24,10 +24,8 @@ class Rounding(NamedTuple):
 
 def _rounding(precision: Precision) -> Rounding:
     of_mean = precision.eps * precision.noise_of_mean
-    # Summing the mean adds a few roundings of its own, which show in a constant feature.
-    summing = 4 * PRECISIONS["float64"].eps
     return Rounding(
-        of_mean**2 + summing**2,
+        of_mean**2,
         (precision.eps * precision.noise_of_spread) ** 2,
         (of_mean * precision.smallest_normal) ** 2,
     )

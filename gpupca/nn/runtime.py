@@ -76,3 +76,14 @@ def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
             "rows, or larger batches.",
             stacklevel=1,
         )
+
+
+@operator(fake=lambda weights: torch.empty_like(weights))
+def checked_weights(weights: Tensor) -> Tensor:
+    """A copy of `weights`, refused unless all are finite and at least 0."""
+    if not ((weights >= 0) & (weights < torch.inf)).all():
+        raise ValueError(
+            "mask must be finite and at least 0, with 0 on the rows to ignore. "
+            "For an additive attention mask, pass mask == 0."
+        )
+    return weights.clone()

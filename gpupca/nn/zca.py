@@ -36,7 +36,8 @@ def whiten_batch(batch: Batch, root: InverseRoot) -> Tensor:
 
     For wide rows X, `root` may be that of the smaller XX', since X f(X'X) equals f(XX') X.
     """
-    return _Whiten.apply(batch.rows, batch, root)
+    white: Tensor = _Whiten.apply(batch.rows, batch, root)  # type: ignore[no-untyped-call]
+    return white
 
 
 class _Whiten(FitFunction):

@@ -86,6 +86,18 @@ def test_problems_in_a_batch_are_independent_even_if_one_is_not_finite(function,
         assert_near(result[index], function(x[index]), 1e-10)
 
 
+@pytest.mark.parametrize("shape", [(8, 4), (2, 8, 4), (2, 4, 9)])
+def test_results_can_be_overwritten_and_the_input_is_not(shape):
+    def loss(x, relu):
+        return sum(relu(y).sum() for y in [*pca(x, 2), whiten(x)])
+
+    x = normal(*shape)
+    grad = gradient(lambda x: loss(x, torch.relu_), x)
+    assert torch.equal(grad, gradient(lambda x: loss(x, torch.relu), x))
+    loss(x, torch.relu_)
+    assert torch.equal(x, normal(*shape))
+
+
 def test_more_components_than_rows_are_orthonormal():
     result = pca(normal(3, 20), 6)
     assert_near(result.components @ result.components.T, torch.eye(6), 1e-12)
@@ -140,6 +152,18 @@ def test_without_eps_rounding_whitens_to_zero(dtype):
     assert_near(torch.linalg.eigvalsh(white.T.cov()), torch.tensor([0, 0, 1, 1]), 1e-2)
 
 
+@pytest.mark.parametrize("n", [7, 1000, 100_000])
+def test_without_eps_constant_features_whiten_to_zero(n):
+    assert not whiten((normal(1, 20) * 1e3).expand(n, 20), eps=0).any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("n", [12, 400])
+def test_without_eps_the_rank_of_a_rounded_product_is_found(dtype, n):
+    x = normal(n, 5, dtype=dtype) @ normal(5, 200, seed=1, dtype=dtype)
+    assert whiten(x, eps=0).double().var(0).sum().item() == pytest.approx(5, abs=0.05)
+
+
 def test_without_eps_the_gradient_is_right_while_the_rank_stays():
     factors = normal(8, 2).requires_grad_(), normal(2, 5, seed=1).requires_grad_()
     assert gradcheck(lambda left, right: whiten(left @ right, eps=0), factors)
@@ -162,6 +186,12 @@ def test_vmap_of_grad_equals_a_batch(function):
 
     x = normal(3, 8, 4)
     assert_near(torch.func.vmap(torch.func.grad(loss))(x), gradient(loss, x), 1e-12)
+
+
+def test_a_thousand_rank_deficient_batches_give_finite_gradients():
+    x = (normal(1000, 12, 3) @ normal(1000, 3, 16, seed=1)).float().relu()
+    grad = gradient(lambda x: weighted_sum(pca(x, 6).scores) + weighted_sum(whiten(x)), x)
+    assert grad.isfinite().all()
 
 
 @pytest.mark.parametrize("function", [lambda x: pca(x, 2).variances, whiten])

@@ -250,6 +250,13 @@ def test_autocast_changes_nothing(make, dtype, training):
     assert_near(grad, gradient(lambda x: weighted_sum(plain(x)), x.double()), 2e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_output_can_be_overwritten(make, dtype):
+    x = BATCHES[0].to(dtype)
+    grad = gradient(lambda x: make()(x).relu_().sum(), x)
+    assert torch.equal(grad, gradient(lambda x: make()(x).relu().sum(), x))
+
+
 def test_two_forward_passes_before_one_backward(make):
     layer, alone = make(), make()
     inputs = [batch.clone().requires_grad_() for batch in BATCHES]
@@ -311,6 +318,7 @@ def test_the_global_generator_is_left_alone(make):
         (lambda: Whitening(6)(normal(9, 6, 4)), "last axis"),
         (lambda: Whitening(6)(normal(1, 6)), "at least 2 rows"),
         (lambda: Whitening(6)(normal(9, 6), torch.ones(9, 1)), "mask has shape"),
+        (lambda: Whitening(6)(normal(9, 6), -torch.arange(9)), "additive"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):
