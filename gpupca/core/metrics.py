@@ -62,8 +62,8 @@ class Metric:
         if self.name in BOOLEAN:
             rows, others = rows != 0, others != 0
         with OUTSIDE_CODE:
-            others = None if right is left else others
-            return engine.put(pairwise_distances(rows, others, self.name, **self.parameters))
+            pair = rows, None if right is left else others
+            return engine.put(pairwise_distances(*pair, self.name, **self.parameters))
 
 
 def _cosine(left: Points, right: Points) -> Array:

@@ -17,6 +17,7 @@ from gpupca.estimators.embedder import Embedder
 from gpupca.solvers.mds import Scaling, fit_scaling
 
 CLEARLY_NEGATIVE = 0.01  # of the largest eigenvalue
+COMPUTED_WHEN_READ = ("dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_")
 
 
 class ClassicalMDS(Embedder):
@@ -71,6 +72,11 @@ class ClassicalMDS(Embedder):
         tags.input_tags.sparse = not self._is_pairwise
         tags.input_tags.positive_only = self._is_pairwise
         return tags
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn reads all that is listed, to complete a name or to draw a notebook's cell.
+        names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
+        return [name for name in names if hasattr(self, name)]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit points of shape (..., p), or with "precomputed" their n x n distances."""

@@ -1,5 +1,6 @@
 """The Whitening estimator."""
 
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -13,11 +14,12 @@ from gpupca.core.projection import Affine
 from gpupca.core.stored import model_from, stored_model
 from gpupca.core.whitener import Whitener
 from gpupca.estimators.base import Estimator, Stored
+from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.embedder import refuse_batches
 from gpupca.estimators.pca import PCA
 
 
-class Whitening(Estimator):
+class Whitening(TakesDask):
     """A linear map that gives the rows the identity as their covariance. It keeps all p columns.
 
     Parameters
@@ -71,7 +73,7 @@ class Whitening(Estimator):
         return tags
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit an array of shape (..., p), a DataFrame, a sparse matrix or an iterable of batches.
+        """Fit an array of shape (..., p), a DataFrame, a sparse matrix, Dask data or batches.
 
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
@@ -85,9 +87,10 @@ class Whitening(Estimator):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then whiten X."""
         refuse_batches(X, "fit_transform")
+        self._refuse_dask_as_table(X)
         before = dict(self.__dict__)
         try:
-            return self.fit(X, y, sample_weight)._whitener.apply(self._read(X))
+            return self.fit(X, y, sample_weight)._by_rows(X, self._whitener.apply)
         except BaseException:
             self.__dict__ = before
             raise
@@ -95,11 +98,13 @@ class Whitening(Estimator):
     def transform(self, X: Any) -> Any:
         """X whitened, in its library and on its device."""
         refuse_batches(X, "transform")
-        return self._whitener.apply(self._read(X))
+        self._refuse_dask_as_table(X)
+        return self._by_rows(X, self._whitener.apply)
 
     def inverse_transform(self, X: Any) -> Array:
         """The rows that whiten to X. Directions that whiten to 0 come back at their mean."""
-        return self._whitener.apply(self._read_scores(X, self.n_features_in_), inverse=True)
+        read = partial(Estimator._read_scores, width=self.n_features_in_)
+        return self._by_rows(X, partial(self._whitener.apply, inverse=True), read)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """The input's names under "zca", whose columns match the input's, and else new ones."""
@@ -126,7 +131,7 @@ class Whitening(Estimator):
         return self._result(self._affine().linear)
 
     def coloring_matrix(self) -> Array:
-        """The p x p matrix C for which `inverse_transform(Z)` is `Z @ C.T + mean_`."""
+        """The p x p matrix A for which `inverse_transform(Z)` is `Z @ A.T + mean_`."""
         return self._result(self._affine(inverse=True).linear)
 
     @property

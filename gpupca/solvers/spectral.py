@@ -40,9 +40,9 @@ def _dense_entries(tiles: Tiles) -> int:
     return 6 * tiles.size**2
 
 
-def _solves_densely(tiles: Tiles) -> bool:
+def _solves_densely(tiles: Tiles, beside: int = 0) -> bool:
     backend = tiles.backend
-    return tiles.size <= backend.largest_dense and fits(backend, _dense_entries(tiles))
+    return tiles.size <= backend.largest_dense and fits(backend, _dense_entries(tiles) + beside)
 
 
 def _dense_centred(tiles: Tiles) -> Array:
@@ -54,9 +54,9 @@ def prepared(tiles: Tiles, count: int) -> Tiles:
     """Keep what memory allows of the tiles, or refuse before any is made."""
     entries = krylov_entries(tiles.size, block_size(count, tiles.size))
     iterates = 4 * count <= tiles.size and fits(tiles.backend, entries)
-    if not (iterates or _solves_densely(tiles)):
+    if not (iterates or _solves_densely(tiles, beside=tiles.size**2)):
         what = f"Finding {count:,} components of {tiles.size:,} rows"
-        needed = min(entries, _dense_entries(tiles))
+        needed = entries if 4 * count <= tiles.size else _dense_entries(tiles) + tiles.size**2
         raise too_large(tiles.backend, needed, what, "Ask for fewer with n_components.")
     return tiles.keep(entries if iterates else _dense_entries(tiles))
 

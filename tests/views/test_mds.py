@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 import sklearn.manifold
 from scipy.spatial.distance import cdist
+from sklearn.utils import estimator_html_repr
 
 from gpupca import ClassicalMDS
 from tests.support.reference import reference, with_deviations
@@ -166,6 +167,8 @@ def test_points_form_no_square_matrix():
 def test_too_many_distances_are_refused_only_when_read(free_memory):
     free_memory(10**6)
     mds = ClassicalMDS().fit(points(1000))
+    assert "embedding_" in dir(mds)
+    assert "ClassicalMDS" in estimator_html_repr(mds)
     with pytest.raises(ValueError, match="between 1,000 points needs"):
         _ = mds.dissimilarity_matrix_
 

@@ -36,7 +36,9 @@ def test_a_saved_or_pickled_model_is_the_same(library, model, given, tmp_path):
     loaded, unpickled = reloaded(model, tmp_path), pickle.loads(pickle.dumps(model))
     assert loaded.get_params() == model.get_params()
     names = [name for name in dir(model) if name.endswith("_") and not name.startswith("_")]
-    for name in filter(lambda name: hasattr(model, name), names):
+    if isinstance(model, ClassicalMDS):
+        names += ["dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_"]
+    for name in names:
         value, again = getattr(model, name), getattr(loaded, name)
         if isinstance(value, int | float):
             assert again == pytest.approx(value)

@@ -135,6 +135,15 @@ def test_sparse_matrices_and_batches():
         assert_near(white, (X - mean) @ inverse_root(covariance))
 
 
+def test_dask_arrays_stay_lazy():
+    dask_array = pytest.importorskip("dask.array")
+    X, model = points(), Whitening()
+    mean, _, covariance = target(X)
+    white = model.fit_transform(dask_array.from_array(X, chunks=(25, 4)))
+    assert_near(white.compute(), (X - mean) @ inverse_root(covariance))
+    assert_near(model.inverse_transform(white).compute(), X)
+
+
 def test_zca_keeps_column_names():
     frame = pytest.importorskip("pandas").DataFrame(points(), columns=list("abcd"))
     assert list(Whitening().fit(frame).get_feature_names_out()) == list("abcd")
