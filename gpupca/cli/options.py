@@ -35,8 +35,8 @@ def add_input_options(parser: ArgumentParser) -> None:
 def add_sample_options(parser: ArgumentParser) -> None:
     """Add the options that `inputs.sampled` reads."""
     add = parser.add_argument_group("sampling").add_argument
-    add("--sample", type=_positive, metavar="N", help="fit on N rows drawn from all the files")
-    add("--seed", type=int, default=0, help="the seed of that draw (default: 0)")
+    add("--sample", type=positive, metavar="N", help="fit on N rows drawn from all the files")
+    add("--seed", type=_whole, default=0, help="the seed of that draw (default: 0)")
 
 
 def add_pca_options(parser: ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def add_pca_options(parser: ArgumentParser) -> None:
     add(
         "-k",
         "--n-components",
-        type=_component_count,
+        type=component_count,
         metavar="K",
         help="a count (128), a share of the variance (0.95) or mle (default: all)",
     )
@@ -115,17 +115,21 @@ def model_path(text: str) -> Path:
     return path
 
 
-def _positive(text: str) -> int:
+def _whole(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
 
 
-def _component_count(text: str) -> int | float | str:
+def component_count(text: str) -> int | float | str:
     if text == "mle":
         return text
     try:
-        return float(text) if 0 < float(text) < 1 else _positive(text)
+        return float(text) if 0 < float(text) < 1 else positive(text)
     except (ValueError, argparse.ArgumentTypeError):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a count such as 128, a share between 0 and 1 such as 0.95, or mle"

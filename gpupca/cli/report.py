@@ -36,7 +36,7 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
     add("--standardize", action="store_true", help="scale each input column to unit variance")
     add(
         "--neighbors",
-        type=options._positive,
+        type=options.positive,
         default=10,
         metavar="N",
         help="the neighbours that recall counts (default: 10)",
@@ -114,11 +114,11 @@ def _page_path(text: str) -> Path:
 
 
 def _count_or_share(text: str) -> int | float:
-    count = options._component_count(text)
+    count = options.component_count(text)
     if isinstance(count, str):
         raise ArgumentTypeError("pass a count such as 128, or a share such as 0.95")
     return count
 
 
 def _sides(text: str) -> tuple[int, ...]:
-    return tuple(map(options._positive, text.lower().split("x")))
+    return tuple(map(options.positive, text.lower().split("x")))

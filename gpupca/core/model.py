@@ -9,6 +9,7 @@ from gpupca.backends import HostArray
 from gpupca.core.columns import Columns, norm
 from gpupca.core.counts import shares
 from gpupca.core.signs import sign_flips
+from gpupca.core.ties import are_tied, warn_of_tie
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Model:
     is_signal: HostArray  # False where a component's spread is only rounding noise
     dropped_norm: float  # the root of the dropped singular values' summed squares
     route: str
+    first_dropped: float = 0.0  # the next singular value, where the solver found it
 
     @classmethod
     def of(
@@ -30,13 +32,20 @@ class Model:
         dropped_norm: float,
         route: str,
     ) -> "Model":
-        """Apply the conventions. Under `resolution`, the solver cannot tell a value from 0."""
+        """Apply the conventions. Under `resolution`, the solver cannot tell a value from 0.
+
+        `singular_values` may go on past the components.
+        """
         kept = len(components)
-        singular_values = np.where(np.arange(kept) < columns.rank_bound, singular_values, 0.0)
+        padded = np.append(singular_values, np.zeros(kept + 1))[: kept + 1]
+        padded[columns.rank_bound :] = 0
+        singular_values, first_dropped = padded[:kept], float(padded[kept])
         is_signal = singular_values > np.maximum(columns.noise_along(components), resolution)
         components = np.ascontiguousarray(components * sign_flips(np, components))
         dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
-        return cls(columns, components, singular_values, is_signal, dropped_norm, route)
+        return cls(
+            columns, components, singular_values, is_signal, dropped_norm, route, first_dropped
+        )
 
     @property
     def size(self) -> int:
@@ -83,8 +92,14 @@ class Model:
             components=self.components[:size].copy(),
             singular_values=self.singular_values[:size],
             is_signal=self.is_signal[:size],
+            first_dropped=float(np.append(self.singular_values, self.first_dropped)[size]),
             dropped_norm=norm(np.append(self.singular_values[size:], self.dropped_norm)),
         )
+
+    def warn_if_tied(self) -> None:
+        last = self.singular_values[-1] if self.size and self.is_signal[-1] else 0.0
+        if last and are_tied(last, self.first_dropped, self.columns.precision):
+            warn_of_tie(self.size, self.variances[-1])
 
     def refuse_overflow(self) -> None:
         dtype = self.columns.precision.result

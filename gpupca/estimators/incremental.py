@@ -83,7 +83,7 @@ class IncrementalPCA(PCABase):
             fresh = copy.copy(self)
             fresh._schema, fresh._stream = None, Stream()
             fresh.partial_fit(X, y, sample_weight)
-            fresh._keep(solve_summary(fresh._stream.summary(), options))
+            fresh._solve()
             self.__dict__ = fresh.__dict__
             return self
         stream: AnyStream = Stream()
@@ -96,6 +96,7 @@ class IncrementalPCA(PCABase):
         for matrix in batches:
             stream = _extended(stream, matrix, options)
         model = solve_summary(stream.summary(), options)
+        model.warn_if_tied()
         self._advance(stream.flushed(), schemas[0], matrix)
         self._keep(model)
         return self
@@ -186,10 +187,14 @@ class IncrementalPCA(PCABase):
 
     @property
     def _model(self) -> Model:
+        return self._solve()
+
+    def _solve(self) -> Model:
         self._fitted_schema()
         options = self._options()
         if options not in self._solved:
             model = solve_summary(self._summary(), options)
+            model.warn_if_tied()
             self._solved.clear()
             self._solved[options] = model
         return self._solved[options]

@@ -148,6 +148,7 @@ class PCA(PCABase):
             model, home, device_name = fit_matrix(matrix, options), matrix.home, matrix.backend.name
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # as many as scikit-learn keeps
+        model.warn_if_tied()
         self._keep(model)
         self._record(schema, home)
         self._device_name = device_name

@@ -279,6 +279,7 @@ class PCABase(TakesDask):
             smaller._sklearn_output_config = dict(self._sklearn_output_config)
         smaller.n_components = int(k)
         smaller._keep(self._model.truncate(int(k)))
+        smaller._model.warn_if_tied()
         return smaller
 
     def summary(self) -> SummaryTable:

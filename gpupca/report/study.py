@@ -13,7 +13,6 @@ from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
 from gpupca.report.measures import Measures
 from gpupca.report.survey import Survey
-from gpupca.select.arguments import as_count
 from gpupca.select.curve import usual_counts
 
 _LISTED_IN_FULL = 16
@@ -41,7 +40,7 @@ class Study:
     @classmethod
     def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
         """`pca` was fitted on `dataset`, and `batches` is one reading of it."""
-        model, seed = pca._model, as_count(request.seed, "seed", least=0)
+        model, seed = pca._model, request.seed
         if pca.rank_ == 0:
             raise ValueError(
                 "Every row is the same, so there is nothing to report. Check the input."

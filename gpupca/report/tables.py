@@ -2,13 +2,14 @@
 
 import warnings
 
+from gpupca.core.ties import TiedVariancesWarning
 from gpupca.report.markup import Markup, table, tag
 from gpupca.report.measures import TARGET
 from gpupca.report.study import Study, count_for_share
 from gpupca.report.survey import Ranking
 from gpupca.report.wording import counted, percent
 from gpupca.select.rules import by_elbow, by_gap
-from gpupca.select.spectrum import Spectrum, TiedVariancesWarning
+from gpupca.select.spectrum import Spectrum
 
 _LONGEST_CELL = 120
 

@@ -1,10 +1,10 @@
 """Rules for choosing k, the number of components to keep. Each `by_` function returns an int."""
 
+from gpupca.core.ties import TiedVariancesWarning
 from gpupca.select.cross_validation import by_cross_validation, cross_validation_curve
 from gpupca.select.curve import Curve
 from gpupca.select.recall import by_recall, recall_curve
 from gpupca.select.rules import by_elbow, by_error, by_gap
-from gpupca.select.spectrum import TiedVariancesWarning
 
 __all__ = [
     "Curve",

@@ -1,6 +1,5 @@
 """Variances, from an array or a fitted model, and whether a cut among them is well defined."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,8 @@ from gpupca.backends import HOST, HostArray
 from gpupca.core.inputs import is_array
 from gpupca.core.model import Model
 from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
+from gpupca.core.ties import are_tied, warn_of_tie
 from gpupca.estimators.pca_base import PCABase
-
-
-class TiedVariancesWarning(UserWarning):
-    """The last component kept has the same variance as the first one dropped."""
 
 
 @dataclass(frozen=True)
@@ -86,17 +82,12 @@ class Spectrum:
         if not 0 < k < len(self.variances):
             return False
         kept, dropped = np.sqrt(self.variances[k - 1 : k + 1])
-        return bool(kept - dropped < self.precision.rtol * kept)
+        return are_tied(kept, dropped, self.precision)
 
     def cut(self, k: int) -> int:
         """k, with a warning to the caller's caller if it parts equal variances."""
         if self.is_tied_after(k):
-            warnings.warn(
-                f"k={k} cuts through tied variances (both {self.variances[k]:.4g}), so the "
-                "subspace is not unique. Keep all the tied components, or none of them.",
-                TiedVariancesWarning,
-                stacklevel=3,
-            )
+            warn_of_tie(k, self.variances[k])
         return int(k)
 
 

@@ -92,9 +92,9 @@ def judged(
     always_enough = rounding.products is Products.DOUBLE and columns.precision.is_narrow
     if not (always_enough or meets_contract(values, errors, kept, columns, options)):
         return Attempt()
+    roots = np.sqrt(values)
     values, errors = (np.append(a, np.zeros(kept))[:kept] for a in (values, errors))
     components = vectors[:, :kept].T if components_of is None else components_of()
-    roots = np.sqrt(values)
     dropped = max(columns.total_norm**2 - values.sum(), 0)
     model = Model.of(columns, components, roots, 2 * np.sqrt(errors), np.sqrt(dropped), route)
 

@@ -47,7 +47,7 @@ def _fit_wide(matrix: Matrix, options: Options) -> Model:
     values, left = wide.svd(triangle)
     kept = count_to_keep(values, columns, options)
     components = blocks.components(left[:, : min(kept, columns.rank_bound)], kept)
-    return _model(columns, components, np.append(values, np.zeros(kept)))
+    return _model(columns, components, values)
 
 
 def _centred(block: Array, direction: Array) -> Array:
@@ -81,4 +81,4 @@ def _model(columns: Columns, components: HostArray, values: HostArray) -> Model:
     # QR errs by a little of each column, and the SVD by a little of the whole.
     of_columns = np.sqrt(columns.count) * along(components, EPS * columns.fitted_norms)
     resolution = of_columns + 16 * EPS * values[0]
-    return Model.of(columns, components, values[:kept], resolution, norm(values[kept:]), "qr")
+    return Model.of(columns, components, values, resolution, norm(values[kept:]), "qr")

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_iris
 
-from gpupca import PCA
+from gpupca import PCA, IncrementalPCA
+from gpupca.select import TiedVariancesWarning
 from tests.support.reference import with_spectrum
 
 
@@ -64,6 +65,11 @@ def test_circle(library):
     pca = fitted(library, np.column_stack([np.cos(angles), np.sin(angles), 0 * angles]), 2)
     assert_allclose(library.host(pca.explained_variance_), [12 / 23] * 2, rtol=1e-6)
     assert_allclose(library.host(pca.components_)[:, 2], 0, atol=1e-6)
+    with pytest.warns(TiedVariancesWarning, match="not unique"):
+        pca.truncate(1)
+    for kind in [PCA, IncrementalPCA]:
+        with pytest.warns(TiedVariancesWarning, match="k=1 .* not unique"):
+            kind(1).fit(np.column_stack([np.cos(angles), np.sin(angles)]))
 
 
 def test_iris(library):
