@@ -51,6 +51,7 @@ def test_one_row_at_a_time(kind):
     model = trained(LinearAutoencoder(4, **kind), X, 1, 1)
     assert loss_of(model, X) < 1e-20
     assert model.n_iter_ == len(model.loss_curve_) == 60
+    assert model.to_pca().rank_ == 3
 
 
 def test_it_goes_on_from_fit_and_fit_starts_again():

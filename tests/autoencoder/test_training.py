@@ -184,12 +184,12 @@ def test_a_loose_tol_does_not_stop_near_a_saddle():
         assert excess(LinearAutoencoder(1, tol=1.0, random_state=seed).fit(X), X) < 1e-3
 
 
-def test_mini_batches_of_categories_do_not_end_on_a_saddle():
-    """Two categories that are only ever seen together have no gradient to tell them apart."""
-    for seed in range(40):
-        X = np.eye(12)[np.random.default_rng(seed).integers(0, 12, 30)]
-        model = LinearAutoencoder(8, tied=True, ordered=False, batch_size=7).fit(X)
-        assert excess(model, X) < 1e-3
+@KINDS
+def test_mini_batches_do_not_end_on_a_saddle(kind):
+    """Batches without the last two rows zero the last column's weights, and so its gradient."""
+    common = with_spectrum(400, 6, [5, 4, 1, 1, 1, 1])
+    X = scipy.linalg.block_diag(common, [[3.5], [-3.5]])
+    assert excess(LinearAutoencoder(2, batch_size=20, **kind).fit(X), X) < 1e-3
 
 
 def test_an_epoch_of_mini_batches_gains_more_than_one_full_step():

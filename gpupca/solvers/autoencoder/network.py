@@ -11,6 +11,9 @@ from gpupca.core.signs import sign_flips
 from gpupca.solvers.autoencoder.gradient import RESOLUTION, Rule
 from gpupca.solvers.orthonormal import orthonormalise
 
+# A running covariance keeps the rounding of its first step, which was taken in random axes.
+RUNNING_RESOLUTION = 1e-9
+
 
 @dataclass(frozen=True)
 class Network:
@@ -39,7 +42,7 @@ class Network:
         values, rotation = HOST.svd(self.spread.T @ basis * root_weight)
         left = total * np.sqrt(max(1 - (norm(values) / (total or 1.0)) ** 2, 0))
         dropped = np.sqrt(loss) * root_weight if loss else left  # a tiny loss underflows to 0
-        resolution = np.asarray(RESOLUTION * total)
+        resolution = np.asarray(total * (RUNNING_RESOLUTION if loss is None else RESOLUTION))
         components = (basis @ rotation).T
         model = Model.of(columns, components, values, resolution, float(dropped), "autoencoder")
         model.refuse_overflow()
