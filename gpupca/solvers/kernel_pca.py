@@ -23,6 +23,7 @@ from gpupca.solvers import spectral
 JITTERED_ROWS = 64
 # What float32 products can move an eigenvalue by, over the Frobenius norm, as in core/accuracy.py.
 SINGLE_ERROR = 64 * UNIT["float32"]
+MOST_IN_FLOAT32 = 8  # later eigenvalues are rarely within its reach, and trying would waste time
 UNDERFLOW = SMALLEST_NORMAL["float32"]
 
 
@@ -103,7 +104,7 @@ def _in_float32(pairs: Pairs, request: Request) -> Embedding | None:
     wide, precision, size = pairs.backend, request.precision, pairs.kept.count
     exact = pairs.tiles()
     # Only the host's tiles are short enough for float32 sums.
-    suits = precision.is_narrow and isinstance(wide, Host)
+    suits = precision.is_narrow and isinstance(wide, Host) and request.count <= MOST_IN_FLOAT32
     if not (suits and spectral.prefers_krylov(exact, request.count, request.options)):
         return None
     level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))

@@ -15,6 +15,7 @@ from gpupca.core.projection import Affine, project
 from gpupca.core.tiles import Tiles
 from gpupca.solvers.eigen import (
     MOST_PASSES,
+    RANDOM_VECTORS,
     Eigenpairs,
     NotConverged,
     block_size,
@@ -28,6 +29,7 @@ ARITHMETIC_NOISE = 16 * FLOAT64.eps  # of an eigenvalue, over the Frobenius norm
 LOOSEST_RESIDUAL = 2e-6
 LOWEST_RESIDUAL = 1e-7  # of the largest eigenvalue. The error of the lowest is second order in it.
 PROBE_PASSES = 32
+SHORT_BLOCK = 12  # for very few components, where it takes about the passes that 16 would
 
 
 def _centred_product(tiles: Tiles, vectors: Array) -> Array:
@@ -78,7 +80,10 @@ def largest_pairs(
 
     `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
     """
-    backend, size, block = tiles.backend, tiles.size, block_size(count, tiles.size)
+    backend, size = tiles.backend, tiles.size
+    block = (
+        min(size, SHORT_BLOCK) if count + RANDOM_VECTORS <= SHORT_BLOCK else block_size(count, size)
+    )
     relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
     pairs = None
@@ -95,7 +100,7 @@ def largest_pairs(
         try:
             pairs = krylov_eigenpairs(
                 backend, lambda vectors: _centred_product(tiles, vectors), size, count, tolerance,
-                passes, seed=options.seed, settle=options.passes is not None,
+                passes, block=block, seed=options.seed, settle=options.passes is not None,
             )  # fmt: skip
         except NotConverged:
             if not has_dense:

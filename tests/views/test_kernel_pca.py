@@ -81,7 +81,7 @@ def test_several_threads_give_the_same_result(monkeypatch):
     [
         (np.repeat(points(4), [300, 200, 60, 40], axis=0), 1, 3),
         (np.sign(with_deviations(600, np.ones(6))), 0.1, 4),
-        (np.sort(points(600), axis=0), 0.01, 10),
+        (np.sort(points(600), axis=0), 0.01, 8),
         (points(600) * 1e-25, 1, 2),
     ],
     ids=["sorted repeats", "signs", "steep spectrum", "tiny"],
