@@ -1,6 +1,7 @@
 """`fit` reaches PCA's loss with its default settings, or says that it did not."""
 
 import warnings
+from itertools import product
 
 import numpy as np
 import pytest
@@ -153,12 +154,11 @@ def test_the_loss_curve_falls_from_random_weights_to_the_final_loss(X, kind):
     assert curve[-1] == pytest.approx(loss_of(model, X) / len(X), rel=1e-8)
 
 
-@pytest.mark.parametrize("batch_size", [None, 64])
 @pytest.mark.parametrize("name", ["cancer", "noise", "nearly-tied", "steep-then-flat"])
-def test_it_warns_whenever_it_is_short(name, batch_size):
+def test_it_warns_whenever_it_is_short(name):
     X, counts = CASES[name]
     short = []
-    for epochs in (1, 2, 3, 5, 8, 13, 30, 100):
+    for batch_size, epochs in product([None, 64], [1, 2, 3, 5, 8, 13, 30, 100]):
         model = LinearAutoencoder(
             counts[1], ordered=False, batch_size=batch_size, max_iter=epochs, tol=1.0
         )
