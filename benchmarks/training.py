@@ -67,7 +67,7 @@ def non_finite_steps(function, steps, device):
     torch.manual_seed(0)
     linear = torch.nn.Linear(8, 64, device=device)
     optimiser = torch.optim.SGD(linear.parameters(), lr=1e-2)
-    alive = torch.arange(64, device=device) % 8 > 0
+    alive = torch.arange(64, device=device) >= 8
     failures = 0
     for _ in range(steps):
         x = torch.randn(32, 8, device=device)

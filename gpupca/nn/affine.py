@@ -109,9 +109,10 @@ class AffineLayer(RunningMoments):
 
     def _current_matrix(self) -> Tensor:
         """The fixed map, also if something, such as a weight average, has written the buffers."""
-        if torch.compiler.is_exporting():
-            return self._eval_matrix
         if torch.compiler.is_compiling():
+            # Some supported versions of torch.compile trace `is_exporting()` as always true.
+            if torch.compiler._is_exporting_flag:
+                return self._eval_matrix
             unchanged = (self._state() == self._solved_state).all()
             matrix: Tensor = torch.cond(
                 unchanged,

@@ -1,5 +1,7 @@
 """Keeping the sign of each component from one training step to the next."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,8 @@ def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
 
 
 @operator("reference", "history", fake=lambda components, *_: torch.empty_like(components[:, :1]))
-def follow_signs(components: Tensor, usable: Tensor, reference: Tensor, history: Tensor) -> Tensor:
-    """`flips_towards` the reference, which then moves towards the components if they are `usable`.
+def follow_signs(components: Tensor, weight: Tensor, reference: Tensor, history: Tensor) -> Tensor:
+    """`flips_towards` the reference, which then moves towards the components of a real batch.
 
     Activation checkpointing repeats a pass after later ones have moved the reference, and its
     gradient is wrong unless it gets the signs it had. So `history` keeps a signed fingerprint
@@ -32,9 +34,9 @@ def follow_signs(components: Tensor, usable: Tensor, reference: Tensor, history:
         distance, nearest = (history.abs() - prints.abs()).abs().amax(-1).min(0)
         earlier = flips_towards(prints[:, None], history[nearest][:, None])
         return earlier.to(flips.device) if distance < _SAME_PASS else flips
-    reference.lerp_(torch.where(usable, components * flips, reference), _FOLLOW_RATE)
-    newest = (prints * flips[:, 0].cpu()).nan_to_num()
-    history.copy_(torch.cat([newest[None], history[:-1]]))
+    if weight.item() > 1 and math.isfinite(prints[0]):
+        reference.lerp_(components * flips, _FOLLOW_RATE)
+        history.copy_(torch.cat([prints * flips.mT.cpu(), history[:-1]]))
     return flips
 
 

@@ -46,7 +46,7 @@ def pca(x: Tensor, k: int) -> PCAResult:
     if 2 * max(n, k) <= p:
         axes = solve_wide_axes(batch, k)
     else:
-        axes = solve_axes(batch.moments(), k, batch.rounding)
+        axes = solve_axes(batch.moments(), k, batch.rounding())
     mean, components, variances, scores = project(batch, axes)
     variances = variances + range_guard(variances.detach()[..., :1], x.detach())
     return PCAResult(mean, components, variances, scores)
@@ -70,7 +70,7 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
         guard = range_guard(eigh.trace(moments.covariance) + eps, x.detach())
         moments.covariance.add_(guard.unsqueeze(-1))
-    return whiten_batch(batch, solve_zca(moments, eps, batch.rounding))
+    return whiten_batch(batch, solve_zca(moments, eps, batch.rounding()))
 
 
 def _centred(x: Tensor) -> Batch:

@@ -8,7 +8,6 @@ from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
 from gpupca.nn.inputs import check_count, check_eps
 from gpupca.nn.moments import Batch, Moments
 from gpupca.nn.principal import project, solve_axes
-from gpupca.nn.running import is_usable
 from gpupca.nn.runtime import warn_of_few_rows
 from gpupca.nn.zca import solve_zca, whiten_batch
 
@@ -56,15 +55,16 @@ class PCA(AffineLayer):
         return f"{self.num_features}, {self.n_components}, {options}"
 
     def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
-        axes = solve_axes(moments, self.n_components, batch.rounding)
-        usable = is_usable(moments)
-        flips = follow_signs(axes.components, usable, self.sign_reference, self._sign_history)
-        axes.components.mul_(flips)
+        axes = solve_axes(moments, self.n_components, batch.rounding())
+        flips = follow_signs(
+            axes.components(), batch.total, self.sign_reference, self._sign_history
+        )
+        axes.components().mul_(flips)
         return project(batch, axes._replace(whiten=self.whiten))[-1]
 
     def _running_matrix(self) -> Tensor:
         axes = solve_axes(self._running_moments(), self.n_components, self._running_rounding())
-        matrix = (axes.components * flips_towards(axes.components, self.sign_reference)).mT
+        matrix = (axes.components() * flips_towards(axes.components(), self.sign_reference)).mT
         return matrix * axes.gains() if self.whiten else matrix
 
     def _statistics(self) -> list[Tensor]:
@@ -116,7 +116,7 @@ class Whitening(AffineLayer):
 
     def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
         warn_of_few_rows(batch.total, self.group_size, self._warned)
-        return whiten_batch(batch, solve_zca(moments, self.eps, batch.rounding))
+        return whiten_batch(batch, solve_zca(moments, self.eps, batch.rounding()))
 
     def _running_matrix(self) -> Tensor:
         return solve_zca(self._running_moments(), self.eps, self._running_rounding()).matrix

@@ -39,7 +39,6 @@ class Batch(NamedTuple):
     freedom: Tensor
     sync: bool
 
-    @property
     def rounding(self) -> Rounding:
         """That of the input's dtype."""
         return ROUNDINGS[self.rows.dtype]

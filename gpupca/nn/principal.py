@@ -14,6 +14,11 @@ from gpupca.nn.inverse_root import gains_of, slopes_of
 from gpupca.nn.moments import Batch, Moments
 from gpupca.nn.rounding import Rounding
 
+# Relative gaps. Arithmetic breaks a float64 tie by many roundings, while 16-bit roundings average
+# out over the rows, and a tie as wide as one of them would swallow real gaps.
+_NARROWEST_TIE = 1e-11
+_WIDEST_TIE = 5e-4
+
 
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
@@ -27,7 +32,6 @@ class Axes(NamedTuple):
     k: int
     whiten: bool = False
 
-    @property
     def components(self) -> Tensor:
         """A view of the first `k` directions."""
         return self.vectors.narrow(-2, 0, self.k)
@@ -51,13 +55,13 @@ def solve_wide_axes(batch: Batch, k: int) -> Axes:
     )
     values, vectors = eigh.solve(inside @ inside.mT)
     spectrum, variances = eigh.Spectrum(values, vectors @ basis.mT), rows.square().sum(-2)
-    noise = eigh.is_noise(spectrum, batch.rounding.variances(batch.total, batch.mean, variances))
+    noise = eigh.is_noise(spectrum, batch.rounding().variances(batch.total, batch.mean, variances))
     return _ordered(spectrum, noise, k)
 
 
 def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
     axes = Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
-    kept = axes.components
+    kept = axes.components()
     kept.mul_(sign_flips(xp, kept).masked_fill_(axes.values[..., :1, None].isnan(), torch.nan))
     return axes
 
@@ -73,13 +77,10 @@ def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
 class _Project(FitFunction):
     @staticmethod
     def forward(rows: Tensor, batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
-        kept = axes.components
+        kept = axes.components()
         scores = batch.centred @ (kept.mT * axes.gains() if axes.whiten else kept.mT)
-        fit = (
-            narrow(part, batch.rows, copy=True)
-            for part in (batch.mean, kept, axes.values[..., : axes.k])
-        )
-        return *fit, narrow(scores, batch.rows)
+        fit = batch.mean, kept, axes.values[..., : axes.k]
+        return *[narrow(part, rows, copy=True) for part in fit], narrow(scores, rows)
 
     @staticmethod
     def backward(
@@ -91,7 +92,7 @@ class _Project(FitFunction):
     ) -> tuple[Tensor | None, ...]:
         batch, fields = restore(ctx)
         axes, centred = Axes(*fields), batch.centred
-        kept = axes.components
+        kept = axes.components()
         if grad_scores is None:
             grad_scores = torch.zeros_like(centred[..., : axes.k])
         grad_scores = batch.through_centring(widen(grad_scores))
@@ -116,7 +117,7 @@ def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     The map is taken as `(V C V') ** -0.5 @ V`. Dividing by the roots gives the same value, but
     between tied variances it lacks the term that keeps the scores uncorrelated.
     """
-    kept, k = axes.components, axes.k
+    kept, k = axes.components(), axes.k
     values = axes.values[..., :k]
     inner = grad_map @ kept.mT
     inner = (inner + inner.mT) * slopes_of(values, axes.noise[..., :k])
@@ -132,7 +133,7 @@ def _turning(grad: Tensor, axes: Axes, resolution: float) -> Tensor:
     # Two components turn together. If the loss depends only on their span the two pulls cancel,
     # and what rounding leaves of them must not be divided by a small gap.
     among = pull.narrow(-1, 0, axes.k)
-    twist, size = among - among.mT, (grad * grad) @ axes.components.square().mT
+    twist, size = among - among.mT, (grad * grad) @ axes.components().square().mT
     rounding = (size + size.mT).mul_((4 * resolution) ** 2)
     among.copy_(twist.masked_fill_(twist * twist < rounding, 0).div_(2))
     factor = pull.div_(_gaps(axes, resolution)) @ vectors
@@ -142,11 +143,12 @@ def _turning(grad: Tensor, axes: Axes, resolution: float) -> Tensor:
 
 def _gaps(axes: Axes, resolution: float) -> Tensor:
     """Each kept variance less every other; infinite where rounding could explain the gap."""
-    values = axes.values.masked_fill(axes.noise, 0).unsqueeze(-2)
+    values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
-    tolerance = eigh.solver_error(values).add(kept, alpha=min(8 * resolution, 2**-11))
-    return gaps.masked_fill_(gaps.abs() <= tolerance, torch.inf)
+    relative = min(max(8 * resolution, _NARROWEST_TIE), _WIDEST_TIE)
+    tied = gaps.abs() <= eigh.solver_error(values).add(kept, alpha=relative)
+    return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 
 def _to_rows(rows: Tensor, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The running statistics of a layer: their buffers, and how a batch enters them."""
 
+import math
 from collections.abc import Callable
 from typing import Self
 
@@ -86,11 +87,6 @@ class RunningMoments(torch.nn.Module):
         return self
 
 
-def is_usable(batch: Moments, least_weight: float = 1) -> Tensor:
-    """Whether `batch` is finite throughout, and weighs more than `least_weight`."""
-    return (eigh.trace(batch.covariance).sum() < torch.inf) & (batch.weight > least_weight)
-
-
 @operator("running_mean", "running_covariance", "batches", "rows", "input_rounding")
 def track_moments(
     weight: Tensor,
@@ -104,17 +100,19 @@ def track_moments(
     rows: Tensor,
     input_rounding: Tensor,
 ) -> None:
-    """Let a usable batch into the buffers, unless checkpointing is only repeating it."""
-    if is_recomputing():
+    """Let a finite batch into the buffers, unless checkpointing is only repeating it."""
+    # A single row has no covariance to blend in, but can be pooled.
+    enough = weight.item() > (0 if momentum is None else 1)
+    if is_recomputing() or not enough or not math.isfinite(eigh.trace(covariance).sum()):
         return
-    batch = Moments(weight, mean, covariance)
-    old = Moments(rows, running_mean.view_as(mean), running_covariance)
+    old_mean = running_mean.view_as(mean)
     if momentum is None:
-        usable, new = is_usable(batch, least_weight=0), pool(old, batch)
+        both = pool(Moments(rows, old_mean, running_covariance), Moments(weight, mean, covariance))
+        old_mean.copy_(both.mean)
+        running_covariance.copy_(both.covariance)
     else:
-        blended = old.mean.lerp(mean, momentum), old.covariance.lerp(covariance, momentum)
-        usable, new = is_usable(batch), Moments(rows + weight, *blended)
-    rounding = input_rounding.new_tensor(ROUNDINGS[dtype])
-    for buffer, value in zip((*old, input_rounding), (*new, rounding), strict=True):
-        torch.where(usable, value, buffer, out=buffer)
-    batches.add_(usable)
+        old_mean.lerp_(mean, momentum)
+        running_covariance.lerp_(covariance, momentum)
+    batches.add_(1)
+    rows.add_(weight)
+    input_rounding.copy_(torch.tensor(ROUNDINGS[dtype], dtype=torch.float64))

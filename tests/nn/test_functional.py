@@ -179,6 +179,20 @@ def test_gradients_stay_moderate_where_no_derivative_exists(name, dtype):
     assert gradient(loss, DEGENERATE[name].to(dtype)).abs().max() < 1e4
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_large_identity_covariance_is_one_tie(dtype):
+    x = with_spreads(256, [1] * 128).to(dtype)
+    assert gradient(lambda x: weighted_sum(pca(x, 16).scores), x).abs().max() < 10
+
+
+def test_dropped_directions_of_mere_rounding_keep_their_true_gaps():
+    def loss(x):
+        return weighted_sum(pca(x, 1).components)
+
+    x = (with_spreads(40, [1, 0.3, 0.2]) + 100).bfloat16()
+    assert_near(gradient(loss, x), central_differences(loss, x), 1e-2)
+
+
 @pytest.mark.parametrize("function", [lambda x: pca(x, 2).scores, whiten])
 def test_vmap_of_grad_equals_a_batch(function):
     def loss(x):
