@@ -25,9 +25,9 @@ NARROW_PRODUCT_COLUMNS = 16
 class Products(Enum):
     """The arithmetic in which blocks are multiplied. Their products are summed in float64."""
 
-    HALF = "16-bit"  # as stored and unshifted, into float32
-    SINGLE = "float32"
-    DOUBLE = "float64"
+    HALF = 16  # as stored and unshifted, into float32
+    SINGLE = 32
+    DOUBLE = 64
 
     @property
     def dtype(self) -> str:
@@ -100,6 +100,9 @@ class Backend:
     def to_host(self, array: Array) -> HostArray:
         return np.from_dlpack(array, device="cpu")
 
+    def number(self, scalar: Array) -> float:
+        return float(scalar)
+
     def from_host(self, array: HostArray) -> Array:
         return self.xp.asarray(array, device=self.device)
 
@@ -129,8 +132,14 @@ class Backend:
         order = xpx.argpartition(block, count - 1, axis=1, xp=self.xp)
         return self.xp.asarray(order[:, :count], copy=True)  # a view would keep all of `order`
 
+    def peak(self, block: Array) -> Array:
+        """The largest magnitude in a block of floats, or NaN, without waiting for the device."""
+        return self.xp.maximum(self.xp.max(block), -self.xp.min(block))
+
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
         """The rows and columns of NaN and infinite entries, if there are any."""
+        if "float" not in self.dtype_name(block):
+            return None
         finite = self.xp.isfinite(block)
         return None if bool(self.xp.all(finite)) else np.nonzero(~self.to_host(finite))
 

@@ -75,12 +75,11 @@ class CuPy(Cuda):
         """Copy on a stream of its own, so that the last block's arithmetic goes on meanwhile."""
         with self._current():
             if array.nbytes < LARGE_UPLOAD:
-                return cupy.asarray(array, order="C")
+                return cupy.asarray(array.copy())  # the caller may reuse a pinned buffer at once
             copying, queued = self._copies
             computing = cupy.cuda.get_current_stream()
             with copying:
-                staged = cupy.asarray(array, order="C")  # through pinned memory, without waiting
-            computing.wait_event(copying.record())
+                staged = cupy.asarray(array, order="C", blocking=True)  # waits for this stream only
             # Freed memory returns to its own stream at once, so hold the staged copy until read.
             uploaded = staged.copy()
             queued.append((computing.record(), staged))

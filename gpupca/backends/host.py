@@ -46,6 +46,10 @@ class Host(Backend):
     def take_rows(self, array: Array, indices: HostArray) -> Array:
         return array[indices]  # np.take would first copy all of an array in another order
 
+    def peak(self, block: Array) -> Array:
+        # NumPy compares 16-bit floats several times more slowly than it converts them.
+        return super().peak(block.astype(np.float32) if block.itemsize == 2 else block)
+
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         count = -(-rows // self.block_rows(rows, width, result_rows))
         if count > 1:

@@ -39,6 +39,12 @@ _IEEE_CUDA = SharedSwitch(lambda: _ieee(torch.backends.cuda.matmul))
 _IEEE_MKLDNN = SharedSwitch(lambda: _ieee(torch.backends.mkldnn.matmul))  # type: ignore[attr-defined]
 
 
+def _carries_derivative(tensor: torch.Tensor) -> bool:
+    backward = tensor.requires_grad and torch.is_grad_enabled()
+    forward = torch.autograd.forward_ad.unpack_dual(tensor)  # type: ignore[no-untyped-call]
+    return backward or forward.tangent is not None
+
+
 class Torch(Backend):
     ieee = _IEEE_MKLDNN
 
@@ -65,7 +71,7 @@ class Torch(Backend):
                 "Sparse and nested tensors are not supported. "
                 "Pass a SciPy sparse matrix, or a padded tensor with its mask as sample_weight."
             )
-        if differentiable and array.requires_grad and torch.is_grad_enabled():
+        if differentiable and _carries_derivative(array):
             return self, array
         if self.is_host:
             return HOST, self.to_host(array)  # free, and NumPy's symmetric product is faster
@@ -75,13 +81,16 @@ class Torch(Backend):
         return bool(array.is_contiguous())
 
     def can_assign(self, array: Array) -> bool:
-        return not array.requires_grad  # each assignment would cost backward a whole gradient
+        return not _carries_derivative(array)  # each assignment would copy a whole gradient
 
     def to_host(self, array: Array) -> HostArray:
         if array.dtype == torch.bfloat16:
             bits = self.to_host(array.detach().view(torch.int16))
             return np.asarray(bits.view(ml_dtypes.bfloat16))
         return np.asarray(array.numpy(force=True))
+
+    def number(self, scalar: Array) -> float:
+        return float(scalar.detach())  # unlike a NumPy view, this works under torch.func
 
     def from_host(self, array: HostArray) -> Array:
         # torch takes no negative strides, foreign byte order or read-only memory.
@@ -139,6 +148,8 @@ class TorchCuda(Cuda, Torch):
                 queued.popleft().synchronize()
         with torch.cuda.stream(copying):
             uploaded = tensor.pin_memory().to(self.device, non_blocking=True)
+        if tensor.is_pinned():  # the copy reads the caller's own buffer, which it may now reuse
+            copying.synchronize()
         computing.wait_stream(copying)
         uploaded.record_stream(computing)
         return uploaded

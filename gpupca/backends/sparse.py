@@ -33,6 +33,9 @@ class Sparse(Host):
     def dense(self, block: Array) -> Array:
         return block.toarray()
 
+    def peak(self, block: Array) -> Array:
+        return np.abs(block.data).max(initial=0)
+
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
         entries = block.tocoo()
         return tuple(axis[~np.isfinite(entries.data)] for axis in entries.coords)

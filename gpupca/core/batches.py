@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import scipy.sparse
-
 from gpupca.core.inputs import as_matrix, is_array, is_dask, is_frame
 from gpupca.core.matrix import Matrix
 
 
 def _is_table(X: Any) -> bool:
-    is_known = is_array(X) or is_frame(X) or is_dask(X) or scipy.sparse.issparse(X)
-    return is_known or hasattr(X, "__array__")
+    is_known = is_array(X) or is_frame(X) or is_dask(X)
+    return is_known or hasattr(X, "__array__") or hasattr(X, "tocsr")  # any library's sparse matrix
 
 
 def data_of(batch: Any) -> Any:
@@ -37,6 +35,21 @@ def is_stream(X: Any) -> bool:
     return isinstance(X, Iterable) and not isinstance(X, Mapping) and not _is_table(X)
 
 
+def one_batch(X: Any) -> Any:
+    """The data of a DataLoader's (data, labels). Several arrays of one width stay a stream."""
+    data = data_of(X)
+    shapes = [] if data is X else [tuple(getattr(item, "shape", ())) for item in X[1:]]
+    return X if any(len(s) >= 2 and s[-1] == data.shape[-1] for s in shapes) else data
+
+
+def refuse_stream(X: Any) -> None:
+    if is_stream(X):
+        raise TypeError(
+            "Expected one array, but got batches. Call this method on the data of each batch, or "
+            "join them into one array."
+        )
+
+
 def can_read_again(batches: Iterable[Any]) -> bool:
     return not isinstance(batches, Iterator)
 
@@ -59,9 +72,18 @@ class Mapped:
         self._function, self._batches = function, batches
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._function(data_of(batch)) for batch in self._batches)
+        is_empty = True
+        for batch in self._batches:
+            is_empty = False
+            yield self._function(data_of(batch))
+        if is_empty:
+            raise no_batches()
 
 
 def mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterable[Any]:
     results = Mapped(function, batches)
     return results if can_read_again(batches) else iter(results)
+
+
+def no_batches() -> ValueError:
+    return ValueError("There were no batches. An iterator can be read only once: make a new one.")

@@ -77,10 +77,12 @@ class Columns:
 
     @cached_property
     def scale(self) -> HostArray:
-        """What columns are divided by. One that varies only by rounding is left alone."""
+        """What columns are divided by. One that varies only in its last bit is made negligible."""
         if not self.standardize:
             return np.ones_like(self.mean)
-        return np.where(self.norms > self._noise, self.deviation, 1.0)
+        size = np.maximum(np.abs(self.mean), self.precision.smallest_normal)
+        varies = self.norms > self.precision.eps / 2 * size * np.sqrt(self.weight)
+        return np.where(varies, self.deviation, np.where(self.norms > 0, np.maximum(size, 1), 1.0))
 
     @cached_property
     def noise(self) -> HostArray:

@@ -1,7 +1,6 @@
 """What a model says of each row: how far it lies, how likely it is, and what is left of it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -47,12 +46,12 @@ def hotelling_t2(matrix: Matrix, model: Model) -> Array:
 def _gaussian(model: Model) -> tuple[HostArray, float]:
     """Probabilistic PCA's deviations along the components, and across them.
 
-    None is under the input's rounding noise, so that a singular model has a finite density.
+    One that is 0, or only noise, is raised to the input's rounding, so the density is finite.
     """
     columns = model.columns
     typical = norm(columns.noise) / np.sqrt(columns.divisor * columns.width)
     floor = typical if columns.total_norm or columns.mean.any() else columns.precision.eps
-    across = max(model.noise_deviation, floor)
+    across = model.noise_deviation or floor
     along = np.where(model.is_signal, model.deviations, np.maximum(model.deviations, floor))
     return np.maximum(along, model.noise_deviation), float(across)
 
@@ -67,12 +66,11 @@ def log_likelihood(matrix: Matrix, model: Model) -> Array:
         return -0.5 * squares
 
 
-def mean_log_likelihood(matrix: Matrix, model: Model, weights: HostArray | None) -> float:
-    weighted = replace(matrix, weights=weights)
-    if weighted.count == 0:
+def mean_log_likelihood(matrix: Matrix, model: Model) -> float:
+    if matrix.count == 0:
         raise ValueError("There is no row with a non-zero weight to score. Pass at least one.")
-    each = matrix.home.to_host(log_likelihood(weighted, model)).reshape(-1)
-    return float(np.average(each.astype(np.float64), weights=weights))
+    each = matrix.home.to_host(log_likelihood(matrix, model)).reshape(-1)
+    return float(np.average(each.astype(np.float64), weights=matrix.weights))
 
 
 def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> Array:

@@ -1,7 +1,7 @@
 """Turning what a caller passes into a `Matrix`, or refusing it with the cause."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -48,9 +48,9 @@ def as_matrix(
     """
     if is_dask(X) or (isinstance(X, list | tuple) and X and is_dask(X[0])):
         raise TypeError(
-            f"{name} is Dask data, which would be computed whole here. PCA and IncrementalPCA "
-            "take one Dask array, so join several with dask.array.concatenate. For anything else, "
-            "call .compute() on data that fits in memory."
+            f"{name} is Dask data, which would be computed whole here. PCA, IncrementalPCA and "
+            "Whitening take one Dask array, so join several with dask.array.concatenate. For "
+            "anything else, call .compute() on data that fits in memory."
         )
     if is_dask(sample_weight):
         raise TypeError(f"sample_weight is Dask data, but {name} is not. Call .compute() on it.")
@@ -91,6 +91,8 @@ def _from_sequence(X: Any, name: str) -> Any:
         raise TypeError("CuPy sparse matrices are not supported. Pass X.get(), a SciPy one.")
     is_list = isinstance(X, list | tuple) and len(X) > 0
     if is_list and is_array(X[0]) and backend_of(X[0]) is not HOST:
+        if len({tuple(getattr(row, "shape", ())) for row in X}) > 1:
+            raise ValueError(f"The rows of {name} differ in length. Give them the same columns.")
         return backend_of(X[0]).xp.stack(X)
     if is_list and any(map(np.ma.isMaskedArray, X)):
         return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
@@ -115,10 +117,14 @@ def _sparse_matrix(X: Any, name: str) -> Matrix:
 def _frame_matrix(frame: Any, name: str) -> Matrix:
     _check_shape(frame.shape, name)
     labels = list(frame.columns)
-    names = {str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes}
-    if not all(dtype.startswith(("float", "double", "int", "uint", "bool")) for dtype in names):
-        values = _numbers(np.asarray(frame.to_numpy(), object), name, labels)
-        return replace(Matrix.of(values, HOST, FLOAT64), labels=labels)
+    kinds = [str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes]
+    for index, kind in enumerate(kinds):
+        if not kind.startswith(("float", "double", "int", "uint", "bool", "sparse")):
+            column = np.asarray(getattr(frame, "iloc", frame)[:, index])
+            if column.dtype.kind not in "fiub":  # as a category of numbers is
+                values = column.astype(str) if column.dtype.kind in "mM" else column
+                _numbers(values[:, None], name, f"{index} ({labels[index]!r})")
+    names = set(kinds)
     dtype = "float64" if names - {"float16", "float32"} else max(names)
     reader = FrameReader(frame, dtype)
     return Matrix(reader, frame.shape, PRECISIONS[dtype], HOST, HOST, HOST, labels=labels)
@@ -151,10 +157,9 @@ def _precision(dtype: str, name: str) -> Precision:
     raise TypeError(f"{name} has dtype {dtype}, which is not supported. Convert it to float32.")
 
 
-def _numbers(values: HostArray, name: str, labels: Sequence[Any] | None = None) -> HostArray:
+def _numbers(values: HostArray, name: str, column: str | None = None) -> HostArray:
     """Python objects as float64. Text is refused even where it spells a number."""
     numbers = np.empty(values.shape)
-    located = replace(Matrix.of(numbers, HOST, FLOAT64), labels=labels)
     flat = numbers.reshape(-1)
     for index, value in enumerate(values.flat):
         try:
@@ -164,7 +169,8 @@ def _numbers(values: HostArray, name: str, labels: Sequence[Any] | None = None) 
                 raise ValueError("Complex data not supported")
             flat[index] = np.nan if value is None else float(value)
         except (ValueError, TypeError) as error:
-            place = located.place(*divmod(index, values.shape[-1]))
+            place = Matrix.of(numbers, HOST, FLOAT64).place(*divmod(index, values.shape[-1]))
+            place = place if column is None else f"row {index}, column {column}"
             raise type(error)(
                 f"{name} has text or another value that is not a real number at {place}: {error}. "
                 "Drop that column, or convert it to numbers."
@@ -194,6 +200,8 @@ def _as_weights(sample_weight: Any, matrix: Matrix) -> HostArray:
             f"sample_weight is {flat[bad[0]]} at {place}. Negative and non-finite weights have no "
             "meaning: use 0 to leave a row out."
         )
+    if not flat.max(initial=0) < 1e100:
+        raise ValueError("sample_weight is so large that sums would overflow. Scale it down.")
     return flat
 
 

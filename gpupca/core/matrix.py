@@ -130,6 +130,13 @@ class Matrix:
         reader = ArrayReader(self.reader.take(indices), self.storage)
         return replace(self, reader=reader, shape=(size, self.width), weights=None)
 
+    def peak(self) -> float:
+        """The largest magnitude among floats, whatever their weight, or NaN."""
+        storage = self.storage
+        blocks = (self.reader.read(rows, ALL) for rows in storage.spans(self.rows, self.width))
+        peaks = [storage.peak(block) for block in blocks if "float" in storage.dtype_name(block)]
+        return storage.number(storage.xp.max(storage.xp.stack(peaks))) if peaks else 0.0
+
     def refuse_non_finite(self) -> None:
         """Raise, naming the first NaN or infinity in a row that carries weight."""
         storage, xp = self.storage, self.storage.xp

@@ -30,17 +30,24 @@ def map_rows(
 ) -> Array:
     """`function` of dense float64 blocks, as one (..., width) array like the input.
 
-    Call it inside `matrix.scope()`. Rows of weight 0 give 0. A result that is not finite is
-    refused, with its cause.
+    Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
     """
     engine, wide = matrix.backend.engine(Products.DOUBLE), matrix.backend.wide
 
     def of_rows(rows: slice) -> Array:
         result = function(engine.dense(matrix.block(rows, Products.DOUBLE)))
-        roots = matrix.root_weights(rows, Products.DOUBLE)
-        return result if roots is None else wide.xp.where(roots > 0, result, 0.0)
+        return _without_junk(matrix, rows, result, Products.DOUBLE)
 
     return _finite(matrix, *_assemble(matrix, of_rows, width, wide, dtype))
+
+
+def _without_junk(matrix: Matrix, rows: slice, result: Array, products: Products) -> Array:
+    """A row of weight 0 may hold anything. Where its result is not finite, it gets zeros."""
+    roots, xp = matrix.root_weights(rows, products), matrix.backend.engine(products).xp
+    if roots is None:
+        return result
+    is_usable = xp.abs(result) <= float(np.finfo(matrix.precision.result).max)
+    return xp.where((roots > 0) | xp.all(is_usable, axis=1, keepdims=True), result, 0.0)
 
 
 def _finite(matrix: Matrix, result: Array, peak: float) -> Array:
@@ -80,7 +87,7 @@ def _assemble(
     else:
         result = sink.zeros((matrix.rows, width), dtype)
         engine.share_out(fill, spans, 0)
-    peak = float(sink.to_host(xp.max(xp.stack(peaks))))
+    peak = sink.number(xp.max(xp.stack(peaks)))
     return home.put(xp.reshape(result, (*matrix.shape[:-1], width))), peak
 
 
@@ -105,12 +112,8 @@ class _Projection:
     """An affine map of blocks, which notes the longest row that float32 had to multiply."""
 
     def __init__(self, matrix: Matrix, affine: Affine, products: Products, normalize: bool) -> None:
-        self.matrix, self.affine, self.products, self.normalize = (
-            matrix,
-            affine,
-            products,
-            normalize,
-        )
+        self.matrix, self.affine = matrix, affine
+        self.products, self.normalize = products, normalize
         self.engine = matrix.backend.engine(products)
         self.reaches = [self.engine.zeros((), products.dtype)]
         shift = self.engine.offset_for(affine.centre, affine.deviation).astype(products.dtype)
@@ -126,12 +129,13 @@ class _Projection:
         block = self.matrix.block(rows, self.products, self.shift)
         scores = block @ self.linear
         scores += self.bias
-        lengths = 1.0
+        scores, lengths = _without_junk(self.matrix, rows, scores, self.products), 1.0
         if self.normalize and scores.shape[1]:
             largest = xp.max(xp.abs(scores), axis=1, keepdims=True)
-            largest = xp.where(largest > 0, largest, 1.0)  # a zero row stays zero
+            is_zero = largest == 0  # and stays so
+            largest = xp.where(is_zero, 1.0, largest)
             scores = scores / largest
-            relative = xp.clip(xp.linalg.vector_norm(scores, axis=1, keepdims=True), min=1.0)
+            relative = xp.where(is_zero, 1.0, xp.linalg.vector_norm(scores, axis=1, keepdims=True))
             scores, lengths = scores / relative, (largest * relative)[:, 0]
         if self.products is Products.SINGLE:
             self.reaches.append(xp.max((self.engine.row_norms(block) + _UNDERFLOW) / lengths))
@@ -139,6 +143,6 @@ class _Projection:
 
     def error(self) -> float:
         xp = self.engine.xp
-        reach = float(self.engine.to_host(xp.max(xp.stack(self.reaches))))
+        reach = self.engine.number(xp.max(xp.stack(self.reaches)))
         gain = float(np.sqrt(np.einsum("ij,ij->i", self.affine.linear, self.affine.linear).max()))
         return 16 * UNIT["float32"] * reach * max(gain, _UNDERFLOW)

@@ -7,16 +7,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
-from gpupca.core.matrix import Matrix
+from gpupca.core.columns import norm
+from gpupca.core.matrix import ALL, Matrix
 from gpupca.core.model import overflow
 from gpupca.core.moments import Moments
+from gpupca.core.options import Options
 from gpupca.core.precision import Precision, coarser
 from gpupca.core.triangle import Triangle
 
 Summary: TypeAlias = Moments | Triangle
 
 WORTH_SUMMARISING = 1024  # rows; a merge costs as much as a few hundred
-LARGEST = 1e145
+TAME = 1e15  # no variance of smaller values overflows float32
 
 
 def summarise(matrix: Matrix) -> Summary:
@@ -24,18 +26,7 @@ def summarise(matrix: Matrix) -> Summary:
     with matrix.scope():
         if matrix.precision.is_narrow:
             return Moments.of(matrix, Products.DOUBLE)
-        triangle = Triangle.of(matrix)
-        _refuse_huge(
-            triangle.backend,
-            triangle.backend.xp.concat([triangle.factor[:, 1:], triangle.shift[None, :]]),
-        )
-        return triangle
-
-
-def _refuse_huge(backend: Backend, values: Array) -> None:
-    """Squares that overflow would spoil the rows already seen. Narrower dtypes cannot have them."""
-    if not float(backend.to_host(backend.xp.max(backend.xp.abs(values)))) < LARGEST:
-        raise overflow("The variances", "float64")
+        return Triangle.of(matrix)
 
 
 def merge(first: Summary, second: Summary) -> Summary:
@@ -46,6 +37,10 @@ def merge(first: Summary, second: Summary) -> Summary:
             return first.merge(second)
         left, right = (s.moments() if isinstance(s, Triangle) else s for s in (first, second))
         return left.merge(right)
+
+
+def _weights(matrix: Matrix) -> HostArray:
+    return np.ones(matrix.rows) if matrix.weights is None else matrix.weights
 
 
 @dataclass(frozen=True)
@@ -74,33 +69,44 @@ class Stream:
         return cls() if summary is None else cls(summary.weight, summary.count, summary)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        summary = self.summary()
-        return Stream.of, (None if summary is None else summary.to(HOST),)
+        pending, held = self._pending_matrix(), None
+        if pending is not None:
+            rows = HOST.put(pending.reader.read(ALL, ALL))
+            held = _Pending(rows, _weights(pending), pending.precision, HOST, None)
+        summary = self._summary and self._summary.to(HOST)
+        return Stream, (self.weight, self.count, summary, held, self._pending_rows)
 
     def with_batch(self, matrix: Matrix) -> "Stream":
         if matrix.count == 0:
             return self
         enough, wide = max(WORTH_SUMMARISING, matrix.width), matrix.backend.wide
         with matrix.scope():
-            matrix.refuse_non_finite()
+            if not matrix.peak() < TAME:
+                matrix.refuse_non_finite()
+                return self.flushed().with_summary(summarise(matrix))._checked()
             if matrix.rows >= enough:
                 return self.with_summary(summarise(matrix))
             engine = matrix.backend.engine(Products.DOUBLE)
-            everything = slice(0, matrix.rows)
-            rows = engine.dense(matrix.block(everything, Products.DOUBLE))
+            rows = engine.dense(matrix.block(slice(0, matrix.rows), Products.DOUBLE))
             rows = wide.xp.astype(rows, rows.dtype, copy=True)  # the caller may reuse its buffer
-            if not matrix.precision.is_narrow:
-                _refuse_huge(wide, engine.dense(matrix.weighted_block(everything, Products.DOUBLE)))
-        weights = np.ones(matrix.rows) if matrix.weights is None else matrix.weights
         stream = self.flushed() if self._pending and self._pending.backend is not wide else self
         stream = replace(
             stream,
             weight=self.weight + matrix.weight,
             count=self.count + matrix.count,
-            _pending=_Pending(rows, weights, matrix.precision, wide, stream._pending),
+            _pending=_Pending(rows, _weights(matrix), matrix.precision, wide, stream._pending),
             _pending_rows=stream._pending_rows + matrix.rows,
         )
         return stream.flushed() if stream._pending_rows >= enough else stream
+
+    def _checked(self) -> "Stream":
+        """A variance that overflows would spoil the rows already seen, for good."""
+        assert self._summary is not None
+        columns = self._summary.columns(Options(ddof=0))
+        dtype = columns.precision.result
+        if not (columns.deviation.max() ** 2 < np.finfo(dtype).max and norm(columns.norms) < 1e153):
+            raise overflow("The variances", dtype)
+        return self
 
     def with_summary(self, summary: Summary | None) -> "Stream":
         """These rows too. The joint summary lives where the new one does."""

@@ -2,7 +2,6 @@
 
 import operator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -105,10 +104,8 @@ def _column_moments(chunk: Matrix) -> Moments:
 
 
 def _images(moments: Moments, columns: Columns, vectors: HostArray, chunk: Matrix) -> HostArray:
-    """The centring of all the rows is linear in their sums, so each chunk takes its share."""
-    share = replace(moments, weight=chunk.weight, sums=moments.sums * chunk.weight / moments.weight)
-    return np.asarray(Scatter(chunk, share, columns, DOUBLE)(vectors))
+    return np.asarray(Scatter(chunk, moments, columns, DOUBLE)(vectors))
 
 
 def _likelihood(model: Model, chunk: Matrix) -> HostArray:
-    return np.array([chunk.weight * mean_log_likelihood(chunk, model, chunk.weights), chunk.weight])
+    return np.array([chunk.weight * mean_log_likelihood(chunk, model), chunk.weight])

@@ -47,8 +47,8 @@ class SharedStream:
     def with_summary(self, summary: Summary | None) -> "SharedStream":
         return replace(self, own=self.own.with_summary(summary))
 
-    def flushed(self) -> "SharedStream":
-        return replace(self, own=self.own.flushed())
+    def all_rows(self) -> None:
+        return None
 
     def summary(self) -> Summary:
         own = self.own.summary()

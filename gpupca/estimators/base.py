@@ -10,8 +10,10 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
+from gpupca.core.batches import refuse_stream
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
+from gpupca.core.model import overflow
 from gpupca.estimators.schema import Schema
 
 # What a file holds of a fit: host arrays, and values that JSON can hold.
@@ -80,23 +82,19 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _read_to_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[Matrix, Schema]:
+        refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device)
-        if y is not None and len(matrix.shape) > 2:
-            shape = y.shape if hasattr(y, "shape") else np.shape(y)
-            if tuple(shape) == matrix.shape[:-1]:
-                raise ValueError(
-                    f"y has shape {tuple(shape)}, as a mask for X would, but y is ignored. "
-                    "Pass a mask by name, as sample_weight=mask."
-                )
+        refuse_mask_as_y(y, matrix)
         return matrix, Schema.of(X, matrix)
 
     def _record(self, schema: Schema, home: Backend) -> None:
         self._schema, self._home = schema, home
 
-    def _read(self, X: Any, *, expect_names: bool = True) -> Matrix:
+    def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
         """Input with the fitted columns. Gradients pass through it."""
         fitted, owner = self._fitted_schema(), type(self).__name__
-        matrix = as_matrix(X, device=self.device, differentiable=True)
+        refuse_stream(X)
+        matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
         given = Schema.of(X, matrix)
         fitted.check(given, owner)
         if expect_names and fitted.names and not given.names:
@@ -108,6 +106,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return matrix
 
     def _read_scores(self, X: Any, width: int) -> Matrix:
+        refuse_stream(X)
         matrix = as_matrix(X, device=self.device, differentiable=True)
         if matrix.width != width:
             raise ValueError(
@@ -121,6 +120,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
         Changing them would not change the model, so NumPy's are read-only and the others copies.
         """
+        shown = dtype if self._home.has_float64 else "float32"
+        if shown.startswith("float") and np.abs(values).max(initial=0) > np.finfo(shown).max:
+            raise overflow("The fitted values", shown)
         if self._home is not HOST:
             return self._home.put(np.array(values, dtype), dtype)
         view = values.astype(dtype, copy=False).view()
@@ -138,3 +140,13 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _restore(self, stored: Stored) -> None:
         raise NotImplementedError
+
+
+def refuse_mask_as_y(y: Any, matrix: Matrix) -> None:
+    if y is not None and len(matrix.shape) > 2:
+        shape = tuple(y.shape if hasattr(y, "shape") else np.shape(y))
+        if shape == matrix.shape[:-1]:
+            raise ValueError(
+                f"y has shape {shape}, as a mask for X would, but y is ignored. "
+                "Pass a mask by name, as sample_weight=mask."
+            )

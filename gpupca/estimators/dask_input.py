@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import Array
+from gpupca.core.batches import is_stream
 from gpupca.core.inputs import is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.estimators.base import Estimator
@@ -42,9 +43,10 @@ class TakesDask(Estimator):
         read(self._on_client(), rows.outline)
         return rows.map(function)
 
-    def _refuse_dask_as_table(self, X: Any) -> None:
-        if is_dask(X) and (kind := _get_output_config("transform", self)["dense"]) != "default":
+    def _refuse_lazy_table(self, X: Any) -> None:
+        kind = _get_output_config("transform", self)["dense"]
+        if kind != "default" and (is_dask(X) or is_stream(X)):
             raise ValueError(
-                f"A {kind} table of scores would compute Dask data whole. Use "
-                "set_output(transform='default'), and dask.dataframe.from_dask_array on the result."
+                f"A {kind} table of scores would compute lazy data whole. Use "
+                "set_output(transform='default'), and convert each batch or the Dask result."
             )

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.core.batches import is_stream
 from gpupca.core.double_center import require_square
 from gpupca.core.embedding import Embedding
 from gpupca.core.inputs import as_matrix
@@ -13,14 +12,6 @@ from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.estimators.base import Estimator
 from gpupca.estimators.schema import Schema
-
-
-def refuse_batches(X: Any, method: str) -> None:
-    if is_stream(X):
-        raise TypeError(
-            f"{method} takes one array here, but X is an iterable of batches. Join them into one "
-            "array, or after a fit transform each in turn."
-        )
 
 
 def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:
@@ -54,7 +45,6 @@ class Embedder(Estimator):
 
     def _read_all(self, X: Any) -> tuple[Matrix, Schema]:
         self._validate_params()
-        refuse_batches(X, "fit")
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
         if self._is_pairwise:
@@ -75,7 +65,6 @@ class Embedder(Estimator):
 
         With "precomputed", a row holds its n entries against the fitted rows.
         """
-        refuse_batches(X, "transform")
         if self._is_pairwise:
             _refuse_non_finite_first(as_matrix(X), self.n_features_in_)
         return self._place(self._read(X))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
+from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval
 
-from gpupca.backends import HOST, Array, restore
-from gpupca.core.batches import is_stream
+from gpupca.backends import HOST, Array, Products, restore
+from gpupca.core.batches import is_stream, one_batch
 from gpupca.core.columns import Columns
 from gpupca.core.inputs import is_dask
 from gpupca.core.matrix import Matrix
@@ -26,7 +27,8 @@ from gpupca.distributed.shared import (
 from gpupca.estimators.base import Stored
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.schema import Schema
-from gpupca.solvers.streamed import one_pass_refusal, solve_summary
+from gpupca.solvers.krylov import column_moments
+from gpupca.solvers.streamed import can_hold, one_pass_refusal, solve_stream
 
 
 class IncrementalPCA(PCABase):
@@ -94,10 +96,11 @@ class IncrementalPCA(PCABase):
             matrix, schema = self._read_to_fit(X, y, sample_weight)
             batches, schemas = matrix.parts(), [schema]
         for matrix in batches:
-            stream = _extended(stream, matrix, options)
-        model = solve_summary(stream.summary(), options)
+            is_all = not is_stream(X) and can_hold(matrix, matrix.rows)
+            stream = stream.with_batch(matrix) if is_all else _extended(stream, matrix, options)
+        model = solve_stream(stream, options)
         model.warn_if_tied()
-        self._advance(stream.flushed(), schemas[0], matrix)
+        self._advance(stream, schemas[0], matrix)
         self._keep(model)
         return self
 
@@ -108,7 +111,7 @@ class IncrementalPCA(PCABase):
         options = self._options()
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
-        matrix, schema = self._read_to_fit(X, y, sample_weight)
+        matrix, schema = self._read_to_fit(one_batch(X), y, sample_weight)
         schema = self._agreed(schema)
         self._advance(_extended(self._stream, matrix, options), schema, matrix)
         return self
@@ -193,7 +196,11 @@ class IncrementalPCA(PCABase):
         self._fitted_schema()
         options = self._options()
         if options not in self._solved:
-            model = solve_summary(self._summary(), options)
+            try:
+                options.check_size(self._stream.weight, self._stream.count, self.n_features_in_)
+            except ValueError as too_few:  # also an AttributeError, as `hasattr` expects
+                raise NotFittedError(str(too_few)) from None
+            model = solve_stream(self._stream, options)
             model.warn_if_tied()
             self._solved.clear()
             self._solved[options] = model
@@ -203,7 +210,9 @@ class IncrementalPCA(PCABase):
         self._solved = {self._options(): model}
 
     def _columns(self) -> Columns:
-        summary = self._summary()
+        self._fitted_schema()
+        rows = self._stream.all_rows()
+        summary = self._summary() if rows is None else column_moments(rows, Products.DOUBLE)
         with summary.backend.scope():
             return summary.columns(self._options())
 
@@ -252,6 +261,6 @@ def _extended(stream: AnyStream, matrix: Matrix, options: Options) -> AnyStream:
             f"n_components={options.n_components} invalid for n_features={matrix.width}: there "
             "cannot be more components than columns. Ask for fewer."
         )
-    if stream.count == 0 and (refusal := one_pass_refusal(matrix, options)) is not None:
+    if stream.count < matrix.width and (refusal := one_pass_refusal(matrix, options)) is not None:
         raise refusal
     return stream.with_batch(matrix)

@@ -128,7 +128,7 @@ class PCA(PCABase):
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
         options = self._options()
-        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1:
+        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
             X = data_of(X[0])  # one batch can take every route
         home: Backend
         if is_dask(X):

@@ -18,7 +18,7 @@ from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
 from gpupca.core.projection import Affine, project
 from gpupca.core.summary import SummaryTable
-from gpupca.estimators.base import Estimator
+from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.schema import Schema
 
@@ -140,7 +140,7 @@ class PCABase(TakesDask):
 
     @property
     def solver_(self) -> str:
-        """The route that gave the result: "covariance", "gram", "krylov" or "qr"."""
+        """What gave the result: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
         return self._model.route
 
     @property
@@ -175,20 +175,22 @@ class PCABase(TakesDask):
                 "fit_transform reads the batches twice, and an iterator can be read only once. "
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
             )
-        self._refuse_dask_as_table(X)
+        self._refuse_lazy_table(X)
         before = dict(self.__dict__)
         try:
-            return self.fit(X, y, sample_weight)._transform(X)
+            return self.fit(X, y, sample_weight)._transform(X, sample_weight)
         except BaseException:
             self.__dict__ = before
             raise
 
     def transform(self, X: Any) -> Any:
         """The scores of X, (..., k), in its library and on its device. Of batches, lazily."""
-        self._refuse_dask_as_table(X)
+        self._refuse_lazy_table(X)
         return self._transform(X)
 
-    def _transform(self, X: Any) -> Any:
+    def _transform(self, X: Any, sample_weight: Any = None) -> Any:
+        if sample_weight is not None and not is_dask(X):
+            return project(self._read(X, sample_weight), self._affine(), self.normalize)
         if not is_stream(X):
             scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
             return self._by_rows(X, scores_of)
@@ -244,9 +246,9 @@ class PCABase(TakesDask):
             rows, _ = self._dask_rows(X, y, sample_weight)
             self._on_client()._read(rows.outline)
             return score_chunks(rows, self._model)
-        matrix = self._read(X)
-        weights = self._read_to_fit(X, y, sample_weight)[0].weights
-        return distances.mean_log_likelihood(matrix, self._model, weights)
+        matrix = self._read(X, sample_weight)
+        refuse_mask_as_y(y, matrix)
+        return distances.mean_log_likelihood(matrix, self._model)
 
     def get_covariance(self) -> Array:
         """The covariance that probabilistic PCA gives the data, in the data's own units."""

@@ -4,18 +4,17 @@ from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, HostArray
-from gpupca.core.model import overflow
+from gpupca.core.batches import refuse_stream
+from gpupca.core.inputs import is_dask
 from gpupca.core.projection import Affine
 from gpupca.core.stored import model_from, stored_model
 from gpupca.core.whitener import Whitener
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.dask_input import TakesDask
-from gpupca.estimators.embedder import refuse_batches
 from gpupca.estimators.pca import PCA
 
 
@@ -86,19 +85,19 @@ class Whitening(TakesDask):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then whiten X."""
-        refuse_batches(X, "fit_transform")
-        self._refuse_dask_as_table(X)
+        refuse_stream(X)
+        self._refuse_lazy_table(X)
         before = dict(self.__dict__)
         try:
-            return self.fit(X, y, sample_weight)._by_rows(X, self._whitener.apply)
+            whiten = self.fit(X, y, sample_weight)._whitener.apply
+            return self._by_rows(X, whiten) if is_dask(X) else whiten(self._read(X, sample_weight))
         except BaseException:
             self.__dict__ = before
             raise
 
     def transform(self, X: Any) -> Any:
         """X whitened, in its library and on its device."""
-        refuse_batches(X, "transform")
-        self._refuse_dask_as_table(X)
+        self._refuse_lazy_table(X)
         return self._by_rows(X, self._whitener.apply)
 
     def inverse_transform(self, X: Any) -> Array:
@@ -121,10 +120,7 @@ class Whitening(TakesDask):
         return self._whitener.affine(inverse)
 
     def _result(self, values: HostArray) -> Array:
-        dtype = self._whitener.model.columns.precision.result
-        if np.abs(values).max(initial=0) > np.finfo(dtype).max:
-            raise overflow("The entries", dtype)
-        return self._expose(values, dtype)
+        return self._expose(values, self._whitener.model.columns.precision.result)
 
     def whitening_matrix(self) -> Array:
         """The p x p matrix W for which `transform(X)` is `(X - mean_) @ W.T`."""

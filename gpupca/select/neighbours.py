@@ -54,7 +54,8 @@ class Search:
         xp = self.backend.xp
         largest = xp.max(xp.abs(rows), axis=1, keepdims=True)
         rows = rows / xp.where(largest > 0, largest, 1.0)  # so that no square overflows or vanishes
-        return rows / xp.clip(self.backend.row_norms(rows), min=1.0)[:, None]
+        norms = self.backend.row_norms(rows)
+        return rows / xp.where(norms > 0, norms, 1.0)[:, None]
 
     def _nearest(self, queries: Array, rows: Array) -> Array:
         found = [

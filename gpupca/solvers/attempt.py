@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends import Backend, HostArray, Products
 from gpupca.core.accuracy import Rounding, allowed_errors, in_range, meets_contract
-from gpupca.core.columns import Columns, norm
+from gpupca.core.columns import Columns
 from gpupca.core.counts import count_to_keep
 from gpupca.core.matrix import Source
 from gpupca.core.model import Model
@@ -101,9 +101,16 @@ def judged(
     live = slice(0, columns.rank_bound)
     clear = values[live] >= 1000 * errors[live]
     is_noise = values[live] + errors[live] <= columns.noise_along(components[live]) ** 2
-    dropped_is_known = (
-        kept >= columns.rank_bound
+    is_final = np.all(clear | is_noise) and dropped_is_known(model, rounding, options)
+    return Attempt(model, bool(is_final))
+
+
+def dropped_is_known(model: Model, rounding: Rounding, options: Options) -> bool:
+    """Whether the dropped variance, which is the total less the kept, outweighs their errors."""
+    dropped, columns = model.dropped_norm**2, model.columns
+    outside = np.maximum(1 - np.einsum("ij,ij->j", model.components, model.components), 0)
+    return bool(
+        model.size >= columns.rank_bound
         or rounding.trace_error <= max(1e-4, options.tol) * dropped
-        or rounding.trace_error + dropped <= norm(columns.noise) ** 2
+        or rounding.trace_error + dropped <= outside @ columns.noise**2
     )
-    return Attempt(model, bool(np.all(clear | is_noise) and dropped_is_known))

@@ -57,6 +57,9 @@ def choose(matrix: Matrix, options: Options) -> Plan:
         affordable = max(affordable, NAMED_PASSES)
     elif affordable >= (40 if is_share else 5 if kept <= 4 else 8):
         routes.insert(0, "krylov")
+    elif isinstance(matrix.backend, Sparse) and 10 * least <= min(rows, width):
+        routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR
+        affordable = NAMED_PASSES
     routes = [r for r in dict.fromkeys(routes) if route_fits(wide, r, rows, width, least)]
     if not {"covariance", "gram", "qr"} & set(routes):
         if not route_fits(wide, "krylov", rows, width, least):

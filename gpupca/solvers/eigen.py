@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.solvers.orthonormal import orthonormalise, random_columns, unit_columns
+from gpupca.solvers.basis import Basis
+from gpupca.solvers.orthonormal import random_columns
 
 # Given Ritz values from the largest down, the residual norm that each may have.
 Tolerance = Callable[[HostArray], HostArray]
@@ -39,14 +40,16 @@ def block_size(count: int, size: int, oversamples: int = RANDOM_VECTORS) -> int:
     return min(size, -(-(count + max(oversamples, RANDOM_VECTORS)) // 8) * 8)
 
 
-def _most_blocks(size: int, block: int) -> int:
-    return min(max(2**26 // (size * block), 4), 12)
+def _capacity(size: int, block: int, wanted: int) -> int:
+    """The vectors in a basis, before it is restarted."""
+    blocks = min(max(2**26 // (size * block), 4), 11)
+    return min(size, max(wanted + blocks * block, 2 * wanted + block))
 
 
 def krylov_entries(size: int, block: int) -> int:
     """The float64 entries that an iteration holds at its peak."""
-    basis = min(size, block * _most_blocks(size, block))
-    return size * (3 * basis + 6 * block) + 6 * basis**2
+    capacity = _capacity(size, block, block)
+    return size * (2 * capacity + 8 * block) + 6 * capacity**2
 
 
 def top_eigenpairs(backend: Backend, matrix: Array, count: int, tolerance: Tolerance) -> Eigenpairs:
@@ -82,43 +85,48 @@ def krylov_eigenpairs(
     """Block Krylov (Musco and Musco 2015) with thick restarts, on float64 columns.
 
     `guess` has columns near the answer. After `passes` products it raises `NotConverged`,
-    or with `settle` returns what it has.
+    or with `settle` returns what it has. A block narrower than `count` takes more products but
+    fewer vectors, which suits an operator that is cheap beside the basis.
     """
     xp = backend.xp
     block = block or block_size(count, size)
-    noise = random_columns(backend, size, block, seed)
-    basis = orthonormalise(backend, _start(xp, noise, guess))
-    images = apply(basis)
-    projected = basis.T @ images
-    for done in range(1, passes + 1):
+    wanted = max(block, min(size, count + RANDOM_VECTORS))
+    capacity, noise = _capacity(size, block, wanted), random_columns(backend, size, block, seed)
+    basis = Basis(backend, apply, _start(xp, noise, guess), capacity)
+    steps = passes * -(-count // block)
+    for step in range(1, steps + 1):
+        projected = basis.projected
         values, mixes = backend.eigh((projected + projected.T) / 2)
-        mix = mixes[:, :block]
-        residuals = images @ mix - basis @ (projected @ mix)
-        largest = float(np.abs(values).max()) or 1.0
-        norms = backend.to_host(xp.linalg.vector_norm(residuals[:, :count] / largest, axis=0))
-        converged = np.all(norms <= tolerance(values[:block])[:count] / largest + RESIDUAL_FLOOR)
-        room = size - basis.shape[1]
-        if converged or room == 0 or (settle and done == passes):
-            asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
-            return Eigenpairs(values[:block], basis @ mix, asymmetry)
-        if done == passes:
+        largest, mix = float(np.abs(values).max()) or 1.0, mixes[:, : min(wanted, basis.length)]
+        if basis.length >= wanted:
+            rest, weights = basis.rest / largest, basis.last @ mix[:, :count]
+            norms = backend.to_host(xp.linalg.vector_norm(rest @ weights, axis=0))
+            allowed = tolerance(values[:wanted])[:count] / largest + RESIDUAL_FLOOR
+            converged = np.all(norms <= allowed) or basis.length == size
+            if (
+                converged
+                and block < count
+                and _has_cluster(values[:count] / largest, allowed, block)
+            ):
+                return krylov_eigenpairs(backend, apply, size, count, tolerance, passes, seed=seed)
+            if converged or (settle and step == steps):
+                asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
+                return Eigenpairs(values[:wanted], basis.rows.T @ mix, asymmetry)
+        if step == steps:
             break
-        if basis.shape[1] >= (most := _most_blocks(size, block)) * block:
-            keep = mixes[:, : most // 2 * block]
-            basis, images, projected = basis @ keep, images @ keep, keep.T @ projected @ keep
-        # A trace of noise gives a residual that has vanished a new direction.
-        fresh = unit_columns(backend, residuals) + 1e-12 * xp.roll(noise, done, axis=0)
-        fresh = fresh[:, : min(block, room)]
-        for _ in range(2):
-            fresh = orthonormalise(backend, fresh - basis @ (basis.T @ fresh))
-        fresh_images = apply(fresh)
-        projected = xp.concat([projected, fresh.T @ images])
-        basis, images = xp.concat([basis, fresh], axis=1), xp.concat([images, fresh_images], axis=1)
-        projected = xp.concat([projected, basis.T @ fresh_images], axis=1)
+        if capacity < min(size, basis.length + block):
+            basis.restart(mixes[:, : (wanted + capacity - block) // 2])
+        basis.extend(xp.roll(noise, step, axis=0), largest)
     raise NotConverged(
         f"The largest {count} components did not converge in {passes} passes, as the spectrum is "
         "almost flat where it is cut. Ask for another number of components, or pass a tol."
     )
+
+
+def _has_cluster(values: HostArray, allowed: HostArray, block: int) -> bool:
+    """A block finds no more copies of an eigenvalue than it is wide, so these may not be all."""
+    run = block // 2
+    return bool(np.any(values[:-run] - values[run:] <= 100 * allowed[:-run]))
 
 
 def _start(xp: Array, noise: Array, guess: Array | None) -> Array:

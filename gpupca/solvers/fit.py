@@ -37,14 +37,15 @@ def _climb(matrix: Matrix, options: Options) -> Model | None:
         if route == "qr":
             return fit_qr(matrix, options)
         try:
-            for products in list(tiers):
+            deflates = route == "krylov" and not matrix.precision.is_narrow
+            for products in list(tiers) or [Products.DOUBLE] * deflates:
                 if products is Products.HALF and route != "covariance":
                     continue
                 attempt = solvers[route](matrix, options, products)
                 if attempt.is_final:
                     return attempt.model
                 best = attempt.model or best
-                del tiers[: tiers.index(products) + 1]
+                tiers = [tier for tier in tiers if tier.value > products.value]
         except NotConverged:
             if route == plan.routes[-1]:
                 raise
@@ -55,9 +56,8 @@ def finished(model: Model | None, options: Options) -> Model:
     """The last steps of every fit. No model means that no route that fits was accurate enough."""
     if model is None:
         raise ValueError(
-            "The requested components span more orders of magnitude than float64 products can "
-            "resolve, and the QR route does not fit in memory. Ask for fewer components, or pass "
-            "standardize=True or a tol."
+            "The squares of the data overflow or vanish in float64, and the QR route, which needs "
+            "none, does not fit in memory. Scale the data toward 1."
         )
     if options.n_components == "mle":
         spectrum = np.where(model.is_signal, model.singular_values, 0.0)

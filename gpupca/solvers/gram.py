@@ -42,6 +42,8 @@ class ColumnBlocks:
         matrix, wide = self.matrix, self.matrix.backend.wide
         if kept == 0:
             return np.zeros((0, matrix.width))
+        if self.shift is not None:  # what the shift left of the mean must meet no trace of it
+            left = centred(left, mean_direction(matrix))
         mix = self.engine.put(left, self.products.dtype)
         pieces: dict[int, Array] = {}
 
@@ -61,6 +63,10 @@ def mean_direction(matrix: Matrix) -> Array:
     """The unit vector, over weighted rows, that centring removes."""
     weights = np.ones(matrix.rows) if matrix.weights is None else matrix.weights
     return matrix.backend.wide.put(np.sqrt(weights / matrix.weight))
+
+
+def centred(block: Array, direction: Array) -> Array:
+    return block - direction[:, None] * (direction @ block)
 
 
 def fit_gram(matrix: Matrix, options: Options, products: Products) -> Attempt:

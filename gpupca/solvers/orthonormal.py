@@ -15,7 +15,7 @@ def unit_columns(backend: Backend, columns: Array) -> Array:
     xp = backend.xp
     largest = xp.max(xp.abs(columns), axis=0)
     columns = columns / xp.where(largest > 0, largest, 1.0)
-    return columns / xp.clip(xp.linalg.vector_norm(columns, axis=0), min=1.0)
+    return columns / xp.where(largest > 0, xp.linalg.vector_norm(columns, axis=0), 1.0)
 
 
 def orthonormalise(backend: Backend, columns: Array) -> Array:
@@ -32,7 +32,7 @@ def orthonormalise(backend: Backend, columns: Array) -> Array:
             break
         # One round leaves an error of the condition number squared, which a second removes.
         growth = np.abs(inverse).sum(axis=1).max()
-        if not growth < 1e5:
+        if not growth < 1e3:
             break
         columns = columns @ backend.put(np.tril(inverse).T / lengths[:, None])
         if growth < 2:

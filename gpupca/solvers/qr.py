@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray, Products
+from gpupca.backends import HostArray, Products
 from gpupca.core.columns import Columns, along, norm
 from gpupca.core.counts import count_to_keep
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
 from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
-from gpupca.solvers.gram import ColumnBlocks, mean_direction
+from gpupca.solvers.gram import ColumnBlocks, centred, mean_direction
 
 EPS = 2.0**-52
 
@@ -42,16 +42,12 @@ def _fit_wide(matrix: Matrix, options: Options) -> Model:
     for span in spans:
         block = blocks.engine.dense(blocks(span))
         triangle = extended(
-            wide, triangle, (_centred(block, direction) if options.center else block).T
+            wide, triangle, (centred(block, direction) if options.center else block).T
         )
     values, left = wide.svd(triangle)
     kept = count_to_keep(values, columns, options)
     components = blocks.components(left[:, : min(kept, columns.rank_bound)], kept)
     return _model(columns, components, values)
-
-
-def _centred(block: Array, direction: Array) -> Array:
-    return block - direction[:, None] * (direction @ block)
 
 
 def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
@@ -64,7 +60,7 @@ def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Colum
     for span in spans:
         block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift[span], span))
         means.append(wide.to_host(shift[span] + direction @ block / matrix.weight**0.5))
-        norms.append(column_norms(wide, _centred(block, direction)))
+        norms.append(column_norms(wide, centred(block, direction)))
     totals = matrix.weight, matrix.count, matrix.precision
     return Columns.of(np.concatenate(means), np.concatenate(norms), *totals, options)
 
@@ -80,5 +76,6 @@ def _model(columns: Columns, components: HostArray, values: HostArray) -> Model:
     kept = len(components)
     # QR errs by a little of each column, and the SVD by a little of the whole.
     of_columns = np.sqrt(columns.count) * along(components, EPS * columns.fitted_norms)
-    resolution = of_columns + 16 * EPS * values[0]
+    growth = max(16, np.sqrt(columns.width) * (columns.count < columns.width))
+    resolution = of_columns + growth * EPS * values[0]
     return Model.of(columns, components, values, resolution, norm(values[kept:]), "qr")

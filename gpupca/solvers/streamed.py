@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from typing import Protocol
 
 from gpupca.backends import Backend, Products
+from gpupca.backends.sparse import Sparse
+from gpupca.core.batches import no_batches
 from gpupca.core.matrix import Matrix
-from gpupca.core.memory import too_large
+from gpupca.core.memory import fits, too_large
 from gpupca.core.model import Model
 from gpupca.core.options import Options
 from gpupca.core.precision import Precision
@@ -27,6 +31,24 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
             return finished(solve_triangle(summary, options), options)
         attempt = solve_moments(summary, summary.columns(options), options, Products.DOUBLE)
         return finished(attempt.model, options)
+
+
+class Seen(Protocol):
+    def all_rows(self) -> Matrix | None: ...
+
+    def summary(self) -> Summary | None: ...
+
+
+def solve_stream(stream: Seen, options: Options) -> Model:
+    """Rows that are still held can take every route, and few wide ones need no p x p matrix."""
+    rows = stream.all_rows()
+    return solve_summary(stream.summary(), options) if rows is None else fit_matrix(rows, options)
+
+
+def can_hold(matrix: Matrix, rows: int) -> bool:
+    """Whether that many rows like these can be kept, and then solved as one matrix."""
+    is_dense = not isinstance(matrix.backend, Sparse)
+    return is_dense and rows < matrix.width and fits(matrix.backend.wide, 16 * rows * matrix.width)
 
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
@@ -73,21 +95,19 @@ def fit_batches(
     batches = read()
     first = next(batches, None)
     if first is None:
-        raise ValueError(
-            "There were no batches. A generator can be read only once: make a new one."
-        )
+        raise no_batches()
     refusal = one_pass_refusal(first, options)
-    if refusal is None:
-        stream = Stream().with_batch(first)  # before the next is read, which may reuse its memory
-        for matrix in batches:
-            stream = stream.with_batch(matrix)
-        rows = stream.all_rows()  # few wide rows need no p x p matrix
-        model = (
-            solve_summary(stream.summary(), options) if rows is None else fit_matrix(rows, options)
-        )
-        return model, first
-    if not rereadable:
+    if refusal is not None and not rereadable:
         raise refusal
+    stream = Stream()
+    # Each batch is added before the next is read, which may reuse its memory.
+    for matrix in chain([first], batches):
+        if refusal is not None and not can_hold(matrix, stream.count + matrix.rows):
+            break
+        stream = stream.with_batch(matrix)
+    else:
+        return solve_stream(stream, options), first
+    del stream
     source = _Rereadable(read, first.width, first.precision, first.backend, {})
     with first.scope():
         return finished(fit_krylov(source, options, Products.DOUBLE).model, options), first

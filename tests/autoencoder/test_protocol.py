@@ -92,7 +92,7 @@ def test_a_model_and_its_pca_are_saved_with_their_column_names(tmp_path):
     assert_array_equal(pca.score_samples(frame), model.to_pca().score_samples(frame))
 
 
-@pytest.mark.parametrize("random_state", [None, 3, check_random_state(None)], ids=repr)
+@pytest.mark.parametrize("random_state", [None, 3, check_random_state(None)])
 def test_results_repeat_and_global_random_state_is_left_alone(random_state):
     before = np.random.get_state()
     model = LinearAutoencoder(3, ordered=False, batch_size=16, random_state=random_state)

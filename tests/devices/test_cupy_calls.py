@@ -60,7 +60,7 @@ def backend(monkeypatch):
     cupy.cublas.syrk = syrk
     cupy.empty = lambda *arguments: np.empty(*arguments).view(DeviceArray)
     cupy.ascontiguousarray = lambda array: np.ascontiguousarray(array).view(DeviceArray)
-    cupy.asarray = lambda array, order: np.array(array, order=order).view(DeviceArray)
+    cupy.asarray = lambda array, **_: np.array(array, order="C").view(DeviceArray)
     cublas.configure_mock(
         CUBLAS_OP_N="N", CUBLAS_OP_T="T", gemmStridedBatchedEx=gemm_strided_batched
     )

@@ -107,3 +107,10 @@ def test_a_fit_under_inference_mode_serves_in_training(tensors):
     pca.transform(data).square().sum().backward()
     assert data.grad.abs().max() > 0
     assert_contract(pca, X, host=tensors.host)
+
+
+def test_jacobians_in_both_modes():
+    pca = PCA(3).fit(X)
+    for jacobian in [torch.func.jacrev, torch.func.jacfwd]:
+        found = jacobian(pca.transform)(torch.from_numpy(X[:1]))
+        assert_allclose(found[0, :, 0], reference(X).components[:3], atol=1e-4)

@@ -268,7 +268,6 @@ def test_other_errors_name_their_place():
         (lambda _, X: KernelPCA(2).fit(X), TypeError, "computed whole"),
         (lambda _, X: ClassicalMDS(2).fit(X), TypeError, "computed whole"),
         (lambda _, X: LinearAutoencoder(2).fit(X), TypeError, "computed whole"),
-        (lambda _, X: Whitening().fit(rows()).transform(X), TypeError, "computed whole"),
         (lambda model, X: model.transform(X[:, :5]), ValueError, "5 features"),
         (lambda model, X: model.inverse_transform(X), ValueError, "12 features"),
         (lambda model, X: model.set_output(transform="pandas").transform(X), ValueError, "whole"),

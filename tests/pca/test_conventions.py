@@ -212,3 +212,27 @@ def test_a_limit_of_one_thread_starts_no_threads(monkeypatch):
 def test_importing_loads_no_array_library():
     code = "import gpupca, sys; print({'numpy', 'sklearn', 'torch', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_standardising_a_coarsely_stored_column_does_not_let_it_dominate(steps):
+    X = np.random.default_rng(0).standard_normal((5000, 5))
+    X[:, 0] = 1.7e9 + 128 * (np.arange(5000) % steps)  # 128 is one step of float32 there
+    pca = PCA(standardize=True).fit(X.astype(np.float32))
+    assert_allclose(pca.explained_variance_, [1, 1, 1, 1, steps > 2], atol=0.1)
+
+
+@pytest.mark.parametrize("rows", [2, 10])
+def test_repeated_wide_rows_add_no_rank(rows):
+    X = np.tile(np.random.default_rng(0).random((rows, 24_000)) < 0.3, (2, 1))
+    assert PCA(whiten=True).fit(X).rank_ == rows - 1
+
+
+@pytest.mark.parametrize("rows", [40, 9000])
+def test_fit_transform_passes_over_padding_that_is_not_finite(library, rows):
+    X, weights = data(rows, 16), np.arange(rows) >= 4
+    X[0], X[1, 3], X[2] = np.nan, np.inf, 3e38
+    pca = PCA(3)
+    scores = library.host(pca.fit_transform(library.array(X), sample_weight=weights))
+    assert not scores[:2].any()
+    assert_allclose(scores[3:], pca.transform(X[3:]), atol=1e-4)

@@ -107,3 +107,33 @@ def test_a_large_sparse_matrix_is_not_made_dense():
     )
     values = scipy.sparse.linalg.eigsh(expected, 4, v0=np.ones(8000))[0][::-1]
     assert_allclose(pca.singular_values_**2, values, rtol=1e-9)
+
+
+def test_wide_ill_conditioned_sparse_data_with_a_mean():
+    rng = np.random.default_rng(0)
+    X = (rng.standard_normal((40, 40)) * np.logspace(0, -8, 40)) @ rng.standard_normal((40, 3000))
+    X += rng.standard_normal(3000) * X.std()
+    assert_contract(PCA(36).fit(scipy.sparse.csr_array(X)), X)
+
+
+@pytest.mark.parametrize("route", ["auto", "krylov"])
+def test_sparse_counts_beside_unscaled_columns_need_no_dense_route(route):
+    rng = np.random.default_rng(0)
+    X = rng.poisson(1 / np.arange(1, 401), (1500, 400)).astype(float)
+    X[:, :2] = rng.normal([5e4, 0], [1e4, 1e5], (1500, 2))
+    pca = PCA(10, svd_solver=route).fit(scipy.sparse.csr_array(X))
+    assert_contract(pca, X)
+    assert pca.solver_ == "krylov" or route == "auto"
+
+
+def test_a_narrow_krylov_block_misses_no_copy_of_a_repeated_variance():
+    X = scipy.sparse.diags_array(np.r_[np.full(30, 9.0), np.geomspace(5, 1e-9, 2970)])
+    pca = PCA(32, center=False, svd_solver="krylov").fit(X)
+    assert pca.solver_ == "krylov"
+    assert_allclose(pca.singular_values_, X.diagonal()[:32], rtol=1e-9)
+
+
+def test_categories_of_numbers_and_sparse_columns():
+    X = np.random.default_rng(0).integers(0, 4, (50, 4)).astype(float)
+    frame = pd.DataFrame(X).astype({0: "category", 1: "Sparse[float]", 2: object})
+    assert_contract(PCA(2).fit(frame), X)

@@ -107,3 +107,11 @@ def test_grid_search_in_a_pipeline_agrees_with_scikit_learn():
         return search.fit(digits, labels).cv_results_["mean_test_score"]
 
     assert_allclose(scores(PCA), scores(decomposition.PCA))
+
+
+def test_the_density_of_small_columns_beside_a_huge_one():
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((5000, 5)) * [1e6, 1, 0.02, 0.02, 0.02] + [5e6, 0, 0, 0, 0]
+    data = data.astype(np.float32)
+    peer = decomposition.PCA(2, svd_solver="full").fit(data.astype(np.float64))
+    assert PCA(2).fit(data).score(data) == pytest.approx(peer.score(data.astype(np.float64)), 1e-4)

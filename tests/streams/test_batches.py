@@ -115,3 +115,34 @@ def test_merging_checks_the_columns_and_leaves_the_other_alone():
         first.merge(PCA(2).fit(X))
     assert_contract(first.merge(second), X)
     assert_contract(second, X[1000:])
+
+
+@pytest.mark.parametrize("rows", [1, 2000])
+def test_a_fill_value_does_not_spoil_a_float32_stream(rows):
+    pca = IncrementalPCA(3).partial_fit(X[:100])
+    with pytest.raises(ValueError, match="overflow float32"):
+        pca.partial_fit(np.full((rows, 6), 9.97e36, np.float32))
+    assert_contract(pca.partial_fit(X[100:]), X)
+
+
+def test_methods_for_one_array_say_so():
+    pca = IncrementalPCA(2).partial_fit([X, np.arange(len(X))])  # a DataLoader's data and labels
+    assert pca.n_samples_seen_ == len(X)
+    for method in [pca.partial_fit, pca.score, pca.inverse_transform, pca.hotelling_t2]:
+        with pytest.raises(TypeError, match="got batches"):
+            method(BATCHES)
+    with pytest.raises(ValueError, match="polars table"):
+        pca.set_output(transform="polars").transform(BATCHES)
+
+
+def test_an_iterable_that_turns_out_to_be_readable_once():
+    batches = iter(BATCHES)
+    once = type("Once", (), {"__iter__": lambda _: batches})()
+    with pytest.raises(ValueError, match="no batches"):
+        list(PCA(2).fit_transform(once))
+
+
+def test_a_model_with_too_few_rows_can_be_inspected(library):
+    pca = IncrementalPCA(3).partial_fit(library.array(X[:1] > 0))
+    assert not hasattr(pca, "components_")
+    assert "IncrementalPCA" in pca._repr_html_()

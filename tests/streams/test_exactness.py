@@ -83,9 +83,10 @@ def test_batches_of_mixed_dtypes_and_containers():
 
 def test_few_wide_rows_in_batches_take_the_gram_route():
     X = (np.random.default_rng(0).standard_normal((60, 4000)) + 300).astype(np.float32)
-    pca = PCA(5).fit(iter(np.split(X, 6)))
-    assert pca.solver_ == "gram"
-    assert_contract(pca, X)
+    for pca in [PCA(5).fit(iter(np.split(X, 6))), IncrementalPCA(5).fit(X)]:
+        assert pca.solver_ == "gram"
+        assert_contract(pca, X)
+        assert len(pickle.dumps(pca)) < 4 * X.nbytes
 
 
 def test_a_collinear_column_is_noise_in_a_long_stream():
@@ -119,6 +120,12 @@ class TestTooWideForOnePass:
         pca = PCA(3).fit([container(batch) for batch in ragged(self.X, pieces=3)])
         assert pca.solver_ == "krylov"
         assert_contract(pca, self.X)
+
+    def test_few_rows_are_held(self):
+        few = self.X[:100]
+        for pca in [PCA(0.9).fit(np.split(few, 2)), IncrementalPCA(3).fit(few)]:
+            assert pca.solver_ == "gram"
+            assert_contract(pca, few)
 
     def test_a_generator_is_refused_at_its_first_batch(self):
         batches = iter(np.split(self.X, 6))

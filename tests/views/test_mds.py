@@ -249,5 +249,5 @@ def test_other_refusals():
         ClassicalMDS(metric="correlation").fit([[1, 1], [1, 2], [3, 2]])
     with pytest.raises(ValueError, match="singular"):
         ClassicalMDS(metric="mahalanobis").fit(points()[:, [0, 1, 1]])
-    with pytest.raises(TypeError, match="iterable of batches"):
+    with pytest.raises(TypeError, match="got batches"):
         ClassicalMDS().fit(iter([D]))
