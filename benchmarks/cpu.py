@@ -17,41 +17,39 @@ from benchmarks.measure import Row, describe_machine, measure, print_header, pri
 ONLY_SCIKIT_LEARN = ("scikit-learn",)
 
 
-def row(work, name, call, error):
-    seconds, size, result = measure(call)
-    route = getattr(result, "solver_", "")
-    result = getattr(result, "explained_variance_", result)
-    return Row(work, name, seconds, size / 1e6, error(result), route)
+def compare(work, calls, error):
+    """A row for each named call. `error(name, result)` judges what it returned."""
+    rows = []
+    for name, (seconds, size, result) in zip(calls, measure(list(calls.values())), strict=True):
+        found = getattr(result, "explained_variance_", result)
+        route = getattr(result, "solver_", "")
+        rows.append(Row(work, name, seconds, size / 1e6, error(name, found), route))
+    return rows
 
 
 def fits(label, make, k, names, convert=np.asarray):
     X = make()
-    work, error = f"{len(X):,} x {X.shape[1]:,}{label}, k = {k}", data.Truth(X, k).error
-    calls = {name: partial(peers.PEERS[name], convert(X), k) for name in names}
-    ours = row(work, "gpupca", lambda: gpupca.PCA(k).fit(convert(X)), error)
-    baseline, *others = (row(work, name, call, error) for name, call in calls.items())
-    return [baseline, ours, *others]
+    work, truth = f"{len(X):,} x {X.shape[1]:,}{label}, k = {k}", data.Truth(X, k)
+    baseline, *others = ((name, partial(peers.PEERS[name], convert(X), k)) for name in names)
+    calls = dict([baseline, ("gpupca", lambda: gpupca.PCA(k).fit(convert(X))), *others])
+    return compare(work, calls, lambda _, found: truth.error(found))
 
 
 def transforms():
     X = data.decaying(200_000, 768)
-    rows = []
-    for name, kind in [("scikit-learn", decomposition.PCA), ("gpupca", gpupca.PCA)]:
-        model = kind(128).fit(X)
-        exact = (X[:5000] - X.mean(0, np.float64)) @ model.components_.T
+    models = {"scikit-learn": decomposition.PCA(128).fit(X), "gpupca": gpupca.PCA(128).fit(X)}
 
-        def error(scores, exact=exact):
-            return np.abs(scores[:5000] - exact).max() / np.abs(exact).max()
+    def error(name, scores):
+        exact = (X[:5000] - X.mean(0, np.float64)) @ models[name].components_.T
+        return np.abs(scores[:5000] - exact).max() / np.abs(exact).max()
 
-        rows.append(
-            row("transform, 200,000 x 768, k = 128", name, partial(model.transform, X), error)
-        )
-    return rows
+    calls = {name: partial(model.transform, X) for name, model in models.items()}
+    return compare("transform, 200,000 x 768, k = 128", calls, error)
 
 
 def streams():
     X = data.decaying(100_000, 384)
-    batches, error = np.split(X, 50), data.Truth(X, 64).error
+    batches, truth = np.split(X, 50), data.Truth(X, 64)
 
     def ours(batches, k):
         model = gpupca.IncrementalPCA(k)
@@ -65,7 +63,8 @@ def streams():
         "TorchDR ExactIncrementalPCA": peers.torchdr_exact_incremental,
     }
     work = "100,000 x 384 in batches of 2,000, k = 64"
-    return [row(work, name, partial(fit, batches, 64), error) for name, fit in contenders.items()]
+    calls = {name: partial(fit, batches, 64) for name, fit in contenders.items()}
+    return compare(work, calls, lambda _, found: truth.error(found))
 
 
 def start_up():
@@ -75,10 +74,8 @@ def start_up():
         "gpupca --help": ["-m", "gpupca", "--help"],
     }
     run = partial(subprocess.run, check=True, capture_output=True)
-    return [
-        row("starting Python", name, partial(run, [sys.executable, *command]), lambda _: 0)
-        for name, command in commands.items()
-    ]
+    calls = {name: partial(run, [sys.executable, *command]) for name, command in commands.items()}
+    return compare("starting Python", calls, lambda *_: 0)
 
 
 def cases(names):

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
+SLOW_SECONDS = 15
+
 
 @dataclass
 class Row:
@@ -38,10 +40,10 @@ def peak_bytes(call):
     return _resident("VmHWM") - before, result
 
 
-def median_seconds(call, budget=3.0, wait=lambda: None):
-    """The median of as many runs as fit the budget, and at least three."""
+def median_seconds(call, budget, wait=lambda: None, least=3):
+    """The median of as many runs as fit the budget."""
     times = []
-    while len(times) < 3 or sum(times) < budget:
+    while len(times) < least or sum(times) < budget:
         wait()
         start = time.perf_counter()
         call()
@@ -50,13 +52,25 @@ def median_seconds(call, budget=3.0, wait=lambda: None):
     return statistics.median(times)
 
 
-def measure(call, slow=8.0):
-    """Seconds, bytes and the result. The first run warms up, unless it is too slow to repeat."""
-    time.sleep(0.3)  # the last library's threads spin for a while
-    start = time.perf_counter()
-    size, result = peak_bytes(call)
-    first = time.perf_counter() - start
-    return first if first > slow else median_seconds(call), size, result
+def measure(calls, rounds=7):
+    """For each call: its median seconds, its bytes and its result.
+
+    The calls take turns, so that a slow spell of the machine reaches them all. A first run warms
+    up, unless it is too slow to repeat.
+    """
+    firsts, times = [], [[] for _ in calls]
+    for call in calls:
+        start = time.perf_counter()
+        firsts.append((*peak_bytes(call), time.perf_counter() - start))
+    for _ in range(rounds):
+        for call, taken, (_, _, first) in zip(calls, times, firsts, strict=True):
+            if first < SLOW_SECONDS and sum(taken) < 2 * SLOW_SECONDS:
+                time.sleep(0.25)  # the last library's threads spin for a while
+                taken.append(median_seconds(call, budget=0.2, least=1))
+    return [
+        (statistics.median(taken or [first]), size, result)
+        for taken, (size, result, first) in zip(times, firsts, strict=True)
+    ]
 
 
 def describe_machine(*packages):

@@ -1,7 +1,7 @@
 """The primitives that the algorithms need, written for any array API library."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -20,6 +20,7 @@ PRODUCT_ROWS = 512
 MOST_SLICES = 128
 # Some libraries' float32 products are strongly biased on fewer columns.
 NARROW_PRODUCT_COLUMNS = 16
+THIN = 32  # result rows, up to which a product waits on memory
 
 
 class Products(Enum):
@@ -148,9 +149,12 @@ class Backend:
     def block_rows(self, rows: int, width: int, result_rows: int) -> int:
         """Rows in a block, from which `result_rows` rows of the same width are computed.
 
-        A block stays in cache if it can, and otherwise outweighs the cost of adding its result.
+        For a thin result, a block stays in cache. Otherwise it outweighs the cost of adding that.
         """
-        return max(2**18 // width, min(16 * result_rows, 2**22 // width), 2 * result_rows, 1)
+        if result_rows <= THIN:
+            return max(2**18 // width, min(8 * result_rows, 2**22 // width), 2 * result_rows)
+        entries = 2**23 if width > 16 * result_rows else 2**22
+        return max(2**18 // width, min(32 * result_rows, entries // width), 2 * result_rows)
 
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
@@ -160,6 +164,10 @@ class Backend:
     ) -> list[Any]:
         """`work` on each worker's share of the spans. A worker needs `workspace` bytes."""
         return [work(spans)]
+
+    def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
+        """Held over a whole task that calls `share_out` like this, with small algebra between."""
+        return nullcontext()
 
     def offset_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
         """What to subtract from blocks that have this mean."""
@@ -193,6 +201,12 @@ class Backend:
 
     def row_norms(self, block: Array) -> Array:
         return self.xp.linalg.vector_norm(block, axis=1)
+
+    def product(self, block: Array, vectors: Array) -> Array:
+        return block @ vectors
+
+    def transposed_product(self, block: Array, scores: Array) -> Array:
+        return block.T @ scores
 
     def symmetric_product(self, block: Array) -> Array:
         """`block.T @ block`."""

@@ -1,6 +1,7 @@
 """NumPy on the CPU."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -8,10 +9,13 @@ import numpy as np
 import scipy.linalg
 
 from gpupca.backends import threads
-from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
+from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
 
 WORKSPACE_PER_THREAD = 2**26
 LARGEST_SERIAL_EIGH = 1024
+SLICE_ROWS = 64
+SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS has a kernel that does not pack
+WORTH_A_THREAD = 10**8  # multiply-adds
 
 
 class Host(Backend):
@@ -48,23 +52,32 @@ class Host(Backend):
 
     def peak(self, block: Array) -> Array:
         # NumPy compares 16-bit floats several times more slowly than it converts them.
-        return super().peak(block.astype(np.float32) if block.itemsize == 2 else block)
+        block = block.astype(np.float32) if block.itemsize == 2 else block
+        return np.maximum(block.max(), -block.min())
 
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         count = -(-rows // self.block_rows(rows, width, result_rows))
-        if count > 1:
-            count += -count % min(count, threads.thread_limit())
+        if count > 1 or (rows >= 4 * result_rows and rows * width * result_rows > WORTH_A_THREAD):
+            count += -count % min(max(count, 2), threads.thread_limit())
         return even_spans(rows, count)
+
+    def _workers(self, spans: Sequence[slice], workspace: int) -> int:
+        # Products with large results keep the BLAS's threads busy, and need only one workspace.
+        if len(spans) < 2 or workspace > WORKSPACE_PER_THREAD:
+            return 1
+        limit = threads.thread_limit()
+        return min(limit, len(spans)) if 2 * len(spans) >= limit else 1
 
     def share_out(
         self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
     ) -> list[Any]:
-        # Products with large results keep the BLAS's threads busy, and need only one workspace.
-        if len(spans) > 1 and workspace <= WORKSPACE_PER_THREAD:
-            limit = threads.thread_limit()
-            if limit > 1 and 2 * len(spans) > limit:
-                return threads.run_shared(work, spans, min(limit, len(spans)))
-        return [work(spans)]
+        workers = self._workers(spans, workspace)
+        return threads.run_shared(work, spans, workers) if workers > 1 else [work(spans)]
+
+    def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
+        # Once woken, the BLAS's threads spin for a tenth of a second on the cores that ours need.
+        is_shared = self._workers(spans, workspace) > 1
+        return threads.single_threaded_blas() if is_shared else nullcontext()
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype == dtype:
@@ -100,7 +113,17 @@ class Host(Backend):
         return partial.sum(axis=0, dtype=np.float64) + np.einsum("ij,ij->j", rest, rest)
 
     def row_norms(self, block: Array) -> Array:
-        return np.sqrt(np.einsum("ij,ij->i", block, block))
+        return np.sqrt(np.vecdot(block, block))
+
+    def product(self, block: Array, vectors: Array) -> Array:
+        stack = _small_slices(block, vectors.shape[1])
+        return (stack @ vectors).reshape(block.shape[0], vectors.shape[1])
+
+    def transposed_product(self, block: Array, scores: Array) -> Array:
+        stack = _small_slices(block, scores.shape[1])
+        if stack is block:
+            return block.T @ scores
+        return (scores.reshape(*stack.shape[:2], -1).mT @ stack).sum(axis=0).T
 
     def symmetric_product(self, block: Array) -> Array:
         # Operands that share a buffer make this a syrk, and OpenBLAS keeps its accumulators short.
@@ -110,7 +133,7 @@ class Host(Backend):
 
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
         size = matrix.shape[0]
-        if count is None or 4 * count > size or size > LARGEST_SERIAL_EIGH:
+        if count is None or 6 * count > size or not 256 < size <= LARGEST_SERIAL_EIGH:
             return super().eigh(matrix)
         # SciPy has a BLAS of its own, whose threads would fight NumPy's.
         with threads.single_threaded_blas():
@@ -122,6 +145,16 @@ class Host(Backend):
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
+
+
+def _small_slices(block: Array, columns: int) -> Array:
+    """The block in slices that OpenBLAS multiplies without packing them, or else as it is."""
+    rows, width = block.shape
+    is_worthwhile = SMALL_PRODUCT / 8 < SLICE_ROWS * width * columns <= SMALL_PRODUCT
+    is_dense = isinstance(block, np.ndarray) and block.flags.c_contiguous
+    if is_worthwhile and is_dense and columns <= THIN and rows % SLICE_ROWS == 0:
+        return block.reshape(-1, SLICE_ROWS, width)
+    return block
 
 
 HOST = Host()

@@ -1,8 +1,9 @@
 """One thread a range of rows, in place of the BLAS's own threads and within their limit."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import takewhile
@@ -44,6 +45,16 @@ def thread_limit() -> int:
         return single_threaded_blas.value or _current_limit()
 
 
+@cache
+def _pool() -> ThreadPoolExecutor:
+    """Threads start when none is idle, and stay: a new one begins on its parent's core."""
+    return ThreadPoolExecutor(2**12, "gpupca")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
 def run_shared(
     work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workers: int
 ) -> list[Any]:
@@ -55,9 +66,10 @@ def run_shared(
         with np.errstate(all="ignore"):
             return work(takewhile(lambda _: not abandoned.is_set(), share))
 
-    with single_threaded_blas(), ThreadPoolExecutor(workers - 1) as pool:
+    with single_threaded_blas():
+        others = [_pool().submit(run, worker) for worker in range(1, workers)]
         try:
-            others = pool.map(run, range(1, workers))
-            return [run(0), *others]
+            return [run(0), *(other.result() for other in others)]
         finally:
             abandoned.set()
+            wait(others)

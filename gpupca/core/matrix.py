@@ -1,7 +1,7 @@
 """Data as the solvers see it: weighted rows, read a block at a time on the device that computes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -104,8 +104,7 @@ class Matrix:
     ) -> list[Array]:
         """The float64 sums of `terms` over spans of the rows, or of the columns if `transposed`."""
         engine = self.backend.engine(products)
-        length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
-        spans = engine.spans(length, width, result_rows)
+        spans, workspace = self._layout(engine, result_rows, transposed)
 
         def add_up(share: Iterable[slice]) -> Total:
             total = Total(engine)
@@ -113,11 +112,22 @@ class Matrix:
                 total.add(terms(span))
             return total
 
-        block_bytes = engine.block_rows(length, width, result_rows) * width * 8
-        first, *others = engine.share_out(add_up, spans, block_bytes + 16 * result_rows * width)
+        first, *others = engine.share_out(add_up, spans, workspace)
         for other in others:
             first.add(other.sums)
         return list(first.result())
+
+    def _layout(
+        self, engine: Backend, result_rows: int, transposed: bool
+    ) -> tuple[list[slice], int]:
+        """The spans of a pass, and the bytes that one worker may need."""
+        length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
+        rows = min(length, engine.block_rows(length, width, result_rows))
+        return engine.spans(length, width, result_rows), 8 * width * (rows + 2 * result_rows)
+
+    def sharing(self, result_rows: int, transposed: bool = False) -> AbstractContextManager[Any]:
+        """Hold this over a task whose main work is `total` with these arguments."""
+        return self.backend.sharing(*self._layout(self.backend, result_rows, transposed))
 
     def sample(self, size: int) -> "Matrix":
         """Rows spread over the whole matrix and drawn by weight, the same ones every time."""

@@ -23,7 +23,8 @@ def typical_row(matrix: Matrix, products: Products) -> HostArray | None:
     """
     if products is Products.HALF:
         return None
-    size = 15 if products is Products.DOUBLE else min(max(2**18 // matrix.width, 15), 255)
+    # What the medians miss the mean by is rounded too, so more columns need a larger sample.
+    size = min(max(matrix.rows // 32, 15), 255)
     sample, storage, xp = matrix.sample(size | 1), matrix.storage, matrix.storage.xp
     rows = storage.dense(sample.reader.read(slice(0, sample.rows), ALL))
     dtype = "float32" if matrix.precision.is_narrow else "float64"

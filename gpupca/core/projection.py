@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends.base import THIN
 from gpupca.backends.host import Host
 from gpupca.core.accuracy import SMALLEST_NORMAL, UNIT
 from gpupca.core.matrix import Matrix
@@ -57,6 +58,10 @@ def _finite(matrix: Matrix, result: Array, peak: float) -> Array:
     return result
 
 
+def _spans(matrix: Matrix, width: int, engine: Backend) -> list[slice]:
+    return engine.spans(matrix.rows, max(matrix.width, width), THIN)
+
+
 def _assemble(
     matrix: Matrix,
     function: Callable[[slice], Array],
@@ -67,13 +72,13 @@ def _assemble(
     """The results for each span of rows, joined, and their largest magnitude."""
     home, dtype = matrix.home, dtype or matrix.precision.result
     sink = HOST if isinstance(matrix.storage, Host) else matrix.storage
-    xp, spans = sink.xp, engine.spans(matrix.rows, max(matrix.width, width), min(width, 64))
+    xp, spans = sink.xp, _spans(matrix, width, engine)
     peaks = [sink.zeros((), dtype)]
 
     def computed(rows: slice) -> Array:
         block = sink.put(function(rows), dtype)
         if width:
-            peaks.append(xp.max(xp.abs(block)))
+            peaks.append(sink.peak(block))
         return block
 
     def fill(share: Iterable[slice]) -> None:
@@ -94,7 +99,7 @@ def _assemble(
 def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
     """Apply the map in float32 where its error is then seen to be small, and else in float64."""
     backend, width = matrix.backend, len(affine.linear)
-    with matrix.scope():
+    with matrix.scope(), backend.sharing(_spans(matrix, width, backend), 0):
         if width == 0 or not affine.linear.any():
             matrix.refuse_non_finite()  # the product cannot be relied on to show it
         worthwhile = not (matrix.is_small and backend.has_float64) and width > 0
@@ -127,7 +132,7 @@ class _Projection:
     def __call__(self, rows: slice) -> Array:
         xp = self.engine.xp
         block = self.matrix.block(rows, self.products, self.shift)
-        scores = block @ self.linear
+        scores = self.engine.product(block, self.linear)
         scores += self.bias
         scores, lengths = _without_junk(self.matrix, rows, scores, self.products), 1.0
         if self.normalize and scores.shape[1]:

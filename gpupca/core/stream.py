@@ -1,5 +1,6 @@
 """One exact pass over batches of any sizes, in memory that does not depend on the rows."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
@@ -81,11 +82,13 @@ class Stream:
             return self
         enough, wide = max(WORTH_SUMMARISING, matrix.width), matrix.backend.wide
         with matrix.scope():
-            if not matrix.peak() < TAME:
-                matrix.refuse_non_finite()
-                return self.flushed().with_summary(summarise(matrix))._checked()
-            if matrix.rows >= enough:
-                return self.with_summary(summarise(matrix))
+            is_large, is_sent = matrix.rows >= enough, matrix.storage is not matrix.backend
+            # Looking at rows on their way to a device spares waiting for their summary.
+            is_tame = (is_sent or not is_large) and matrix.peak() < TAME
+            if is_large or not is_tame:
+                with matrix.sharing(matrix.width) if matrix.precision.is_narrow else nullcontext():
+                    stream = self.flushed().with_summary(summarise(matrix))
+                return stream if is_tame else stream._checked(matrix)
             engine = matrix.backend.engine(Products.DOUBLE)
             rows = engine.dense(matrix.block(slice(0, matrix.rows), Products.DOUBLE))
             rows = wide.xp.astype(rows, rows.dtype, copy=True)  # the caller may reuse its buffer
@@ -99,12 +102,13 @@ class Stream:
         )
         return stream.flushed() if stream._pending_rows >= enough else stream
 
-    def _checked(self) -> "Stream":
-        """A variance that overflows would spoil the rows already seen, for good."""
+    def _checked(self, latest: Matrix) -> "Stream":
+        """NaN, or a variance that overflows, would spoil the rows already seen for good."""
         assert self._summary is not None
         columns = self._summary.columns(Options(ddof=0))
         dtype = columns.precision.result
         if not (columns.deviation.max() ** 2 < np.finfo(dtype).max and norm(columns.norms) < 1e153):
+            latest.refuse_non_finite()
             raise overflow("The variances", dtype)
         return self
 

@@ -1,11 +1,15 @@
 """Take the cheapest route, and move to a safer one until the result is within the contract."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpupca.backends import Products
+from gpupca.backends.base import THIN
+from gpupca.backends.host import LARGEST_SERIAL_EIGH
 from gpupca.core.counts import most_likely_count
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
@@ -13,7 +17,7 @@ from gpupca.core.options import Options
 from gpupca.solvers.attempt import Attempt
 from gpupca.solvers.choose import choose
 from gpupca.solvers.covariance import fit_covariance
-from gpupca.solvers.eigen import NotConverged
+from gpupca.solvers.eigen import NotConverged, block_size
 from gpupca.solvers.gram import fit_gram
 from gpupca.solvers.krylov import fit_krylov
 from gpupca.solvers.qr import fit_qr
@@ -41,7 +45,8 @@ def _climb(matrix: Matrix, options: Options) -> Model | None:
             for products in list(tiers) or [Products.DOUBLE] * deflates:
                 if products is Products.HALF and route != "covariance":
                     continue
-                attempt = solvers[route](matrix, options, products)
+                with _sharing(matrix, route, options):
+                    attempt = solvers[route](matrix, options, products)
                 if attempt.is_final:
                     return attempt.model
                 best = attempt.model or best
@@ -50,6 +55,18 @@ def _climb(matrix: Matrix, options: Options) -> Model | None:
             if route == plan.routes[-1]:
                 raise
     return best
+
+
+def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextManager[Any]:
+    """A route whose own algebra is small leaves the threads to its passes over the data."""
+    if route == "krylov":
+        kept = options.most_components(matrix.weight, matrix.count, matrix.width)
+        side = block_size(kept, matrix.width)
+        is_small = side <= THIN
+    else:
+        side = matrix.rows if route == "gram" else matrix.width
+        is_small = side <= LARGEST_SERIAL_EIGH
+    return matrix.sharing(side, transposed=route == "gram") if is_small else nullcontext()
 
 
 def finished(model: Model | None, options: Options) -> Model:

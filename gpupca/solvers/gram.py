@@ -19,7 +19,7 @@ from gpupca.solvers.attempt import (
     usable_columns,
 )
 from gpupca.solvers.eigen import top_eigenpairs
-from gpupca.solvers.orthonormal import orthonormalise, random_columns, unit_columns
+from gpupca.solvers.orthonormal import orthonormalise, random_columns
 
 
 class ColumnBlocks:
@@ -27,6 +27,7 @@ class ColumnBlocks:
 
     def __init__(self, matrix: Matrix, columns: Columns, products: Products) -> None:
         self.matrix, self.products = matrix, products
+        self.size = columns.total_norm or 1.0
         self.engine = matrix.backend.engine(products)
         offset = self.engine.offset_for(columns.centre, columns.deviation)
         self.shift = matrix.vector(offset, products) if columns.center else None
@@ -52,11 +53,11 @@ class ColumnBlocks:
 
         self.engine.share_out(multiply, self.engine.spans(matrix.width, matrix.rows, 64), 0)
         right = self.engine.xp.concat([pieces.pop(start) for start in sorted(pieces)])
-        right = wide.put(right, "float64")
+        right = wide.put(right, "float64") / self.size
         if (missing := kept - left.shape[1]) > 0:
             right = wide.xp.concat([right, random_columns(wide, matrix.width, missing, 0)], axis=1)
         # In order: each vector carries errors from the larger ones, which dwarf it.
-        return wide.to_host(orthonormalise(wide, unit_columns(wide, right))).T
+        return wide.to_host(orthonormalise(wide, right)).T
 
 
 def mean_direction(matrix: Matrix) -> Array:

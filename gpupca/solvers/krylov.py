@@ -36,7 +36,7 @@ from gpupca.solvers.eigen import (
 )
 
 SAMPLE_SHARE = 32  # one row in this many makes the first guess
-SAMPLE_PASSES = 4
+SAMPLE_PASSES = 3
 LONG_VECTORS = 2048  # from here, keeping them orthogonal outweighs a sparse product
 
 
@@ -65,15 +65,15 @@ class Scatter:
         def terms(rows: slice) -> list[Array]:
             block = part.weighted_block(rows, products, shift)
             roots = part.root_weights(rows, products)
-            scores = block @ sent - (offsets if roots is None else roots * offsets)
+            scores = engine.product(block, sent) - (offsets if roots is None else roots * offsets)
             sums = engine.xp.sum(scores if roots is None else roots * scores, axis=0)
-            return [scores.T @ block, sums]
+            return [engine.transposed_product(block, scores), sums]
 
         with part.scope():
             shift = part.vector(self.shift, products) if self.shift.any() else None
             sent, offsets = (part.vector(each, products) for each in (vectors, self.rest @ vectors))
             images, sums = map(self.backend.put, part.total(terms, products, vectors.shape[1]))
-            return images.T - self.rest[:, None] * sums
+            return images - self.rest[:, None] * sums
 
 
 def column_moments(source: Source, products: Products) -> Moments:

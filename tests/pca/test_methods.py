@@ -113,5 +113,7 @@ def test_the_density_of_small_columns_beside_a_huge_one():
     rng = np.random.default_rng(0)
     data = rng.standard_normal((5000, 5)) * [1e6, 1, 0.02, 0.02, 0.02] + [5e6, 0, 0, 0, 0]
     data = data.astype(np.float32)
-    peer = decomposition.PCA(2, svd_solver="full").fit(data.astype(np.float64))
-    assert PCA(2).fit(data).score(data) == pytest.approx(peer.score(data.astype(np.float64)), 1e-4)
+    variances = reference(data).variances
+    modelled = np.r_[variances[:2], np.full(3, variances[2:].mean())]
+    expected = -(np.log(2 * np.pi * modelled).sum() + 5 * 4999 / 5000) / 2
+    assert PCA(2).fit(data).score(data) == pytest.approx(expected, 1e-5)
