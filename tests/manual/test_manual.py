@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -54,3 +55,14 @@ def test_links_lead_somewhere(page):
 def test_docstring_examples(name):
     module = importlib.import_module(getattr(gpupca, name).__module__)
     assert doctest.testmod(module).failed == 0
+
+
+def test_the_reference_lists_every_public_name():
+    pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
+    reference = (ROOT / "docs/api.md").read_text()
+    modules = [gpupca, gpupca.nn, gpupca.select, gpupca.plot, gpupca.export]
+    names = {name for module in modules for name in module.__all__}
+    for estimator in filter(inspect.isclass, (getattr(gpupca, name) for name in gpupca.__all__)):
+        names |= {name for name in dir(estimator) if re.fullmatch(r"[^_].*_", name)}
+    assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []

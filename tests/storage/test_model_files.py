@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from scipy.linalg import fractional_matrix_power
+from sklearn import decomposition, manifold
 from sklearn.exceptions import NotFittedError
 
 import gpupca
@@ -146,3 +148,25 @@ class TestVersion1:
         rows = self.ROWS.astype(dtype)
         pca = gpupca.load(self.FOLDER / f"stream-{dtype}.safetensors")
         assert_contract(pca.partial_fit(rows[4:]), rows)
+
+    def test_whitening(self):
+        white = gpupca.load(self.FOLDER / "whitening.safetensors").transform(self.ROWS)
+        root = fractional_matrix_power(np.cov(self.ROWS.T), -0.5)
+        assert_allclose(white, (self.ROWS - self.ROWS.mean(axis=0)) @ root)
+
+    def test_mds(self):
+        mds = gpupca.load(self.FOLDER / "mds.safetensors")
+        expected = manifold.ClassicalMDS(2, metric="manhattan").fit_transform(self.ROWS)
+        assert_allclose(np.abs(mds.transform(self.ROWS)), np.abs(expected))
+
+    def test_kernel_pca(self):
+        loaded = gpupca.load(self.FOLDER / "kernel.safetensors")
+        peer = decomposition.KernelPCA(2, kernel="rbf", gamma=0.05, fit_inverse_transform=True)
+        expected = peer.inverse_transform(peer.fit_transform(self.ROWS))
+        assert_allclose(loaded.inverse_transform(loaded.transform(self.ROWS)), expected)
+
+    def test_autoencoder(self):
+        loaded = gpupca.load(self.FOLDER / "autoencoder.safetensors")
+        assert_allclose(
+            loaded.transform(self.ROWS), reference(self.ROWS).scores(self.ROWS, 2), atol=1e-4
+        )
