@@ -8,12 +8,12 @@ import numpy as np
 
 from gpupca.backends import Array
 from gpupca.select.arguments import as_count
+from gpupca.select.cosines import Cosines, blocks_of
 from gpupca.select.curve import Curve, usual_counts
 from gpupca.select.sample import Sample
 from gpupca.select.spectrum import Spectrum
 
 MOST_QUERIES = 1000
-_BLOCK_ENTRIES = 2**21
 _PATIENCE = 16  # bounds the search along a plateau just under the target
 _TIE = 1e-13  # float64's rounding of a cosine
 
@@ -35,48 +35,30 @@ class Search:
                 )
             self.queries, self.rows = sample.take(usable[:held]), sample.take(usable[held:])
             self.fit = cache(self.rows.fit)  # whitening needs no fit of its own
-            self._unit = self._directions(self.queries.rows), self._directions(self.rows.rows)
-            true = self._true_cosines(self._nearest(*self._unit))
+            whole = Cosines(self.backend, self.queries.rows, self.rows.rows, reused=False)
+            self._unit = whole.queries, whole.rows
+            true = self._true_cosines(whole.nearest(self.neighbors, sample.rows.shape[1]))
             self._least = self.backend.xp.min(true, axis=1, keepdims=True) - _TIE
 
     @property
     def trials(self) -> int:
         return len(self.queries) * self.neighbors
 
-    def recall(self, queries: Array, rows: Array) -> float:
-        """The share of true neighbours that these stand-ins find. A row that ties one counts."""
+    def recall(self, reduced: Cosines, k: int) -> float:
+        """The share of true neighbours that k columns find. A row that ties one counts."""
         xp = self.backend.xp
-        found = self._nearest(self._directions(queries), self._directions(rows))
+        found = reduced.nearest(self.neighbors, k)
         hits = xp.count_nonzero(self._true_cosines(found) >= self._least)
         return int(hits) / self.trials
-
-    def _directions(self, rows: Array) -> Array:
-        xp = self.backend.xp
-        largest = xp.max(xp.abs(rows), axis=1, keepdims=True)
-        rows = rows / xp.where(largest > 0, largest, 1.0)  # so that no square overflows or vanishes
-        norms = self.backend.row_norms(rows)
-        return rows / xp.where(norms > 0, norms, 1.0)[:, None]
-
-    def _nearest(self, queries: Array, rows: Array) -> Array:
-        found = [
-            self.backend.smallest(-queries[block, :] @ rows.T, self.neighbors)
-            for block in _blocks(queries.shape[0], rows.shape[0])
-        ]
-        return self.backend.xp.concat(found)
 
     def _true_cosines(self, found: Array) -> Array:
         xp, (queries, rows) = self.backend.xp, self._unit
         cosines = []
-        for block in _blocks(queries.shape[0], self.neighbors * rows.shape[1]):
+        for block in blocks_of(queries.shape[0], self.neighbors * rows.shape[1]):
             chosen = xp.take(rows, xp.reshape(found[block, :], (-1,)), axis=0)
             chosen = xp.reshape(chosen, (-1, self.neighbors, rows.shape[1]))
             cosines.append((chosen @ queries[block, :][:, :, None])[:, :, 0])
         return xp.concat(cosines)
-
-
-def _blocks(length: int, entries_each: int) -> list[slice]:
-    step = max(1, _BLOCK_ENTRIES // entries_each)
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 class Reduction:
@@ -90,13 +72,14 @@ class Reduction:
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
         with backend.scope():
             factors = backend.put(model.whitening) if whiten else 1.0
-            self._scores = [part.scores(model) * factors for part in (search.queries, search.rows)]
+            queries, rows = (part.scores(model) * factors for part in (search.queries, search.rows))
+            self._cosines = Cosines(backend, queries, rows, reused=True)
         self.measured: dict[int, float] = {}
 
     def recall(self, k: int) -> float:
         if k not in self.measured:
             with self.search.backend.scope():
-                self.measured[k] = self.search.recall(*(part[:, :k] for part in self._scores))
+                self.measured[k] = self.search.recall(self._cosines, k)
         return self.measured[k]
 
     def curve(self, ks: list[int]) -> Curve:

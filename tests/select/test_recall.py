@@ -80,3 +80,9 @@ def test_rows_far_from_the_origin_keep_their_angles():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_wide_rows_have_the_same_recall_in_any_order_of_k(library):
+    X, ks = with_deviations(300, np.geomspace(1, 0.3, 110)) + 0.1, [33, 100, 64, 65, 8, 97, 96]
+    curve = recall_curve(library.array(X.astype("f4")), ks)
+    np.testing.assert_allclose(curve.values, brute_force(X.astype("f4"), ks), atol=1e-12)
