@@ -75,11 +75,12 @@ def cross_validate(
     backend, fold_of = sample.backend, np.arange(len(sample)) % folds
     with backend.scope():
         model = sample.fit(center, standardize)
-        rank, width = int(model.is_signal.sum()), model.columns.width
+        rank = int(model.is_signal.sum())
+        width = int(np.count_nonzero(model.columns.fitted_norms))  # constant columns have no noise
         if rank == 0:
             return model, 0, np.zeros(1)
         parts = [_Fold.of(sample, fold_of == fold, center, standardize) for fold in range(folds)]
-        # Constant or dependent columns leave directions with no noise at all. They are set aside,
+        # Dependent columns leave directions with no noise at all. They are set aside too,
         # unless they outnumber the noisy ones: then the data is of exactly low rank.
         if rank < min(width, len(sample) - center):
             k, means = _choose(parts, rank, backend)

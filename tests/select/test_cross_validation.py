@@ -81,3 +81,9 @@ def test_refusals():
         by_cross_validation(np.eye(4))
     with pytest.raises(ValueError, match="folds=1"):
         by_cross_validation(np.eye(9), folds=1)
+
+
+@pytest.mark.parametrize("noise", [0, 0.5])
+def test_constant_columns_change_nothing_however_many(noise):
+    padded = np.column_stack([planted(300, 20, 4, noise), np.zeros((300, 44))])
+    assert by_cross_validation(padded) == 4
