@@ -12,6 +12,7 @@ from gpupca.core.model import Model
 from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.core.ties import are_tied, warn_of_tie
 from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.whitening import Whitening
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Spectrum:
             return cls.of_model(source._model)
         if not hasattr(source, "fit"):
             return cls._of_values(source, 0.0)
+        if isinstance(source, Whitening):
+            return cls.of_model(source._whitener.model)
         check_is_fitted(source)
         if hasattr(source, "explained_variance_ratio_"):
             listed = cls._of_values(source.explained_variance_, None)

@@ -3,7 +3,7 @@ import pytest
 from sklearn import decomposition
 from sklearn.exceptions import NotFittedError
 
-from gpupca import PCA, IncrementalPCA
+from gpupca import PCA, IncrementalPCA, Whitening
 from gpupca.select import TiedVariancesWarning, by_elbow, by_error, by_gap
 from tests.support.reference import with_spectrum
 
@@ -106,3 +106,7 @@ def test_ties_on_one_side_of_the_cut_are_silent():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_whitening_has_variances_too():
+    assert by_error(Whitening().fit(ROWS), 1.5) == 3
