@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import pairwise_distances
 
-from gpupca.backends import HOST, Array
+from gpupca.backends import HOST, Array, HostArray
 from gpupca.backends.host import Host
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.pairs import OUTSIDE_CODE, Points, squared_distances
 
 MANHATTAN = ("manhattan", "cityblock", "l1")
 BOOLEAN = ("dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+UNDEFINED = {
+    "braycurtis": "Rows of zeros have none",
+    "correlation": "Rows whose entries are all equal have none",
+    "dice": "Rows of zeros have none",
+    "seuclidean": "Columns that never change have no deviation to divide by",
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,17 @@ class Metric:
             rows, others = rows != 0, others != 0
         with OUTSIDE_CODE:
             pair = rows, None if right is left else others
-            return engine.put(pairwise_distances(*pair, self.name, **self.parameters))
+            distances = pairwise_distances(*pair, self.name, **self.parameters)
+        self._refuse_undefined(distances)
+        return engine.put(distances)
+
+    def _refuse_undefined(self, distances: HostArray) -> None:
+        if not np.isfinite(distances).all():
+            cause = UNDEFINED.get(str(self.name), "It gave NaN or infinity")
+            raise ValueError(
+                f"The {getattr(self.name, '__name__', self.name)} distance is undefined between "
+                f"some rows of X. {cause}: leave those out, or choose another metric."
+            )
 
 
 def _cosine(left: Points, right: Points) -> Array:

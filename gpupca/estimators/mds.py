@@ -86,6 +86,7 @@ class ClassicalMDS(Embedder):
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:
             _refuse_sparse(X)
+            _refuse_condensed(X)
         matrix, schema = self._read_all(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
         scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
@@ -165,4 +166,12 @@ def _refuse_sparse(X: Any) -> None:
         raise TypeError(
             "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
             "X.toarray(), or for a graph scipy.sparse.csgraph.shortest_path(X, directed=False)."
+        )
+
+
+def _refuse_condensed(X: Any) -> None:
+    if getattr(X, "ndim", None) == 1:
+        raise ValueError(
+            "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: for the "
+            "result of pdist, pass scipy.spatial.distance.squareform(X)."
         )

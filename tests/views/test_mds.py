@@ -245,8 +245,14 @@ def test_other_refusals():
         from_distances(scipy.sparse.csr_array(D))
     with pytest.raises(ValueError, match="overflow float32"):
         from_distances(D.astype(np.float32) * 1e20)
-    with pytest.raises(ValueError, match="correlation distances contains NaN"):
+    with pytest.raises(ValueError, match="entries are all equal"):
         ClassicalMDS(metric="correlation").fit([[1, 1], [1, 2], [3, 2]])
+    with pytest.raises(ValueError, match="entries are all equal"):
+        ClassicalMDS(metric="correlation").fit([[1, 2], [3, 2]]).transform([[1, 1]])
+    with pytest.raises(ValueError, match="Columns that never change"):
+        ClassicalMDS(metric="seuclidean").fit([[1, 1], [1, 2], [1, 4]])
+    with pytest.raises(ValueError, match="squareform"):
+        from_distances(D[np.triu_indices(len(D), 1)])
     with pytest.raises(ValueError, match="singular"):
         ClassicalMDS(metric="mahalanobis").fit(points()[:, [0, 1, 1]])
     with pytest.raises(TypeError, match="got batches"):
