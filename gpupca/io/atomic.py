@@ -27,8 +27,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         permissions = temporary.stat().st_mode
         yield temporary
         # Without this, a power cut after the rename can leave an empty file under the final name.
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(temporary)
         if target.exists():
             shutil.copymode(target, temporary)
         else:
@@ -36,3 +35,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Wait until the file is stored. A network disk may only then report that it is full."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -4,6 +4,7 @@ The csv module splits the cells. It never skips a row, and it knows each row's l
 """
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,12 +43,18 @@ class Layout:
 
 
 def read_rows(
-    path: Path, separator: str, encoding: str, *, start: int = 1, strict: bool = True
+    path: Path,
+    separator: str,
+    encoding: str,
+    *,
+    start: int = 1,
+    strict: bool = True,
+    padded: bool = True,
 ) -> Iterator[Row]:
-    """Yield every row from line `start` on, blank ones too."""
+    """Yield every row from line `start` on, blank ones too. `padded` cells lose leading spaces."""
     with path.open(newline="", encoding=encoding) as file:
         lines, line = islice(file, start - 1, None), start
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
         try:
             for cells in reader:
                 yield Row(line, cells)
@@ -92,6 +99,8 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
         while len(names) > width and not names[-1]:
             names.pop()
         return Layout(separator, len(names), titles, names, below)
+    if options.header is None and separator == ",":
+        _refuse_split_decimals(path, [first, *below], bool(titles) and width == 2)
     # With no header below it, a short row of several cells may be damaged data.
     titles = list(takewhile(lambda row: len(row.filled) == 1 or _is_comment(row), titles))
     return Layout(separator, width, titles, None, head[len(titles) :])
@@ -146,13 +155,47 @@ def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -
     like_pandas = numbers == [str(index) for index in range(len(numbers))]
     if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
         return True
-    if not (like_pandas or over_numbers or (over_fractions and _are_rising_integers(numbers))):
+    rising = over_fractions and _are_rising_integers(numbers)
+    if not (like_pandas or over_numbers or rising or _stands_out(cells, below)):
         return False
     odd = "".join(f", with {word!r} in column {index + 1}" for index, word in over_numbers[:1])
     raise ValueError(
         f"{path}, line {first.line} may be a header or data{odd}: {listing(cells, 6)}. "
         "Pass --header or --no-header."
     )
+
+
+def _stands_out(cells: list[str], below: list[Row]) -> bool:
+    """Whether the row has a pattern of column names, and no row below it has."""
+    return len(below) > 2 and any(
+        pattern(cells) and not any(pattern(row.filled) for row in below)
+        for pattern in (_are_distinct_integers, _are_a_scale)
+    )
+
+
+def _are_distinct_integers(cells: list[str]) -> bool:
+    return len(set(cells)) == len(cells) > 1 and all(_is_integer(c.strip()) for c in cells)
+
+
+def _are_a_scale(cells: list[str]) -> bool:
+    """Whether the cells go in equal steps, or are too many to be in order by chance."""
+    if len(cells) < 3 or not all(map(is_number, cells)):
+        return False
+    numbers = [float(cell.replace(",", ".")) for cell in cells]
+    steps = {round(right - left, 9) for left, right in pairwise(numbers)}
+    return (min(steps) > 0 or max(steps) < 0) and (len(steps) == 1 or len(cells) > 9)
+
+
+def _refuse_split_decimals(path: Path, rows: list[Row], under_one_name: bool) -> None:
+    """A spreadsheet saves one column of decimal commas with no quotes and no other separator."""
+    lines = [",".join(row.cells) for row in rows]
+    if all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines) and (
+        under_one_name or any(re.search(r",0\d", line) for line in lines)
+    ):
+        raise ValueError(
+            f"{path}, line {rows[0].line} holds {lines[0]!r}, which may have a decimal comma. "
+            "Use decimal points, or pass --no-header if these are two columns."
+        )
 
 
 def _refuse_second_header(path: Path, header: Row, below: list[Row]) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from gpupca.io.shard import Batch, ReadOptions, Shard, listing
 
 _BATCH_CELLS = 2**18  # Each is a Python string until it is converted.
 _MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|all$)\b", re.IGNORECASE)
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -31,6 +31,9 @@ class CsvShard(Shard):
         self._separator = layout.separator
         self._start = layout.first_rows[0].line if layout.first_rows else None
         self._choose_columns(has_index=layout.header is not None and not header[0])
+        self._text_places = sorted(set(range(layout.width)) - set(self._places))
+        # Where the user had to say that it is a header, a row of data may look the same.
+        self._header = None if options.header else layout.header
         self.feature_names = self.columns if layout.header else None
         self.is_table, self.width = True, len(self.columns)
         self.dtype = self.real_dtype(np.dtype(np.float64))
@@ -90,8 +93,16 @@ class CsvShard(Shard):
     def _rows(self) -> Iterator[Row]:
         if self._start is None:
             return
-        for row in read_rows(self.path, self._separator, self.options.encoding, start=self._start):
-            if not is_blank(row):
+        read = partial(
+            read_rows, self.path, self._separator, self.options.encoding, start=self._start
+        )
+        # Unless the numbers are padded too, a space belongs to its text, as in the token " the".
+        trimmed, whole = next(read()), next(read(padded=False, strict=False))
+        padded = self._separator == " " or len(trimmed.cells) != len(whole.cells)
+        padded = padded or self._data_cells([trimmed]) != self._data_cells([whole])
+        for row in read(padded=padded):
+            # In a table of one column, pandas writes NaN as "".
+            if not is_blank(row) or (row.cells == [""] and len(self._names) == 1 and not padded):
                 yield self._checked(row)
             elif len(row.cells) > 1 and (note := "skipped rows of empty cells") not in self.notes:
                 self.notes.append(note)
@@ -104,7 +115,22 @@ class CsvShard(Shard):
                 f"{len(row.cells)}: {listing([cell[:40] for cell in row.cells], 8)}. Look for "
                 "a missing or extra separator, unclosed quotes or a decimal comma."
             )
+        if row.cells == self._header:
+            raise ValueError(f"{self.path}, line {row.line} repeats the header. Remove that line.")
+        if any(self._holds_rows(row.cells[place]) for place in self._text_places):
+            raise ValueError(
+                f"{self.path}, line {row.line} opens a quote that takes in the rows below it. "
+                "Put quotes around that cell, and double those inside it."
+            )
         return row
+
+    def _holds_rows(self, cell: str) -> bool:
+        """Whether a cell is whole rows, as when two stray quotes pair up."""
+        lines = cell.count("\n")
+        if not lines or cell.count(self._separator) != lines * (len(self._names) - 1):
+            return False
+        pieces = cell.replace("\n", self._separator).split(self._separator)
+        return sum(map(is_number, pieces)) >= lines * len(self._places)
 
     def _data_cells(self, rows: list[Row]) -> list[str]:
         return [cells[place] for _, cells in rows for place in self._places]

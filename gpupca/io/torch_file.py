@@ -3,9 +3,9 @@
 import math
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,38 +23,72 @@ _BLOCKS_PER_MAPPING = 4
 
 def torch_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe a saved tensor, or the tensors of a saved dict. Nested keys are joined by dots."""
+    _check_archive(path)
+    check_values = cache(partial(_check_sums, path, ""))  # Once, and only if the rows are read
     arrays = {}
-    for name, tensor in _load(path).items():
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+    for name, item in _load(path).items():
+        if isinstance(item, list):
+            arrays[name] = StoredArray((len(item),), np.dtype(object), partial(_ids, path, name))
+            continue
+        if item.layout != torch.strided or item.is_nested or item.is_meta:
             raise ValueError(f"{path} holds a sparse, nested or meta tensor. Save dense tensors.")
-        blocks = partial(_blocks, path, name, tuple(tensor.shape))
-        arrays[name] = StoredArray(tuple(tensor.shape), _NUMPY_DTYPES.get(tensor.dtype), blocks)
+        blocks = partial(_blocks, path, name, tuple(item.shape), check_values)
+        arrays[name] = StoredArray(tuple(item.shape), _NUMPY_DTYPES.get(item.dtype), blocks)
     if not arrays:
         raise ValueError(f"{path} holds no tensor. Save one tensor or a dict; torch.stack a list.")
     return arrays
 
 
-def _load(path: Path) -> dict[str, torch.Tensor]:
+def _check_archive(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(2) == pickle.PROTO + b"\x02":
             raise ValueError(f"{path} is in torch's old format. Load it and torch.save it again.")
+    with damage_named(path), zipfile.ZipFile(path) as archive:
+        packed = any(m.compress_type and "/data/" in m.filename for m in archive.infolist())
+    if packed:  # torch would map the compressed bytes as if they were the values.
+        raise ValueError(f"{path} was compressed after saving. Load it and torch.save it again.")
+    _check_sums(path, "data.pkl")
+
+
+def _check_sums(path: Path, ending: str) -> None:
+    """Read the members whose names end so through zipfile, since torch checks no CRC."""
+    with damage_named(path), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            # After set_crc32_options(False), torch writes 0.
+            if member.CRC and member.filename.endswith(ending):
+                with archive.open(member) as file:
+                    while file.read(2**20):
+                        pass
+
+
+def _load(path: Path) -> dict[str, Any]:
     with damage_named(path), suppress(pickle.UnpicklingError):
-        zipfile.ZipFile(path).close()  # For a truncated file, torch's message misleads.
-        return dict(_tensors(torch.load(path, "cpu", weights_only=True, mmap=True)))
+        return dict(_items(torch.load(path, "cpu", weights_only=True, mmap=True)))
     raise ValueError(
         f"{path} holds more than tensors, and loading that could run code. Save the tensor alone."
     )
 
 
-def _tensors(saved: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def _items(saved: object, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the tensors, and a dict's lists of ids or labels."""
     if isinstance(saved, torch.Tensor):
         yield name, saved.detach()
+    elif name and isinstance(saved, list) and set(map(type, saved)) in ({str}, {int}):
+        yield name, saved
     elif isinstance(saved, Mapping):
         for key, value in saved.items():
-            yield from _tensors(value, f"{name}.{key}" if name else str(key))
+            yield from _items(value, f"{name}.{key}" if name else str(key))
 
 
-def _blocks(path: Path, name: str, shape: tuple[int, ...], step: int) -> Iterator[NDArray[Any]]:
+def _ids(path: Path, name: str, step: int) -> Iterator[NDArray[Any]]:
+    ids = np.array(_load(path)[name], object)
+    return (ids[start : start + step] for start in range(0, len(ids), step))
+
+
+def _blocks(
+    path: Path, name: str, shape: tuple[int, ...], check_values: Callable[[], None], step: int
+) -> Iterator[NDArray[Any]]:
+    check_values()
     row_axes = shape[:-1] or shape
     n_rows = math.prod(row_axes)
     for index, start in enumerate(range(0, n_rows, step)):

@@ -100,5 +100,7 @@ def _write_text(path: Path, separator: str, schema: ScoreSchema, batches: Iterab
 
 def _inert(value: object) -> str:
     """Return a cell's text, behind an apostrophe if a spreadsheet would run it as a formula."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
     text = "" if value is None else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

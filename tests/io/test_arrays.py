@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -117,3 +118,44 @@ def test_a_pickle_is_never_run(tmp_path, suffix):
     with pytest.raises(ValueError, match=r"Python objects|could run code"):
         read_all(path)
     assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("intact", "damaged"),
+    [(b"K\x32K\x06", b"K\x2dK\x06"), (ROWS[7].tobytes(), ROWS[8].tobytes())],
+    ids=["45 rows for 50", "values"],
+)
+def test_damage_inside_a_torch_file_is_found(tmp_path, intact, damaged):
+    path = save(tmp_path / "a.pt", ROWS)
+    path.write_bytes(path.read_bytes().replace(intact, damaged))
+    with pytest.raises(ValueError, match=r"a\.pt is truncated, damaged.*CRC"):
+        read_all(path)
+
+
+def test_a_torch_file_saved_without_checksums(tmp_path):
+    serialization = pytest.importorskip("torch").serialization
+    serialization.set_crc32_options(False)
+    try:
+        path = save(tmp_path / "a.pt", ROWS)
+    finally:
+        serialization.set_crc32_options(True)
+    assert_array_equal(read_all(path), ROWS)
+
+
+def test_a_compressed_torch_file_is_not_read_as_values(tmp_path):
+    with (
+        zipfile.ZipFile(save(tmp_path / "a.pt", ROWS)) as saved,
+        zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in saved.namelist():
+            packed.writestr(name, saved.read(name))
+    with pytest.raises(ValueError, match="compressed after saving"):
+        gpupca.read(tmp_path / "b.pt")
+
+
+@pytest.mark.parametrize("kind", [str, int])
+def test_a_list_of_ids_in_a_torch_file(tmp_path, kind):
+    torch, ids = pytest.importorskip("torch"), list(map(kind, range(50)))
+    torch.save({"emb": torch.tensor(ROWS), "ids": ids}, tmp_path / "a.pt")
+    assert kept_of(gpupca.read(tmp_path, keep="ids"), "ids") == ids
+    assert gpupca.read(tmp_path).notes == ["not used: 'ids'"]

@@ -74,7 +74,15 @@ def test_pandas_default_header_and_index(table, separator):
 
 
 @pytest.mark.parametrize(
-    "text", ["0,1,2\n3,4,5\n6,7,9\n", "0\n1.5\n2.5\n", "2019,2020,2021\n" + BODY]
+    "text",
+    [
+        "0,1,2\n3,4,5\n6,7,9\n",
+        "0\n1.5\n2.5\n",
+        "2019,2020,2021\n" + BODY,
+        "2019,2020,2021\n5,3,8\n1,9,2\n7,7,4\n",
+        "3,1,7\n" + BODY,
+        "400.5,401.0,401.5\n" + BODY,
+    ],
 )
 def test_a_first_row_that_could_be_either_needs_an_answer(table, text):
     with pytest.raises(ValueError, match="--header or --no-header"):
@@ -105,6 +113,10 @@ REFUSED = {
     "open quote": (CLEAN + '"1,2,3\n4,5,6\n', "line 5 .*quotes"),
     "late open quote": (HEADER + BODY * 80 + '1,2,"3\n4,5,6\n', "line 242: .*quotes"),
     "repeated name": ("a,a,c\n" + BODY, "several columns named 'a'"),
+    "repeated header": (("0,1,2\n" + BODY) * 2, "line 5 repeats the header"),
+    "one column of decimal commas": ("a\n1,5\n-2,25\n", "line 2 holds '1,5'.*decimal comma"),
+    "the same with no header": ("1,5\n0,062\n", "line 1 holds '1,5'.*decimal comma"),
+    "NaN in one column": ('a\n1.5\n""\n2.5\n', "line 3, column 'a' is empty"),
     "no bytes": ("", "is empty"),
 }
 
@@ -115,8 +127,9 @@ def test_a_fault_is_named_with_its_file_place_and_value(table, text, message):
         read_all(table(text))
 
 
-def test_a_totals_row_is_refused(table):
-    text = "name,a,b\nx,1,2\ny,3,4\nTotal,4,{}\n"
+@pytest.mark.parametrize("label", ["Total", "All"])
+def test_a_totals_row_is_refused(table, label):
+    text = "name,a,b\nx,1,2\ny,3,4\n" + label + ",4,{}\n"
     with pytest.raises(ValueError, match=r"line 4 .* is the sum"):
         read_all(table(text.format(6)), drop="name")
     assert len(read_all(table(text.format(9)), drop="name")) == 3
@@ -145,3 +158,19 @@ def test_another_encoding_is_refused_until_named(table, encoding):
     with pytest.raises(ValueError, match="--encoding"):
         gpupca.read(path)
     assert gpupca.read(path, encoding=encoding).feature_names == ["größe", "b", "c"]
+
+
+def test_stray_quotes_swallow_no_rows(table):
+    with pytest.raises(ValueError, match="line 3 opens a quote"):
+        read_all(table('word\ta\tb\nx\t1\t2\n"\t3\t4\ny\t5\t6\nz"\t7\t8\n'), keep="word")
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("token,a\n the,1.5\nthe,2\n ,3\n", [" the", "the", " "]),
+        ('a, token, b\n1.5, "x, y", 2\n3, z, 4\n', ["x, y", "z"]),
+    ],
+)
+def test_a_leading_space_is_text_unless_the_table_is_padded(table, text, tokens):
+    assert kept_of(gpupca.read(table(text), keep="token"), "token") == tokens
