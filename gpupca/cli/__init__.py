@@ -7,10 +7,12 @@ libraries inside `run`, so that `--help` answers at once.
 import argparse
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from gpupca.cli import demo, fit, reduce, report, transform
+from gpupca.cli.signals import stops_handled_by
 
 _COMMANDS = (reduce, fit, transform, report, demo)
 
@@ -18,18 +20,17 @@ _COMMANDS = (reduce, fit, transform, report, demo)
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return the exit status. A failure is one line on stderr."""
     args = _parser().parse_args(argv)
-    # A scheduler's SIGTERM must remove unfinished files, as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        args.run(args)
+        # A scheduler or a closed terminal must remove unfinished files, as Ctrl-C does.
+        with stops_handled_by(signal.default_int_handler), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.run(args)
     except KeyboardInterrupt:
         return _fail("interrupted. No unfinished file was kept.", 130)
     except MemoryError as error:
         return _fail(f"error: out of memory. {error}", 1)
     except (ValueError, TypeError, OSError, ImportError) as error:
         return _fail(f"error: {error}", 1)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0
 
 
@@ -42,6 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
     return parser
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print("gpupca: warning:", *str(message).splitlines(), file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> int:

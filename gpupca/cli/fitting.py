@@ -23,7 +23,7 @@ def fit_pca(dataset: Dataset, parameters: dict[str, Any]) -> PCA:
         )
     model = PCA(**parameters)
     if _worth_holding(dataset):
-        rows = load_rows(dataset)[0].view(_NamedRows)
+        rows = load_rows(dataset).view(_NamedRows)
         rows.feature_names = dataset.feature_names
         return model.fit(rows)
     with ExitStack() as bars:

@@ -50,15 +50,12 @@ def counted(batches: Iterable[Batch], bar: Any) -> Iterator[Batch]:
         bar.update(len(batch.values))
 
 
-def load_rows(dataset: Dataset) -> tuple[NDArray[Any], dict[str, list[Any]]]:
-    """Read every row into one array, and each kept column into a list."""
+def load_rows(dataset: Dataset) -> NDArray[Any]:
+    """Read every row into one array."""
     values = np.empty((dataset.n_rows, dataset.width), dataset.dtype)
-    kept: dict[str, list[Any]] = {}
     start = 0
     with progress_bar(dataset, "reading") as bar:
         for batch in counted(dataset.batches(), bar):
             values[start : start + len(batch.values)] = batch.values
             start += len(batch.values)
-            for name, column in batch.kept.items():
-                kept.setdefault(name, []).extend(column.tolist())
-    return values[:start], kept
+    return values[:start]

@@ -69,7 +69,7 @@ def add_device_option(parser: ArgumentParser) -> None:
 
 
 def add_output_options(parser: ArgumentParser) -> None:
-    """Add the options that `outputs.plan_output` reads."""
+    """Add the options that `targets.plan_output` reads."""
     add = parser.add_argument_group("writing").add_argument
     add(
         "-o",

@@ -1,5 +1,6 @@
 """Stream rows through a model into the planned files."""
 
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,8 +12,9 @@ import numpy as np
 
 from gpupca.cli.inputs import counted, progress_bar
 from gpupca.cli.journal import Journal
+from gpupca.cli.signals import stops_handled_by
 from gpupca.cli.targets import OutputPlan, naming_failed_write
-from gpupca.io.atomic import atomic_path
+from gpupca.io.atomic import atomic_path, flush_to_disk
 from gpupca.io.dataset import Dataset
 from gpupca.io.score_schema import ScoreSchema
 from gpupca.io.shard import Batch
@@ -63,13 +65,16 @@ def write_outputs(
             temporary = staged.enter_context(atomic_path(path))
             scores = _scores(model, counted(rows.batches(), bar), written)
             write_scores(temporary, path.suffix, _shaped_like(rows, schema), scores)
+            flush_to_disk(temporary)  # Now, so that no wait or failure parts the renames.
             written.files += 1
             if journal and not together:
                 staged.close()
                 journal.add([(path, rows)])
-        staged.close()
-        if journal and together:
-            journal.add(todo)
+        # Stopping between two renames would mix old and new files.
+        with stops_handled_by(signal.SIG_IGN):
+            staged.close()
+            if journal and together:
+                journal.add(todo)
     return written
 
 

@@ -31,8 +31,12 @@ def run(args: Namespace) -> None:
     model = load(args.model)
     if "device" in model.get_params():
         model.set_params(device=args.device)
-    names = getattr(model, "feature_names_in_", None)
-    dataset = open_inputs(args).matching(model.n_features_in_, names, f"the model {args.model}")
+    model.set_output(transform="default")
+    dataset, fitted = open_inputs(args), model._fitted_schema()
+    # A DataFrame's labels 0, 1, 2 are no feature names, but a file has them as text.
+    has_labels = sorted(fitted.labels or ()) == sorted(dataset.feature_names or ())
+    names = fitted.names or (fitted.labels if has_labels else None)
+    dataset = dataset.matching(fitted.width, names, f"the model {args.model}")
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
     journal = Journal(plan.folder, args.model, args.dtype) if plan.folder else None

@@ -11,11 +11,11 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 400)
 
-    def run(command, status=0):
+    def run(command, status=0, warnings=0):
         actual = main(command.split())
         out, err = capsys.readouterr()
         assert actual == status, err
-        assert len(err.splitlines()) == (1 if status else 0), err
+        assert len(err.splitlines()) == (1 if status else warnings), err
         return SimpleNamespace(out=out, err=err)
 
     return run

@@ -132,3 +132,24 @@ def test_help_imports_nothing_heavy(command):
     assert result.stdout.startswith("usage: gpupca")
     assert "gpupca.cli" in result.stderr
     assert not re.search("numpy|sklearn|scipy|torch|pyarrow", result.stderr)
+
+
+def test_a_warning_is_one_plain_line(run):
+    np.save("a.npy", np.r_[np.eye(4), -np.eye(4)])
+    message = run("reduce a.npy -k 2 -o r.npy", warnings=1).err
+    assert message.startswith("gpupca: warning: k=2 cuts through tied variances")
+
+
+def test_a_model_fitted_on_a_frame_with_pandas_default_labels(run):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS)
+    gpupca.PCA(3).set_output(transform="pandas").fit(frame).save("m.safetensors")
+    frame.iloc[:, ::-1].to_csv("reversed.csv")
+    run("transform m.safetensors reversed.csv --header -o r.npy")
+    assert_scores(np.load("r.npy"), expected_scores(ROWS, 3))
+
+
+def test_ids_stored_as_bytes_are_written_as_text(run):
+    np.savez("a.npz", x=ROWS, id=np.array([b"doc", b"=1"] * 120))
+    run("reduce a.npz -k 1 --keep id -o r.csv")
+    lines = Path("r.csv").read_text().splitlines()
+    assert [line.split(",")[0] for line in lines[:3]] == ["id", "doc", "'=1"]

@@ -104,7 +104,7 @@ def test_a_full_disk(fails, command, output):
     assert ".partial" not in message
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("output", ["old.npy", "out/"])
 def test_an_interruption_in_the_second_shard(fails, monkeypatch, number, output):
     transform, calls = PCA.transform, iter(range(99))
@@ -116,11 +116,11 @@ def test_an_interruption_in_the_second_shard(fails, monkeypatch, number, output)
 
     monkeypatch.setattr(PCA, "transform", interrupted)
     # A shell starts its background jobs with Ctrl-C ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(number, signal.SIG_DFL)
     try:
         assert "interrupted" in fails(f"reduce in --model m.safetensors -o {output}", 130)
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
 
 
 @pytest.mark.parametrize("flags", ["-k 0", "-k 1.5", "-k 1.0", "-k x", "--sample 0", "-o r.npy"])

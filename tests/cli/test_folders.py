@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -89,4 +90,17 @@ def test_outputs_of_other_inputs_are_pointed_out(run):
 def test_a_model_in_the_input_folder_is_not_read_as_rows(run):
     run("fit in -k 3 -o in/m.safetensors")
     assert "'m.safetensors'" in run("transform in/m.safetensors in -o out/").out
+    assert_scores(scores(), expected_scores(ROWS, 3))
+
+
+def test_an_interruption_among_the_renames_does_not_mix_two_models(run, monkeypatch):
+    run("reduce in -k 3 --whiten -o out/")
+    rename = Path.replace
+
+    def interrupted(source, target):
+        rename(source, target)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    run(TRANSFORM)
     assert_scores(scores(), expected_scores(ROWS, 3))
