@@ -15,7 +15,9 @@ Tolerance = Callable[[HostArray], HostArray]
 # Small residuals do not show that nothing was missed. Enough random vectors do.
 RANDOM_VECTORS = 8
 MOST_PASSES = 300
-RESIDUAL_FLOOR = 32 * 2.0**-52  # of the largest eigenvalue
+# A residual this small, beside the largest eigenvalue, may be rounding: or may yet fall.
+RESIDUAL_FLOOR = 32 * 2.0**-52
+STEPS_AT_FLOOR = 8
 
 
 class NotConverged(ValueError):
@@ -93,7 +95,7 @@ def krylov_eigenpairs(
     wanted = max(block, min(size, count + RANDOM_VECTORS))
     capacity, noise = _capacity(size, block, wanted), random_columns(backend, size, block, seed)
     basis = Basis(backend, apply, _start(xp, noise, guess), capacity)
-    steps = passes * -(-count // block)
+    steps, at_floor = passes * -(-count // block), 0
     for step in range(1, steps + 1):
         projected = basis.projected
         values, mixes = backend.eigh((projected + projected.T) / 2)
@@ -101,8 +103,11 @@ def krylov_eigenpairs(
         if basis.length >= wanted:
             rest, weights = basis.rest / largest, basis.last @ mix[:, :count]
             norms = backend.to_host(xp.linalg.vector_norm(rest @ weights, axis=0))
-            allowed = tolerance(values[:wanted])[:count] / largest + RESIDUAL_FLOOR
-            converged = np.all(norms <= allowed) or basis.length == size
+            allowed = tolerance(values[:wanted])[:count] / largest
+            at_floor += bool(np.all(norms <= allowed + RESIDUAL_FLOOR))
+            converged = (
+                np.all(norms <= allowed) or at_floor > STEPS_AT_FLOOR or basis.length == size
+            )
             if (
                 converged
                 and block < count
@@ -126,7 +131,7 @@ def krylov_eigenpairs(
 def _has_cluster(values: HostArray, allowed: HostArray, block: int) -> bool:
     """A block finds no more copies of an eigenvalue than it is wide, so these may not be all."""
     run = block // 2
-    return bool(np.any(values[:-run] - values[run:] <= 100 * allowed[:-run]))
+    return bool(np.any(values[:-run] - values[run:] <= 100 * (allowed[:-run] + RESIDUAL_FLOOR)))
 
 
 def _start(xp: Array, noise: Array, guess: Array | None) -> Array:

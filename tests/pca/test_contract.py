@@ -5,10 +5,17 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 
 from gpupca import PCA
 from tests.support.hard_inputs import HARD_INPUTS
-from tests.support.reference import assert_contract, excess, reference, with_deviations
+from tests.support.reference import (
+    assert_contract,
+    excess,
+    reference,
+    with_deviations,
+    with_spectrum,
+)
 
 ROUTES = ["covariance", "gram", "krylov", "qr"]
 
@@ -139,3 +146,14 @@ def test_scores_of_rows_that_lie_far_outside_the_subspace(library):
     far = (X + 1e5 * expected.components[-1]).astype(np.float32)
     scores, wanted = library.host(pca.transform(library.array(far))), expected.scores(far, 4)
     np.testing.assert_allclose(scores, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tail", "mean"),
+    [(np.float32, [], 0.04), (np.float64, np.geomspace(2e-3, 1e-3, 99), 0)],
+)
+def test_krylov_converges_on_components_near_the_rounding_of_the_largest(dtype, tail, mean):
+    X = (with_spectrum(120, 2300, np.r_[1, 0.5, 0.1, tail]) + mean).astype(dtype)
+    pca = PCA(8, svd_solver="krylov").fit(scipy.sparse.csr_array(X))
+    assert pca.solver_ == "krylov"
+    assert_contract(pca, X)
