@@ -64,7 +64,7 @@ def collect(
         for batch in batches:
             batch = _on_device_of(model, batch)
             weights = _mask_of(batch, mask)
-            _run(model, batch)
+            _run(model, batch, mask)
             index += 1
     if idle := [name for name, fit in fits.items() if not fit.__sklearn_is_fitted__()]:
         raise ValueError(
@@ -104,10 +104,14 @@ def _hooked(modules: dict[str, Module], receive: Callable[[str, Any], None]) -> 
 @contextmanager
 def _evaluating(model: Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        # On that path, the layers of a TransformerEncoder give nested tensors.
+        torch.backends.mha.set_fastpath_enabled(False)
         model.eval()
         yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, mode in modes.items():  # Parents come first, so each child has the last word.
             module.train(mode)
 
@@ -127,26 +131,40 @@ def _moved(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, Tensor) else value
 
 
-def _run(model: Module, batch: Any) -> None:
+def _run(model: Module, batch: Any, mask: Mask) -> None:
+    parameters = inspect.signature(model.forward).parameters
+    required = [
+        name for name, p in parameters.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+    ]
     if isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        parameters = inspect.signature(model.forward).parameters.values()
-        required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-        model(*batch[: max(required, 1)])
+        keywords = batch
     else:
-        model(batch)
+        items = batch[: max(len(required), 1)] if isinstance(batch, tuple | list) else [batch]
+        if len(items) != 1 or not isinstance(items[0], Mapping):
+            model(*items)
+            return
+        keywords = items[0]
+    if len(required) == 1 and required[0] not in keywords:
+        model(keywords)
+        return
+    # Any other key that the model does not take is more likely a mistake, and raises.
+    spare = {"label", "labels", mask if isinstance(mask, str) else "attention_mask"}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        spare = set()
+    model(**{key: item for key, item in keywords.items() if key in parameters or key not in spare})
 
 
 def _mask_of(batch: Any, mask: Mask) -> Tensor | None:
+    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    keyed = inputs if isinstance(inputs, Mapping) else {}
     if callable(mask):
         found = mask(batch)
     elif isinstance(mask, str):
-        if not isinstance(batch, Mapping) or mask not in batch:
+        if mask not in keyed:
             raise ValueError(f"mask={mask!r} is not a key of the batch: pass a key or a function.")
-        found = batch[mask]
+        found = keyed[mask]
     else:
-        found = batch.get("attention_mask") if mask is None and isinstance(batch, Mapping) else None
+        found = keyed.get("attention_mask") if mask is None else None
     return None if found is None else torch.as_tensor(found)
 
 

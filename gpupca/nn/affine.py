@@ -36,6 +36,12 @@ class AffineLayer(RunningMoments):
         self._add_buffer("_eval_matrix", *shape, persistent=False)
         self._add_buffer("_solved_state", self._state().numel(), persistent=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The fixed map depends on these options too.
+        if name in ("eps", "whiten") and "_solved_state" in self._buffers:
+            self._solve()
+
     def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
         raise NotImplementedError
 
@@ -63,7 +69,7 @@ class AffineLayer(RunningMoments):
             mapped = mapped.movedim(0, 1).flatten(1)
         if weights is not None:
             mapped = torch.where(weights != 0, mapped, 0)
-        return mapped.reshape(*x.shape[:-1], mapped.shape[-1])
+        return mapped if x.ndim == 2 else mapped.reshape(*x.shape[:-1], mapped.shape[-1])
 
     def _grouped(self, rows: Tensor) -> Tensor:
         """(n, p) as (groups, n, group_size), if there are several groups."""
@@ -112,6 +118,7 @@ class AffineLayer(RunningMoments):
         if torch.compiler.is_compiling():
             # Some supported versions of torch.compile trace `is_exporting()` as always true.
             if torch.compiler._is_exporting_flag:
+                self._assert_solved()
                 return self._eval_matrix
             unchanged = (self._state() == self._solved_state).all()
             matrix: Tensor = torch.cond(
@@ -124,6 +131,18 @@ class AffineLayer(RunningMoments):
             self._refresh()
         # DistributedDataParallel rewrites buffers in place, between two forward passes.
         return self._eval_matrix.clone() if torch.is_grad_enabled() else self._eval_matrix
+
+    def _assert_solved(self) -> None:
+        """Export cannot read the buffers, so its program checks the mean and the variances."""
+        covariance = self.running_covariance
+        mean, solved = self._solved_state.tensor_split([self.num_features])
+        solved = solved[: covariance.numel()].view(covariance.shape)
+        variances = covariance.diagonal(0, -2, -1) == solved.diagonal(0, -2, -1)
+        torch._assert_async(
+            (self.running_mean == mean).all() & variances.all(),
+            "The statistics of a gpupca.nn layer were written after its last eval(), as by weight "
+            "averaging. Call model.eval() just before torch.export.export.",
+        )
 
     def _refresh(self) -> None:
         if not self.running_mean.is_meta and not torch.equal(self._state(), self._solved_state):

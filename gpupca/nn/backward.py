@@ -41,6 +41,11 @@ def restore(ctx: Any) -> tuple[Batch, list[Any]]:
     return Batch(*fields[:_BATCH_FIELDS]), fields[_BATCH_FIELDS:]
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, which may overwrite `total`."""
+    return total.addmm(left, right) if total.ndim == 2 else total.add_(left @ right)
+
+
 def gradients(grad_rows: Tensor, batch: Batch) -> tuple[Tensor | None, ...]:
     """What the `backward` of a `FitFunction` returns."""
     grad_rows = narrow(grad_rows, batch.rows)

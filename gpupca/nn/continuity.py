@@ -1,10 +1,13 @@
 """Keeping the sign of each component from one training step to the next."""
 
+import functools
 import math
 
 import torch
+from array_api_compat import torch as xp
 from torch import Tensor
 
+from gpupca.core.signs import sign_flips
 from gpupca.nn.runtime import is_recomputing, operator
 
 # How many forward passes a checkpointed backward pass may reach back.
@@ -21,26 +24,37 @@ def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
 
 
 @operator("reference", "history", fake=lambda components, *_: torch.empty_like(components[:, :1]))
-def follow_signs(components: Tensor, weight: Tensor, reference: Tensor, history: Tensor) -> Tensor:
+def follow_signs(
+    components: Tensor, variances: Tensor, weight: Tensor, reference: Tensor, history: Tensor
+) -> Tensor:
     """`flips_towards` the reference, which then moves towards the components of a real batch.
+
+    Where the reference is no guide, as at first, the signs are the estimators'. They are NaN if
+    the `variances` are.
 
     Activation checkpointing repeats a pass after later ones have moved the reference, and its
     gradient is wrong unless it gets the signs it had. So `history` keeps a signed fingerprint
     of each component of the last passes, newest first, on the CPU.
     """
-    flips = flips_towards(components, reference)
-    prints = _fingerprints(components).cpu()
+    flips = (components * reference).sum(-1, keepdim=True).sign_()
+    if math.isnan(variances.tolist()[0]):
+        return flips.fill_(torch.nan)
+    if not flips.all():
+        flips = torch.where(flips == 0, sign_flips(xp, components), flips)
+    probe = _probe(components.shape[-1], components.device)
     if is_recomputing():
+        prints = (components @ probe).cpu()
         distance, nearest = (history.abs() - prints.abs()).abs().amax(-1).min(0)
         earlier = flips_towards(prints[:, None], history[nearest][:, None])
         return earlier.to(flips.device) if distance < _SAME_PASS else flips
-    if weight.item() > 1 and math.isfinite(prints[0]):
-        reference.lerp_(components * flips, _FOLLOW_RATE)
-        history.copy_(torch.cat([prints * flips.mT.cpu(), history[:-1]]))
+    if weight.item() > 1:
+        signed = components * flips
+        reference.lerp_(signed, _FOLLOW_RATE)
+        history.copy_(torch.cat([(signed @ probe).cpu()[None], history[:-1]]))
     return flips
 
 
-def _fingerprints(components: Tensor) -> Tensor:
-    # Any fixed direction will do that structured data is unlikely to be orthogonal to.
-    index = torch.arange(components.shape[-1], dtype=components.dtype, device=components.device)
-    return components @ index.square().cos()
+@functools.cache
+def _probe(width: int, device: torch.device) -> Tensor:
+    """For fingerprints: any fixed direction that structured data is unlikely to be normal to."""
+    return torch.arange(width, dtype=torch.float64, device=device).square().cos()

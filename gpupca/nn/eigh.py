@@ -18,8 +18,9 @@ class Spectrum(NamedTuple):
 def solve(covariance: Tensor) -> Spectrum:
     """The spectrum of each matrix. One that is not finite gets NaN values, and raises no error."""
     values, vectors = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0).mT)
-    finite = trace(covariance) < torch.inf
-    return Spectrum(torch.where(finite, values.clamp(min=0), torch.nan), vectors.mT)
+    total = trace(covariance)
+    least = total.fmod(torch.inf).clamp(max=0.0)  # 0, or NaN if the total is NaN or inf.
+    return Spectrum(values.maximum(least), vectors.mT)
 
 
 def trace(covariance: Tensor) -> Tensor:
@@ -29,8 +30,9 @@ def trace(covariance: Tensor) -> Tensor:
 
 def is_noise(spectrum: Spectrum, rounding: Tensor) -> Tensor:
     """Which directions have no spread beyond the features' `rounding` variances along them."""
-    along = (spectrum.vectors.square() @ rounding.unsqueeze(-1)).squeeze(-1)
-    return spectrum.values <= along + solver_error(spectrum.values)
+    values, vectors = spectrum
+    along = (rounding.unsqueeze(-2) @ (vectors * vectors).mT).squeeze(-2)
+    return values <= along + solver_error(values)
 
 
 def solver_error(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpupca.nn import eigh
 from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
 from gpupca.nn.moments import Batch, centre
-from gpupca.nn.principal import project, solve_axes, solve_wide_axes
+from gpupca.nn.principal import project, signed, solve_axes, solve_wide_axes
 from gpupca.nn.runtime import range_guard
 from gpupca.nn.zca import solve_zca, whiten_batch
 
@@ -47,9 +47,8 @@ def pca(x: Tensor, k: int) -> PCAResult:
         axes = solve_wide_axes(batch, k)
     else:
         axes = solve_axes(batch.moments(), k, batch.rounding())
-    mean, components, variances, scores = project(batch, axes)
-    variances = variances + range_guard(variances.detach()[..., :1], x.detach())
-    return PCAResult(mean, components, variances, scores)
+    guard = range_guard(axes.largest().to(x.dtype), x.detach())
+    return PCAResult(*project(batch, signed(axes, guard)))
 
 
 def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:

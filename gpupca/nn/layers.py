@@ -7,7 +7,7 @@ from gpupca.nn.affine import AffineLayer
 from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
 from gpupca.nn.inputs import check_count, check_eps
 from gpupca.nn.moments import Batch, Moments
-from gpupca.nn.principal import project, solve_axes
+from gpupca.nn.principal import scores_of, signed, solve_axes
 from gpupca.nn.runtime import warn_of_few_rows
 from gpupca.nn.zca import solve_zca, whiten_batch
 
@@ -56,15 +56,14 @@ class PCA(AffineLayer):
 
     def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
         axes = solve_axes(moments, self.n_components, batch.rounding())
-        flips = follow_signs(
-            axes.components(), batch.total, self.sign_reference, self._sign_history
-        )
-        axes.components().mul_(flips)
-        return project(batch, axes._replace(whiten=self.whiten))[-1]
+        kept, reference = axes.components(), self.sign_reference
+        kept.mul_(follow_signs(kept, axes.values, batch.total, reference, self._sign_history))
+        return scores_of(batch, axes._replace(whiten=self.whiten))
 
     def _running_matrix(self) -> Tensor:
         axes = solve_axes(self._running_moments(), self.n_components, self._running_rounding())
-        matrix = (axes.components() * flips_towards(axes.components(), self.sign_reference)).mT
+        kept = signed(axes, axes.largest().clamp(max=0.0)).components()
+        matrix = (kept * flips_towards(kept, self.sign_reference)).mT
         return matrix * axes.gains() if self.whiten else matrix
 
     def _statistics(self) -> list[Tensor]:

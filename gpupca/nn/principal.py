@@ -36,13 +36,17 @@ class Axes(NamedTuple):
         """A view of the first `k` directions."""
         return self.vectors.narrow(-2, 0, self.k)
 
+    def largest(self) -> Tensor:
+        """The first variance, (..., 1)."""
+        return self.values.narrow(-1, 0, 1)
+
     def gains(self) -> Tensor:
         """The factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
         return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
 
 def solve_axes(moments: Moments, k: int, rounding: Rounding) -> Axes:
-    """The axes of a covariance, with the estimators' signs."""
+    """The axes of a covariance, with whatever signs the solver gave them."""
     spectrum = eigh.solve(moments.covariance)
     return _ordered(spectrum, eigh.is_noise(spectrum, moments.rounding_variances(rounding)), k)
 
@@ -60,55 +64,82 @@ def solve_wide_axes(batch: Batch, k: int) -> Axes:
 
 
 def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
-    axes = Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+
+
+def signed(axes: Axes, failed: Tensor) -> Axes:
+    """Give the components the estimators' signs. `failed` (..., 1) is 0, or NaN to spoil them."""
     kept = axes.components()
-    kept.mul_(sign_flips(xp, kept).masked_fill_(axes.values[..., :1, None].isnan(), torch.nan))
+    kept.mul_(sign_flips(xp, kept).add_(failed.unsqueeze(-1)))
     return axes
 
 
 def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
     """Mean, components, variances and scores, with gradients through the solve that gave `axes`.
 
-    With `sync` or weights, only the scores may be used.
+    The batch must have neither `sync` nor weights.
     """
     return tuple(_Project.apply(batch.rows, batch, axes))  # type: ignore[no-untyped-call]
+
+
+def scores_of(batch: Batch, axes: Axes) -> Tensor:
+    """The scores of `project` alone, for any batch."""
+    scores: Tensor = _Scores.apply(batch.rows, batch, axes)  # type: ignore[no-untyped-call]
+    return scores
+
+
+class _Scores(FitFunction):
+    @staticmethod
+    def forward(rows: Tensor, batch: Batch, axes: Axes) -> Tensor:
+        return _scores(batch, axes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, None, None, None, grad)
 
 
 class _Project(FitFunction):
     @staticmethod
     def forward(rows: Tensor, batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
-        kept = axes.components()
-        scores = batch.centred @ (kept.mT * axes.gains() if axes.whiten else kept.mT)
-        fit = batch.mean, kept, axes.values[..., : axes.k]
-        return *[narrow(part, rows, copy=True) for part in fit], narrow(scores, rows)
+        fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
+        return *[narrow(part, rows, copy=True) for part in fit], _scores(batch, axes)
 
     @staticmethod
-    def backward(
-        ctx: Any,
-        grad_mean: Tensor | None,
-        grad_components: Tensor | None,
-        grad_variances: Tensor | None,
-        grad_scores: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
-        batch, fields = restore(ctx)
-        axes, centred = Axes(*fields), batch.centred
-        kept = axes.components()
-        if grad_scores is None:
-            grad_scores = torch.zeros_like(centred[..., : axes.k])
-        grad_scores = batch.through_centring(widen(grad_scores))
-        grad_map = batch.summed(grad_scores.mT @ centred)
-        # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
-        terms = [] if grad_variances is None else [widen(grad_variances).unsqueeze(-1) * kept]
-        if axes.whiten:
-            grad_map, stretching = _through_whitening(grad_map, axes)
-            grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
-        if grad_components is not None:
-            grad_map = grad_map + widen(grad_components)
-        factor = sum(terms, _turning(grad_map, axes, torch.finfo(batch.rows.dtype).eps))
-        grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
-        if grad_mean is not None:
-            grad_rows = grad_rows + (widen(grad_mean) / centred.shape[-2]).unsqueeze(-2)
-        return gradients(grad_rows, batch)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *grads)
+
+
+def _scores(batch: Batch, axes: Axes) -> Tensor:
+    matrix = axes.components().mT.contiguous()
+    return narrow(batch.centred @ (matrix * axes.gains() if axes.whiten else matrix), batch.rows)
+
+
+def _backward(
+    ctx: Any,
+    grad_mean: Tensor | None,
+    grad_components: Tensor | None,
+    grad_variances: Tensor | None,
+    grad_scores: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    batch, fields = restore(ctx)
+    axes, centred = Axes(*fields), batch.centred
+    kept = axes.components()
+    if grad_scores is None:
+        grad_scores = torch.zeros_like(centred[..., : axes.k])
+    grad_scores = batch.through_centring(widen(grad_scores))
+    grad_map = batch.summed(grad_scores.mT @ centred)
+    # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
+    terms = [] if grad_variances is None else [widen(grad_variances).unsqueeze(-1) * kept]
+    if axes.whiten:
+        grad_map, stretching = _through_whitening(grad_map, axes)
+        grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
+    if grad_components is not None:
+        grad_map = grad_map + widen(grad_components)
+    factor = sum(terms, _turning(grad_map, axes, kept, torch.finfo(batch.rows.dtype).eps))
+    grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
+    if grad_mean is not None:
+        grad_rows = grad_rows + (widen(grad_mean) / centred.shape[-2]).unsqueeze(-2)
+    return gradients(grad_rows, batch)
 
 
 def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -124,8 +155,8 @@ def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept, inner @ kept / 2
 
 
-def _turning(grad: Tensor, axes: Axes, resolution: float) -> Tensor:
-    """F, such that the covariance's gradient is `V' F` if that of the components V is `grad`."""
+def _turning(grad: Tensor, axes: Axes, kept: Tensor, resolution: float) -> Tensor:
+    """F, such that the covariance's gradient is `V' F` if that of the `kept` V is `grad`."""
     vectors = axes.vectors
     # pull[i, j] is what the loss gains as component i turns towards direction j.
     pull = grad @ vectors.mT
@@ -133,9 +164,9 @@ def _turning(grad: Tensor, axes: Axes, resolution: float) -> Tensor:
     # Two components turn together. If the loss depends only on their span the two pulls cancel,
     # and what rounding leaves of them must not be divided by a small gap.
     among = pull.narrow(-1, 0, axes.k)
-    twist, size = among - among.mT, (grad * grad) @ axes.components().square().mT
+    twist, size = among - among.mT, (grad * grad) @ (kept * kept).mT
     rounding = (size + size.mT).mul_((4 * resolution) ** 2)
-    among.copy_(twist.masked_fill_(twist * twist < rounding, 0).div_(2))
+    among.copy_(twist.masked_fill_(twist * twist < rounding, 0.0).mul_(0.5))
     factor = pull.div_(_gaps(axes, resolution)) @ vectors
     # Towards all directions that were left out, the gap is the component's own variance.
     return factor if outside is None else factor + axes.gains().mT.square() * outside

@@ -17,7 +17,7 @@ class Rounding(NamedTuple):
 
     def variances(self, weight: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
         """The rounding variance (..., p) of each feature, as `weight` rows can show it."""
-        own = mean * self.of_mean * mean + variances * self.of_spread + self.floor
+        own = (variances * self.of_spread + self.floor).addcmul(mean * self.of_mean, mean)
         # With few rows, noise gathers in as few directions.
         return own.addcdiv(own, weight.clamp(min=1), value=mean.shape[-1])
 

@@ -1,13 +1,13 @@
 """The running statistics of a layer: their buffers, and how a batch enters them."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from gpupca.nn import eigh
 from gpupca.nn.inputs import float64_device
 from gpupca.nn.moments import Moments, pool
 from gpupca.nn.rounding import ROUNDINGS, Rounding
@@ -75,6 +75,12 @@ class RunningMoments(torch.nn.Module):
             self.input_rounding,
         )
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        dtypes = {name: buffer.dtype for name, buffer in self.named_buffers()}
+        super()._load_from_state_dict(*args, **kwargs)
+        for name, dtype in dtypes.items():  # `assign=True` brings the checkpoint's dtypes.
+            setattr(self, name, self.get_buffer(name).to(dtype))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(buffer: Tensor) -> Tensor:
             target = fn(buffer.new_empty(0, dtype=torch.float32)).device
@@ -103,7 +109,7 @@ def track_moments(
     """Let a finite batch into the buffers, unless checkpointing is only repeating it."""
     # A single row has no covariance to blend in, but can be pooled.
     enough = weight.item() > (0 if momentum is None else 1)
-    if is_recomputing() or not enough or not math.isfinite(eigh.trace(covariance).sum()):
+    if is_recomputing() or not enough or not math.isfinite(covariance.diagonal(0, -2, -1).sum()):
         return
     old_mean = running_mean.view_as(mean)
     if momentum is None:
@@ -115,4 +121,9 @@ def track_moments(
         running_covariance.lerp_(covariance, momentum)
     batches.add_(1)
     rows.add_(weight)
-    input_rounding.copy_(torch.tensor(ROUNDINGS[dtype], dtype=torch.float64))
+    input_rounding.copy_(_rounding_on(dtype, input_rounding.device))
+
+
+@functools.cache
+def _rounding_on(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(ROUNDINGS[dtype], dtype=torch.float64, device=device)

@@ -43,10 +43,10 @@ def is_recomputing() -> bool:
 def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     """Refuse a finite problem of `x` (..., n, p) whose `variance` (..., 1) is out of range.
 
-    Returns zeros, to be added to a result so that a compiler cannot drop the check.
+    Returns 0, or NaN for NaN, to be added to a result so that a compiler cannot drop the check.
     """
     if all(_SMALLEST_VARIANCE <= each < torch.inf for each in variance.flatten().tolist()):
-        return torch.zeros_like(variance)
+        return variance.clamp(max=0.0)
     overflowed = ~variance.isfinite()
     if x[overflowed[..., 0]].isfinite().flatten(-2).all(-1).any():
         wider = "" if variance.dtype == torch.float64 else ", or pass it in a wider dtype"
@@ -55,7 +55,7 @@ def range_guard(variance: Tensor, x: Tensor) -> Tensor:
         tiny = x[variance[..., 0] < _SMALLEST_VARIANCE]
         if (tiny != tiny[..., :1, :]).any():
             raise ValueError(f"The variance of x is under {_SMALLEST_VARIANCE}. Scale x up.")
-    return torch.zeros_like(variance)
+    return variance.clamp(max=0.0)
 
 
 def _guard_mapped(_: Any, dims: tuple[int, int], variance: Tensor, x: Tensor) -> tuple[Tensor, int]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gpupca.nn import eigh
-from gpupca.nn.backward import FitFunction, gradients, restore
+from gpupca.nn.backward import FitFunction, add_product, gradients, restore
 from gpupca.nn.inputs import narrow, widen
 from gpupca.nn.inverse_root import gains_of, slopes_of
 from gpupca.nn.moments import Batch, Moments
@@ -65,4 +65,4 @@ def _to_rows(batch: Batch, root: InverseRoot, centred: Tensor, grad: Tensor) -> 
         slopes_of(values, noise)
     )
     grad_scatter = vectors.mT @ (rotated + rotated.mT).div_(batch.freedom) @ vectors
-    return (grad @ matrix).add_(batch.weighted(centred) @ grad_scatter)
+    return add_product(grad @ matrix, batch.weighted(centred), grad_scatter)

@@ -118,3 +118,43 @@ def test_the_model_is_left_as_it_was_even_by_a_failure():
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         collect(Encoder(), **{"layers": "flat", "batches": BATCHES} | arguments)
+
+
+class Keywords(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(inputs)
+
+
+class WholeDict(nn.Sequential):
+    def forward(self, features):
+        return super().forward(features["inputs"])
+
+
+@pytest.mark.parametrize("model", [Keywords, WholeDict])
+@pytest.mark.parametrize("key", ["attention_mask", "keep"])
+@pytest.mark.parametrize("paired", [False, True])
+def test_labels_and_the_mask_need_not_be_arguments(model, key, paired):
+    inputs, mask = BATCHES[0]["inputs"], BATCHES[0]["attention_mask"]
+    batch = {"inputs": inputs, key: mask, "labels": torch.zeros(4)}
+    batches = [(batch, torch.zeros(4)) if paired else batch]
+    fits = collect(model(nn.Identity()), "0", batches, mask=key if key == "keep" else None)
+    assert_near(fits["0"].explained_variance_, svd_pca(inputs[mask > 0], 3)[2], 1e-9)
+
+
+def test_a_misspelt_key_is_not_dropped():
+    with pytest.raises(TypeError, match="atention_mask"):
+        collect(Keywords(nn.Identity()), "0", [{"inputs": normal(4, 3), "atention_mask": None}])
+
+
+def test_layers_of_a_transformer_encoder_with_padding():
+    class Padded(nn.TransformerEncoder):
+        def forward(self, inputs, attention_mask):
+            return super().forward(inputs, src_key_padding_mask=attention_mask == 0)
+
+    torch.manual_seed(0)
+    model = Padded(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 2).double()
+    batch = {"inputs": normal(4, 7, 4), "attention_mask": BATCHES[0]["attention_mask"]}
+    rows = model(**batch)[batch["attention_mask"] > 0]
+    fit = collect(model, "layers.1", [batch], n_components=2)["layers.1"]
+    assert_near(fit.explained_variance_, svd_pca(rows, 2)[2], 1e-9)
+    assert torch.backends.mha.get_fastpath_enabled()

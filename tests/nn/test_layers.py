@@ -324,3 +324,31 @@ def test_the_global_generator_is_left_alone(make):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_narrowed_checkpoint_is_assigned_as_float64(make):
+    layer, loaded = trained(make()).eval(), make()
+    loaded.load_state_dict({k: v.float() for k, v in layer.state_dict().items()}, assign=True)
+    assert_near(loaded.eval()(BATCHES[0]), layer(BATCHES[0]), 1e-5)
+    assert_near(loaded.train()(BATCHES[0]), layer.train()(BATCHES[0]), 1e-12)
+    assert loaded.num_batches_tracked.dtype == torch.long
+
+
+def test_eval_follows_a_changed_option():
+    x = BATCHES[0]
+    white, reduce = Whitening(6, momentum=None), PCA(6, 3, momentum=None)
+    for layer in white, reduce:
+        layer(x)
+        layer.eval()(x)
+    white.eps, reduce.whiten = 0.5, True
+    assert_near(white(x), zca(x, 0.5), 1e-10)
+    assert_near(reduce(x), svd_pca(x, 3)[-1] / torch.tensor(SPREADS[:3]), 1e-10)
+
+
+def test_export_never_uses_a_map_older_than_the_statistics(make):
+    layer, x = make(), BATCHES[0]
+    average = AveragedModel(layer).eval()
+    average.update_parameters(trained(layer))
+    with pytest.raises(RuntimeError, match=r"Call model.eval\(\) just before"):
+        torch.export.export(average, (x,)).module()(x)
+    assert_near(torch.export.export(average.eval(), (x,)).module()(x), layer.eval()(x), 1e-12)
