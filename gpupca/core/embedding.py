@@ -13,6 +13,7 @@ from gpupca.core.pairs import Pairs, Pairwise
 from gpupca.core.precision import PRECISIONS, Precision
 from gpupca.core.projection import Affine, map_rows
 from gpupca.core.signs import sign_flips
+from gpupca.core.ties import are_tied
 
 _ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
 
@@ -31,14 +32,27 @@ class Embedding:
     linear: HostArray
     centre: HostArray
     deviation: HostArray
+    is_tied: bool = False  # the last eigenvalue with the next. Only a fresh fit knows.
 
     @classmethod
     def of_pairs(
-        cls, precision: Precision, values: HostArray, vectors: HostArray, means: HostArray
+        cls,
+        precision: Precision,
+        values: HostArray,
+        vectors: HostArray,
+        noise: float,
+        means: HostArray,
     ) -> "Embedding":
-        """From positive eigenpairs, and the column means of the matrix before centring."""
-        vectors, roots = vectors - vectors.mean(axis=0), np.sqrt(values)
-        return cls(precision, roots, vectors, (vectors / roots).T, means, np.zeros_like(means))
+        """From the eigenpairs above `noise`, and the column means of the matrix before centring.
+
+        There may be one more value than vectors, which shows whether the cut is through a tie.
+        """
+        count, roots = vectors.shape[1], np.sqrt(values[values > noise])
+        is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
+        roots, vectors = roots[:count], vectors[:, : len(roots)]
+        vectors = vectors - vectors.mean(axis=0)
+        linear = (vectors / roots).T
+        return cls(precision, roots, vectors, linear, means, np.zeros_like(means), is_tied)
 
     @property
     def size(self) -> int:
@@ -62,7 +76,8 @@ class Embedding:
 
     def keeping(self, is_signal: HostArray) -> "Embedding":
         roots, vectors = self.roots[is_signal], self.vectors[:, is_signal]
-        return replace(self, roots=roots, vectors=vectors, linear=self.linear[is_signal])
+        linear, is_tied = self.linear[is_signal], self.is_tied and bool(is_signal[-1])
+        return replace(self, roots=roots, vectors=vectors, linear=linear, is_tied=is_tied)
 
     def finished(self, size: int | None) -> "Embedding":
         """With the sign convention, and made up to `size` with zero columns."""

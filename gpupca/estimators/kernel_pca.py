@@ -14,6 +14,7 @@ from gpupca.core.kept_rows import KeptRows
 from gpupca.core.kernels import Kernel
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
+from gpupca.core.ties import warn_of_tie
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
 from gpupca.solvers.kernel_pca import KernelModel, Request, fit_kernel
@@ -163,6 +164,8 @@ class KernelPCA(Embedder):
         model = fit_kernel(matrix, rows, kernel, request)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
+        if model.embedding.is_tied:
+            warn_of_tie(count, model.embedding.values[-1])
         inverts = self.fit_inverse_transform
         self._preimage = fit_preimage(matrix, model, float(self.alpha)) if inverts else None
         self._kept = model

@@ -12,6 +12,7 @@ from gpupca.backends import Array
 from gpupca.core.embedding import Embedding
 from gpupca.core.matrix import Matrix
 from gpupca.core.metrics import Metric
+from gpupca.core.ties import warn_of_tie
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
 from gpupca.solvers.mds import Scaling, fit_scaling
@@ -97,6 +98,8 @@ class ClassicalMDS(Embedder):
                 "min_eigenvalue_ and stress_.",
                 stacklevel=3,
             )
+        if scaling.embedding.is_tied:
+            warn_of_tie(scaling.embedding.size, scaling.embedding.values[-1])
         self._keep(scaling)
         self._record(schema, matrix.home)
         return matrix

@@ -120,16 +120,15 @@ def _in_float32(pairs: Pairs, request: Request) -> Embedding | None:
         return None
     least = error / (2 * precision.rtol)
     values, vectors = request.pairs(tiles, least)
-    if not values[-1] > least:
+    if not values[request.count - 1] > least:
         return None
-    return Embedding.of_pairs(precision, values, vectors, tiles.means + level)
+    return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level)
 
 
 def _above(noise: float, tiles: Tiles, means: HostArray, request: Request) -> Embedding:
     values, vectors = request.pairs(tiles, noise)
-    _refuse_negative(values, noise, request.precision)
-    live = values > noise
-    return Embedding.of_pairs(request.precision, values[live], vectors[:, live], means)
+    _refuse_negative(values[: request.count], noise, request.precision)
+    return Embedding.of_pairs(request.precision, values, vectors, noise, means)
 
 
 def require_finite_kernel(norm: float) -> None:

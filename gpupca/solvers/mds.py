@@ -158,9 +158,8 @@ def _fit_distances(
     # Squaring a distance doubles its relative error.
     noise = tiles.norm * (spectral.ARITHMETIC_NOISE + 2 * storage_noise(precision, matrix.rows))
     values, vectors = spectral.largest_pairs(tiles, wanted, precision, noise, Options(), None)
-    live = values > noise
-    embedding = Embedding.of_pairs(precision, values[live], vectors[:, live], tiles.means)
+    embedding = Embedding.of_pairs(precision, values, vectors, noise, tiles.means)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
-    lowest = spectral.lowest_value_bound(tiles, values[0]) if live.any() else 0.0
+    lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
     share = lowest / values[0] if lowest < -noise else 0.0
     return Scaling(embedding.finished(count), distances, metric, unit, noise), share

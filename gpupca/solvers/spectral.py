@@ -12,6 +12,7 @@ from gpupca.core.memory import fits, too_large
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64, Precision
 from gpupca.core.projection import Affine, project
+from gpupca.core.ties import are_tied
 from gpupca.core.tiles import Tiles
 from gpupca.solvers.eigen import (
     MOST_PASSES,
@@ -76,8 +77,9 @@ def largest_pairs(
     options: Options,
     most_passes: int | None,
 ) -> tuple[HostArray, HostArray]:
-    """`count` eigenvalues and their vectors. Under `noise`, an eigenvalue cannot be told from 0.
+    """`count` eigenvalues and their vectors, and a bound from below on the next value, if any.
 
+    Under `noise`, an eigenvalue cannot be told from 0.
     `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
     """
     backend, size = tiles.backend, tiles.size
@@ -106,7 +108,7 @@ def largest_pairs(
             if not has_dense:
                 raise
     pairs = pairs or Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
-    return pairs.values[:count], backend.to_host(pairs.vectors[:, :count])
+    return pairs.values[: count + 1], backend.to_host(pairs.vectors[:, :count])
 
 
 def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | None) -> float:
@@ -146,7 +148,9 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     roots, columns = model.singular_values[model.is_signal], model.columns
     affine = Affine(model.components[model.is_signal], columns.centre, columns.deviation)
     parts = affine.linear, affine.centre, affine.deviation
-    return Embedding(matrix.precision, roots, _float64_scores(matrix, affine) / roots, *parts)
+    is_tied = len(roots) == count and are_tied(roots[-1], model.first_dropped, matrix.precision)
+    vectors = _float64_scores(matrix, affine) / roots
+    return Embedding(matrix.precision, roots, vectors, *parts, is_tied)
 
 
 def _float64_scores(matrix: Matrix, affine: Affine) -> HostArray:
