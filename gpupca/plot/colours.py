@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Colouring:
         values = np.asarray(HOST.put(labels) if is_array(labels) else labels).reshape(-1)
         if len(values) != rows:
             raise ValueError(f"There are {len(values)} labels for {rows} rows. Pass one a row.")
+        if values.dtype.kind == "O" and _are_numbers(values):
+            values = np.array([value if isinstance(value, Real) else np.nan for value in values])
         if values.dtype.kind in "fV":
             values = values.astype(np.float64)
         if values.dtype.kind not in "fiu":
@@ -75,6 +78,12 @@ class Colouring:
             place = {"loc": "upper left", "bbox_to_anchor": (1.1 if solid else 1, 1)}
             spacing = {"alignment": "left", "handletextpad": 0.1, "labelspacing": 0.3}
             legend(ax, dots, list(self.classes), title=title, **place, **spacing)
+
+
+def _are_numbers(values: HostArray) -> bool:
+    """Numbers with gaps, which make an array of objects."""
+    present = (value for value in values if _name(value) != MISSING)
+    return all(isinstance(value, Real) and not isinstance(value, bool) for value in present)
 
 
 def _name(label: Any) -> str:

@@ -18,6 +18,7 @@ MOST_POINTS = 1_000_000
 MOST_CLASSES = 20
 OUTLIERS = 8
 FIRST_ROWS = 5
+_NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write it
 
 
 @dataclass(frozen=True)
@@ -85,5 +86,7 @@ def _typed(labels: list[Any]) -> Any:
     texts = ["" if label is None or label != label else str(label).strip() for label in labels]
     if len(set(texts)) > MOST_CLASSES:
         with suppress(ValueError):
-            return np.array([float(text or "nan") for text in texts])
+            return np.array(
+                [np.nan if text.upper() in _NO_NUMBER else float(text) for text in texts]
+            )
     return np.array(texts, dtype=object)

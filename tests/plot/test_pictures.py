@@ -175,3 +175,9 @@ def test_without_matplotlib_the_report_names_the_extra():
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert 'pip install ".[plot]"' in line
+
+
+def test_numbers_with_a_gap_get_a_colour_bar():
+    ax = plot.scores(IRIS, labels=[None, *np.linspace(2, 7, 149)])
+    assert ax.get_legend() is None
+    assert ax.figure.axes[-1].get_ylim() == (2, 7)

@@ -123,7 +123,7 @@ def test_only_the_leading_components_of_wide_data(report, monkeypatch):
 
 
 def test_images_and_a_measured_label(report):
-    path = write_csv([*"abcdef", "age"], ROWS, np.linspace(0, 1, 400))
+    path = write_csv([*"abcdef", "age"], ROWS, [*np.linspace(0, 1, 398), "NA", ""])
     page = report(path, "--label", "age", "--image-shape", "2x3")
     assert "original" in page.pictures["Reconstructions"]
     assert len(page.pictures["Eigenimages"]) == 6
