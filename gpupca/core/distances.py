@@ -28,6 +28,8 @@ def _squared_distance(
             block = (block - centre) / scale
             scores = block @ components.T
             squares = xp.sum((scores * factors) ** 2, axis=1, keepdims=True)
+            if not outside:
+                return squares + constant
             # Subtracting squared norms instead would cancel, for rows near the subspace.
             rest = (block - scores @ components) * outside
             return squares + xp.sum(rest**2, axis=1, keepdims=True) + constant

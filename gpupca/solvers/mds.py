@@ -55,6 +55,8 @@ class Scaling:
         return -0.5 * (self._measure(left, right) / self.unit) ** 2
 
     def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
+        if self.metric.is_euclidean and self.unit < 1e-140:
+            raise ValueError("The squared distances vanish in float64. Scale the points toward 1.")
         origin = origin_of(matrix) if self.metric.is_euclidean else None
         return Pairs(matrix.backend.wide, self.rows, function, origin).tiles()
 

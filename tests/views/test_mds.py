@@ -258,3 +258,9 @@ def test_other_refusals():
         ClassicalMDS(metric="mahalanobis").fit(points()[:, [0, 1, 1]])
     with pytest.raises(TypeError, match="got batches"):
         ClassicalMDS().fit(iter([D]))
+
+
+def test_stress_of_points_whose_squared_distances_vanish_is_refused():
+    mds = ClassicalMDS(1).fit(np.random.default_rng(0).standard_normal((20, 3)) * 1e-200)
+    with pytest.raises(ValueError, match="vanish"):
+        _ = mds.stress_
