@@ -1,6 +1,5 @@
 """What the hand-written gradients share."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -20,9 +19,12 @@ class FitFunction(torch.autograd.Function):
 
     generate_vmap_rule = True
 
-    def __init_subclass__(cls) -> None:
-        # `apply` inspects `forward` on every call, which takes 5% of a small batch's time.
-        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+    @classmethod
+    def run(cls, batch: Batch, fit: tuple[Any, ...]) -> Any:
+        """`apply`, without its binding of arguments, which takes 5% of a small batch's time."""
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return cls.apply(batch.rows, batch, fit)  # type: ignore[no-untyped-call]
+        return super(torch.autograd.Function, cls).apply(batch.rows, batch, fit)  # type: ignore[misc]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

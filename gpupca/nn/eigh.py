@@ -32,10 +32,10 @@ def is_noise(spectrum: Spectrum, rounding: Tensor) -> Tensor:
     """Which directions have no spread beyond the features' `rounding` variances along them."""
     values, vectors = spectrum
     along = (rounding.unsqueeze(-2) @ (vectors * vectors).mT).squeeze(-2)
-    return values <= along + solver_error(values)
+    return values <= along + values.narrow(-1, -1, 1) * solver_error(values.shape[-1])
 
 
-def solver_error(values: Tensor) -> Tensor:
-    """How far the solver may have moved any eigenvalue, (..., 1)."""
-    error: Tensor = values.amax(-1, keepdim=True) * ((8 + values.shape[-1] ** 0.5) * _EPS64)
+def solver_error(size: int) -> float:
+    """How far the solver may have moved any of `size` eigenvalues, as a share of the largest."""
+    error: float = (8 + size**0.5) * _EPS64
     return error

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.core.signs import sign_flips
@@ -67,10 +66,24 @@ def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
     return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
 
 
+class _Torch:
+    """What `sign_flips` needs of the array API, whose general wrappers slow a small batch by 2%."""
+
+    abs, max, argmax, int8 = torch.abs, torch.amax, torch.argmax, torch.int8
+
+    @staticmethod
+    def astype(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype)
+
+    @staticmethod
+    def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return x.gather(axis, indices)
+
+
 def signed(axes: Axes, failed: Tensor) -> Axes:
     """Give the components the estimators' signs. `failed` (..., 1) is 0, or NaN to spoil them."""
     kept = axes.components()
-    kept.mul_(sign_flips(xp, kept).add_(failed.unsqueeze(-1)))
+    kept.mul_(sign_flips(_Torch, kept).add_(failed.unsqueeze(-1)))
     return axes
 
 
@@ -79,12 +92,12 @@ def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
 
     The batch must have neither `sync` nor weights.
     """
-    return tuple(_Project.apply(batch.rows, batch, axes))  # type: ignore[no-untyped-call]
+    return tuple(_Project.run(batch, axes))
 
 
 def scores_of(batch: Batch, axes: Axes) -> Tensor:
     """The scores of `project` alone, for any batch."""
-    scores: Tensor = _Scores.apply(batch.rows, batch, axes)  # type: ignore[no-untyped-call]
+    scores: Tensor = _Scores.run(batch, axes)
     return scores
 
 
@@ -110,7 +123,7 @@ class _Project(FitFunction):
 
 
 def _scores(batch: Batch, axes: Axes) -> Tensor:
-    matrix = axes.components().mT.contiguous()
+    matrix = axes.components().mT
     return narrow(batch.centred @ (matrix * axes.gains() if axes.whiten else matrix), batch.rows)
 
 
@@ -178,7 +191,8 @@ def _gaps(axes: Axes, resolution: float) -> Tensor:
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
     relative = min(max(8 * resolution, _NARROWEST_TIE), _WIDEST_TIE)
-    tied = gaps.abs() <= eigh.solver_error(values).add(kept, alpha=relative)
+    error = values.narrow(-1, 0, 1) * eigh.solver_error(values.shape[-1])
+    tied = gaps.abs() <= error.add(kept, alpha=relative)
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 

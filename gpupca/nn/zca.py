@@ -36,7 +36,7 @@ def whiten_batch(batch: Batch, root: InverseRoot) -> Tensor:
 
     For wide rows X, `root` may be that of the smaller XX', since X f(X'X) equals f(XX') X.
     """
-    white: Tensor = _Whiten.apply(batch.rows, batch, root)  # type: ignore[no-untyped-call]
+    white: Tensor = _Whiten.run(batch, root)
     return white
 
 
