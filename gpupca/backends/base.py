@@ -159,6 +159,10 @@ class Backend:
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
 
+    def longer(self, spans: list[slice]) -> list[slice]:
+        """The spans to use where a block is a view, and so costs no memory."""
+        return spans
+
     def share_out(
         self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
     ) -> list[Any]:

@@ -13,6 +13,7 @@ from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even
 
 WORKSPACE_PER_THREAD = 2**26
 LARGEST_SERIAL_EIGH = 1024
+LONGEST_VIEW = 2**15  # rows, over which OpenBLAS adds up its short accumulators in float32
 SLICE_ROWS = 64
 SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS has a kernel that does not pack
 WORTH_A_THREAD = 10**8  # multiply-adds
@@ -60,6 +61,12 @@ class Host(Backend):
         if count > 1 or (rows >= 4 * result_rows and rows * width * result_rows > WORTH_A_THREAD):
             count += -count % min(max(count, 2), threads.thread_limit())
         return even_spans(rows, count)
+
+    def longer(self, spans: list[slice]) -> list[slice]:
+        rows, limit = spans[-1].stop, threads.thread_limit()
+        count = max(len(spans) // 4, -(-rows // LONGEST_VIEW))
+        count += -count % limit
+        return even_spans(rows, count) if 0 < count < len(spans) else spans
 
     def _workers(self, spans: Sequence[slice], workspace: int) -> int:
         # Products with large results keep the BLAS's threads busy, and need only one workspace.

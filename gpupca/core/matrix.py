@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.base import THIN
 from gpupca.core.precision import Precision
 from gpupca.core.readers import ArrayReader, Reader
 from gpupca.core.totals import Total
@@ -101,10 +102,16 @@ class Matrix:
         products: Products,
         result_rows: int = 1,
         transposed: bool = False,
+        unchanged: bool = False,
     ) -> list[Array]:
-        """The float64 sums of `terms` over spans of the rows, or of the columns if `transposed`."""
+        """The float64 sums of `terms` over spans of the rows, or of the columns if `transposed`.
+
+        `unchanged` says that `terms` multiplies blocks as they are read.
+        """
         engine = self.backend.engine(products)
         spans, workspace = self._layout(engine, result_rows, transposed)
+        if unchanged and result_rows > 4 * THIN and self._reads_views(engine, products):
+            spans = engine.longer(spans)
 
         def add_up(share: Iterable[slice]) -> Total:
             total = Total(engine)
@@ -116,6 +123,12 @@ class Matrix:
         for other in others:
             first.add(other.sums)
         return list(first.result())
+
+    def _reads_views(self, engine: Backend, products: Products) -> bool:
+        array = self.reader.array if isinstance(self.reader, ArrayReader) else None
+        if engine is not self.storage or not isinstance(array, np.ndarray):
+            return False
+        return array.flags.c_contiguous and array.dtype == products.dtype and self.weights is None
 
     def _layout(
         self, engine: Backend, result_rows: int, transposed: bool

@@ -68,7 +68,8 @@ class Moments:
             weighted = block if roots is None else engine.scale(block, roots)
             return [engine.column_sums(weighted), square(block)]
 
-        sums, squares = matrix.total(terms, products, 1 if diagonal else matrix.width)
+        result_rows = 1 if diagonal else matrix.width
+        sums, squares = matrix.total(terms, products, result_rows, unchanged=shift is None)
         shift = wide.zeros((matrix.width,)) if typical is None else wide.put(typical)
         return cls(wide, matrix.precision, matrix.weight, matrix.count, shift, sums, squares)
 

@@ -19,6 +19,7 @@ class _OneThread(Host):
     """Dask has a thread a core already, and the rounding must not follow a worker's settings."""
 
     spans = Backend.spans
+    longer = Backend.longer
     share_out = Backend.share_out
 
 

@@ -17,7 +17,8 @@ class Spectrum(NamedTuple):
 
 def solve(covariance: Tensor) -> Spectrum:
     """The spectrum of each matrix. One that is not finite gets NaN values, and raises no error."""
-    values, vectors = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0).mT)
+    # MKL reduces a small matrix faster from its upper triangle.
+    values, vectors = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0).mT, "U")
     total = trace(covariance)
     least = total.fmod(torch.inf).clamp(max=0.0)  # 0, or NaN if the total is NaN or inf.
     return Spectrum(values.maximum(least), vectors.mT)
