@@ -37,6 +37,7 @@ class Whitening(TakesDask):
 
     Examples
     --------
+    >>> import numpy as np
     >>> white = Whitening().fit_transform([[2, 3], [3, 4], [4, 5], [5, 6], [6, 5]])
     >>> abs(np.cov(white.T)).round(9)
     array([[1., 0.],

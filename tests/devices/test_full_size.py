@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from gpupca.backends import Products
+from gpupca.core.columns import Columns
 from gpupca.core.inputs import as_matrix
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.solvers.choose import choose
+from gpupca.solvers.gram import ColumnBlocks
+from gpupca.solvers.krylov import Scatter
 
 torch = pytest.importorskip("torch")
 
@@ -90,3 +93,37 @@ def test_a_tall_pass(monkeypatch, capability, shape, dtype, products):
 )
 def test_large_widths_form_no_covariance(monkeypatch, shape, k, route):
     assert choose(matrix_on(H100, shape, torch.float32, monkeypatch), Options(k)).routes[0] == route
+
+
+def unit_columns_of(matrix):
+    ones = np.ones(matrix.width)
+    return Columns.of(ones, ones, matrix.weight, matrix.count, matrix.precision, Options())
+
+
+@pytest.mark.parametrize(
+    ("capability", "products"), [(H100, Products.DOUBLE), (GEFORCE, Products.SINGLE)]
+)
+def test_a_krylov_pass(monkeypatch, capability, products):
+    matrix = matrix_on(capability, (100_000, 8192), torch.float32, monkeypatch)
+    card, moments = matrix.backend, Moments.of(matrix, products, diagonal=True)
+    monkeypatch.setattr(Moments, "on_host", lambda _: np.ones((3, 8192)))
+    scatter = Scatter(matrix, moments, unit_columns_of(matrix), products)
+    card.tally = tally = Tally()
+    with tally:
+        assert scatter(card.zeros((8192, 80))).shape == (8192, 80)
+    assert tally.syncs == 0
+    assert tally.flops == (4 * 100_000 + 2) * 8192 * 80  # two products a row, and one for the mean
+    assert tally.peak < 100_000 * 8192 * 4 / 10
+    assert tally.flops / tally.launches > 2e8
+
+
+def test_a_gram_pass(monkeypatch):
+    matrix = matrix_on(H100, (2000, 200_000), torch.float32, monkeypatch)
+    card, blocks = matrix.backend, ColumnBlocks(matrix, unit_columns_of(matrix), Products.DOUBLE)
+    with card.tally as tally:
+        matrix.total(
+            lambda span: [card.symmetric_product(blocks(span).T)], Products.DOUBLE, 2000, True
+        )
+    assert tally.syncs == 0
+    assert tally.flops < 0.65 * 2 * 200_000 * 2000**2
+    assert tally.peak < 2000 * 200_000 * 4 / 4
