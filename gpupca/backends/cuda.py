@@ -11,6 +11,7 @@ from gpupca.backends.base import PRODUCT_ROWS, Array, Backend, Products
 # float16 products have more bits to lose than bfloat16 ones.
 SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": 4096}
 PANEL_COLUMNS = 128
+LARGE_UPLOAD = 2**20  # bytes, from which uploads are paced by the arithmetic
 # The error that the estimate in core/accuracy.py allows one entry of a narrow product.
 ASSUMED_ERROR = 128 * 2.0**-24
 

@@ -16,10 +16,9 @@ from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
 
 from gpupca.backends.base import Array, Backend, HostArray
-from gpupca.backends.cuda import Cuda
+from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
 from gpupca.backends.host import HOST
 
-LARGE_UPLOAD = 2**20
 CUDA_TYPES = {
     "float16": runtime.CUDA_R_16F,
     "bfloat16": runtime.CUDA_R_16BF,

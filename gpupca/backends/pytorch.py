@@ -12,11 +12,9 @@ import numpy as np
 import torch
 
 from gpupca.backends.base import Array, Backend, HostArray
-from gpupca.backends.cuda import Cuda
+from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
 from gpupca.backends.host import HOST
 from gpupca.backends.switch import SharedSwitch
-
-LARGE_UPLOAD = 2**20
 
 
 @contextmanager

@@ -59,6 +59,9 @@ class Matrix:
         """The rows that carry weight."""
         return self.rows if self.weights is None else int(np.count_nonzero(self.weights))
 
+    def row_weights(self) -> HostArray:
+        return np.ones(self.rows) if self.weights is None else self.weights
+
     def parts(self) -> Iterator["Matrix"]:
         yield self
 

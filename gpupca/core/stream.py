@@ -40,10 +40,6 @@ def merge(first: Summary, second: Summary) -> Summary:
         return left.merge(right)
 
 
-def _weights(matrix: Matrix) -> HostArray:
-    return np.ones(matrix.rows) if matrix.weights is None else matrix.weights
-
-
 @dataclass(frozen=True)
 class _Pending:
     """A copy of a small batch, and those before it."""
@@ -73,7 +69,7 @@ class Stream:
         pending, held = self._pending_matrix(), None
         if pending is not None:
             rows = HOST.put(pending.reader.read(ALL, ALL))
-            held = _Pending(rows, _weights(pending), pending.precision, HOST, None)
+            held = _Pending(rows, pending.row_weights(), pending.precision, HOST, None)
         summary = self._summary and self._summary.to(HOST)
         return Stream, (self.weight, self.count, summary, held, self._pending_rows)
 
@@ -97,7 +93,7 @@ class Stream:
             stream,
             weight=self.weight + matrix.weight,
             count=self.count + matrix.count,
-            _pending=_Pending(rows, _weights(matrix), matrix.precision, wide, stream._pending),
+            _pending=_Pending(rows, matrix.row_weights(), matrix.precision, wide, stream._pending),
             _pending_rows=stream._pending_rows + matrix.rows,
         )
         return stream.flushed() if stream._pending_rows >= enough else stream

@@ -150,12 +150,8 @@ class LinearAutoencoder(Estimator):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then encode X."""
-        before = dict(self.__dict__)
-        try:
+        with self._undone_on_failure():
             return project(self.fit(X, y, sample_weight)._read(X), self._affine())
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -86,6 +88,16 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         matrix = as_matrix(X, sample_weight, device=self.device)
         refuse_mask_as_y(y, matrix)
         return matrix, Schema.of(X, matrix)
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """For a call that can still fail after its fit has been recorded."""
+        before = dict(self.__dict__)
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
 
     def _record(self, schema: Schema, home: Backend) -> None:
         self._schema, self._home = schema, home

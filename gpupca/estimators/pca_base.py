@@ -176,12 +176,8 @@ class PCABase(TakesDask):
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
             )
         self._refuse_lazy_table(X)
-        before = dict(self.__dict__)
-        try:
+        with self._undone_on_failure():
             return self.fit(X, y, sample_weight)._transform(X, sample_weight)
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def transform(self, X: Any) -> Any:
         """The scores of X, (..., k), in its library and on its device. Of batches, lazily."""

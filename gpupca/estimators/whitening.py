@@ -88,13 +88,9 @@ class Whitening(TakesDask):
         """Fit, then whiten X."""
         refuse_stream(X)
         self._refuse_lazy_table(X)
-        before = dict(self.__dict__)
-        try:
+        with self._undone_on_failure():
             whiten = self.fit(X, y, sample_weight)._whitener.apply
             return self._by_rows(X, whiten) if is_dask(X) else whiten(self._read(X, sample_weight))
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def transform(self, X: Any) -> Any:
         """X whitened, in its library and on its device."""

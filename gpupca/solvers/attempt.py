@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gpupca.backends import Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray, Products
 from gpupca.core.accuracy import Rounding, allowed_errors, in_range, meets_contract
 from gpupca.core.columns import Columns
 from gpupca.core.counts import count_to_keep
@@ -13,7 +14,7 @@ from gpupca.core.matrix import Source
 from gpupca.core.model import Model
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
-from gpupca.solvers.eigen import Eigenpairs, Tolerance
+from gpupca.solvers.eigen import Eigenpairs, Tolerance, top_eigenpairs
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,15 @@ def enough_pairs(
         if kept <= exact or exact == size:
             return pairs, kept
         count = min(2 * exact, size)
+
+
+def pairs_of_matrix(
+    backend: Backend, matrix: Array, columns: Columns, options: Options
+) -> tuple[Eigenpairs, int]:
+    """`enough_pairs` of a formed scatter or Gram matrix."""
+    size, tolerance = matrix.shape[0], contract_tolerance(columns, options)
+    solve = partial(top_eigenpairs, backend, matrix, tolerance=tolerance)
+    return enough_pairs(solve, size, size <= backend.largest_dense, columns, options)
 
 
 def judged(

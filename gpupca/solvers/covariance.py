@@ -7,13 +7,11 @@ from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.solvers.attempt import (
     Attempt,
-    contract_tolerance,
-    enough_pairs,
     judged,
+    pairs_of_matrix,
     rounding_of,
     usable_columns,
 )
-from gpupca.solvers.eigen import top_eigenpairs
 
 
 def fit_covariance(matrix: Matrix, options: Options, products: Products) -> Attempt:
@@ -25,18 +23,11 @@ def fit_covariance(matrix: Matrix, options: Options, products: Products) -> Atte
 def solve_moments(
     moments: Moments, columns: Columns, options: Options, products: Products
 ) -> Attempt:
-    backend, width = moments.backend, columns.width
+    backend = moments.backend
     scatter = moments.scatter(options.center)
     if options.standardize:
         scale = backend.put(columns.scale)
         scatter = scatter / scale / scale[:, None]
-    tolerance = contract_tolerance(columns, options)
-    pairs, kept = enough_pairs(
-        lambda count: top_eigenpairs(backend, scatter, count, tolerance),
-        width,
-        width <= backend.largest_dense,
-        columns,
-        options,
-    )
+    pairs, kept = pairs_of_matrix(backend, scatter, columns, options)
     rounding = rounding_of(moments, columns, products)
     return judged(backend, pairs, kept, rounding, columns, options, "covariance")

@@ -13,12 +13,10 @@ from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.solvers.attempt import (
     Attempt,
-    contract_tolerance,
-    enough_pairs,
     judged,
+    pairs_of_matrix,
     usable_columns,
 )
-from gpupca.solvers.eigen import top_eigenpairs
 from gpupca.solvers.orthonormal import orthonormalise, random_columns
 
 
@@ -62,8 +60,7 @@ class ColumnBlocks:
 
 def mean_direction(matrix: Matrix) -> Array:
     """The unit vector, over weighted rows, that centring removes."""
-    weights = np.ones(matrix.rows) if matrix.weights is None else matrix.weights
-    return matrix.backend.wide.put(np.sqrt(weights / matrix.weight))
+    return matrix.backend.wide.put(np.sqrt(matrix.row_weights() / matrix.weight))
 
 
 def centred(block: Array, direction: Array) -> Array:
@@ -84,14 +81,7 @@ def fit_gram(matrix: Matrix, options: Options, products: Products) -> Attempt:
         return Attempt()
     if options.center:
         gram = double_centred(wide.xp, gram, mean_direction(matrix))
-    tolerance = contract_tolerance(columns, options)
-    pairs, kept = enough_pairs(
-        lambda count: top_eigenpairs(wide, gram, count, tolerance),
-        size,
-        size <= wide.largest_dense,
-        columns,
-        options,
-    )
+    pairs, kept = pairs_of_matrix(wide, gram, columns, options)
 
     def components() -> HostArray:
         return blocks.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)

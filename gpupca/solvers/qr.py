@@ -8,10 +8,9 @@ from gpupca.core.counts import count_to_keep
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
+from gpupca.core.precision import FLOAT64
 from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
 from gpupca.solvers.gram import ColumnBlocks, centred, mean_direction
-
-EPS = 2.0**-52
 
 
 def fit_qr(matrix: Matrix, options: Options) -> Model:
@@ -75,7 +74,7 @@ def _require_finite(columns: Columns, matrix: Matrix | None) -> None:
 def _model(columns: Columns, components: HostArray, values: HostArray) -> Model:
     kept = len(components)
     # QR errs by a little of each column, and the SVD by a little of the whole.
-    of_columns = np.sqrt(columns.count) * along(components, EPS * columns.fitted_norms)
+    of_columns = np.sqrt(columns.count) * along(components, FLOAT64.eps * columns.fitted_norms)
     growth = max(16, np.sqrt(columns.width) * (columns.count < columns.width))
-    resolution = of_columns + growth * EPS * values[0]
+    resolution = of_columns + growth * FLOAT64.eps * values[0]
     return Model.of(columns, components, values, resolution, norm(values[kept:]), "qr")

@@ -67,13 +67,13 @@ def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Rereadable:
     read: Callable[[], Iterator[Matrix]]
     width: int
     precision: Precision
     backend: Backend
-    rows: dict[str, int]  # under "first", those of the first complete pass
+    first_rows: int | None = None  # in the first complete pass
 
     def parts(self) -> Iterator[Matrix]:
         rows = 0
@@ -81,9 +81,11 @@ class _Rereadable:
             rows += matrix.rows
             if matrix.count:
                 yield matrix
-        if self.rows.setdefault("first", rows) != rows or rows == 0:
+        if self.first_rows is None:
+            self.first_rows = rows
+        if self.first_rows != rows or rows == 0:
             raise ValueError(
-                f"The batches held {self.rows['first']} rows when first read, and {rows} when read "
+                f"The batches held {self.first_rows} rows when first read, and {rows} when read "
                 "again. Data this wide takes several passes: pass batches that stay the same."
             )
 
@@ -108,6 +110,6 @@ def fit_batches(
     else:
         return solve_stream(stream, options), first
     del stream
-    source = _Rereadable(read, first.width, first.precision, first.backend, {})
+    source = _Rereadable(read, first.width, first.precision, first.backend)
     with first.scope():
         return finished(fit_krylov(source, options, Products.DOUBLE).model, options), first

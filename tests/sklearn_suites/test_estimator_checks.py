@@ -1,9 +1,16 @@
 import pytest
 from sklearn.utils import estimator_checks as checks
 
-from gpupca import ClassicalMDS, KernelPCA, Whitening
+from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, Whitening
 
-ESTIMATORS = [ClassicalMDS(), KernelPCA(), Whitening()]
+ESTIMATORS = [
+    PCA(2),
+    PCA(2, whiten=True, standardize=True),
+    IncrementalPCA(2),
+    ClassicalMDS(),
+    KernelPCA(),
+    Whitening(),
+]
 VARIANTS = [
     ClassicalMDS(metric="precomputed"),
     ClassicalMDS(metric="manhattan"),
