@@ -25,24 +25,59 @@ def blas_is_openblas() -> bool:
     return bool(libraries) and all(library.internal_api == "openblas" for library in libraries)
 
 
+@cache
+def _libraries(per_thread: bool) -> list[Any]:
+    """The BLAS libraries in which each thread has a limit of its own, or else the others."""
+
+    def is_per_thread(library: Any) -> bool:
+        return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
+
+    return [library for library in _blas().lib_controllers if is_per_thread(library) == per_thread]
+
+
 def _current_limit() -> int:
     return min((library.get_num_threads() for library in _blas().lib_controllers), default=1)
 
 
+def _set_limit(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # threadpoolctl 3.8 then ignores all other threads, one of which may have to restore the limit.
+    getattr(library, "clear_controlling_thread", lambda: None)()
+
+
 @contextmanager
-def _single_threaded() -> Iterator[int]:
+def _single_threaded(per_thread: bool) -> Iterator[int]:
+    """Gives the limit that there was."""
     before = _current_limit()
-    with _blas().limit(limits=1):
+    limits = [(library, library.get_num_threads()) for library in _libraries(per_thread)]
+    changed = [(library, count) for library, count in limits if count > 1]
+    try:
+        for library, _ in changed:
+            _set_limit(library, 1)
         yield before
+    finally:
+        for library, count in changed:
+            _set_limit(library, count)
 
 
-single_threaded_blas = SharedSwitch(_single_threaded)
+_process_wide = SharedSwitch(lambda: _single_threaded(per_thread=False))
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    with _process_wide(), _single_threaded(per_thread=True):
+        yield
 
 
 def thread_limit() -> int:
     """The threads that the caller allows the BLAS, whether or not a fit has borrowed them."""
-    with single_threaded_blas.lock:
-        return single_threaded_blas.value or _current_limit()
+    with _process_wide.lock:
+        return _process_wide.value or _current_limit()
+
+
+def borrowed() -> int:
+    """The threads that a fit has taken from the BLAS, or 0 while the BLAS has them."""
+    return _process_wide.value or 0
 
 
 @cache
@@ -63,7 +98,7 @@ def run_shared(
 
     def run(worker: int) -> Any:
         share = spans[len(spans) * worker // workers : len(spans) * (worker + 1) // workers]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _single_threaded(per_thread=True):
             return work(takewhile(lambda _: not abandoned.is_set(), share))
 
     with single_threaded_blas():
