@@ -1,13 +1,18 @@
 import os
+import shutil
 
 os.environ.setdefault("SCIPY_ARRAY_API", "1")  # scikit-learn's array API checks need it at import
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it defines its functions
 
 import pytest
 
+from gpupca.backends.checks import CHECKS
 from tests.support.libraries import LIBRARIES
 
 
 @pytest.fixture(params=LIBRARIES)
 def library(request, monkeypatch):
     """Each array library and device in turn. One that is absent skips, with the reason."""
-    return LIBRARIES[request.param](request.param, monkeypatch)
+    yield LIBRARIES[request.param](request.param, monkeypatch)
+    assert CHECKS.faults() == []  # a fit would go on without the kernel, and pass

@@ -1,4 +1,4 @@
-"""What the array API cannot say, or says slowly: one file a library."""
+"""What the array API cannot say, or says slowly, and the passes over the data."""
 
 import re
 import sys
@@ -10,7 +10,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gpupca.backends.base import Array, Backend, HostArray, Products
+from gpupca.backends.arithmetic import Products
+from gpupca.backends.base import Array, Backend, HostArray
 from gpupca.backends.host import HOST
 
 __all__ = ["HOST", "Array", "Backend", "HostArray", "Products", "backend_of", "backend_on"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from enum import Enum
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -10,6 +9,9 @@ import array_api_extra as xpx
 import numpy as np
 import psutil
 from array_api_compat import is_writeable_array
+
+from gpupca.backends.arithmetic import Products
+from gpupca.backends.costs import CPU, Costs
 
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -23,23 +25,13 @@ NARROW_PRODUCT_COLUMNS = 16
 THIN = 32  # result rows, up to which a product waits on memory
 
 
-class Products(Enum):
-    """The arithmetic in which blocks are multiplied. Their products are summed in float64."""
-
-    HALF = 16  # as stored and unshifted, into float32
-    SINGLE = 32
-    DOUBLE = 64
-
-    @property
-    def dtype(self) -> str:
-        return "float64" if self is Products.DOUBLE else "float32"
-
-
 class Backend:
     """An array library on one device."""
 
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768
     takes_whole_spectrum = 512  # below this size a dense eigensolve beats an iterative one
+    is_card = False
+    copy_traffic = 0  # how often a converted block crosses the memory bus: here it stays in cache
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp = xp
@@ -58,7 +50,7 @@ class Backend:
     def has_float64(self) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
-    @property
+    @cached_property
     def wide(self) -> "Backend":
         """Where float64 work is done: here, or on the host if this device has no float64."""
         from gpupca.backends.host import HOST
@@ -68,9 +60,22 @@ class Backend:
     def engine(self, products: Products) -> "Backend":
         return self.wide if products is Products.DOUBLE else self
 
-    def tiers(self, stored: str) -> list[Products]:
-        """The products worth trying on data stored in that dtype, cheapest first."""
-        return [Products.DOUBLE] if stored == "float64" else [Products.SINGLE, Products.DOUBLE]
+    @property
+    def costs(self) -> Costs:
+        return CPU
+
+    @property
+    def kernels(self) -> Any:
+        """The kernels that replace the generic passes on this device, if there are any."""
+        return None
+
+    def narrow_products(self, stored: str) -> list[Products]:
+        """What the generic passes can use in place of float64, on data stored in that dtype."""
+        return [Products.SINGLE]
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """Arrays made in this context can serve later calls, whatever mode those are in."""
+        return nullcontext()
 
     def scope(self) -> AbstractContextManager[Any]:
         """Full-precision arithmetic on this device. Overflow is found in results, not warned of."""
@@ -94,9 +99,13 @@ class Backend:
     def is_contiguous(self, array: Array) -> bool:
         return False
 
+    def carries_derivative(self, array: Array) -> bool:
+        return False
+
     def can_assign(self, array: Array) -> bool:
         """Whether results computed from this array can be written into place."""
-        return bool(is_writeable_array(array))
+        # Each assignment would copy a whole gradient.
+        return bool(is_writeable_array(array)) and not self.carries_derivative(array)
 
     def to_host(self, array: Array) -> HostArray:
         return np.from_dlpack(array, device="cpu")
@@ -122,7 +131,10 @@ class Backend:
     def zeros(self, shape: tuple[int, ...], dtype: str = "float64") -> Array:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self.device)
 
-    def take_rows(self, array: Array, indices: HostArray) -> Array:
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, device=self.device)
+
+    def take_rows(self, array: Array, indices: Array) -> Array:
         return self.xp.take(array, self.put(indices), axis=0)
 
     def dense(self, block: Array) -> Array:
@@ -133,9 +145,17 @@ class Backend:
         order = xpx.argpartition(block, count - 1, axis=1, xp=self.xp)
         return self.xp.asarray(order[:, :count], copy=True)  # a view would keep all of `order`
 
+    def medians(self, block: Array) -> Array:
+        """The median of each column, for an odd number of rows."""
+        return self.xp.sort(block, axis=0, stable=False)[block.shape[0] // 2, :]
+
     def peak(self, block: Array) -> Array:
         """The largest magnitude in a block of floats, or NaN, without waiting for the device."""
         return self.xp.maximum(self.xp.max(block), -self.xp.min(block))
+
+    def largest(self, scalars: Sequence[Array]) -> Array:
+        """The largest of some arrays of one entry, or NaN, without waiting for the device."""
+        return scalars[0] if len(scalars) == 1 else self.xp.max(self.xp.stack(scalars))
 
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
         """The rows and columns of NaN and infinite entries, if there are any."""
@@ -159,6 +179,10 @@ class Backend:
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
 
+    def result_spans(self, rows: int, width: int) -> list[slice]:
+        """The spans in which to compute something of each row."""
+        return self.spans(rows, width, THIN)
+
     def longer(self, spans: list[slice]) -> list[slice]:
         """The spans to use where a block is a view, and so costs no memory."""
         return spans
@@ -173,6 +197,10 @@ class Backend:
         """Held over a whole task that calls `share_out` like this, with small algebra between."""
         return nullcontext()
 
+    def sparing_threads(self) -> AbstractContextManager[Any]:
+        """Held over small algebra that comes just before a pass."""
+        return nullcontext()
+
     def offset_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
         """What to subtract from blocks that have this mean."""
         return mean
@@ -185,10 +213,15 @@ class Backend:
         """Multiply by a row or column of factors. A factor of 0 erases even NaN."""
         return self.xp.where(factors != 0, block * factors, 0.0)
 
+    def weighted(self, block: Array, roots: Array) -> tuple[Array, Array | None]:
+        """The rows times this column, and the column. Rows that it erases may be left out."""
+        return self.scale(block, roots), roots
+
     # Products
 
-    def column_sums(self, block: Array) -> Array:
-        xp = self.xp
+    def column_sums(self, block: Array, factors: Array | None = None) -> Array:
+        """The sum of the rows, each times its entry in a column of `factors`."""
+        xp, block = self.xp, block if factors is None else block * factors
         if self.dtype_name(block) == "float64":
             return xp.sum(block, axis=0)
         stacks = slices(xp, block, SUM_ROWS, block.shape[0])
@@ -208,6 +241,10 @@ class Backend:
 
     def product(self, block: Array, vectors: Array) -> Array:
         return block @ vectors
+
+    def square_product(self, matrix: Array, vectors: Array) -> Array:
+        """The product of a formed float64 matrix with a few vectors."""
+        return matrix @ vectors
 
     def transposed_product(self, block: Array, scores: Array) -> Array:
         return block.T @ scores
@@ -239,6 +276,17 @@ class Backend:
         """Eigenvalues from the largest down, and their vectors as columns: `count` or more."""
         values, vectors = self.xp.linalg.eigh(matrix)
         return self.to_host(values)[::-1], self.xp.flip(vectors, axis=1)
+
+    def cholesky(self, matrix: Array) -> Array:
+        """The upper factor of a positive definite matrix. Of any other, its diagonal has a NaN."""
+        try:
+            return self.xp.linalg.cholesky(matrix).T
+        except ValueError:  # the libraries' LinAlgError is one
+            return matrix * float("nan")
+
+    def inverse_of_upper(self, upper: Array) -> Array:
+        """The inverse of a factor that `cholesky` gave."""
+        return self.xp.triu(self.xp.linalg.inv(upper))
 
     def svd(self, matrix: Array) -> tuple[HostArray, Array]:
         """Singular values, and the right singular vectors as columns."""

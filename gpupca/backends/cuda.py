@@ -1,25 +1,33 @@
 """What NVIDIA cards need from either library: large blocks, and products suited to the card."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
 
-import numpy as np
-
-from gpupca.backends.base import PRODUCT_ROWS, Array, Backend, Products
+from gpupca.backends.arithmetic import Products
+from gpupca.backends.base import PRODUCT_ROWS, Array, Backend
+from gpupca.backends.checks import CHECKS, check_library_products
+from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS, Costs
 
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
 # float16 products have more bits to lose than bfloat16 ones.
 SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": 4096}
 PANEL_COLUMNS = 128
 LARGE_UPLOAD = 2**20  # bytes, from which uploads are paced by the arithmetic
-# The error that the estimate in core/accuracy.py allows one entry of a narrow product.
-ASSUMED_ERROR = 128 * 2.0**-24
+# Up to this many multiply-adds, one full product takes less time than the launches of its panels.
+WORTH_PANELS = 2**33
+OLDEST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
+OLDEST_FOR_TRITON = (8, 0)
 
 
 class Cuda(Backend, ABC):
     has_float64 = True
     largest_dense = 16_384  # cuSOLVER has refused, or given wrong values, from about 19,000
     takes_whole_spectrum = 2048
+    is_card = True
+    copy_traffic = 2
 
     @property
     @abstractmethod
@@ -31,40 +39,56 @@ class Cuda(Backend, ABC):
         """`stack[:, :, start:stop].mT @ stack[:, :, start:]`, in float32 at the least."""
 
     @property
-    def has_fast_float64(self) -> bool:
-        """The data-centre cards: P100, V100, A100, H100 and H200, B200."""
-        return self.capability in {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+    @abstractmethod
+    def processors(self) -> int:
+        """The card's multiprocessors."""
 
-    def tiers(self, stored: str) -> list[Products]:
-        tiers = []
-        oldest_card = {"float16": (7, 0), "bfloat16": (8, 0)}.get(stored)
-        if oldest_card and self.capability >= oldest_card and self.multiplies_well(stored):
-            tiers.append(Products.HALF)
-        if stored != "float64" and not self.has_fast_float64 and self.multiplies_well("float32"):
-            tiers.append(Products.SINGLE)
-        return [*tiers, Products.DOUBLE]
+    @property
+    def costs(self) -> Costs:
+        return DATA_CENTRE_CARDS.get(self.capability, OTHER_CARDS)
 
     @cached_property
-    def _verdicts(self) -> dict[str, bool]:
-        return {}
+    def kernels(self) -> Any:
+        if self.capability < OLDEST_FOR_TRITON or not (find_spec("torch") and find_spec("triton")):
+            return None
+        loaded: list[Any] = []
+
+        def load() -> None:
+            from gpupca.backends.kernels.passes import Kernels
+
+            with self.launching():  # beside CuPy, torch may be a build without CUDA
+                loaded.append(Kernels(self))
+
+        return None if CHECKS.fault(self, "Triton", load) else loaded[0]
+
+    def suits_kernels(self, array: Array) -> bool:
+        """Whether the array is plain memory, of which nothing but the values matters."""
+        return True
+
+    def as_tensor(self, array: Array) -> Any:
+        """The torch tensor that shares this array's memory, for a kernel."""
+        return array
+
+    def from_tensor(self, tensor: Any) -> Array:
+        return tensor
+
+    def launching(self) -> AbstractContextManager[Any]:
+        """Makes this card, and the stream that computes on it, current for torch and Triton."""
+        return nullcontext()
+
+    def narrow_products(self, stored: str) -> list[Products]:
+        offered = []
+        oldest_card = OLDEST_TENSOR_CORES.get(stored)
+        if oldest_card and self.capability >= oldest_card and self.multiplies_well(stored):
+            offered.append(Products.STORED)
+        if self.costs.double > 2 * self.costs.single and self.multiplies_well("float32"):
+            offered.append(Products.SINGLE)
+        return offered
 
     def multiplies_well(self, dtype: str) -> bool:
-        """Whether this card's products in that dtype are as accurate as the estimate assumes."""
-        if dtype not in self._verdicts:
-            with self.scope():
-                self._verdicts[dtype] = self._product_error(dtype) <= ASSUMED_ERROR
-        return self._verdicts[dtype]
-
-    def _product_error(self, dtype: str) -> float:
-        # Random columns hide a bias, so a third are constant and a third are signs.
-        noise = np.random.default_rng(0).standard_normal((4 * SLICE_ROWS[dtype], 64))
-        sizes = np.linspace(1, 2, 64, endpoint=False) / 3
-        block = self.put(np.hstack([noise, 0 * noise + sizes, np.sign(noise) * sizes]), dtype)
-        exact = self.to_host(self.widen(block))
-        expected = exact.T @ exact
-        norms = np.sqrt(expected.diagonal())
-        error = self.to_host(self.widen(self.symmetric_product(block))) - expected
-        return float(np.abs(error / np.outer(norms, norms)).max())
+        """Whether cuBLAS's products in that dtype are as accurate here as their passes state."""
+        name, rows = f"cuBLAS's {dtype} product", 4 * SLICE_ROWS[dtype]
+        return not CHECKS.fault(self, name, lambda: check_library_products(self, dtype, rows))
 
     def block_rows(self, rows: int, width: int, result_rows: int) -> int:
         # Enough work to hide the launches, and in float64 a sixteenth of a float32 input.
@@ -72,7 +96,10 @@ class Cuda(Backend, ABC):
         return max(entries // width, 2 * result_rows)
 
     def symmetric_product(self, block: Array) -> Array:
-        return self.sliced_product(block, SLICE_ROWS[self.dtype_name(block)])
+        (rows, width), dtype = block.shape, self.dtype_name(block)
+        if dtype == "float64" and rows * width**2 <= WORTH_PANELS:
+            return block.T @ block
+        return self.sliced_product(block, SLICE_ROWS[dtype])
 
     def stacked_product(self, stack: Array) -> Array:
         """Only the upper triangle is multiplied, a panel of columns at a time."""

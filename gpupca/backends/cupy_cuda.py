@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ import array_api_compat.cupy as xp
 import cupy
 import cupy.cublas
 import cupyx
+import cupyx.scipy.linalg
 import numpy as np
 from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
@@ -37,6 +38,32 @@ class CuPy(Cuda):
     @cached_property
     def capability(self) -> tuple[int, int]:
         return divmod(int(self.device.compute_capability), 10)
+
+    @cached_property
+    def processors(self) -> int:
+        return int(self.device.attributes["MultiProcessorCount"])
+
+    def as_tensor(self, array: Array) -> Any:
+        import torch
+        from torch.utils.dlpack import from_dlpack
+
+        if min(array.strides, default=0) < 0:  # torch aborts the process on a negative stride
+            array = array.copy()
+        if array.dtype.name == "bfloat16":  # CuPy does not export it
+            return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+        return from_dlpack(array)
+
+    def from_tensor(self, tensor: Any) -> Array:
+        return cupy.from_dlpack(tensor)
+
+    def launching(self) -> AbstractContextManager[Any]:
+        # On one stream, neither library can reuse memory that the other has yet to read.
+        import torch
+
+        index, pointer = self.device.id, cupy.cuda.get_current_stream(self.device.id).ptr
+        if pointer:
+            return torch.cuda.stream(torch.cuda.ExternalStream(pointer, index))  # type: ignore[no-untyped-call]
+        return torch.cuda.stream(torch.cuda.default_stream(index))
 
     def multiplies_well(self, dtype: str) -> bool:
         # CUPY_TF32 reaches every float32 `@`, and cannot be switched off once read.
@@ -125,6 +152,17 @@ class CuPy(Cuda):
             count, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
         return result
+
+    def cholesky(self, matrix: Array) -> Array:
+        # To raise, CuPy would wait for the card. A failed factor shows in its diagonal instead.
+        with cupyx.errstate(linalg="ignore"):
+            upper = cupy.linalg.cholesky(matrix).T
+        error = abs((upper * upper).sum(axis=0) - matrix.diagonal())
+        is_factor = ((upper.diagonal() > 0) & (error <= 1e-10 * matrix.diagonal())).all()
+        return cupy.where(is_factor, upper, np.nan)
+
+    def inverse_of_upper(self, upper: Array) -> Array:
+        return cupyx.scipy.linalg.solve_triangular(upper, cupy.eye(len(upper)))
 
     def triangle(self, matrix: Array) -> Array:
         return cupy.linalg.qr(matrix, mode="r")

@@ -6,17 +6,20 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import scipy.linalg
+from scipy.linalg import eigh_tridiagonal, lapack
 
 from gpupca.backends import threads
 from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
 
 WORKSPACE_PER_THREAD = 2**26
 LARGEST_SERIAL_EIGH = 1024
+LAPACK_PANEL = 64  # columns of workspace, with which LAPACK takes its blocked algorithms
 LONGEST_VIEW = 2**15  # rows, over which OpenBLAS adds up its short accumulators in float32
 SLICE_ROWS = 64
 SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS has a kernel that does not pack
-WORTH_A_THREAD = 10**8  # multiply-adds
+CACHED = 2**13  # entries, up to which a temporary copy costs less than a second call
+WORTH_A_THREAD = 10**8  # multiply-adds, where a thread needs a result of its own
+WORTH_A_WAKING = 5 * 10**6  # and where it makes a part of the result
 
 
 class Host(Backend):
@@ -44,21 +47,26 @@ class Host(Backend):
         return array
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        if dtype is None and type(array) is np.ndarray:  # every block comes this way
-            return array
+        if type(array) is np.ndarray:  # every block comes this way
+            return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
         return super().put(array, dtype)
 
-    def take_rows(self, array: Array, indices: HostArray) -> Array:
-        return array[indices]  # np.take would first copy all of an array in another order
+    def take_rows(self, array: Array, indices: Array) -> Array:
+        return array[self.put(indices)]  # np.take would first copy an array in another order
+
+    def medians(self, block: Array) -> Array:
+        columns = block.T.copy()  # NumPy sorts contiguous rows several times as fast
+        columns.sort()
+        return columns[:, len(block) // 2]
 
     def peak(self, block: Array) -> Array:
         # NumPy compares 16-bit floats several times more slowly than it converts them.
         block = block.astype(np.float32) if block.itemsize == 2 else block
-        return np.maximum(block.max(), -block.min())
+        return abs(block).max() if block.size < CACHED else np.maximum(block.max(), -block.min())
 
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         count = -(-rows // self.block_rows(rows, width, result_rows))
-        if count > 1 or (rows >= 4 * result_rows and rows * width * result_rows > WORTH_A_THREAD):
+        if count > 1 or (rows >= result_rows and rows * width * result_rows > WORTH_A_THREAD):
             count += -count % min(max(count, 2), threads.thread_limit())
         return even_spans(rows, count)
 
@@ -82,13 +90,15 @@ class Host(Backend):
         return threads.run_shared(work, spans, workers) if workers > 1 else [work(spans)]
 
     def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
+        return self.sparing_threads() if self._workers(spans, workspace) > 1 else nullcontext()
+
+    def sparing_threads(self) -> AbstractContextManager[Any]:
         # Once woken, the BLAS's threads spin for a tenth of a second on the cores that ours need.
-        is_shared = self._workers(spans, workspace) > 1
-        return threads.single_threaded_blas() if is_shared else nullcontext()
+        return threads.single_threaded_blas()
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
-        if shift is not None and block.dtype == dtype:
-            return block - shift
+        if shift is not None and block.dtype in (dtype, np.float64):
+            return (block - shift).astype(dtype, copy=False)
         converted = block.astype(dtype, copy=False)
         if shift is not None:
             converted -= shift
@@ -99,18 +109,26 @@ class Host(Backend):
 
     def scale(self, block: Array, factors: Array) -> Array:
         scaled = block * factors
-        if not factors.all():
-            np.copyto(scaled, 0, where=factors == 0)
+        (erased,) = np.nonzero(factors.reshape(-1) == 0)
+        (scaled if factors.ndim == 2 else scaled.T)[erased] = 0
         return scaled
 
-    def column_sums(self, block: Array) -> Array:
+    def weighted(self, block: Array, roots: Array) -> tuple[Array, Array | None]:
+        counts = roots[:, 0] != 0
+        if not counts.all():
+            block, roots = block[counts], roots[counts]
+        return (block, None) if (roots == 1).all() else (block * roots, roots)
+
+    def column_sums(self, block: Array, factors: Array | None = None) -> Array:
         rows, width = block.shape
+        factors = np.ones(rows, block.dtype) if factors is None else factors[:, 0]
         if block.dtype == np.float64:
-            return np.ones(rows) @ block
+            return factors @ block
         whole = rows - rows % SUM_ROWS
-        ones = np.ones(SUM_ROWS, np.float32)
-        partial = ones @ block[:whole].reshape(-1, SUM_ROWS, width)
-        return partial.sum(axis=0, dtype=np.float64) + ones[: rows - whole] @ block[whole:]
+        partial = factors[:whole].reshape(-1, 1, SUM_ROWS) @ block[:whole].reshape(
+            -1, SUM_ROWS, width
+        )
+        return partial.sum(axis=(0, 1), dtype=np.float64) + factors[whole:] @ block[whole:]
 
     def column_squares(self, block: Array) -> Array:
         rows, width = block.shape
@@ -126,6 +144,16 @@ class Host(Backend):
         stack = _small_slices(block, vectors.shape[1])
         return (stack @ vectors).reshape(block.shape[0], vectors.shape[1])
 
+    def square_product(self, matrix: Array, vectors: Array) -> Array:
+        workers = min(threads.borrowed(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
+        if workers < 2:
+            return matrix @ vectors
+        spans = even_spans(len(matrix), workers)
+        pieces = threads.run_shared(
+            lambda s: [matrix[rows] @ vectors for rows in s], spans, len(spans)
+        )
+        return np.concatenate([piece for share in pieces for piece in share])
+
     def transposed_product(self, block: Array, scores: Array) -> Array:
         stack = _small_slices(block, scores.shape[1])
         if stack is block:
@@ -139,16 +167,22 @@ class Host(Backend):
         return super().symmetric_product(block)
 
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
-        size = matrix.shape[0]
-        if count is None or 6 * count > size or not 256 < size <= LARGEST_SERIAL_EIGH:
+        """LAPACK's divide and conquer, in which only the wanted vectors are transformed back."""
+        size, largest = matrix.shape[0], float(np.abs(matrix.diagonal()).max(initial=0))
+        if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
         # SciPy has a BLAS of its own, whose threads would fight NumPy's.
         with threads.single_threaded_blas():
-            wanted = (size - count, size - 1)
-            values, vectors = scipy.linalg.eigh(matrix, subset_by_index=wanted, check_finite=False)
-        if len(values) < count:  # bisection can lose eigenvalues that tie at the cut
-            return super().eigh(matrix)
-        return values[::-1], np.ascontiguousarray(vectors[:, ::-1])
+            # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
+            reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
+                matrix.T / largest, lower=1, lwork=LAPACK_PANEL * size, overwrite_a=1
+            )
+            values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+            vectors = vectors[:, : -count - 1 : -1].copy()
+            vectors[1:] = lapack.dormqr(
+                "L", "N", reflectors[1:, :-1], sizes, vectors[1:], LAPACK_PANEL * (count + 65)
+            )[0]
+        return largest * values[: -count - 1 : -1], vectors
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -78,8 +78,11 @@ class Torch(Backend):
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.is_contiguous())
 
-    def can_assign(self, array: Array) -> bool:
-        return not _carries_derivative(array)  # each assignment would copy a whole gradient
+    def carries_derivative(self, array: Array) -> bool:
+        return _carries_derivative(array)
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False)  # a graph cannot save a tensor from inference mode
 
     def to_host(self, array: Array) -> HostArray:
         if array.dtype == torch.bfloat16:
@@ -117,6 +120,17 @@ class Torch(Backend):
         # array-api-extra's partition makes its indices on the CPU, whatever the tensor's device.
         return torch.topk(block, count, dim=1, largest=False, sorted=False).indices
 
+    def take_rows(self, array: Array, indices: Array) -> Array:
+        return torch.index_select(array, 0, self.put(indices))  # one operation, where take is four
+
+    def cholesky(self, matrix: Array) -> Array:
+        factor, failure = torch.linalg.cholesky_ex(matrix, upper=True)  # it does not wait
+        return factor.masked_fill_(failure != 0, torch.nan)
+
+    def inverse_of_upper(self, upper: Array) -> Array:
+        identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+        return torch.linalg.solve_triangular(upper, identity, upper=True)
+
     def triangle(self, matrix: Array) -> Array:
         return torch.linalg.qr(matrix, mode="r").R
 
@@ -127,6 +141,25 @@ class TorchCuda(Cuda, Torch):
     @cached_property
     def capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.device)
+
+    @cached_property
+    def processors(self) -> int:
+        return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
+
+    def suits_kernels(self, array: Array) -> bool:
+        if type(array) is not torch.Tensor or array.is_neg() or _carries_derivative(array):
+            return False
+        try:
+            array.data_ptr()
+        except RuntimeError:  # inside a torch.func transform, a tensor has no memory of its own
+            return False
+        return True
+
+    def peak(self, block: Array) -> Array:
+        return torch.linalg.vector_norm(block, torch.inf)  # one operation, and no copy
+
+    def launching(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)
 
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -153,8 +186,8 @@ class TorchCuda(Cuda, Torch):
         return uploaded
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
-        if shift is not None and block.is_floating_point() and block.itemsize <= shift.itemsize:
-            return block - shift  # one kernel converts and subtracts
+        if shift is not None and block.is_floating_point():
+            return (block - shift).to(shift.dtype)  # one kernel converts and subtracts
         return super().subtract(block, shift, dtype)
 
     def panel_product(self, stack: Array, start: int, stop: int) -> Array:

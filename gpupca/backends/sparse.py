@@ -3,7 +3,8 @@
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends.base import Array, Backend, HostArray, Products, even_spans
+from gpupca.backends.arithmetic import Products
+from gpupca.backends.base import Array, Backend, HostArray, even_spans
 from gpupca.backends.host import HOST, Host
 
 STORED_PER_BLOCK = 2**21
@@ -24,8 +25,11 @@ class Sparse(Host):
     def engine(self, products: Products) -> Backend:
         return self
 
-    def tiers(self, stored: str) -> list[Products]:
-        return [Products.DOUBLE]  # sparse products wait on memory, and their sums are long
+    def narrow_products(self, stored: str) -> list[Products]:
+        return []  # sparse products wait on memory, and their sums are long
+
+    def is_contiguous(self, array: Array) -> bool:
+        return False
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
         return array if scipy.sparse.issparse(array) else HOST.put(array, dtype)
@@ -61,8 +65,10 @@ class Sparse(Host):
         diagonal.eliminate_zeros()
         return diagonal @ block if factors.shape == (block.shape[0], 1) else block @ diagonal
 
-    def column_sums(self, block: Array) -> Array:
-        return block.sum(axis=0)
+    weighted = Backend.weighted
+
+    def column_sums(self, block: Array, factors: Array | None = None) -> Array:
+        return block.sum(axis=0) if factors is None else factors[:, 0] @ block
 
     def column_squares(self, block: Array) -> Array:
         return block.multiply(block).sum(axis=0)

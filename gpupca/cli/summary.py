@@ -36,7 +36,8 @@ def describe_fit(model: Any, dataset: Dataset) -> Lines:
     ]
     if model.n_samples_ != dataset.n_rows:
         lines.append(("fitted on", f"a sample of {model.n_samples_} rows"))
-    return [*lines, ("route", model.solver_), ("device", model.device_)]
+    routes = [("route", line) for line in model.explain().splitlines()]
+    return [*lines, *routes, ("device", model.device_)]
 
 
 def describe_output(written: Written, output: str, is_folder: bool) -> Lines:

@@ -26,6 +26,8 @@ def data_of(batch: Any) -> Any:
 
 def is_stream(X: Any) -> bool:
     """A list is a stream if its items have two or more axes, and otherwise holds rows."""
+    if is_array(X):
+        return False
     if isinstance(X, list | tuple):
         return bool(X) and len(getattr(data_of(X[0]), "shape", ())) >= 2
     if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends import HostArray
+from gpupca.backends import Array, HostArray, backend_of
 from gpupca.core.options import Options, sample_count
 from gpupca.core.precision import Precision
 
@@ -16,10 +16,11 @@ def norm(values: HostArray) -> float:
     return largest and largest * float(np.linalg.norm(values / largest))
 
 
-def along(components: HostArray, sizes: HostArray) -> HostArray:
+def along(components: Array, sizes: HostArray) -> HostArray:
     """The size, along each component, of independent errors with these sizes by column."""
-    largest = sizes.max() or 1.0
-    return np.asarray(largest * np.sqrt(components**2 @ (sizes / largest) ** 2))
+    backend, largest = backend_of(components), sizes.max() or 1.0
+    squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
+    return np.asarray(largest * np.sqrt(squares))
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,10 @@ class Columns:
     @cached_property
     def fitted_norms(self) -> HostArray:
         """The norms of the columns as they are decomposed: about the centre, and scaled."""
-        offset = (self.mean - self.centre) * np.sqrt(self.weight)
-        return np.asarray(np.hypot(self.norms, offset) / self.scale)
+        norms = (
+            self.norms if self.center else np.hypot(self.norms, self.mean * np.sqrt(self.weight))
+        )
+        return np.asarray(norms / self.scale)
 
     @cached_property
     def total_norm(self) -> float:
@@ -104,7 +107,11 @@ class Columns:
         """Past this many, singular values are exactly 0: there are too few rows or live columns."""
         return min(self.count - self.center, int(np.count_nonzero(self.fitted_norms)))
 
-    def noise_along(self, components: HostArray) -> HostArray:
+    def noise_along(self, components: Array) -> HostArray:
         """The largest singular value that the input's rounding alone gives each direction."""
-        edge = 1 + np.sqrt(self.width / self.count)  # of a random matrix's spectrum
-        return np.asarray(edge * along(components, self.noise))
+        return np.asarray(self.noise_edge * along(components, self.noise))
+
+    @property
+    def noise_edge(self) -> float:
+        """The largest singular value of a random matrix of this shape, over a column's norm."""
+        return float(1 + np.sqrt(self.width / self.count))

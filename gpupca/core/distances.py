@@ -72,7 +72,7 @@ def mean_log_likelihood(matrix: Matrix, model: Model) -> float:
     if matrix.count == 0:
         raise ValueError("There is no row with a non-zero weight to score. Pass at least one.")
     each = matrix.home.to_host(log_likelihood(matrix, model)).reshape(-1)
-    return float(np.average(each.astype(np.float64), weights=matrix.weights))
+    return float(np.average(each.astype(np.float64), weights=matrix.host_weights()))
 
 
 def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> Array:

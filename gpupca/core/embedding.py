@@ -1,17 +1,20 @@
 """Coordinates for the fitted rows, from the eigenpairs of a centred n x n matrix."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import Array, HostArray
+from gpupca.core.affine import Affine
+from gpupca.core.attempts import Attempt, attempts_from, stored_attempts
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import overflow
 from gpupca.core.pairs import Pairs, Pairwise
 from gpupca.core.precision import PRECISIONS, Precision
-from gpupca.core.projection import Affine, map_rows
+from gpupca.core.projection import map_rows
 from gpupca.core.signs import sign_flips
 from gpupca.core.ties import are_tied
 
@@ -33,6 +36,7 @@ class Embedding:
     centre: HostArray
     deviation: HostArray
     is_tied: bool = False  # the last eigenvalue with the next. Only a fresh fit knows.
+    attempts: tuple[Attempt, ...] = ()
 
     @classmethod
     def of_pairs(
@@ -42,6 +46,7 @@ class Embedding:
         vectors: HostArray,
         noise: float,
         means: HostArray,
+        attempts: tuple[Attempt, ...],
     ) -> "Embedding":
         """From the eigenpairs above `noise`, and the column means of the matrix before centring.
 
@@ -52,7 +57,9 @@ class Embedding:
         roots, vectors = roots[:count], vectors[:, : len(roots)]
         vectors = vectors - vectors.mean(axis=0)
         linear = (vectors / roots).T
-        return cls(precision, roots, vectors, linear, means, np.zeros_like(means), is_tied)
+        return cls(
+            precision, roots, vectors, linear, means, np.zeros_like(means), is_tied, attempts
+        )
 
     @property
     def size(self) -> int:
@@ -70,7 +77,7 @@ class Embedding:
     def scores(self) -> HostArray:
         return self.vectors * self.roots
 
-    @property
+    @cached_property
     def affine(self) -> Affine:
         return Affine(self.linear, self.centre, self.deviation)
 
@@ -93,11 +100,14 @@ class Embedding:
         )
 
     def stored(self) -> dict[str, Any]:
-        return {"precision": self.precision.name, **{name: getattr(self, name) for name in _ARRAYS}}
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return {"precision": self.precision.name, **arrays, **stored_attempts(self.attempts)}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Embedding":
-        return cls(PRECISIONS[stored["precision"]], *(stored[name] for name in _ARRAYS))
+        arrays = (stored[name] for name in _ARRAYS)
+        embedding = cls(PRECISIONS[stored["precision"]], *arrays)
+        return replace(embedding, attempts=attempts_from(stored))
 
 
 def project_pairs(

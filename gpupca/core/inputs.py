@@ -12,16 +12,19 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, HostArray, backend_of, backend_on
+from gpupca.backends.rows import ArrayReader
 from gpupca.backends.sparse import Sparse
+from gpupca.backends.weights import Weights
 from gpupca.core.matrix import Matrix
 from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.core.readers import ArrayReader, FrameReader
+from gpupca.core.readers import FrameReader
 
 _AS_FLOAT64 = ("int", "uint", "bool", "longdouble")
 
 
 def is_array(X: Any) -> bool:
-    return bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X)
+    is_plain = type(X) is np.ndarray  # asked first, as a call on one row is mostly such questions
+    return is_plain or (bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X))
 
 
 def is_dask(X: Any) -> bool:
@@ -29,7 +32,9 @@ def is_dask(X: Any) -> bool:
 
 
 def is_frame(X: Any) -> bool:
-    return frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X)
+    return type(X) is not np.ndarray and (
+        frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X)
+    )
 
 
 def as_matrix(
@@ -59,12 +64,13 @@ def as_matrix(
         matrix = _sparse_matrix(X, name)
     else:
         matrix = _frame_matrix(X, name) if is_frame(X) else _array_matrix(X, differentiable, name)
-        matrix = replace(matrix, backend=backend_on(device, matrix.storage), name=name)
-        if differentiable and getattr(X, "requires_grad", False):
-            matrix = replace(matrix, backend=matrix.storage)
+        backend = backend_on(device, matrix.storage)
+        keeps_gradient = differentiable and getattr(X, "requires_grad", False)
+        if backend is not matrix.backend and not keeps_gradient:
+            matrix = replace(matrix, backend=backend)
     matrix = locate(matrix)
     if sample_weight is not None:
-        matrix = replace(matrix, weights=_as_weights(sample_weight, matrix))
+        matrix = _weighted(matrix, sample_weight)
     if np.ma.isMaskedArray(X):
         _refuse_masked(np.ma.getmask(X), matrix)
     return matrix
@@ -83,7 +89,8 @@ def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
     storage, array = home.view(X, differentiable)
     if array.ndim > 2 and storage.is_contiguous(array):
         array = storage.xp.reshape(array, (-1, X.shape[-1]))
-    return Matrix(ArrayReader(array, storage), tuple(X.shape), precision, home, storage, storage)
+    reader, shape = ArrayReader(array, storage), tuple(X.shape)
+    return Matrix(reader, shape, storage, storage, precision=precision, home=home, name=name)
 
 
 def _from_sequence(X: Any, name: str) -> Any:
@@ -111,7 +118,8 @@ def _sparse_matrix(X: Any, name: str) -> Matrix:
     precision = _precision(HOST.dtype_name(X), name)
     X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
     backend = Sparse(X.nnz)
-    return Matrix(ArrayReader(X, backend), X.shape, precision, HOST, backend, backend, name=name)
+    reader = ArrayReader(X, backend)
+    return Matrix(reader, X.shape, backend, backend, precision=precision, home=HOST, name=name)
 
 
 def _frame_matrix(frame: Any, name: str) -> Matrix:
@@ -127,7 +135,16 @@ def _frame_matrix(frame: Any, name: str) -> Matrix:
     names = set(kinds)
     dtype = "float64" if names - {"float16", "float32"} else max(names)
     reader = FrameReader(frame, dtype)
-    return Matrix(reader, frame.shape, PRECISIONS[dtype], HOST, HOST, HOST, labels=labels)
+    return Matrix(
+        reader,
+        frame.shape,
+        HOST,
+        HOST,
+        precision=PRECISIONS[dtype],
+        home=HOST,
+        labels=labels,
+        name=name,
+    )
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -178,38 +195,42 @@ def _numbers(values: HostArray, name: str, column: str | None = None) -> HostArr
     return numbers
 
 
-def _as_weights(sample_weight: Any, matrix: Matrix) -> HostArray:
-    shape = matrix.shape[:-1]
+def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
+    """The matrix with a copy of these weights, beside its rows.
+
+    Weights on a device stay there, and their values are checked when their totals are first read.
+    """
+    shape, wide = matrix.shape[:-1], matrix.storage.wide
     if np.ma.is_masked(sample_weight):
         raise ValueError("sample_weight has masked entries. Fill them: sample_weight.filled(0).")
-    weights = HOST.put(sample_weight) if is_array(sample_weight) else np.asarray(sample_weight)
-    if weights.dtype.kind in "cUS":
-        raise TypeError(f"sample_weight has dtype {weights.dtype}. Pass real numbers.")
-    if weights.ndim == 0:
-        weights = np.broadcast_to(weights, shape)
-    if weights.shape != shape:
+    origin = backend_of(sample_weight) if is_array(sample_weight) else HOST
+    if origin is wide and origin is not HOST:
+        values = origin.view(sample_weight, differentiable=False)[1]
+    else:
+        given = HOST.put(sample_weight) if is_array(sample_weight) else sample_weight
+        origin, values = HOST, np.asarray(given)
+    dtype = origin.dtype_name(values)
+    if dtype.startswith(("complex", "str", "bytes")):
+        raise TypeError(f"sample_weight has dtype {values.dtype}. Pass real numbers.")
+    if values.ndim and tuple(values.shape) != shape:
         raise ValueError(
-            f"sample_weight has shape {weights.shape}, but {matrix.name} has shape {matrix.shape}. "
-            f"Pass one weight a row, in shape {shape}."
+            f"sample_weight has shape {tuple(values.shape)}, but {matrix.name} has shape "
+            f"{matrix.shape}. Pass one weight a row, in shape {shape}."
         )
-    flat: HostArray = np.array(weights, np.float64).reshape(prod(shape))
-    bad = np.flatnonzero(~(np.isfinite(flat) & (flat >= 0)))
-    if len(bad):
-        place = matrix.place(int(bad[0]), 0).partition(", column")[0]
-        raise ValueError(
-            f"sample_weight is {flat[bad[0]]} at {place}. Negative and non-finite weights have no "
-            "meaning: use 0 to leave a row out."
-        )
-    if not flat.max(initial=0) < 1e100:
-        raise ValueError("sample_weight is so large that sums would overflow. Scale it down.")
-    return flat
+    xp = origin.xp
+    with origin.scope():
+        values = xp.astype(xp.broadcast_to(values, shape), xp.float64, copy=True)
+        weights = Weights(xp.reshape(values, (prod(shape),)), origin)
+    if origin is HOST:
+        replace(matrix, weights=weights).checked_weights()
+    return replace(matrix, weights=weights.to(wide))
 
 
 def _refuse_masked(mask: Any, matrix: Matrix) -> None:
     if not mask.any():
         return
     mask = mask.reshape(matrix.rows, matrix.width)
-    counted = mask.any(axis=1) & (True if matrix.weights is None else matrix.weights > 0)
+    counted = mask.any(axis=1) & (matrix.host_weights() > 0)
     if counted.any():
         row = int(counted.argmax())
         raise ValueError(

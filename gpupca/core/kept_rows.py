@@ -7,8 +7,9 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, Array, Backend, backend_of
+from gpupca.backends.rows import ALL
 from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import ALL, Matrix
+from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits
 from gpupca.core.precision import PRECISIONS, Precision
 

@@ -1,149 +1,75 @@
-"""Data as the solvers see it: weighted rows, read a block at a time on the device that computes."""
+"""Data as the solvers see it: rows, with the caller's precision, library and column names."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from math import prod
 from typing import Any, Protocol
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.backends.base import THIN
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.rows import ALL, ArrayReader, Rows
+from gpupca.backends.weights import WeightTotals
 from gpupca.core.precision import Precision
-from gpupca.core.readers import ArrayReader, Reader
-from gpupca.core.totals import Total
 
-ALL = slice(None)
 SMALL_ENTRIES = 100_000  # below this, narrow products save nothing
+LARGEST_WEIGHT = 1e100
 _JITTER = np.random.default_rng(0).random(2**16)
 
 
-@dataclass(frozen=True)
-class Matrix:
-    reader: Reader
-    shape: tuple[int, ...]  # as the caller gave it: (..., width)
+@dataclass(frozen=True, kw_only=True)
+class Matrix(Rows):
     precision: Precision
     home: Backend  # the caller's library and device, where results go
-    storage: Backend  # what the reader returns
-    backend: Backend  # what computes
-    weights: HostArray | None = None
     labels: Sequence[Any] | None = None
     name: str = "X"
 
     @classmethod
     def of(cls, array: Array, backend: Backend, precision: Precision) -> "Matrix":
         """An array that is known to be valid."""
-        reader = ArrayReader(array, backend)
-        return cls(reader, tuple(array.shape), precision, backend, backend, backend)
-
-    @cached_property
-    def rows(self) -> int:
-        return prod(self.shape[:-1])
-
-    @property
-    def width(self) -> int:
-        return self.shape[-1]
+        reader, shape = ArrayReader(array, backend), tuple(array.shape)
+        return cls(reader, shape, backend, backend, precision=precision, home=backend)
 
     @property
     def is_small(self) -> bool:
         return self.rows * self.width < SMALL_ENTRIES
 
-    @cached_property
+    @property
     def weight(self) -> float:
-        return float(self.rows if self.weights is None else self.weights.sum())
+        return float(self.rows) if self.weights is None else self.checked_weights().weight
 
-    @cached_property
+    @property
     def count(self) -> int:
         """The rows that carry weight."""
-        return self.rows if self.weights is None else int(np.count_nonzero(self.weights))
+        return self.rows if self.weights is None else self.checked_weights().count
 
-    def row_weights(self) -> HostArray:
-        return np.ones(self.rows) if self.weights is None else self.weights
+    def checked_weights(self) -> WeightTotals:
+        """The totals of the weights, or the error that names a weight with no meaning."""
+        assert self.weights is not None
+        totals = self.weights.totals
+        if not (totals.least >= 0 and totals.most < np.inf):
+            values = self.host_weights()
+            row = int(np.argmin(np.isfinite(values) & (values >= 0)))
+            place = self.place(row, 0).partition(", column")[0]
+            raise ValueError(
+                f"sample_weight is {values[row]} at {place}. Negative and non-finite weights have "
+                "no meaning: use 0 to leave a row out."
+            )
+        if totals.most >= LARGEST_WEIGHT:
+            raise ValueError("sample_weight is so large that sums would overflow. Scale it down.")
+        return totals
+
+    def host_weights(self) -> HostArray:
+        """Every row's weight. This copies them from their device, which no fit of a PCA does."""
+        weights = self.weights
+        return np.ones(self.rows) if weights is None else weights.backend.to_host(weights.values)
+
+    def read_back(self, vector: Array) -> HostArray:
+        """A float64 vector on `storage.wide`, on the host. The weights' totals travel with it."""
+        weights = self.weights
+        return self.storage.wide.to_host(vector) if weights is None else weights.read_beside(vector)
 
     def parts(self) -> Iterator["Matrix"]:
         yield self
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        with ExitStack() as scopes:
-            for backend in dict.fromkeys([self.storage, self.backend.wide, self.backend]):
-                scopes.enter_context(backend.scope())
-            yield
-
-    def vector(self, values: HostArray, products: Products) -> Array:
-        """Host values, ready for arithmetic with this matrix's blocks."""
-        return self.backend.engine(products).put(values, products.dtype)
-
-    def block(
-        self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
-    ) -> Array:
-        """These rows, less `shift`, in the arithmetic of `products`. Never write into it."""
-        engine = self.backend.engine(products)
-        block = engine.put(self.reader.read(rows, columns))
-        if products is Products.HALF:
-            return block
-        return engine.subtract(block, shift, products.dtype)
-
-    def root_weights(self, rows: slice, products: Products) -> Array | None:
-        if self.weights is None:
-            return None
-        return self.vector(np.sqrt(self.weights[rows, None]), products)
-
-    def weighted_block(
-        self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
-    ) -> Array:
-        """A block whose rows are multiplied by the square roots of their weights."""
-        block = self.block(rows, products, shift, columns)
-        roots = self.root_weights(rows, products)
-        return block if roots is None else self.backend.engine(products).scale(block, roots)
-
-    def total(
-        self,
-        terms: Callable[[slice], Sequence[Array]],
-        products: Products,
-        result_rows: int = 1,
-        transposed: bool = False,
-        unchanged: bool = False,
-    ) -> list[Array]:
-        """The float64 sums of `terms` over spans of the rows, or of the columns if `transposed`.
-
-        `unchanged` says that `terms` multiplies blocks as they are read.
-        """
-        engine = self.backend.engine(products)
-        spans, workspace = self._layout(engine, result_rows, transposed)
-        if unchanged and result_rows > 4 * THIN and self._reads_views(engine, products):
-            spans = engine.longer(spans)
-
-        def add_up(share: Iterable[slice]) -> Total:
-            total = Total(engine)
-            for span in share:
-                total.add(terms(span))
-            return total
-
-        first, *others = engine.share_out(add_up, spans, workspace)
-        for other in others:
-            first.add(other.sums)
-        return list(first.result())
-
-    def _reads_views(self, engine: Backend, products: Products) -> bool:
-        array = self.reader.array if isinstance(self.reader, ArrayReader) else None
-        if engine is not self.storage or not isinstance(array, np.ndarray):
-            return False
-        return array.flags.c_contiguous and array.dtype == products.dtype and self.weights is None
-
-    def _layout(
-        self, engine: Backend, result_rows: int, transposed: bool
-    ) -> tuple[list[slice], int]:
-        """The spans of a pass, and the bytes that one worker may need."""
-        length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
-        rows = min(length, engine.block_rows(length, width, result_rows))
-        return engine.spans(length, width, result_rows), 8 * width * (rows + 2 * result_rows)
-
-    def sharing(self, result_rows: int, transposed: bool = False) -> AbstractContextManager[Any]:
-        """Hold this over a task whose main work is `total` with these arguments."""
-        return self.backend.sharing(*self._layout(self.backend, result_rows, transposed))
 
     def sample(self, size: int) -> "Matrix":
         """Rows spread over the whole matrix and drawn by weight, the same ones every time."""
@@ -151,8 +77,10 @@ class Matrix:
         if self.weights is None:
             indices = (positions * self.rows).astype(np.int64)
         else:
-            reached = np.cumsum(self.weights)
-            indices = np.searchsorted(reached, positions * reached[-1], side="right")
+            wide, reached = self.weights.backend, self.weights.running_sums
+            # Without the last sum, no weights can give an index past the end, however wrong.
+            wanted = wide.put(positions) * reached[-1]
+            indices = wide.xp.searchsorted(reached[:-1], wanted, side="right")
         reader = ArrayReader(self.reader.take(indices), self.storage)
         return replace(self, reader=reader, shape=(size, self.width), weights=None)
 
@@ -160,19 +88,19 @@ class Matrix:
         """The largest magnitude among floats, whatever their weight, or NaN."""
         storage = self.storage
         blocks = (self.reader.read(rows, ALL) for rows in storage.spans(self.rows, self.width))
-        peaks = [storage.peak(block) for block in blocks if "float" in storage.dtype_name(block)]
-        return storage.number(storage.xp.max(storage.xp.stack(peaks))) if peaks else 0.0
+        peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]
+        return storage.number(storage.largest(peaks)) if peaks else 0.0
 
     def refuse_non_finite(self) -> None:
         """Raise, naming the first NaN or infinity in a row that carries weight."""
-        storage, xp = self.storage, self.storage.xp
+        storage, xp, weights = self.storage, self.storage.xp, self.weights
         for rows in storage.spans(self.rows, self.width):
             found = storage.non_finite(self.reader.read(rows, ALL))
             if found is None:
                 continue
             bad_rows, bad_columns = found
-            if self.weights is not None:
-                counted = self.weights[rows][bad_rows] > 0
+            if weights is not None:
+                counted = weights.backend.to_host(weights.values[rows])[bad_rows] > 0
                 bad_rows, bad_columns = bad_rows[counted], bad_columns[counted]
             if len(bad_rows):
                 row, column = rows.start + int(bad_rows[0]), int(bad_columns[0])

@@ -1,11 +1,14 @@
-"""A fitted PCA: immutable, on the host, in float64."""
+"""A fitted PCA: immutable, and in float64."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from gpupca.backends import HostArray
+from gpupca.backends import HOST, Array, HostArray, backend_of
+from gpupca.core.affine import Affine
+from gpupca.core.attempts import Attempt
 from gpupca.core.columns import Columns, norm
 from gpupca.core.counts import shares
 from gpupca.core.signs import sign_flips
@@ -14,42 +17,57 @@ from gpupca.core.ties import are_tied, warn_of_tie
 
 @dataclass(frozen=True)
 class Model:
+    """It is on the host, except that large directions stay on their device until asked for."""
+
     columns: Columns
-    components: HostArray  # k x p, orthonormal
+    directions: Array  # k x p, orthonormal
     singular_values: HostArray
     is_signal: HostArray  # False where a component's spread is only rounding noise
     dropped_norm: float  # the root of the dropped singular values' summed squares
     route: str
     first_dropped: float = 0.0  # the next singular value, where the solver found it
+    attempts: tuple[Attempt, ...] = ()
 
     @classmethod
     def of(
         cls,
         columns: Columns,
-        components: HostArray,
+        components: Array,
         singular_values: HostArray,
         resolution: HostArray,
         dropped_norm: float,
         route: str,
+        noise: HostArray | None = None,
     ) -> "Model":
         """Apply the conventions. Under `resolution`, the solver cannot tell a value from 0.
 
-        `singular_values` may go on past the components.
+        `singular_values` may go on past the components. `noise` is `columns.noise_along` them.
         """
-        kept = len(components)
+        backend, kept = backend_of(components), components.shape[0]
         padded = np.append(singular_values, np.zeros(kept + 1))[: kept + 1]
         padded[columns.rank_bound :] = 0
         singular_values, first_dropped = padded[:kept], float(padded[kept])
-        is_signal = singular_values > np.maximum(columns.noise_along(components), resolution)
-        components = np.ascontiguousarray(components * sign_flips(np, components))
+        noise = columns.noise_along(components) if noise is None else noise
+        is_signal = singular_values > np.maximum(noise, resolution)
+        components = components * sign_flips(backend.xp, components)
+        components = np.ascontiguousarray(components) if backend is HOST else components
         dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
         return cls(
             columns, components, singular_values, is_signal, dropped_norm, route, first_dropped
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {**state, "directions": self.components}
+
+    @cached_property
+    def components(self) -> HostArray:
+        """The directions, on the host."""
+        return np.ascontiguousarray(HOST.put(self.directions))
+
     @property
     def size(self) -> int:
-        return len(self.components)
+        return len(self.singular_values)
 
     @cached_property
     def deviations(self) -> HostArray:
@@ -74,22 +92,31 @@ class Model:
         """What whitening multiplies each score by: 0 where there is only noise."""
         return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
 
-    def encoder(self, whiten: bool) -> HostArray:
-        """The k x p matrix A for which scores are `(X - centre) @ A.T`."""
-        encoder = self.components
-        if self.columns.standardize:
-            encoder = encoder / self.columns.scale
-        return encoder * self.whitening[:, None] if whiten else encoder
+    def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
+        """The map from rows to scores, or back. It is made once, and keeps its form on devices."""
+        if (whiten, inverse) not in self._affines:
+            self._affines[whiten, inverse] = (self._decoder if inverse else self._encoder)(whiten)
+        return self._affines[whiten, inverse]
 
-    def decoder(self, whiten: bool) -> HostArray:
-        """The p x k matrix B for which rows are rebuilt as `scores @ B.T + centre`."""
-        decoder = self.components * self.columns.scale
-        return np.asarray((decoder * self.deviations[:, None] if whiten else decoder).T)
+    @cached_property
+    def _affines(self) -> dict[tuple[bool, bool], Affine]:
+        return {}
+
+    def _encoder(self, whiten: bool) -> Affine:
+        columns = self.columns
+        linear = self.components / columns.scale if columns.standardize else self.components
+        linear = linear * self.whitening[:, None] if whiten else linear
+        return Affine(linear, columns.centre, columns.deviation)
+
+    def _decoder(self, whiten: bool) -> Affine:
+        linear = self.components * self.columns.scale
+        linear = linear * self.deviations[:, None] if whiten else linear
+        return Affine.to_rows(linear.T, self.columns.centre)
 
     def truncate(self, size: int) -> "Model":
         return replace(
             self,
-            components=self.components[:size].copy(),
+            directions=self.components[:size].copy(),
             singular_values=self.singular_values[:size],
             is_signal=self.is_signal[:size],
             first_dropped=float(np.append(self.singular_values, self.first_dropped)[size]),

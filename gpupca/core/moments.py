@@ -1,49 +1,42 @@
 """Mergeable sums of shifted rows and of their products."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.arithmetic import FLOAT64_BOUND, ErrorBound
+from gpupca.backends.passes import Squares, Stated
+from gpupca.backends.rows import ALL
+from gpupca.backends.tiers import float64_passes
+from gpupca.core.accuracy import Rounding
 from gpupca.core.centring import recentring
 from gpupca.core.columns import Columns
-from gpupca.core.matrix import ALL, Matrix
+from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.core.precision import Precision, coarser
 
-# A mean whose square is within this many variances costs float32 products little accuracy.
-SMALL_MEAN = 6.0
 
-
-def typical_row(matrix: Matrix, products: Products) -> HostArray | None:
-    """What to subtract before multiplying, or None where the mean is too small to matter.
+def typical_row(matrix: Matrix) -> Array:
+    """What to subtract before multiplying, in float64 on `storage.wide`.
 
     Column medians of a sample are values like the data's own. A mean would turn 0/1 data into
     values that all round the same way.
     """
-    if products is Products.HALF:
-        return None
     # What the medians miss the mean by is rounded too, so more columns need a larger sample.
-    size = min(max(matrix.rows // 32, 15), 255)
-    sample, storage, xp = matrix.sample(size | 1), matrix.storage, matrix.storage.xp
-    rows = storage.dense(sample.reader.read(slice(0, sample.rows), ALL))
-    dtype = "float32" if matrix.precision.is_narrow else "float64"
-    if not storage.has_float64 and dtype == "float64":
-        storage, xp = storage.wide, storage.wide.xp
-    ordered = xp.sort(storage.put(rows, dtype), axis=0)
-    quantiles = xp.stack([ordered[sample.rows * sixth // 6, :] for sixth in (1, 3, 5)])
-    low, median, high = storage.to_host(quantiles).astype(np.float64)
-    variance = np.sum(((high - low) / 2) ** 2)
-    if products is Products.SINGLE and median @ median <= SMALL_MEAN * variance:
-        return None
-    return np.asarray(median)
+    size = min(max(matrix.rows // 32, 15), 255, max(2**22 // matrix.width, 15)) | 1
+    storage, wide = matrix.storage, matrix.storage.wide
+    rows = storage.dense(matrix.sample(size).reader.read(slice(0, size), ALL))
+    sorter = storage if matrix.precision.is_narrow else wide
+    return wide.put(sorter.medians(sorter.put(rows, matrix.precision.result)), "float64")
 
 
 @dataclass(frozen=True)
 class Moments:
     """Weighted sums of `x - shift` and of its outer products, in float64 on `backend`.
 
-    `squares` is p x p, or only its diagonal.
+    `squares` is p x p, or only its diagonal. It is from float64 products unless `stated` is given.
     """
 
     backend: Backend
@@ -53,25 +46,26 @@ class Moments:
     shift: Array
     sums: Array
     squares: Array
+    stated: Stated | None = None
 
     @classmethod
-    def of(cls, matrix: Matrix, products: Products, diagonal: bool = False) -> "Moments":
-        """One pass: shift, multiply in `products`, add up in float64."""
-        engine, wide = matrix.backend.engine(products), matrix.backend.wide
-        typical = typical_row(matrix, products)
-        shift = None if typical is None else matrix.vector(typical, products)
-        square = engine.column_squares if diagonal else engine.symmetric_product
+    def of(cls, matrix: Matrix, diagonal: bool = False) -> "Moments":
+        """One pass in float64."""
+        with matrix.scope():
+            passes, shift = float64_passes(matrix.backend), typical_row(matrix)
+            found = (passes.column_moments if diagonal else passes.moments)(matrix, shift)
+            return replace(cls.of_squares(matrix, shift, found), stated=None)
 
-        def terms(rows: slice) -> list[Array]:
-            block = matrix.weighted_block(rows, products, shift)
-            roots = matrix.root_weights(rows, products)
-            weighted = block if roots is None else engine.scale(block, roots)
-            return [engine.column_sums(weighted), square(block)]
+    @classmethod
+    def of_squares(cls, matrix: Matrix, shift: Array | None, found: Squares) -> "Moments":
+        wide = matrix.backend.wide
+        shift = wide.zeros((matrix.width,)) if shift is None else wide.put(shift)
+        totals = matrix.precision, matrix.weight, matrix.count
+        return cls(wide, *totals, shift, found.sums, found.matrix, found.stated)
 
-        result_rows = 1 if diagonal else matrix.width
-        sums, squares = matrix.total(terms, products, result_rows, unchanged=shift is None)
-        shift = wide.zeros((matrix.width,)) if typical is None else wide.put(typical)
-        return cls(wide, matrix.precision, matrix.weight, matrix.count, shift, sums, squares)
+    @property
+    def bound(self) -> ErrorBound:
+        return FLOAT64_BOUND if self.stated is None else self.stated.bound
 
     @property
     def diagonal(self) -> Array:
@@ -92,7 +86,9 @@ class Moments:
     def scatter(self, center: bool) -> Array:
         """The summed outer products about the mean, or about the origin."""
         left, right = self.correction(self.step_to_centre(center))
-        return self.squares + left.T @ right
+        scatter = left.T @ right
+        scatter += self.squares
+        return scatter
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows, shifted to their common mean as float64 has it.
@@ -114,11 +110,24 @@ class Moments:
         count = self.count + other.count
         return Moments(self.backend, precision, weight, count, shift, sums, squares)
 
+    @cached_property
+    def _read_back(self) -> HostArray:
+        stated = [] if self.stated is None else [self.stated.sizes, self.stated.noise]
+        return self.backend.to_host(
+            self.backend.xp.stack([self.shift, self.sums, self.diagonal, *stated])
+        )
+
     def on_host(self) -> tuple[HostArray, HostArray, HostArray]:
-        """The shift, the sums and the diagonal."""
-        stacked = self.backend.xp.stack([self.shift, self.sums, self.diagonal])
-        shift, sums, diagonal = self.backend.to_host(stacked)
+        """The shift, the sums and the diagonal, which are read from the device only once."""
+        shift, sums, diagonal = self._read_back[:3]
         return shift, sums, diagonal
+
+    def rounding(self, columns: Columns) -> Rounding:
+        """What the error estimate needs of these products, for the columns as they are scaled."""
+        _, sums, diagonal = self.on_host()
+        sizes, noise = (diagonal, 0 * sums) if self.stated is None else self._read_back[3:]
+        offset, scale = sums / np.sqrt(self.weight), columns.scale
+        return Rounding(self.bound, sizes / scale**2, noise / scale, offset / scale, self.count)
 
     def columns(self, options: Options) -> Columns:
         shift, sums, diagonal = self.on_host()

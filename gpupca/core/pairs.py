@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray
 from gpupca.backends.host import Host
 from gpupca.backends.sparse import Sparse
 from gpupca.core.kept_rows import KeptRows
@@ -95,7 +95,7 @@ def _by_differences(left: Points, right: Points, chosen: Array) -> Iterator[Arra
 def origin_of(matrix: Matrix) -> HostArray:
     """A point among the rows, which one far row does not move."""
     with matrix.scope():
-        return np.asarray(typical_row(matrix, Products.DOUBLE))
+        return matrix.storage.wide.to_host(typical_row(matrix))
 
 
 class Pairs:

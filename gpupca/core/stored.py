@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpupca.backends import HOST
+from gpupca.core.attempts import attempts_from, stored_attempts
 from gpupca.core.columns import Columns
 from gpupca.core.model import Model
 from gpupca.core.moments import Moments
@@ -11,7 +12,7 @@ from gpupca.core.stream import Summary
 from gpupca.core.triangle import Triangle
 
 _COLUMNS = ("mean", "norms", "weight", "count", "center", "standardize", "ddof")
-_MODEL = ("components", "singular_values", "is_signal", "dropped_norm", "route")
+_MODEL = ("singular_values", "is_signal", "dropped_norm", "route")
 _MOMENTS = ("weight", "count", "shift", "sums", "squares")
 _TRIANGLE = ("weight", "count", "shift", "factor")
 
@@ -22,13 +23,15 @@ def _fields(holder: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def stored_model(model: Model) -> dict[str, Any]:
     precision = model.columns.precision.name
-    return {"precision": precision, **_fields(model.columns, _COLUMNS), **_fields(model, _MODEL)}
+    fit = _fields(model, ("components", *_MODEL)) | stored_attempts(model.attempts)
+    return {"precision": precision, **_fields(model.columns, _COLUMNS), **fit}
 
 
 def model_from(stored: dict[str, Any]) -> Model:
     precision = PRECISIONS[stored["precision"]]
     columns = Columns(precision=precision, **{name: stored[name] for name in _COLUMNS})
-    return Model(columns, **{name: stored[name] for name in _MODEL})
+    fit = {name: stored[name] for name in _MODEL}
+    return Model(columns, stored["components"], **fit, attempts=attempts_from(stored))
 
 
 def stored_summary(summary: Summary) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, Products
+from gpupca.backends.rows import ALL
+from gpupca.backends.weights import Weights
 from gpupca.core.columns import norm
-from gpupca.core.matrix import ALL, Matrix
+from gpupca.core.matrix import Matrix
 from gpupca.core.model import overflow
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
@@ -18,7 +20,10 @@ from gpupca.core.triangle import Triangle
 
 Summary: TypeAlias = Moments | Triangle
 
-WORTH_SUMMARISING = 1024  # rows; a merge costs as much as a few hundred
+# Small batches are gathered until their products outweigh the fixed costs of a summary. Those
+# are the arithmetic of a few hundred rows and, on a card, its launches.
+LEAST_SUMMARISED, SUMMARY_LAUNCHES = 1024, 50
+MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES = 2**14, 2**22
 TAME = 1e15  # no variance of smaller values overflows float32
 
 
@@ -26,7 +31,7 @@ def summarise(matrix: Matrix) -> Summary:
     """One pass cannot move to a safer route afterwards, so it takes the safe one."""
     with matrix.scope():
         if matrix.precision.is_narrow:
-            return Moments.of(matrix, Products.DOUBLE)
+            return Moments.of(matrix)
         return Triangle.of(matrix)
 
 
@@ -40,12 +45,21 @@ def merge(first: Summary, second: Summary) -> Summary:
         return left.merge(right)
 
 
+def _worth_summarising(matrix: Matrix) -> int:
+    """The rows from which a batch like this one is summarised, and not kept for later."""
+    wide, width = matrix.backend.wide, matrix.width
+    of_launches = wide.is_card * wide.costs.overhead(SUMMARY_LAUNCHES, 0)
+    hiding_launches = int(of_launches / (width**2 * wide.costs.double))
+    gathered = min(hiding_launches, MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES // width)
+    return max(LEAST_SUMMARISED, width, gathered)
+
+
 @dataclass(frozen=True)
 class _Pending:
     """A copy of a small batch, and those before it."""
 
     rows: Array
-    weights: HostArray
+    weights: Array | None
     precision: Precision
     backend: Backend
     earlier: "_Pending | None"
@@ -69,14 +83,16 @@ class Stream:
         pending, held = self._pending_matrix(), None
         if pending is not None:
             rows = HOST.put(pending.reader.read(ALL, ALL))
-            held = _Pending(rows, pending.row_weights(), pending.precision, HOST, None)
+            held = _Pending(
+                rows, pending.weights and pending.host_weights(), pending.precision, HOST, None
+            )
         summary = self._summary and self._summary.to(HOST)
         return Stream, (self.weight, self.count, summary, held, self._pending_rows)
 
     def with_batch(self, matrix: Matrix) -> "Stream":
         if matrix.count == 0:
             return self
-        enough, wide = max(WORTH_SUMMARISING, matrix.width), matrix.backend.wide
+        enough, wide = _worth_summarising(matrix), matrix.backend.wide
         with matrix.scope():
             is_large, is_sent = matrix.rows >= enough, matrix.storage is not matrix.backend
             # Looking at rows on their way to a device spares waiting for their summary.
@@ -85,15 +101,18 @@ class Stream:
                 with matrix.sharing(matrix.width) if matrix.precision.is_narrow else nullcontext():
                     stream = self.flushed().with_summary(summarise(matrix))
                 return stream if is_tame else stream._checked(matrix)
-            engine = matrix.backend.engine(Products.DOUBLE)
-            rows = engine.dense(matrix.block(slice(0, matrix.rows), Products.DOUBLE))
-            rows = wide.xp.astype(rows, rows.dtype, copy=True)  # the caller may reuse its buffer
+            engine, dtype = matrix.backend.engine(Products.DOUBLE), matrix.precision.result
+            rows = engine.dense(engine.put(matrix.reader.read(slice(0, matrix.rows), ALL)))
+            rows = wide.xp.astype(
+                rows, wide.dtype(dtype), copy=True
+            )  # the caller may reuse its buffer
+            weights = matrix.weights and wide.put(matrix.weights.values)
         stream = self.flushed() if self._pending and self._pending.backend is not wide else self
         stream = replace(
             stream,
             weight=self.weight + matrix.weight,
             count=self.count + matrix.count,
-            _pending=_Pending(rows, matrix.row_weights(), matrix.precision, wide, stream._pending),
+            _pending=_Pending(rows, weights, matrix.precision, wide, stream._pending),
             _pending_rows=stream._pending_rows + matrix.rows,
         )
         return stream.flushed() if stream._pending_rows >= enough else stream
@@ -127,8 +146,11 @@ class Stream:
         precision = reduce(coarser, (batch.precision for batch in batches))
         with backend.scope():
             matrix = Matrix.of(backend.xp.concat([b.rows for b in batches]), backend, precision)
-        weights = np.concatenate([batch.weights for batch in batches])
-        return matrix if (weights == 1).all() else replace(matrix, weights=weights)
+            if all(batch.weights is None for batch in batches):
+                return matrix
+            ones = backend.zeros((matrix.rows,)) + 1
+            weights = [ones[: b.rows.shape[0]] if b.weights is None else b.weights for b in batches]
+            return replace(matrix, weights=Weights(backend.xp.concat(weights), backend))
 
     def all_rows(self) -> Matrix | None:
         """The rows themselves, while they are too few to have been summarised."""

@@ -5,12 +5,14 @@ from itertools import accumulate
 from gpupca.core.model import Model
 
 
-class SummaryTable(str):
-    """Text that shows as a table at a prompt, too."""
+class Printable(str):
+    """Text that shows as its lines at a prompt, too."""
 
     def __repr__(self) -> str:
         return str(self)
 
+
+class SummaryTable(Printable):
     @classmethod
     def of(cls, model: Model) -> "SummaryTable":
         lines = [

@@ -48,6 +48,7 @@ class Tiles:
         self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
         self._kept: dict[int, Array] = {}
         self._store = backend.zeros((0, 0, 0))
+        self.passes = 0  # over all the tiles, so far
 
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
@@ -75,6 +76,7 @@ class Tiles:
         def of_share(share: Iterable[slice]) -> Any:
             return work((*self._places[one.start], self._at(one.start)) for one in share)
 
+        self.passes += 1
         ones = [slice(number, number + 1) for number in range(len(self._places))]
         return self.backend.share_out(of_share, ones, 0)
 

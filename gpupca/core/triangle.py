@@ -45,7 +45,7 @@ class Triangle:
     @classmethod
     def of(cls, matrix: Matrix) -> "Triangle":
         engine, wide = matrix.backend.engine(Products.DOUBLE), matrix.backend.wide
-        shift = wide.put(typical_row(matrix, Products.DOUBLE))
+        shift = wide.put(typical_row(matrix))
         factor = wide.zeros((1, matrix.width + 1))  # so that even one row leaves a centred part
         for rows in dense_spans(matrix, matrix.rows, matrix.width):
             block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift))

@@ -1,15 +1,17 @@
 """Whitening maps from a full PCA: a diagonal plus a low rank, so wide data needs no p x p."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.core.affine import Affine
+from gpupca.core.device_cache import DeviceCache
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import require
 from gpupca.core.model import Model
-from gpupca.core.projection import Affine, map_rows, project
+from gpupca.core.projection import map_rows, project
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Whitener:
     model: Model  # with every component
     method: str
     shrinkage: float
+    _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
 
     @cached_property
     def _floor(self) -> float:
@@ -95,11 +98,13 @@ class Whitener:
         return self._powered(1).transposed().scaled(scale, np.ones_like(scale))
 
     def affine(self, inverse: bool = False) -> Affine:
-        columns = self.model.columns
-        if not inverse:
+        def make() -> Affine:
+            columns = self.model.columns
+            if inverse:
+                return Affine.to_rows(self._backward.dense, columns.centre)
             return Affine(self._forward.dense, columns.centre, columns.deviation)
-        zeros = np.zeros(columns.width)
-        return Affine(self._backward.dense, zeros, zeros, columns.centre)
+
+        return self._cache.get(HOST, ("affine", inverse), make)
 
     def apply(self, matrix: Matrix, inverse: bool = False) -> Array:
         factored = self._backward if inverse else self._forward
@@ -107,7 +112,11 @@ class Whitener:
             return project(matrix, self.affine(inverse))
         parts = self.model.columns.centre, factored.diagonal, factored.left, factored.right
         with matrix.scope():
-            centre, diagonal, left, right = (matrix.vector(part, Products.DOUBLE) for part in parts)
+            centre, diagonal, left, right = self._cache.get(
+                matrix.backend.wide,
+                inverse,
+                lambda: [matrix.vector(p, Products.DOUBLE) for p in parts],
+            )
 
             def mapped(block: Array) -> Array:
                 block = block if inverse else block - centre

@@ -1,13 +1,14 @@
 """Fitting Dask data: only p x p summaries, or products with a few vectors, leave the workers."""
 
 import operator
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from gpupca.backends import HOST, HostArray, Products
+from gpupca.backends import HOST, HostArray
+from gpupca.core.attempts import Attempt
 from gpupca.core.columns import Columns
 from gpupca.core.distances import mean_log_likelihood
 from gpupca.core.matrix import Matrix
@@ -15,23 +16,20 @@ from gpupca.core.model import Model
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.core.stream import Summary, merge, summarise
+from gpupca.core.tier import Tier
 from gpupca.distributed.dask_rows import DaskRows, Reduced
-from gpupca.solvers.attempt import (
-    Attempt,
-    usable_columns,
-)
 from gpupca.solvers.choose import NAMED_PASSES
 from gpupca.solvers.eigen import (
     MOST_PASSES,
     NotConverged,
 )
 from gpupca.solvers.fit import finished
-from gpupca.solvers.krylov import Scatter, column_moments, solve_scatter
+from gpupca.solvers.krylov import Scatter, solve_scatter
+from gpupca.solvers.outcome import Failure, Outcome, usable_columns
 from gpupca.solvers.streamed import one_pass_refusal, solve_summary
 
 T = TypeVar("T")
 
-DOUBLE = Products.DOUBLE
 # Every running task holds summaries, and past this width one outgrows Dask's default chunk.
 WIDEST_CHEAP_SUMMARY = 4096
 
@@ -45,14 +43,19 @@ def fit_chunks(rows: DaskRows, options: Options) -> Reduced[Model]:
     if rows.weights is None and rows.count is not None:
         options.check_size(rows.count, rows.count, rows.empty.width)  # before a pass is spent
     has_one_pass = one_pass_refusal(rows.empty, options) is None
+    attempts: list[Attempt] = []
     if not has_one_pass or _prefers_krylov(rows.empty.width, options):
-        forgiven = [NotConverged] if has_one_pass else []
-        with suppress(*forgiven), HOST.scope():
-            krylov = _fit_krylov(rows, options, NAMED_PASSES if has_one_pass else MOST_PASSES)
-            if krylov.value.is_final or not has_one_pass:
-                return Reduced(finished(krylov.value.model, options), krylov.device)
+        with HOST.scope():
+            krylov, passes = _fit_krylov(rows, options, has_one_pass)
+            failure = krylov.value.failure
+            attempts.append(
+                Attempt("krylov", passes=passes, failure=failure.value if failure else "")
+            )
+            if failure is None or not has_one_pass:
+                return Reduced(finished(krylov.value.model, options, attempts), krylov.device)
     summary = _with_rows(summarise_chunks(rows))
-    return Reduced(solve_summary(summary.value, options), summary.device)
+    model = solve_summary(summary.value, options)
+    return Reduced(replace(model, attempts=(*attempts, *model.attempts)), summary.device)
 
 
 def score_chunks(rows: DaskRows, model: Model) -> float:
@@ -74,20 +77,31 @@ def _prefers_krylov(width: int, options: Options) -> bool:
     return width > WIDEST_CHEAP_SUMMARY and isinstance(count, int) and 20 * count <= width
 
 
-def _fit_krylov(rows: DaskRows, options: Options, passes: int) -> Reduced[Attempt]:
-    """The iteration runs here, and each of its products is one reduction over the chunks."""
-    found = _with_rows(rows.reduce(_column_moments, Moments.merge))
+def _fit_krylov(
+    rows: DaskRows, options: Options, may_give_way: bool
+) -> tuple[Reduced[Outcome], int]:
+    """The outcome, and the passes that it took. Each product is one reduction over the chunks."""
+    found, passes = _with_rows(rows.reduce(_column_moments, Moments.merge)), 1
     moments = found.value
     options.check_size(moments.weight, moments.count, rows.empty.width)
-    columns = usable_columns(rows.empty, moments, options, DOUBLE)
+    columns = usable_columns(rows.empty, moments, options)
     if columns is None:
-        return Reduced(Attempt(), found.device)
+        return Reduced(Outcome(failure=Failure.RANGE), found.device), passes
 
     def scatter(vectors: HostArray) -> HostArray:
+        nonlocal passes
+        passes += 1
         images = rows.reduce(partial(_images, moments, columns, vectors), operator.add)
         return np.asarray(_with_rows(images).value)
 
-    return Reduced(solve_scatter(scatter, moments, columns, options, DOUBLE, passes), found.device)
+    try:
+        most_passes = NAMED_PASSES if may_give_way else MOST_PASSES
+        outcome = solve_scatter(scatter, moments, columns, options, most_passes)
+    except NotConverged:
+        if not may_give_way:
+            raise
+        outcome = Outcome(failure=Failure.SLOW)
+    return Reduced(outcome, found.device), passes
 
 
 # What the workers compute from one chunk
@@ -100,11 +114,11 @@ def _summary(chunk: Matrix) -> Summary:
 
 def _column_moments(chunk: Matrix) -> Moments:
     chunk.refuse_non_finite()
-    return column_moments(chunk, DOUBLE).to(HOST)
+    return Moments.of(chunk, diagonal=True).to(HOST)
 
 
 def _images(moments: Moments, columns: Columns, vectors: HostArray, chunk: Matrix) -> HostArray:
-    return np.asarray(Scatter(chunk, moments, columns, DOUBLE)(vectors))
+    return np.asarray(Scatter(Tier(chunk), moments, columns)(vectors))
 
 
 def _likelihood(model: Model, chunk: Matrix) -> HostArray:

@@ -161,7 +161,7 @@ def _chunked_like(array: Any, sample_weight: Any) -> Any:
     if is_dask(sample_weight):
         weights = _with_sizes(_as_array(sample_weight, "sample_weight"))
     else:
-        checked: Any = as_matrix(_outline(array), sample_weight).weights
+        checked = as_matrix(_outline(array), sample_weight).host_weights()
         if np.ndim(sample_weight) == 0:
             return float(sample_weight)
         weights = da.from_array(checked.reshape(array.shape[:-1]), array.chunks[:-1])

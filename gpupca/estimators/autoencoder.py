@@ -10,12 +10,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array, HostArray, backend_on
+from gpupca.core.affine import Affine
 from gpupca.core.batches import is_stream
 from gpupca.core.columns import Columns
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.core.precision import PRECISIONS
-from gpupca.core.projection import Affine, project
+from gpupca.core.projection import project
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.pca import PCA
 from gpupca.estimators.schema import Schema
@@ -226,11 +227,7 @@ class LinearAutoencoder(Estimator):
 
     def _affine(self, inverse: bool = False) -> Affine:
         """`transform`, or `inverse_transform`."""
-        network, columns = self._network, self._network.columns
-        if not inverse:
-            return Affine(network.encoder, columns.mean, columns.deviation)
-        zeros = np.zeros(self.n_components_)
-        return Affine(network.decoder, zeros, zeros, columns.mean)
+        return self._network.decoding if inverse else self._network.encoding
 
     def transform(self, X: Any) -> Any:
         """The codes of X, (..., k), in its library and on its device."""

@@ -44,8 +44,9 @@ class TakesDask(Estimator):
         return rows.map(function)
 
     def _refuse_lazy_table(self, X: Any) -> None:
-        kind = _get_output_config("transform", self)["dense"]
-        if kind != "default" and (is_dask(X) or is_stream(X)):
+        if not (is_dask(X) or is_stream(X)):
+            return
+        if (kind := _get_output_config("transform", self)["dense"]) != "default":
             raise ValueError(
                 f"A {kind} table of scores would compute lazy data whole. Use "
                 "set_output(transform='default'), and convert each batch or the Dask result."

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray
+from gpupca.core.attempts import Attempt
 from gpupca.core.double_center import require_square
 from gpupca.core.embedding import Embedding
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.estimators.base import Estimator
+from gpupca.estimators.explains import Explains
 from gpupca.estimators.schema import Schema
 
 
@@ -21,7 +23,7 @@ def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:
             matrix.refuse_non_finite()
 
 
-class Embedder(Estimator):
+class Embedder(Explains, Estimator):
     @property
     def _embedding(self) -> Embedding:
         raise NotImplementedError
@@ -68,6 +70,10 @@ class Embedder(Estimator):
         if self._is_pairwise:
             _refuse_non_finite_first(as_matrix(X), self.n_features_in_)
         return self._place(self._read(X))
+
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        return self._embedding.attempts
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(np.asarray(values), self._embedding.precision.result)

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval
 
-from gpupca.backends import HOST, Array, Products, restore
+from gpupca.backends import HOST, Array, restore
 from gpupca.core.batches import is_stream, one_batch
 from gpupca.core.columns import Columns
 from gpupca.core.inputs import is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
+from gpupca.core.moments import Moments
 from gpupca.core.options import Options, sample_count
 from gpupca.core.stored import stored_summary
 from gpupca.core.stream import Stream, Summary
@@ -27,7 +28,6 @@ from gpupca.distributed.shared import (
 from gpupca.estimators.base import Stored
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.schema import Schema
-from gpupca.solvers.krylov import column_moments
 from gpupca.solvers.streamed import can_hold, one_pass_refusal, solve_stream
 
 
@@ -212,7 +212,7 @@ class IncrementalPCA(PCABase):
     def _columns(self) -> Columns:
         self._fitted_schema()
         rows = self._stream.all_rows()
-        summary = self._summary() if rows is None else column_moments(rows, Products.DOUBLE)
+        summary = self._summary() if rows is None else Moments.of(rows, diagonal=True)
         with summary.backend.scope():
             return summary.columns(self._options())
 

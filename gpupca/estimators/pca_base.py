@@ -9,21 +9,24 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
-from gpupca.backends import HOST, Array, HostArray
+from gpupca.backends import HOST, Array, HostArray, backend_of
 from gpupca.core import distances
+from gpupca.core.affine import Affine
+from gpupca.core.attempts import Attempt
 from gpupca.core.batches import can_read_again, is_stream, mapped, matrices
 from gpupca.core.inputs import is_array, is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
-from gpupca.core.projection import Affine, project
+from gpupca.core.projection import project
 from gpupca.core.summary import SummaryTable
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.dask_input import TakesDask
+from gpupca.estimators.explains import Explains
 from gpupca.estimators.schema import Schema
 
 
-class PCABase(TakesDask):
+class PCABase(Explains, TakesDask):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_components": [
             Interval(Integral, 0, None, closed="left"),
@@ -91,7 +94,13 @@ class PCABase(TakesDask):
     @property
     def components_(self) -> Array:
         """The principal directions, k x p, orthonormal and ordered by variance."""
-        return self._result(self._model.components)
+        model, home = self._model, self._home
+        if home is HOST or backend_of(model.directions) is not home:
+            return self._result(model.components)
+        with home.scope():
+            return home.xp.astype(
+                model.directions, home.dtype(model.columns.precision.result), copy=True
+            )
 
     @property
     def singular_values_(self) -> Array:
@@ -144,6 +153,25 @@ class PCABase(TakesDask):
         return self._model.route
 
     @property
+    def attempts_(self) -> tuple[Attempt, ...]:
+        """Each route and arithmetic that the fit took, with its passes and why it moved on."""
+        return self._attempts
+
+    @property
+    def arithmetic_(self) -> str | None:
+        """How the rows that gave the result were multiplied, or None if that was not recorded."""
+        return self._attempts[-1].arithmetic if self._attempts else None
+
+    @property
+    def n_passes_(self) -> int:
+        """The passes over the data, in all attempts together."""
+        return sum(attempt.passes for attempt in self._attempts)
+
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        return self._model.attempts
+
+    @property
     def device_(self) -> str:
         """The device that read the data."""
         self._fitted_schema()
@@ -157,16 +185,12 @@ class PCABase(TakesDask):
 
     def _affine(self, inverse: bool = False) -> Affine:
         """`transform` before any normalising, or `inverse_transform`."""
-        model, columns = self._model, self._model.columns
-        if not inverse:
-            return Affine(model.encoder(self.whiten), columns.centre, columns.deviation)
-        if self.normalize:
+        if inverse and self.normalize:
             raise ValueError(
                 "Scores of a model with normalize=True have lost their lengths, so they cannot be "
                 "inverted. Use set_params(normalize=False), and transform again."
             )
-        zeros = np.zeros(model.size)
-        return Affine(model.decoder(self.whiten), zeros, zeros, columns.centre)
+        return self._model.affine(bool(self.whiten), inverse)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then transform X. Batches are read twice, so a generator is refused."""

@@ -8,17 +8,19 @@ from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, HostArray
+from gpupca.core.affine import Affine
+from gpupca.core.attempts import Attempt
 from gpupca.core.batches import refuse_stream
 from gpupca.core.inputs import is_dask
-from gpupca.core.projection import Affine
 from gpupca.core.stored import model_from, stored_model
 from gpupca.core.whitener import Whitener
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.dask_input import TakesDask
+from gpupca.estimators.explains import Explains
 from gpupca.estimators.pca import PCA
 
 
-class Whitening(TakesDask):
+class Whitening(Explains, TakesDask):
     """A linear map that gives the rows the identity as their covariance. It keeps all p columns.
 
     Parameters
@@ -115,6 +117,10 @@ class Whitening(TakesDask):
 
     def _affine(self, inverse: bool = False) -> Affine:
         return self._whitener.affine(inverse)
+
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        return self._whitener.model.attempts
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._whitener.model.columns.precision.result)

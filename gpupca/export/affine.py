@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray, backend_of
+from gpupca.core.affine import Affine
 from gpupca.core.columns import norm
-from gpupca.core.projection import Affine
 
 # Libraries leave a very short row unnormalised: scikit-learn's float32 limit is 1e-6.
 SAFE_LENGTHS = (2.0**-6, 2.0**20)

@@ -11,7 +11,7 @@ from gpupca.backends import HostArray
 from gpupca.core import distances
 from gpupca.core.inputs import as_matrix
 from gpupca.core.model import Model
-from gpupca.core.projection import Affine, project
+from gpupca.core.projection import project
 from gpupca.io.shard import Batch
 
 MOST_POINTS = 1_000_000
@@ -60,7 +60,7 @@ class Survey:
     ) -> "Survey":
         """`batches` are the rows that `model` was fitted on. Distances are to its first k."""
         columns, kept_model = model.columns, model.truncate(k)
-        leading = Affine(model.encoder(False)[:3], columns.centre, columns.deviation)
+        leading = model.truncate(min(3, model.size)).affine()
         random, chance = np.random.default_rng(seed), MOST_POINTS / columns.count
         inside, outside, start = Ranking(), Ranking(), 0
         points, labels, first_rows = [], [], []

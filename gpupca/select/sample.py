@@ -14,7 +14,7 @@ from gpupca.core.memory import require
 from gpupca.core.model import Model
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64, Precision, coarser
-from gpupca.core.projection import Affine, project
+from gpupca.core.projection import project
 from gpupca.estimators.schema import Schema
 from gpupca.select.arguments import as_count
 from gpupca.solvers.fit import fit_matrix
@@ -67,8 +67,7 @@ class Sample:
         return Matrix.of(self.rows, self.backend, FLOAT64)
 
     def scores(self, model: Model) -> Array:
-        columns = model.columns
-        return project(self.exact, Affine(model.encoder(False), columns.centre, columns.deviation))
+        return project(self.exact, model.affine())
 
 
 def _parts(X: Any) -> Iterable[Matrix]:

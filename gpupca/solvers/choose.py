@@ -1,25 +1,43 @@
-"""Which routes to take, in which order and arithmetic, from the data's shape alone."""
+"""Which routes to take, in which order and arithmetic, by the device's own costs."""
 
 from dataclasses import dataclass
+from functools import cache
 
-from gpupca.backends import Backend, Products
+from gpupca.backends import Backend
+from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import NARROW_PRODUCT_COLUMNS
+from gpupca.backends.passes import Passes
 from gpupca.backends.sparse import Sparse
+from gpupca.backends.tiers import float64_passes, narrow_passes
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits, too_large
 from gpupca.core.options import Options
-from gpupca.solvers.eigen import MOST_PASSES, block_size, krylov_entries
+from gpupca.core.survey import survey, survey_seconds
+from gpupca.core.tier import Tier
+from gpupca.solvers.eigen import (
+    MOST_PASSES,
+    USUAL_STEPS,
+    block_size,
+    eigen_prices,
+    krylov_entries,
+    krylov_step_seconds,
+)
+from gpupca.solvers.forecast import Forecast
 
-# Costs are in float32 multiply-adds of a large matrix product.
-READ_COST = 40  # of bringing one entry from memory
-SPARSE_COST = 30  # of one multiply-add in a sparse product
+SPARSE_COST = 30  # of one multiply-add in a sparse product, in dense float32 ones
 NAMED_PASSES = 60  # that a caller who names the Krylov route is given at least
+# Krylov goes first if it can afford this many passes: a share is found by several solves, and
+# up to FEW components start from a good guess.
+SHARE_PASSES, FEW_PASSES, FEW = 40, 5, 4
+# A card's memory is scarce. Where a square matrix would take more than this share of a large
+# input's size, Krylov goes first even at up to this many times the price.
+LARGE_BYTES, MEMORY_SHARE, MEMORY_PREMIUM = 2**30, 0.15, 3
 
 
 @dataclass(frozen=True)
 class Plan:
-    routes: tuple[str, ...]  # of "krylov", "covariance", "gram" and "qr", cheapest first
-    tiers: tuple[Products, ...]
+    # The routes are "krylov", "covariance", "gram" and "qr". The cheapest step comes first.
+    steps: list[tuple[str, Tier]]
     passes: int = MOST_PASSES  # after which Krylov has cost as much as the next route
 
 
@@ -38,15 +56,33 @@ def route_fits(backend: Backend, route: str, rows: int, width: int, kept: int) -
 
 
 def choose(matrix: Matrix, options: Options) -> Plan:
+    """Call it in the matrix's scope. It refuses what cannot be fitted to so few rows."""
     rows, width, wide = matrix.rows, matrix.width, matrix.backend.wide
+    offered = _worthwhile_passes(matrix, options)
+    # The survey comes first, as the totals of the weights are read back with it.
+    for_float16 = any(passes.products in PACKED for passes in offered)
+    surveyed = None
+    if offered:
+        with matrix.storage.sparing_threads():
+            surveyed = survey(matrix, options, for_float16)
+    options.check_size(matrix.weight, matrix.count, width)
     kept = options.most_components(matrix.weight, matrix.count, width)
     square = "covariance" if rows >= width else "gram"
     if matrix.is_small and kept <= rows and not isinstance(matrix.backend, Sparse):
-        return Plan((square, "qr") if matrix.precision.is_narrow else ("qr",), (Products.DOUBLE,))
+        routes = [square, "qr"] if matrix.precision.is_narrow else ["qr"]
+        return Plan([(route, Tier(matrix)) for route in routes])
+
+    forecast = surveyed and Forecast(matrix, options, surveyed)
+
+    @cache
+    def tiers_of(route: str) -> list[Tier]:
+        found = [forecast.tier(route, passes) for passes in offered if forecast and route != "qr"]
+        return [*filter(None, found), Tier(matrix)]
 
     is_share = isinstance(options.n_components, float)
     least = min(kept, 32) if is_share else kept
-    affordable = _affordable_passes(matrix, block_size(least, width, options.oversamples))
+    first_passes = tiers_of(square)[0].passes, tiers_of("krylov")[0].passes
+    affordable = _affordable_passes(matrix, least, options, *first_passes)
     routes = [square, "qr"]
     if options.route == "qr":
         routes = ["qr", square]
@@ -55,7 +91,7 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     elif options.route == "krylov":
         routes.insert(0, "krylov")
         affordable = max(affordable, NAMED_PASSES)
-    elif affordable >= (40 if is_share else 5 if kept <= 4 else 8):
+    elif affordable >= (SHARE_PASSES if is_share else FEW_PASSES if kept <= FEW else USUAL_STEPS):
         routes.insert(0, "krylov")
     elif isinstance(matrix.backend, Sparse) and 10 * least <= min(rows, width):
         routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR
@@ -67,28 +103,34 @@ def choose(matrix: Matrix, options: Options) -> Plan:
             what = f"Fitting {least} components of {rows:,} x {width:,} data"
             raise too_large(wide, entries, what, "Ask for fewer with n_components.")
         routes, affordable = ["krylov"], MOST_PASSES
-    return Plan(tuple(routes), _tiers(matrix, options, kept), min(affordable, MOST_PASSES))
+    steps = [(route, tier) for route in routes for tier in tiers_of(route)]
+    return Plan(steps, min(affordable, MOST_PASSES))
 
 
-def _affordable_passes(matrix: Matrix, block: int) -> int:
-    """The Krylov passes that cost as much as forming and solving the smaller square matrix."""
-    side, other = sorted((matrix.rows, matrix.width))
-    entries = side * other
-    square, one_pass = entries * side / 2, float(entries * (2 * block + READ_COST))
-    if isinstance(matrix.backend, Sparse):
-        stored = matrix.backend.stored
-        square = 10 * SPARSE_COST * (stored**2 / other + side**2)
-        one_pass = SPARSE_COST * stored * 2 * block
-    square += min(10 * side**3, 100 * block * side**2)
-    one_pass += 100 * matrix.width * block**2 + 2000 * block**3 + 1e7
-    return int(square / one_pass)
-
-
-def _tiers(matrix: Matrix, options: Options, kept: int) -> tuple[Products, ...]:
+def _worthwhile_passes(matrix: Matrix, options: Options) -> list[Passes]:
+    """The narrow passes that save more over float64 than a survey costs, cheapest first."""
     side = min(matrix.rows, matrix.width)
-    # The tail of a spectrum is rarely within float32's reach, and trying would waste a pass.
-    wants_tail = not isinstance(options.n_components, float) and kept > 0.75 * side
-    if side < NARROW_PRODUCT_COLUMNS or wants_tail:
-        return (Products.DOUBLE,)
-    tiers = matrix.backend.tiers(matrix.precision.name)
-    return tuple(tier for tier in tiers if tier is not Products.HALF or matrix.weights is None)
+    if matrix.is_small or side < NARROW_PRODUCT_COLUMNS or not matrix.precision.is_narrow:
+        return []
+    bar = float64_passes(matrix.backend).seconds(matrix, side / 2) - survey_seconds(matrix, options)
+    prices = {passes: passes.seconds(matrix, side / 2) for passes in narrow_passes(matrix)}
+    return sorted((passes for passes in prices if prices[passes] < bar), key=prices.__getitem__)
+
+
+def _affordable_passes(
+    matrix: Matrix, count: int, options: Options, of_square: Passes, of_krylov: Passes
+) -> int:
+    """The Krylov passes that cost as much as forming and solving the smaller square matrix."""
+    (side, other), wide = sorted((matrix.rows, matrix.width)), matrix.backend.wide
+    block = block_size(count, matrix.width, options.oversamples)
+    square, one_pass = of_square.seconds(matrix, side / 2), of_krylov.seconds(matrix, 2 * block)
+    if isinstance(matrix.backend, Sparse):
+        stored, multiply_add = matrix.backend.stored, SPARSE_COST * wide.costs.single
+        square = 10 * multiply_add * (stored**2 / other + side**2)
+        one_pass = multiply_add * stored * 2 * block
+    square += min(eigen_prices(wide, side, count).values())
+    one_pass += krylov_step_seconds(wide.costs, matrix.width, block)
+    size = 4 * side * other
+    if wide.is_card and size >= LARGE_BYTES and 3 * 8 * side**2 > MEMORY_SHARE * size:
+        square *= MEMORY_PREMIUM
+    return int(square / one_pass)

@@ -1,12 +1,20 @@
-"""The algebraically largest eigenpairs of a symmetric operator: dense, or by block Krylov."""
+"""The algebraically largest eigenpairs of a symmetric operator: dense, or by an iteration."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.costs import Costs
 from gpupca.solvers.basis import Basis
+from gpupca.solvers.filtered import (
+    filtered_eigenpairs,
+    filtered_seconds,
+    filtered_width,
+    product_seconds,
+)
 from gpupca.solvers.orthonormal import random_columns
 
 # Given Ritz values from the largest down, the residual norm that each may have.
@@ -18,6 +26,8 @@ MOST_PASSES = 300
 # A residual this small, beside the largest eigenvalue, may be rounding: or may yet fall.
 RESIDUAL_FLOOR = 32 * 2.0**-52
 STEPS_AT_FLOOR = 8
+USUAL_STEPS = 8  # in which block Krylov takes variances 1/i to the contract
+STEP_LAUNCHES, STEP_WAITS = 50, 5
 
 
 class NotConverged(ValueError):
@@ -33,6 +43,7 @@ class Eigenpairs:
 
     values: HostArray
     vectors: Array
+    are_exact: bool = True  # the extra pairs too
     # Entry (j, i) is how far from symmetric the operator's rounding was between those vectors.
     asymmetry: HostArray | None = None
 
@@ -54,19 +65,47 @@ def krylov_entries(size: int, block: int) -> int:
     return size * (2 * capacity + 8 * block) + 6 * capacity**2
 
 
-def top_eigenpairs(backend: Backend, matrix: Array, count: int, tolerance: Tolerance) -> Eigenpairs:
-    """At least `count` pairs of a float64 matrix, by whichever way is cheaper."""
+def krylov_step_seconds(costs: Costs, size: int, block: int) -> float:
+    """The price of a usual step without its product, when the basis has about five blocks."""
+    of_basis = 50 * size * block**2 * costs.double
+    return of_basis + costs.eigh(5 * block) + costs.overhead(STEP_LAUNCHES, STEP_WAITS)
+
+
+def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
+    """The seconds in which each way that applies finds `count` pairs of a formed matrix."""
+    costs, block = backend.costs, block_size(count, size)
+    prices = {"dense": costs.eigh(size)} if size <= backend.largest_dense else {}
+    if 2 * filtered_width(count, size) <= size:
+        prices["filtered"] = filtered_seconds(costs, size, count)
+    if USUAL_STEPS * block <= size or not prices:
+        step = product_seconds(costs, size, block) + krylov_step_seconds(costs, size, block)
+        prices["krylov"] = USUAL_STEPS * step
+    return prices
+
+
+def top_eigenpairs(
+    backend: Backend, matrix: Array, trace: float, count: int, tolerance: Tolerance
+) -> Eigenpairs:
+    """At least `count` pairs of a positive semi-definite float64 matrix, by the cheapest way.
+
+    An iteration gives way to the dense solver once it would cost as much.
+    """
     size = matrix.shape[0]
-    block = block_size(count, size)
-    too_large = size > backend.largest_dense
-    if too_large or size >= max(backend.takes_whole_spectrum, 20 * block):
-        passes = MOST_PASSES if too_large else size // block
+    block, prices = block_size(count, size), eigen_prices(backend, size, count)
+    way, dense = min(prices, key=prices.__getitem__), prices.get("dense")
+    if way == "filtered" and trace > 0:
+        one_product = product_seconds(backend.costs, size, filtered_width(count, size))
+        most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
+        if found := filtered_eigenpairs(backend, matrix, trace, count, tolerance, most):
+            return Eigenpairs(*found, are_exact=False)
+    if way == "krylov" or dense is None:
+        passes = MOST_PASSES if dense is None else size // block
         try:
             return krylov_eigenpairs(
-                backend, lambda vectors: matrix @ vectors, size, count, tolerance, passes
+                backend, partial(backend.square_product, matrix), size, count, tolerance, passes
             )
         except NotConverged:
-            if too_large:
+            if dense is None:
                 raise
     return Eigenpairs(*backend.eigh(matrix, block))
 
@@ -116,7 +155,7 @@ def krylov_eigenpairs(
                 return krylov_eigenpairs(backend, apply, size, count, tolerance, passes, seed=seed)
             if converged or (settle and step == steps):
                 asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
-                return Eigenpairs(values[:wanted], basis.rows.T @ mix, asymmetry)
+                return Eigenpairs(values[:wanted], basis.rows.T @ mix, False, asymmetry)
         if step == steps:
             break
         if capacity < min(size, basis.length + block):

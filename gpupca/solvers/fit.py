@@ -1,7 +1,8 @@
 """Take the cheapest route, and move to a safer one until the result is within the contract."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,51 +11,57 @@ import numpy as np
 from gpupca.backends import Products
 from gpupca.backends.base import THIN
 from gpupca.backends.host import LARGEST_SERIAL_EIGH
+from gpupca.backends.passes import PassRefused
+from gpupca.core.attempts import Attempt
 from gpupca.core.counts import most_likely_count
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
 from gpupca.core.options import Options
-from gpupca.solvers.attempt import Attempt
+from gpupca.core.tier import Tier
 from gpupca.solvers.choose import choose
 from gpupca.solvers.covariance import fit_covariance
 from gpupca.solvers.eigen import NotConverged, block_size
 from gpupca.solvers.gram import fit_gram
 from gpupca.solvers.krylov import fit_krylov
+from gpupca.solvers.outcome import Failure, Outcome
 from gpupca.solvers.qr import fit_qr
 
 
 def fit_matrix(matrix: Matrix, options: Options) -> Model:
-    options.check_size(matrix.weight, matrix.count, matrix.width)
     with matrix.scope():
-        return finished(_climb(matrix, options), options)
-
-
-def _climb(matrix: Matrix, options: Options) -> Model | None:
-    plan = choose(matrix, options)
-    solvers: dict[str, Callable[[Matrix, Options, Products], Attempt]] = {
-        "krylov": partial(fit_krylov, passes=plan.passes),
-        "covariance": fit_covariance,
-        "gram": fit_gram,
-    }
-    tiers, best = list(plan.tiers), None  # arithmetic that fails one route would fail the next
-    for route in plan.routes:
-        if route == "qr":
-            return fit_qr(matrix, options)
-        try:
-            deflates = route == "krylov" and not matrix.precision.is_narrow
-            for products in list(tiers) or [Products.DOUBLE] * deflates:
-                if products is Products.HALF and route != "covariance":
-                    continue
+        plan = choose(matrix, options)
+        solvers: dict[str, Callable[[Tier, Options], Outcome]] = {
+            "krylov": partial(fit_krylov, passes=plan.passes),
+            "covariance": fit_covariance,
+            "gram": fit_gram,
+            "qr": fit_qr,
+        }
+        attempts: list[Attempt] = []
+        ruled_out: set[Products] = set()  # arithmetic that fails one route would fail the next
+        best, slow_route = None, None
+        for route, tier in plan.steps:
+            # QR never squares the data, and Krylov can find float64 components in stages.
+            outdoes_squares = route == "qr" or (
+                route == "krylov" and not matrix.precision.is_narrow
+            )
+            if route == slow_route or (tier.products in ruled_out and not outdoes_squares):
+                continue
+            try:
                 with _sharing(matrix, route, options):
-                    attempt = solvers[route](matrix, options, products)
-                if attempt.is_final:
-                    return attempt.model
-                best = attempt.model or best
-                tiers = [tier for tier in tiers if tier.value > products.value]
-        except NotConverged:
-            if route == plan.routes[-1]:
-                raise
-    return best
+                    outcome = solvers[route](tier, options)
+            except PassRefused as refusal:
+                attempts.append(tier.attempt(route, str(refusal)))
+                continue
+            except NotConverged:
+                if route == plan.steps[-1][0]:
+                    raise
+                outcome, slow_route = Outcome(failure=Failure.SLOW), route
+            best = outcome.model or best
+            attempts.append(tier.attempt(route, outcome.failure.value if outcome.failure else ""))
+            if outcome.failure is None:
+                break
+            ruled_out |= outcome.failure.rules_out(tier.products)
+        return finished(best, options, attempts)
 
 
 def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextManager[Any]:
@@ -65,17 +72,19 @@ def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextMan
         is_small = side <= THIN
     else:
         side = matrix.rows if route == "gram" else matrix.width
-        is_small = side <= LARGEST_SERIAL_EIGH
+        is_small = side <= LARGEST_SERIAL_EIGH and route != "qr"
     return matrix.sharing(side, transposed=route == "gram") if is_small else nullcontext()
 
 
-def finished(model: Model | None, options: Options) -> Model:
+def finished(model: Model | None, options: Options, attempts: Sequence[Attempt]) -> Model:
     """The last steps of every fit. No model means that no route that fits was accurate enough."""
     if model is None:
         raise ValueError(
             "The squares of the data overflow or vanish in float64, and the QR route, which needs "
             "none, does not fit in memory. Scale the data toward 1."
         )
+    # A last attempt that is within the contract stands, even if a safer one could have told more.
+    model = replace(model, attempts=(*attempts[:-1], replace(attempts[-1], failure="")))
     if options.n_components == "mle":
         spectrum = np.where(model.is_signal, model.singular_values, 0.0)
         model = model.truncate(most_likely_count(spectrum, model.columns.samples))

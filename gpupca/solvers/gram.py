@@ -1,90 +1,92 @@
 """The Gram route, for wide data: the n x n products of the rows, then one pass for components."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from gpupca.backends import Array, HostArray, Products
+from gpupca.backends import Array
+from gpupca.backends.passes import Passes
 from gpupca.core.accuracy import Rounding
 from gpupca.core.centring import double_centred
 from gpupca.core.columns import Columns
 from gpupca.core.matrix import Matrix
-from gpupca.core.moments import Moments
 from gpupca.core.options import Options
-from gpupca.solvers.attempt import (
-    Attempt,
+from gpupca.core.tier import Tier
+from gpupca.solvers.orthonormal import orthonormalise, random_columns
+from gpupca.solvers.outcome import (
+    Failure,
+    Outcome,
     judged,
+    out_of_range,
     pairs_of_matrix,
     usable_columns,
 )
-from gpupca.solvers.orthonormal import orthonormalise, random_columns
 
 
-class ColumnBlocks:
-    """Whole columns, scaled, weighted, and centred as nearly as `products` allows."""
+class FittedColumns:
+    """The shift and factors that make the rows centred and scaled, as nearly as `passes` allow."""
 
-    def __init__(self, matrix: Matrix, columns: Columns, products: Products) -> None:
-        self.matrix, self.products = matrix, products
-        self.size = columns.total_norm or 1.0
-        self.engine = matrix.backend.engine(products)
-        offset = self.engine.offset_for(columns.centre, columns.deviation)
+    def __init__(self, matrix: Matrix, columns: Columns, passes: Passes) -> None:
+        self.matrix, self.passes, self.size = matrix, passes, columns.total_norm or 1.0
+        offset, products = (
+            passes.engine.offset_for(columns.centre, columns.deviation),
+            passes.products,
+        )
         self.shift = matrix.vector(offset, products) if columns.center else None
         self.factors = matrix.vector(1 / columns.scale, products) if columns.standardize else None
 
-    def __call__(self, span: slice) -> Array:
-        shift = None if self.shift is None else self.shift[span]
-        block = self.matrix.weighted_block(slice(0, self.matrix.rows), self.products, shift, span)
-        return block if self.factors is None else self.engine.scale(block, self.factors[span])
+    def components(self, left: Array, kept: int) -> Array:
+        """The right singular vectors that go with these left ones, made up to `kept`.
 
-    def components(self, left: Array, kept: int) -> HostArray:
-        """The right singular vectors that go with these left ones, made up to `kept`."""
+        They are as large as k rows of the data, so they stay on its device.
+        """
         matrix, wide = self.matrix, self.matrix.backend.wide
-        if kept == 0:
-            return np.zeros((0, matrix.width))
-        if self.shift is not None:  # what the shift left of the mean must meet no trace of it
-            left = centred(left, mean_direction(matrix))
-        mix = self.engine.put(left, self.products.dtype)
-        pieces: dict[int, Array] = {}
-
-        def multiply(share: Iterable[slice]) -> None:
-            pieces.update((span.start, self(span).T @ mix) for span in share)
-
-        self.engine.share_out(multiply, self.engine.spans(matrix.width, matrix.rows, 64), 0)
-        right = self.engine.xp.concat([pieces.pop(start) for start in sorted(pieces)])
-        right = wide.put(right, "float64") / self.size
+        if left.shape[1] == 0:
+            right = wide.zeros((matrix.width, 0))
+        else:
+            if self.shift is not None:  # what the shift left of the mean must meet no trace of it
+                left = centred(left, mean_direction(matrix))
+            right = wide.put(
+                self.passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
+            )
+            right /= self.size
         if (missing := kept - left.shape[1]) > 0:
             right = wide.xp.concat([right, random_columns(wide, matrix.width, missing, 0)], axis=1)
         # In order: each vector carries errors from the larger ones, which dwarf it.
-        return wide.to_host(orthonormalise(wide, right)).T
+        return (orthonormalise(wide, right) if kept else right).T
 
 
 def mean_direction(matrix: Matrix) -> Array:
     """The unit vector, over weighted rows, that centring removes."""
-    return matrix.backend.wide.put(np.sqrt(matrix.row_weights() / matrix.weight))
+    wide, weights = matrix.backend.wide, matrix.weights
+    roots = wide.zeros((matrix.rows,)) + 1 if weights is None else wide.put(weights.roots)
+    return roots / matrix.weight**0.5
 
 
 def centred(block: Array, direction: Array) -> Array:
     return block - direction[:, None] * (direction @ block)
 
 
-def fit_gram(matrix: Matrix, options: Options, products: Products) -> Attempt:
-    moments = Moments.of(matrix, products, diagonal=True)
-    columns = usable_columns(matrix, moments, options, products)
+def fit_gram(tier: Tier, options: Options) -> Outcome:
+    matrix, wide = tier.matrix, tier.matrix.backend.wide
+    moments = tier.moments(diagonal=True)
+    columns = usable_columns(matrix, moments, options)
     if columns is None:
-        return Attempt()
-    blocks, wide, size = ColumnBlocks(matrix, columns, products), matrix.backend.wide, matrix.rows
-    (gram,) = matrix.total(
-        lambda span: [blocks.engine.symmetric_product(blocks(span).T)], products, size, True
-    )
-    diagonal = wide.to_host(wide.xp.linalg.diagonal(gram)).copy()
-    if not np.isfinite(diagonal.sum()):
-        return Attempt()
+        return out_of_range(tier, moments)
+    fitted = FittedColumns(matrix, columns, tier.passes)
+    squares = tier.passes.gram(matrix, fitted.shift, fitted.factors, columns.fitted_norms.max())
+    tier.passes_made += 1
+    sizes, noise = wide.to_host(wide.xp.stack([squares.stated.sizes, squares.stated.noise]))
+    if not np.isfinite(sizes.sum()):
+        return Outcome(failure=Failure.RANGE)
+    rounding = Rounding(squares.stated.bound, sizes, noise, np.zeros(matrix.rows), matrix.width)
+    gram = squares.matrix
+    del squares
     if options.center:
         gram = double_centred(wide.xp, gram, mean_direction(matrix))
     pairs, kept = pairs_of_matrix(wide, gram, columns, options)
+    del gram
 
-    def components() -> HostArray:
-        return blocks.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)
+    def components() -> Array:
+        tier.passes_made += 1
+        return fitted.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)
 
-    rounding = Rounding(products, diagonal, np.zeros(size), matrix.width)
     return judged(wide, pairs, kept, rounding, columns, options, "gram", components)

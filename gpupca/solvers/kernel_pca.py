@@ -1,13 +1,14 @@
 """Kernel PCA: the largest eigenpairs of the centred kernel that are more than rounding noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import Array, HostArray, Products
+from gpupca.backends.arithmetic import SMALLEST_NORMAL, UNIT
 from gpupca.backends.host import Host
-from gpupca.core.accuracy import SMALLEST_NORMAL, UNIT
+from gpupca.core.attempts import Attempt
 from gpupca.core.embedding import Embedding, project_pairs
 from gpupca.core.given import kernel_tiles, storage_noise
 from gpupca.core.kept_rows import KeptRows
@@ -19,6 +20,7 @@ from gpupca.core.precision import Precision
 from gpupca.core.projection import project
 from gpupca.core.tiles import Tiles
 from gpupca.solvers import spectral
+from gpupca.solvers.outcome import Failure
 
 JITTERED_ROWS = 64
 # What float32 products can move an eigenvalue by, over the Frobenius norm, as in core/accuracy.py.
@@ -61,7 +63,7 @@ class Request:
     options: Options
     most_passes: int | None
 
-    def pairs(self, tiles: Tiles, noise: float) -> tuple[HostArray, HostArray]:
+    def pairs(self, tiles: Tiles, noise: float) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
         settings = self.options, self.most_passes
         return spectral.largest_pairs(tiles, self.count, self.precision, noise, *settings)
 
@@ -80,7 +82,9 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request)
         pairs = Pairs(matrix.backend.wide, rows, kernel, origin)
         if callable(kernel.name):  # it may be slow, and need not be smooth
             return KernelModel(_in_float64(pairs, request), rows, kernel)
-        embedding = _in_float32(pairs, request) or _in_float64(pairs, request)
+        narrow, failed = _in_float32(pairs, request)
+        embedding = narrow or _in_float64(pairs, request)
+        embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
         if embedding.size:
             embedding = embedding.keeping(embedding.roots > _input_noise(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
@@ -99,14 +103,14 @@ def _in_float64(pairs: Pairs, request: Request) -> Embedding:
     return _above(spectral.ARITHMETIC_NOISE * tiles.norm, tiles, tiles.means, request)
 
 
-def _in_float32(pairs: Pairs, request: Request) -> Embedding | None:
-    """From tiles that are rounded to float32 once made, if that is seen to be accurate enough."""
+def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[Attempt]]:
+    """From tiles that are rounded to float32 once made, or else the attempts that fell short."""
     wide, precision, size = pairs.backend, request.precision, pairs.kept.count
     exact = pairs.tiles()
     # Only the host's tiles are short enough for float32 sums.
     suits = precision.is_narrow and isinstance(wide, Host) and request.count <= MOST_IN_FLOAT32
     if not (suits and spectral.prefers_krylov(exact, request.count, request.options)):
-        return None
+        return None, []
     level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))
 
     def tile(rows: slice, columns: slice) -> Array:
@@ -117,18 +121,18 @@ def _in_float32(pairs: Pairs, request: Request) -> Embedding | None:
     tiles = spectral.prepared(Tiles(wide, size, tile, pairs.width, "float32"), request.count)
     error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + UNDERFLOW)
     if not tiles.norm < np.finfo(np.float32).max / size:
-        return None
+        return None, [Attempt("krylov", "float32", failure=Failure.RANGE.value)]
     least = error / (2 * precision.rtol)
-    values, vectors = request.pairs(tiles, least)
+    values, vectors, attempts = request.pairs(tiles, least)
     if not values[request.count - 1] > least:
-        return None
-    return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level)
+        return None, [*attempts[:-1], replace(attempts[-1], failure=Failure.ROUNDING.value)]
+    return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
 
 
 def _above(noise: float, tiles: Tiles, means: HostArray, request: Request) -> Embedding:
-    values, vectors = request.pairs(tiles, noise)
+    values, vectors, attempts = request.pairs(tiles, noise)
     _refuse_negative(values[: request.count], noise, request.precision)
-    return Embedding.of_pairs(request.precision, values, vectors, noise, means)
+    return Embedding.of_pairs(request.precision, values, vectors, noise, means, attempts)
 
 
 def require_finite_kernel(norm: float) -> None:

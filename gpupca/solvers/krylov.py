@@ -1,29 +1,21 @@
 """The Krylov route, for few components of many columns: some passes, and no p x p matrix."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray, Products
+from gpupca.backends import Array, HostArray
 from gpupca.backends.sparse import Sparse
 from gpupca.core.accuracy import allowed_errors
 from gpupca.core.columns import Columns
-from gpupca.core.matrix import Matrix, Source
+from gpupca.core.matrix import Matrix
 from gpupca.core.memory import require
 from gpupca.core.model import Model
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
-from gpupca.solvers.attempt import (
-    Attempt,
-    contract_tolerance,
-    dropped_is_known,
-    enough_pairs,
-    judged,
-    rounding_of,
-    singular_values,
-    usable_columns,
-)
+from gpupca.core.tier import Tier
 from gpupca.solvers.deflation import deflated_eigenpairs
 from gpupca.solvers.eigen import (
     MOST_PASSES,
@@ -34,6 +26,17 @@ from gpupca.solvers.eigen import (
     krylov_eigenpairs,
     krylov_entries,
 )
+from gpupca.solvers.outcome import (
+    Failure,
+    Outcome,
+    contract_tolerance,
+    dropped_is_known,
+    enough_pairs,
+    judged,
+    out_of_range,
+    singular_values,
+    usable_columns,
+)
 
 SAMPLE_SHARE = 32  # one row in this many makes the first guess
 SAMPLE_PASSES = 3
@@ -43,61 +46,41 @@ LONG_VECTORS = 2048  # from here, keeping them orthogonal outweighs a sparse pro
 class Scatter:
     """The scatter matrix of the centred and scaled rows, as a product with vectors."""
 
-    def __init__(
-        self, source: Source, moments: Moments, columns: Columns, products: Products
-    ) -> None:
-        self.source, self.products, self.backend = source, products, moments.backend
-        shift, sums, _ = moments.on_host()
+    def __init__(self, tier: Tier, moments: Moments, columns: Columns) -> None:
+        self.tier, self.backend = tier, moments.backend
+        typical, sums, _ = moments.on_host()
         # Merged batches are shifted to their mean, which would fill a sparse block.
-        self.shift = source.backend.offset_for(shift, columns.deviation) * columns.center
-        rest = (shift - self.shift + sums / moments.weight) * columns.center
-        self.rest = self.backend.put(rest)  # of the mean, which blocks still have
-        self.scale = self.backend.put(columns.scale[:, None])
+        shift = tier.source.backend.offset_for(typical, columns.deviation) * columns.center
+        rest = (typical - shift + sums / moments.weight) * columns.center
+        self.shift = self.backend.put(shift) if shift.any() else None
+        self.rest = self.backend.put(rest / columns.scale)  # of the mean, which blocks still have
+        self.factors = self.backend.put(1 / columns.scale) if columns.standardize else None
 
     def __call__(self, vectors: Array) -> Array:
-        vectors = vectors / self.scale
-        return sum(self._product(part, vectors) for part in self.source.parts()) / self.scale
-
-    def _product(self, part: Matrix, vectors: Array) -> Array:
         """Centring the scores, not the product, keeps the error in proportion to them."""
-        products, engine = self.products, part.backend.engine(self.products)
-
-        def terms(rows: slice) -> list[Array]:
-            block = part.weighted_block(rows, products, shift)
-            roots = part.root_weights(rows, products)
-            scores = engine.product(block, sent) - (offsets if roots is None else roots * offsets)
-            sums = engine.xp.sum(scores if roots is None else roots * scores, axis=0)
-            return [engine.transposed_product(block, scores), sums]
-
-        with part.scope():
-            shift = part.vector(self.shift, products) if self.shift.any() else None
-            sent, offsets = (part.vector(each, products) for each in (vectors, self.rest @ vectors))
-            images, sums = map(self.backend.put, part.total(terms, products, vectors.shape[1]))
-            return images - self.rest[:, None] * sums
+        offsets, total = self.rest @ vectors, 0.0
+        for rows, passes in self.tier.parts():
+            with rows.scope():
+                found = passes.scatter_product(rows, self.shift, self.factors, vectors, offsets)
+                images, sums = map(self.backend.put, found)
+            total = total + (images - self.rest[:, None] * sums)
+        return total
 
 
-def column_moments(source: Source, products: Products) -> Moments:
-    def of(part: Matrix) -> Moments:
-        with part.scope():
-            return Moments.of(part, products, diagonal=True)
-
-    return reduce(Moments.merge, map(of, source.parts()))
-
-
-def fit_krylov(
-    source: Source, options: Options, products: Products, passes: int = MOST_PASSES
-) -> Attempt:
+def fit_krylov(tier: Tier, options: Options, passes: int = MOST_PASSES) -> Outcome:
     """Raises `NotConverged` after `passes` passes."""
-    moments = column_moments(source, products)
+    source, moments = tier.source, tier.moments(diagonal=True)
     options.check_size(moments.weight, moments.count, source.width)
-    columns = usable_columns(source, moments, options, products)
+    columns = usable_columns(source, moments, options)
     if columns is None:
-        return Attempt()
-    scatter = Scatter(source, moments, columns, products)
-    guess = partial(_guess, source, columns, options, products)
+        return out_of_range(tier, moments)
+    scatter, guess = (
+        Scatter(tier, moments, columns),
+        partial(_guess, tier, moments, columns, options),
+    )
     is_sparse = isinstance(source, Matrix) and isinstance(source.backend, Sparse)
     is_cheap = is_sparse and source.width >= LONG_VECTORS
-    return solve_scatter(scatter, moments, columns, options, products, passes, guess, is_cheap)
+    return solve_scatter(scatter, moments, columns, options, passes, guess, is_cheap)
 
 
 def solve_scatter(
@@ -105,11 +88,10 @@ def solve_scatter(
     moments: Moments,
     columns: Columns,
     options: Options,
-    products: Products,
     passes: int,
     guess: Callable[[int, int], Array | None] = lambda count, block: None,
     is_cheap: bool = False,
-) -> Attempt:
+) -> Outcome:
     """Iterate on the scatter matrix, wherever its products are computed.
 
     `is_cheap` says that a product costs less than keeping its result orthogonal.
@@ -131,34 +113,38 @@ def solve_scatter(
 
     solve = partial(iterate, scatter, tolerance=tolerance)
     pairs, kept = enough_pairs(solve, width, False, columns, options)
-    if products is not Products.DOUBLE and not _symmetric_enough(pairs, kept, columns, options):
-        return Attempt()
-    rounding = rounding_of(moments, columns, products)
-    attempt = judged(backend, pairs, kept, rounding, columns, options, "krylov")
-    if attempt.model or columns.precision.is_narrow:
-        return attempt
+    if moments.bound.dtype != "float64" and not _symmetric_enough(pairs, kept, columns, options):
+        return Outcome(failure=Failure.ROUNDING)
+    rounding = moments.rounding(columns)
+    if not columns.center:  # the products are then of rows that still have their mean
+        mean = moments.on_host()[0] / columns.scale
+        rounding = replace(rounding, mean_squares=columns.weight * float(mean @ mean))
+    outcome = judged(backend, pairs, kept, rounding, columns, options, "krylov")
+    if outcome.model or columns.precision.is_narrow:
+        return outcome
     solve = partial(deflated_eigenpairs, backend, iterate, scatter, tolerance)
     pairs, kept = enough_pairs(solve, width, False, columns, options)
     values = singular_values(pairs.values)
     dropped = max(columns.total_norm**2 - float(np.sum(values[:kept] ** 2)), 0)
     components = backend.to_host(pairs.vectors[:, :kept]).T
     resolution = np.full(kept, 10 * columns.precision.atol * values[0])
-    model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov")
-    return Attempt(model, dropped_is_known(model, rounding, options))
+    noise = columns.noise_along(components)
+    model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov", noise)
+    is_known = dropped_is_known(model, noise, rounding, options)
+    return Outcome(model, None if is_known else Failure.UNRESOLVED)
 
 
 def _guess(
-    source: Source, columns: Columns, options: Options, products: Products, count: int, block: int
+    tier: Tier, moments: Moments, columns: Columns, options: Options, count: int, block: int
 ) -> Array | None:
     """Rough components of a sample of the rows, which save passes over all of them."""
+    source = tier.source
     if not isinstance(source, Matrix) or block < count + RANDOM_VECTORS:
         return None
     size = min(source.rows // SAMPLE_SHARE, 2**16, 2**23 // source.width)
     if size < 128 * block:
         return None
-    sample = source.sample(size)
-    moments = column_moments(sample, products)
-    scatter = Scatter(sample, moments, columns, products)
+    scatter = Scatter(Tier(source.sample(size), tier.narrow), moments, columns)
     return krylov_eigenpairs(
         moments.backend, scatter, source.width, count, lambda values: 0 * values, SAMPLE_PASSES,
         block=block, seed=options.seed + 1, settle=True,

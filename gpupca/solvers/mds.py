@@ -159,8 +159,10 @@ def _fit_distances(
     tiles = spectral.prepared(distance_tiles(matrix.backend.wide, distances, unit, matrix), wanted)
     # Squaring a distance doubles its relative error.
     noise = tiles.norm * (spectral.ARITHMETIC_NOISE + 2 * storage_noise(precision, matrix.rows))
-    values, vectors = spectral.largest_pairs(tiles, wanted, precision, noise, Options(), None)
-    embedding = Embedding.of_pairs(precision, values, vectors, noise, tiles.means)
+    values, vectors, attempts = spectral.largest_pairs(
+        tiles, wanted, precision, noise, Options(), None
+    )
+    embedding = Embedding.of_pairs(precision, values, vectors, noise, tiles.means, attempts)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
     lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
     share = lowest / values[0] if lowest < -noise else 0.0

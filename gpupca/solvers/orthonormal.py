@@ -1,13 +1,28 @@
 """Orthonormal columns, each a combination of itself and those before it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from gpupca.backends import Array, Backend
 
+MOST_KEPT_ENTRIES = 2**20
+
 
 def random_columns(backend: Backend, size: int, count: int, seed: int) -> Array:
-    """Drawn on the host, so that every backend starts alike and no global state moves."""
-    return backend.put(np.random.default_rng(seed).standard_normal((size, count)) / np.sqrt(size))
+    """Drawn on the host, so that every backend starts alike. Never write into them.
+
+    Drawing takes longer than a GPU's whole eigensolve, so the last few small blocks are kept.
+    """
+    draw = _kept_columns if size * count <= MOST_KEPT_ENTRIES else _drawn_columns
+    return backend.put(draw(size, count, seed))
+
+
+def _drawn_columns(size: int, count: int, seed: int) -> Array:
+    return np.random.default_rng(seed).standard_normal((size, count)) / np.sqrt(size)
+
+
+_kept_columns = lru_cache(maxsize=2)(_drawn_columns)
 
 
 def unit_columns(backend: Backend, columns: Array) -> Array:
@@ -20,21 +35,15 @@ def unit_columns(backend: Backend, columns: Array) -> Array:
 
 def orthonormalise(backend: Backend, columns: Array) -> Array:
     """The Q of a QR decomposition: by Cholesky, which is much faster, where that is accurate."""
+    xp = backend.xp
     for _ in range(2):
-        gram = backend.to_host(columns.T @ columns)
-        lengths = np.sqrt(gram.diagonal())
-        if not lengths.all():
-            break
-        gram = gram / np.outer(lengths, lengths)
-        try:
-            inverse = np.linalg.inv(np.linalg.cholesky(gram))
-        except np.linalg.LinAlgError:
-            break
+        gram = columns.T @ columns
+        inverse = backend.inverse_of_upper(backend.cholesky(gram))
         # One round leaves an error of the condition number squared, which a second removes.
-        growth = np.abs(inverse).sum(axis=1).max()
+        growth = backend.number(xp.max(xp.sqrt(xp.linalg.diagonal(gram)) @ xp.abs(inverse)))
         if not growth < 1e3:
             break
-        columns = columns @ backend.put(np.tril(inverse).T / lengths[:, None])
+        columns = columns @ inverse
         if growth < 2:
             return columns
-    return backend.xp.linalg.qr(columns)[0]
+    return xp.linalg.qr(columns)[0]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpupca.backends import Array, HostArray
+from gpupca.core.affine import Affine
 from gpupca.core.embedding import project_pairs
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.kernels import Kernel
@@ -12,7 +13,6 @@ from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits, require
 from gpupca.core.pairs import Pairs
 from gpupca.core.precision import FLOAT64
-from gpupca.core.projection import Affine
 from gpupca.core.tiles import Tiles, frobenius
 from gpupca.solvers.kernel_pca import KernelModel, require_finite_kernel
 

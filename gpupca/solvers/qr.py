@@ -2,21 +2,27 @@
 
 import numpy as np
 
-from gpupca.backends import HostArray, Products
+from gpupca.backends import Array, HostArray, Products
+from gpupca.backends.passes import Passes
 from gpupca.core.columns import Columns, along, norm
 from gpupca.core.counts import count_to_keep
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64
+from gpupca.core.tier import Tier
 from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
-from gpupca.solvers.gram import ColumnBlocks, centred, mean_direction
+from gpupca.solvers.gram import FittedColumns, centred, mean_direction
+from gpupca.solvers.outcome import Outcome
 
 
-def fit_qr(matrix: Matrix, options: Options) -> Model:
+def fit_qr(tier: Tier, options: Options) -> Outcome:
+    matrix = tier.matrix
     if matrix.rows < matrix.width and not matrix.is_small:
-        return _fit_wide(matrix, options)
-    return solve_triangle(Triangle.of(matrix), options, matrix)
+        tier.passes_made += 3
+        return Outcome(_fit_wide(matrix, tier.passes, options))
+    tier.passes_made += 1
+    return Outcome(solve_triangle(Triangle.of(matrix), options, matrix))
 
 
 def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None = None) -> Model:
@@ -31,21 +37,21 @@ def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None =
     return _model(columns, backend.to_host(vectors[:, :kept]).T, values)
 
 
-def _fit_wide(matrix: Matrix, options: Options) -> Model:
+def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
     """The triangle of the transpose gives the left vectors, as the Gram matrix would."""
     wide, spans = matrix.backend.wide, dense_spans(matrix, matrix.width, matrix.rows)
     columns = _wide_columns(matrix, options, spans)
     _require_finite(columns, matrix)
-    blocks, direction = ColumnBlocks(matrix, columns, Products.DOUBLE), mean_direction(matrix)
+    fitted, direction = FittedColumns(matrix, columns, passes), mean_direction(matrix)
     triangle = None
     for span in spans:
-        block = blocks.engine.dense(blocks(span))
+        block = passes.engine.dense(passes.columns(matrix, span, fitted.shift, fitted.factors))
         triangle = extended(
             wide, triangle, (centred(block, direction) if options.center else block).T
         )
     values, left = wide.svd(triangle)
     kept = count_to_keep(values, columns, options)
-    components = blocks.components(left[:, : min(kept, columns.rank_bound)], kept)
+    components = fitted.components(left[:, : min(kept, columns.rank_bound)], kept)
     return _model(columns, components, values)
 
 
@@ -53,7 +59,8 @@ def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Colum
     """Means and norms from whole columns, with no square that could overflow or vanish."""
     engine, wide = matrix.backend.engine(Products.DOUBLE), matrix.backend.wide
     direction, rows = mean_direction(matrix), slice(0, matrix.rows)
-    heaviest = 0 if matrix.weights is None else int(matrix.weights.argmax())
+    weights = matrix.weights
+    heaviest = 0 if weights is None else int(weights.backend.xp.argmax(weights.values))
     shift = engine.dense(matrix.block(slice(heaviest, heaviest + 1), Products.DOUBLE))[0, :]
     means, norms = [], []
     for span in spans:
@@ -71,8 +78,8 @@ def _require_finite(columns: Columns, matrix: Matrix | None) -> None:
         raise overflow("The variances", "float64")
 
 
-def _model(columns: Columns, components: HostArray, values: HostArray) -> Model:
-    kept = len(components)
+def _model(columns: Columns, components: Array, values: HostArray) -> Model:
+    kept = components.shape[0]
     # QR errs by a little of each column, and the SVD by a little of the whole.
     of_columns = np.sqrt(columns.count) * along(components, FLOAT64.eps * columns.fitted_norms)
     growth = max(16, np.sqrt(columns.width) * (columns.count < columns.width))

@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from gpupca.backends import Array, HostArray
+from gpupca.core.affine import Affine
+from gpupca.core.attempts import Attempt
 from gpupca.core.centring import double_centred
 from gpupca.core.embedding import Embedding
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits, too_large
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64, Precision
-from gpupca.core.projection import Affine, project
+from gpupca.core.projection import project
 from gpupca.core.ties import are_tied
 from gpupca.core.tiles import Tiles
 from gpupca.solvers.eigen import (
@@ -24,6 +26,7 @@ from gpupca.solvers.eigen import (
     krylov_entries,
 )
 from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.outcome import Failure
 
 ARITHMETIC_NOISE = 16 * FLOAT64.eps  # of an eigenvalue, over the Frobenius norm of M
 # The fitted rows' scores and their `transform` differ by the residual, so keep it small.
@@ -76,9 +79,10 @@ def largest_pairs(
     noise: float,
     options: Options,
     most_passes: int | None,
-) -> tuple[HostArray, HostArray]:
-    """`count` eigenvalues and their vectors, and a bound from below on the next value, if any.
+) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
+    """`count` eigenvalues and their vectors, and the record of how they were found.
 
+    The values end with a bound from below on the next one, if there is any.
     Under `noise`, an eigenvalue cannot be told from 0.
     `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
     """
@@ -88,7 +92,7 @@ def largest_pairs(
     )
     relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
-    pairs = None
+    pairs, attempts, passes_before = None, [], tiles.passes
     if not has_dense or prefers_krylov(tiles, count, options):
         passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
 
@@ -107,8 +111,14 @@ def largest_pairs(
         except NotConverged:
             if not has_dense:
                 raise
-    pairs = pairs or Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
-    return pairs.values[: count + 1], backend.to_host(pairs.vectors[:, :count])
+        failure = "" if pairs else Failure.SLOW.value
+        attempts.append(
+            Attempt("krylov", tiles.dtype, tiles.passes - passes_before, failure=failure)
+        )
+    if pairs is None:
+        pairs = Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
+        attempts.append(Attempt("dense", tiles.dtype))
+    return pairs.values[: count + 1], backend.to_host(pairs.vectors[:, :count]), tuple(attempts)
 
 
 def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | None) -> float:
@@ -150,7 +160,7 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     parts = affine.linear, affine.centre, affine.deviation
     is_tied = len(roots) == count and are_tied(roots[-1], model.first_dropped, matrix.precision)
     vectors = _float64_scores(matrix, affine) / roots
-    return Embedding(matrix.precision, roots, vectors, *parts, is_tied)
+    return Embedding(matrix.precision, roots, vectors, *parts, is_tied, model.attempts)
 
 
 def _float64_scores(matrix: Matrix, affine: Affine) -> HostArray:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Protocol
 
-from gpupca.backends import Backend, Products
+from gpupca.backends import Backend
 from gpupca.backends.sparse import Sparse
+from gpupca.core.attempts import Attempt
 from gpupca.core.batches import no_batches
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits, too_large
@@ -14,6 +15,7 @@ from gpupca.core.model import Model
 from gpupca.core.options import Options
 from gpupca.core.precision import Precision
 from gpupca.core.stream import Stream, Summary
+from gpupca.core.tier import Tier
 from gpupca.core.triangle import Triangle
 from gpupca.solvers.choose import entries_needed, route_fits
 from gpupca.solvers.covariance import solve_moments
@@ -28,9 +30,9 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
     options.check_size(summary.weight, summary.count, summary.shift.shape[0])
     with summary.backend.scope():
         if isinstance(summary, Triangle):
-            return finished(solve_triangle(summary, options), options)
-        attempt = solve_moments(summary, summary.columns(options), options, Products.DOUBLE)
-        return finished(attempt.model, options)
+            return finished(solve_triangle(summary, options), options, [Attempt("qr")])
+        outcome = solve_moments(summary, summary.columns(options), options)
+        return finished(outcome.model, options, [Attempt("covariance")])
 
 
 class Seen(Protocol):
@@ -110,6 +112,7 @@ def fit_batches(
     else:
         return solve_stream(stream, options), first
     del stream
-    source = _Rereadable(read, first.width, first.precision, first.backend)
+    tier = Tier(_Rereadable(read, first.width, first.precision, first.backend))
     with first.scope():
-        return finished(fit_krylov(source, options, Products.DOUBLE).model, options), first
+        model = fit_krylov(tier, options).model
+        return finished(model, options, [tier.attempt("krylov")]), first

@@ -10,9 +10,14 @@ from unittest.mock import MagicMock
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose
 
 from gpupca.backends import Products
+from gpupca.backends.checks import CHECKS
+from gpupca.backends.rows import ArrayReader, Rows
+from gpupca.backends.tiers import narrow_passes
+from tests.support import tensor_cores
 
 DTYPES = {"CUDA_R_16F": np.float16, "CUDA_R_16BF": ml_dtypes.bfloat16, "CUDA_R_32F": np.float32}
 
@@ -53,6 +58,11 @@ def syrk(trans, a, out):
     return out
 
 
+def unchecked_cholesky(matrix):
+    """Like cuSOLVER's, it leaves what it had computed when it fails, and raises nothing."""
+    return np.tril(scipy.linalg.lapack.dpotrf(matrix, lower=True, clean=False)[0])
+
+
 @pytest.fixture
 def backend(monkeypatch):
     cupy, runtime, cublas = MagicMock(), SimpleNamespace(**DTYPES), MagicMock()
@@ -67,10 +77,16 @@ def backend(monkeypatch):
     xp = SimpleNamespace(**vars(np))
     xp.zeros = lambda shape, dtype, device: np.zeros(shape, dtype).view(DeviceArray)
     xp.triu = lambda *arguments, **options: np.triu(*arguments, **options).view(DeviceArray)
+    cupy.from_dlpack = lambda tensor: np.from_dlpack(tensor).view(DeviceArray)
+    cupy.linalg.cholesky, cupy.where, cupy.eye = unchecked_cholesky, np.where, np.eye
+    cupy.cuda.Device.return_value.attributes = {"MultiProcessorCount": 4}
+    cupyx = SimpleNamespace(errstate=lambda linalg: nullcontext(), scipy=scipy)
     modules = {
         "cupy": cupy,
         "cupy.cublas": cupy.cublas,
-        "cupyx": SimpleNamespace(errstate=lambda linalg: nullcontext()),
+        "cupyx": cupyx,
+        "cupyx.scipy": cupyx.scipy,
+        "cupyx.scipy.linalg": scipy.linalg,
         "array_api_compat.cupy": xp,
         "cupy_backends.cuda.api": SimpleNamespace(runtime=runtime),
         "cupy_backends.cuda.libs": SimpleNamespace(cublas=cublas),
@@ -81,6 +97,7 @@ def backend(monkeypatch):
     spec = find_spec("gpupca.backends.cupy_cuda")
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
+    monkeypatch.setattr(CHECKS, "_verdicts", {})
     return module.CuPy(0)
 
 
@@ -94,6 +111,46 @@ def test_the_symmetric_product(backend, dtype, order):
 
 
 def test_cupy_tf32_rules_out_float32_products(backend, monkeypatch):
-    assert backend.tiers("float16") == [Products.HALF, Products.SINGLE, Products.DOUBLE]
+    assert backend.narrow_products("float16") == [Products.STORED, Products.SINGLE]
     monkeypatch.setenv("CUPY_TF32", "1")
-    assert backend.tiers("float32") == [Products.DOUBLE]
+    assert backend.narrow_products("float32") == []
+
+
+def test_a_failed_cholesky_shows_without_an_error(backend):
+    columns = np.random.default_rng(0).standard_normal((40, 6))
+    gram = columns.T @ columns
+    basis = columns @ backend.inverse_of_upper(backend.cholesky(gram))
+    assert_allclose(basis.T @ basis, np.eye(6), atol=1e-12)
+    assert np.isnan(backend.cholesky(gram - 30 * np.eye(6)).diagonal()).all()
+
+
+def rows_of(backend, X):
+    return Rows(ArrayReader(X.view(DeviceArray), backend), X.shape, backend, backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_arrays_reach_the_kernels_through_dlpack(backend, monkeypatch, dtype):
+    pytest.importorskip("torch")
+    from tests.support.simulated_card import interpret_kernels
+
+    interpret_kernels(monkeypatch, tensor_cores.ONLY_THE_SUM_CUT)
+    monkeypatch.setattr(type(backend), "name", "cpu")
+    monkeypatch.setattr(type(backend), "launching", lambda _: nullcontext())
+    X = np.random.default_rng(0).standard_normal((700, 20)).astype(dtype)[::-1]
+    rows, exact, split = rows_of(backend, X), X.astype(np.float64) - 0.25, backend.kernels.split
+    found = split.moments(rows, np.full(20, 0.25), np.full(20, 4.0))
+    assert isinstance(found.matrix, DeviceArray)
+    assert_allclose(found.matrix, exact.T @ exact, atol=2e-3)
+    prepared = split.prepare(np.full(20, 0.25), np.eye(3, 20), np.zeros(3))
+    scores, _ = split.project(rows, prepared, False, "float32")
+    assert isinstance(scores, DeviceArray)
+    assert_allclose(scores, exact[:, :3], atol=1e-5)
+
+
+def test_cublas_serves_where_torch_cannot_reach_the_card(backend):
+    torch = pytest.importorskip("torch")
+    if torch.cuda.is_available():
+        pytest.skip("torch has CUDA here")
+    offered = narrow_passes(rows_of(backend, np.ones((64, 32), np.float16)))
+    assert [passes.products for passes in offered] == [Products.STORED, Products.SINGLE]
+    assert backend.kernels is None

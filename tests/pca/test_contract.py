@@ -157,3 +157,21 @@ def test_krylov_converges_on_components_near_the_rounding_of_the_largest(dtype, 
     pca = PCA(8, svd_solver="krylov").fit(scipy.sparse.csr_array(X))
     assert pca.solver_ == "krylov"
     assert_contract(pca, X)
+
+
+def test_the_dropped_variance_of_uncentred_krylov_beside_a_large_mean():
+    X = (with_deviations(8000, np.linspace(2, 1, 40)) + 1000).astype(np.float32)
+    pca = PCA(1, center=False, svd_solver="krylov").fit(X)
+    expected = reference(X, center=False).variances[1:].mean()
+    assert pca.noise_variance_ == pytest.approx(expected, rel=1e-4)
+
+
+def test_scores_that_sum_very_many_equal_terms(library):
+    X = np.outer([0.9, -0.7, 0.53], np.ones(300_000)).astype(np.float32)
+    if library.name == "simulated-h100":
+        X = X[:, :20_000]  # the interpreter is slow
+    pca = PCA(1, center=False).fit(X)
+    exact = X[:, 0].astype(np.float64) * np.sqrt(X.shape[1])
+    for rows in (1, 3):
+        scores = library.host(pca.transform(library.array(X[:rows])))[:, 0]
+        np.testing.assert_allclose(scores, exact[:rows], rtol=0, atol=1e-5 * exact[0])

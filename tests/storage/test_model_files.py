@@ -134,6 +134,11 @@ class TestVersion1:
     FOLDER = Path(__file__).parent / "version1"
     ROWS = np.array([[2, 3, 1], [3, 4, 0], [4, 5, 2], [5, 6, 1], [6, 5, 7], [9, 1, 4]], np.float64)
 
+    def test_a_file_without_a_record_of_its_fit(self):
+        pca = gpupca.load(Path(__file__).parent / "version1/pca.safetensors")
+        assert (pca.attempts_, pca.arithmetic_, pca.n_passes_) == ((), None, 0)
+        assert pca.explain() == "How this was fitted is not recorded."
+
     def test_pca(self):
         pca = gpupca.load(self.FOLDER / "pca.safetensors")
         assert (pca.whiten, pca.standardize, pca.n_components) == (True, True, 2)

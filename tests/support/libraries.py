@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from array_api_compat import device
 
+from gpupca.backends.costs import Costs
+
 
 @dataclass
 class Library:
@@ -68,13 +70,23 @@ def cupy(name):
     return Library(name, cp.asarray, lambda array: array.get())
 
 
-def simulated(name, capability, monkeypatch):
+def simulated(name, capability, monkeypatch, has_triton=False):
     """CPU tensors, sent down the path that a CUDA card of that capability takes."""
     library = pytorch(name, "cpu")
     from tests.support.simulated_card import install
 
-    install(capability, monkeypatch)
+    install(capability, monkeypatch, has_triton)
     return library
+
+
+def on_gpu(library, monkeypatch):
+    ignore_launches(monkeypatch)
+    return library
+
+
+def ignore_launches(monkeypatch):
+    """Price small input as large input is priced, so that it takes the same narrow passes."""
+    monkeypatch.setattr(Costs, "overhead", lambda costs, launches, waits: 0.0)
 
 
 LIBRARIES = {
@@ -83,9 +95,9 @@ LIBRARIES = {
     "strict": lambda name, _: strict(name, "CPU_DEVICE"),
     "strict-device1": lambda name, _: strict(name, "device1"),
     "strict-no_float64": lambda name, _: strict(name, "no_float64"),
-    "simulated-h100": lambda name, patch: simulated(name, (9, 0), patch),
+    "simulated-h100": lambda name, patch: simulated(name, (9, 0), patch, has_triton=True),
     "simulated-geforce": lambda name, patch: simulated(name, (8, 9), patch),
-    "gpu-torch": lambda name, _: pytorch(name, "cuda"),
-    "gpu-cupy": lambda name, _: cupy(name),
+    "gpu-torch": lambda name, patch: on_gpu(pytorch(name, "cuda"), patch),
+    "gpu-cupy": lambda name, patch: on_gpu(cupy(name), patch),
     "gpu-mps": lambda name, _: pytorch(name, "mps"),
 }

@@ -1,43 +1,29 @@
-"""A CUDA card's code path on CPU tensors, with tensor cores that truncate as real ones do."""
+"""A CUDA card's code path on CPU tensors: Triton's interpreter, and tensor cores that truncate."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 
 from gpupca.backends import pytorch
+from tests.support import tensor_cores
+from tests.support.libraries import ignore_launches
 
-STEP = 16  # products that a tensor core adds at once
-
-
-def _cut(values, like, bits):
-    """Round toward zero, to `bits` significant bits of `like`."""
-    unit = np.ldexp(1.0, np.frexp(like)[1] - bits)
-    return np.trunc(values / unit) * unit
-
-
-def truncating_bmm(left, right, cut_products=False):
-    """Each step's sum is cut to float32. The harsher model first cuts each product to 26 bits."""
-    left, right = left.double().numpy(), right.double().numpy()
-    total = np.zeros((*left.shape[:2], right.shape[2]))
-    for start in range(0, left.shape[2], STEP):
-        a, b = left[:, :, start : start + STEP], right[:, start : start + STEP]
-        if cut_products:
-            terms = a[:, :, :, None] * b[:, None]
-            largest = np.maximum(np.abs(total), np.abs(terms).max(axis=2))
-            total += _cut(terms, largest[:, :, None], 26).sum(axis=2)
-        else:
-            total += a @ b
-        total.view(np.int64)[...] &= -1 << 29  # float64 has 29 bits more than float32
-    return torch.from_numpy(total).float()
+H100, A100, GEFORCE = (9, 0), (8, 0), (8, 9)
 
 
 class Card(pytorch.TorchCuda):
-    cut_products = False
+    processors = 4
+    core = tensor_cores.ONLY_THE_SUM_CUT
 
-    def __init__(self, capability, device="cpu"):
+    def __init__(self, capability, has_triton=False, device="cpu"):
         super().__init__(torch.device(device))
         self.capability, self.is_host = capability, False
+        if not has_triton:
+            self.kernels = None
 
     def free_memory(self):
         return 80 * 10**9
@@ -45,20 +31,55 @@ class Card(pytorch.TorchCuda):
     def upload(self, tensor):
         return tensor.to(self.device, copy=True)
 
+    def launching(self):
+        return nullcontext()
+
 
 @cache
-def _register_kernel():
+def _register_bmm():
     """torch has `bmm(..., out_dtype=)` only for CUDA."""
+
+    def bmm(left, right, _):
+        pairs = zip(left.double().numpy(), right.double().numpy(), strict=True)
+        return torch.from_numpy(np.stack([Card.core.multiply(a, b) for a, b in pairs]))
+
     library = torch.library.Library("aten", "IMPL")
-    library.impl("bmm.dtype", lambda a, b, _: truncating_bmm(a, b, Card.cut_products), "CPU")
+    library.impl("bmm.dtype", bmm, "CPU")
     return library
 
 
-_card = cache(Card)
+def interpret_kernels(monkeypatch, core, real_shapes=False):
+    """Unless `real_shapes`, tiles are longer, which takes fewer steps and sums much the same."""
+    triton = pytest.importorskip("triton")
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("Triton compiles for a real GPU here")
+    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps
+
+    from gpupca.backends.kernels import passes, shapes
+
+    def long_shapes(capability):
+        return replace(shapes.shapes_for(capability), read_rows=512, product_rows=1024)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", tensor_cores.interpreted_dot(core))
+    monkeypatch.setattr(ReduceOps, "sum", tensor_cores.sum_in_pairs)
+    monkeypatch.setattr(passes, "shapes_for", shapes.shapes_for if real_shapes else long_shapes)
 
 
-def install(capability, monkeypatch, fresh=False):
-    _register_kernel()
-    card = Card(capability) if fresh else _card(capability)
+@cache
+def _shared_card(capability, has_triton, *_):
+    return Card(capability, has_triton)
+
+
+def install(
+    capability, monkeypatch, has_triton=False, core=Card.core, real_shapes=False, fresh=False
+):
+    """Send CPU tensors down that card's path. Unless `fresh`, it remembers its checks."""
+    _register_bmm()
+    ignore_launches(monkeypatch)
+    monkeypatch.setattr(Card, "core", core)
+    if has_triton:
+        interpret_kernels(monkeypatch, core, real_shapes)
+    make = _shared_card.__wrapped__ if fresh else _shared_card
+    card = make(capability, has_triton, core, real_shapes)
     monkeypatch.setattr(pytorch, "on_device", lambda device: card)
     return card

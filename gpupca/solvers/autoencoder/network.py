@@ -1,10 +1,12 @@
 """A trained autoencoder: immutable, on the host, in float64."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
+from gpupca.core.affine import Affine
 from gpupca.core.columns import Columns, norm
 from gpupca.core.model import Model
 from gpupca.core.signs import sign_flips
@@ -31,6 +33,14 @@ class Network:
             basis, mixing = np.linalg.qr(decoder)
             encoder = np.linalg.solve(mixing, basis.T)
         return cls(columns, *map(np.ascontiguousarray, (encoder, decoder, spread)))
+
+    @cached_property
+    def encoding(self) -> Affine:
+        return Affine(self.encoder, self.columns.mean, self.columns.deviation)
+
+    @cached_property
+    def decoding(self) -> Affine:
+        return Affine.to_rows(self.decoder, self.columns.mean)
 
     def to_model(self, ddof: float, loss: float | None) -> Model:
         """Orthogonalise the decoder, and diagonalise the codes' covariance.

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.rows import ALL, ArrayReader
 from gpupca.core.columns import Columns, norm
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import fits
@@ -13,9 +14,8 @@ from gpupca.core.model import overflow
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64, coarser
-from gpupca.core.readers import ArrayReader
 from gpupca.core.triangle import Triangle, column_norms, dense_spans
-from gpupca.solvers.attempt import usable_columns
+from gpupca.solvers.outcome import usable_columns
 
 DOUBLE = Products.DOUBLE
 BY_WEIGHT = Options(ddof=0)
@@ -28,8 +28,8 @@ SMALLEST_UNIT, LARGEST_UNIT = 1e-295, 1e154
 
 def columns_of(matrix: Matrix) -> Columns:
     """The column statistics, at any scale. NaN is refused."""
-    moments = Moments.of(matrix, DOUBLE, diagonal=True)
-    columns = usable_columns(matrix, moments, BY_WEIGHT, DOUBLE)
+    moments = Moments.of(matrix, diagonal=True)
+    columns = usable_columns(matrix, moments, BY_WEIGHT)
     if columns is not None:
         return columns
     columns, wide = moments.columns(BY_WEIGHT), matrix.backend.wide
@@ -98,13 +98,8 @@ class Rows:
 
     def batch(self, indices: HostArray) -> "Rows":
         """These rows, scaled to stand for all of them."""
-        whole = self.matrix
-        part = replace(
-            whole,
-            reader=ArrayReader(whole.reader.take(indices), whole.storage),
-            shape=(len(indices), whole.width),
-            weights=None if whole.weights is None else whole.weights[indices],
-        )
+        whole, chosen = self.matrix, self.matrix.chosen(indices)
+        part = replace(chosen, reader=ArrayReader(chosen.reader.read(ALL, ALL), whole.storage))
         return replace(self, matrix=part, factor=self.factor * np.sqrt(whole.weight / part.weight))
 
     def products(self, frame: Array) -> tuple[Array, Array]:

@@ -133,7 +133,7 @@ def _full_batch_epochs(descent: _Descent) -> bool:
 def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
     """Shuffled batches, until their noise is larger than what is left to gain."""
     matrix, rule = rows.matrix, descent.rule
-    counted = np.arange(matrix.rows) if matrix.weights is None else np.flatnonzero(matrix.weights)
+    counted = np.flatnonzero(matrix.host_weights())
     shuffler, weights, seen = np.random.default_rng(rule.seed), descent.weights, 0.0
     while descent.epochs_left:
         order = shuffler.permutation(counted)

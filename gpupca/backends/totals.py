@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpupca.backends import Array, Backend
+from gpupca.backends.base import Array, Backend
 
 
 class Total:

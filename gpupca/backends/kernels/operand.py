@@ -1,0 +1,71 @@
+"""How every kernel reads the data: a tile at a time, shifted and weighted as it is loaded."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The matrix `(values - shift) * row_factors[:, None] * column_factors`, which is never formed.
+
+    `values` has any strides and float dtype. The vectors are contiguous float32, or None.
+    """
+
+    values: Tensor
+    shift: Tensor | None = None
+    row_factors: Tensor | None = None
+    column_factors: Tensor | None = None
+    shifts_rows: bool = False  # whether `shift` has an entry for each row, and not each column
+
+    @property
+    def T(self) -> "Operand":
+        factors = self.column_factors, self.row_factors
+        return Operand(self.values.T, self.shift, *factors, not self.shifts_rows)
+
+    def times_columns(self, factors: Tensor) -> "Operand":
+        own = self.column_factors
+        return replace(self, column_factors=factors if own is None else own * factors)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """The arguments of `load_tile` that follow its indices. Each kernel starts with these."""
+        vectors = self.shift, self.row_factors, self.column_factors
+        return self.values, *self.values.shape, *self.values.stride(), *vectors, self.shifts_rows
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.values.device)
+
+
+@triton.jit
+def load_tile(
+    r, c, values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
+    SHIFTS_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Rows `r` and columns `c` of an `Operand` in float32, with zeros outside it."""
+    is_row, is_column = r < rows, c < width
+    counts = is_row[:, None] & is_column[None, :]
+    # The offsets are 64-bit, as an array may have more than 2**31 entries.
+    places = r.to(tl.int64)[:, None] * row_stride + c.to(tl.int64)[None, :] * column_stride
+    tile = tl.load(values + places, counts, 0.0)
+    if tile.dtype != tl.float64:
+        tile = tile.to(tl.float32)
+    if shift is not None:
+        if SHIFTS_ROWS:
+            tile -= tl.load(shift + r, is_row, 0.0)[:, None]
+        else:
+            tile -= tl.load(shift + c, is_column, 0.0)[None, :]
+    tile = tile.to(tl.float32)
+    # A factor of 0 erases even NaN.
+    if row_factors is not None:
+        of_row = tl.load(row_factors + r, is_row, 0.0)[:, None]
+        tile *= of_row
+        counts &= of_row != 0
+    if column_factors is not None:
+        of_column = tl.load(column_factors + c, is_column, 0.0)[None, :]
+        tile *= of_column
+        counts &= of_column != 0
+    return tl.where(counts, tile, 0.0)

@@ -1,0 +1,145 @@
+"""Kernels that wait on memory: packing rows into float16, column sums and row lengths."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpupca.backends.kernels.operand import Operand, load_tile
+from gpupca.backends.kernels.shapes import ALIGNMENT, Shapes, rounded_up
+
+
+@triton.jit
+def _scrambled(bits):
+    """Wellons' 32-bit hash "lowbias32"."""
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _rounded_at_random(tile, r, c):
+    """Round to float16's 11 bits, up or down with the odds that make the mean error zero.
+
+    A hash of the entry's place decides, so the result repeats and no data can bias it.
+    """
+    place = _scrambled(r.to(tl.uint32))[:, None] + (c.to(tl.uint32) * 0x9E3779B9)[None, :]
+    bits = tile.to(tl.uint32, bitcast=True) + (_scrambled(place) >> 19)
+    return (bits >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def pack_kernel(
+    values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
+    SHIFTS_ROWS: tl.constexpr, high, low, sums, inexact, packed_width, first_row,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    across = tl.cdiv(width, COLUMNS)
+    band, c = (
+        tl.program_id(0) // across,
+        tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS),
+    )
+    summed, largest = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(band * STEPS * ROWS, tl.minimum((band + 1) * STEPS * ROWS, rows), ROWS):
+        r = start + tl.arange(0, ROWS)
+        tile = load_tile(
+            r, c, values, rows, width, row_stride, column_stride, shift, row_factors,
+            column_factors, SHIFTS_ROWS,
+        )  # fmt: skip
+        places = r.to(tl.int64)[:, None] * packed_width + c[None, :]
+        inside = (r < rows)[:, None] & (c < packed_width)[None, :]
+        if low is None:
+            rounded = _rounded_at_random(tile, r + first_row, c).to(tl.float16)
+        else:
+            rounded = tile.to(tl.float16)
+            tl.store(low + places, (tile - rounded.to(tl.float32)).to(tl.float16), inside)
+        tl.store(high + places, rounded, inside)
+        largest = tl.maximum(largest, tl.where(rounded.to(tl.float32) != tile, tl.abs(tile), 0.0))
+        if row_factors is not None:
+            tile *= tl.load(row_factors + r, r < rows, 0.0)[:, None]
+        summed += tile
+    places = band.to(tl.int64) * width + c
+    tl.store(sums + places, tl.sum(summed, 0), c < width)
+    tl.store(inexact + places, tl.max(largest, 0), c < width)
+
+
+@triton.jit
+def column_kernel(
+    values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
+    SHIFTS_ROWS: tl.constexpr, sums, squares,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    across = tl.cdiv(width, COLUMNS)
+    band, c = (
+        tl.program_id(0) // across,
+        tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS),
+    )
+    summed, squared = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(band * STEPS * ROWS, tl.minimum((band + 1) * STEPS * ROWS, rows), ROWS):
+        r = start + tl.arange(0, ROWS)
+        tile = load_tile(
+            r, c, values, rows, width, row_stride, column_stride, shift, row_factors,
+            column_factors, SHIFTS_ROWS,
+        )  # fmt: skip
+        squared += tile * tile
+        if row_factors is not None:
+            tile *= tl.load(row_factors + r, r < rows, 0.0)[:, None]
+        summed += tile
+    places = band.to(tl.int64) * width + c
+    tl.store(sums + places, tl.sum(summed, 0), c < width)
+    tl.store(squares + places, tl.sum(squared, 0), c < width)
+
+
+@triton.jit
+def length_kernel(
+    values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
+    SHIFTS_ROWS: tl.constexpr, lengths, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    r = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    squared = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, width, COLUMNS):
+        tile = load_tile(
+            r, start + tl.arange(0, COLUMNS), values, rows, width, row_stride, column_stride,
+            shift, row_factors, column_factors, SHIFTS_ROWS,
+        )  # fmt: skip
+        squared += tile * tile
+    tl.store(lengths + r, tl.sqrt(tl.sum(squared, 1)), r < rows)
+
+
+def pack(operand: Operand, first_row: int, is_split: bool, shapes: Shapes) -> tuple[Tensor, Tensor]:
+    """The operand in float16, and two float32 statistics of each column in each band of rows.
+
+    The first result is one plane that is rounded at random, or a high and a low plane. Its rows
+    are padded with zeros. The statistics are the sum, with the row factors applied once more, and
+    the largest magnitude that the first plane does not hold exactly.
+    """
+    rows, width = operand.values.shape
+    planes = operand.empty(1 + is_split, rows, rounded_up(width, ALIGNMENT), dtype=torch.float16)
+    bands = triton.cdiv(rows, shapes.band_rows)
+    statistics = operand.empty(2, bands, width)
+    pack_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
+        *operand.arguments(), planes[0], planes[1] if is_split else None, *statistics,
+        planes.shape[2], first_row, shapes.read_rows, shapes.read_columns, shapes.read_steps,
+        **shapes.options,
+    )  # fmt: skip
+    return planes, statistics
+
+
+def column_sums(operand: Operand, shapes: Shapes) -> Tensor:
+    """In float64, each column's sum with the row factors applied once more, and its squares."""
+    rows, width = operand.values.shape
+    bands = triton.cdiv(rows, shapes.band_rows)
+    statistics = operand.empty(2, bands, width)
+    column_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
+        *operand.arguments(), *statistics, shapes.read_rows, shapes.read_columns, shapes.read_steps,
+        **shapes.options,
+    )  # fmt: skip
+    return statistics.sum(1, dtype=torch.float64)
+
+
+def row_lengths(operand: Operand, shapes: Shapes) -> Tensor:
+    lengths = operand.empty(len(operand.values))
+    length_kernel[(triton.cdiv(len(lengths), shapes.read_rows),)](
+        *operand.arguments(), lengths, shapes.read_rows, shapes.read_columns, **shapes.options
+    )
+    return lengths

@@ -1,0 +1,30 @@
+"""The record of what a fit did: each route that it took, and why it moved on."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One route in one arithmetic. `failure` says why the fit moved on, or is "" if it did not."""
+
+    route: str
+    arithmetic: str = "float64"
+    passes: int = 1  # over the data
+    heavy_rows: int = 0  # that were multiplied apart, in float64
+    failure: str = ""
+
+    def __str__(self) -> str:
+        heavy = f", {self.heavy_rows:,} heavy rows in float64" if self.heavy_rows else ""
+        passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
+        outcome = f". Moved on: {self.failure}" if self.failure else ""
+        return f"{self.route}, {self.arithmetic}{heavy}, {passes}{outcome}"
+
+
+def stored_attempts(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    return {"attempts": [asdict(attempt) for attempt in attempts]}
+
+
+def attempts_from(stored: dict[str, Any]) -> tuple[Attempt, ...]:
+    return tuple(Attempt(**fields) for fields in stored.get("attempts", ()))

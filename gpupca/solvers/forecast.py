@@ -1,0 +1,81 @@
+"""Foretelling from a survey which arithmetic will pass the error estimate, so none is wasted."""
+
+import numpy as np
+
+from gpupca.backends import Products
+from gpupca.backends.arithmetic import PACKED, ROUNDING_NOISE
+from gpupca.backends.passes import Passes
+from gpupca.core.accuracy import CLEAR_OF_ERROR, dropped_tolerance
+from gpupca.core.matrix import Matrix
+from gpupca.core.options import Options
+from gpupca.core.survey import Spread, Survey
+from gpupca.core.tier import Tier
+
+# A mean whose square is within this many times the total variance need not be subtracted.
+SMALL_MEAN = 6.0
+# The largest of all rows' entries, over the sample's. A normal's grows from 3.7 to 5 deviations.
+PEAK_GROWTH = 1.35
+# What the estimate charges for random rounding, in deviations of a typical column's noise. The
+# angles decide it. This foretold its verdict on white noise, variances 1/i and real embeddings.
+ANGLE_DEVIATIONS = 11
+# A sample overstates the dropped variance by up to this factor, unless the spectrum has a cliff.
+OVERSTATED = 2
+
+
+class Forecast:
+    def __init__(self, matrix: Matrix, options: Options, survey: Survey) -> None:
+        self.matrix, self.options, self.survey = matrix, options, survey
+        self.largest_root = 1.0 if matrix.weights is None else matrix.checked_weights().most ** 0.5
+        self.is_16_bit = matrix.precision.name != "float32"
+
+    def tier(self, route: str, passes: Passes) -> Tier | None:
+        """How those passes would take that route, or None if they are expected to fail."""
+        survey, products = self.survey, passes.products
+        heavy_rows = 0 if route == "gram" else survey.heavy_rows
+        if not self._applies(route, products, heavy_rows):
+            return None
+        spread = survey.light if heavy_rows else survey.every
+        # A shift costs the loops a copy, and costs 16-bit values the bits that float16 holds.
+        gains_unshifted = self.is_16_bit or products not in PACKED
+        choices = (
+            [False] if gains_unshifted and survey.shift_square <= SMALL_MEAN * spread.trace else []
+        )
+        for is_shifted in choices if products is Products.STORED else [*choices, True]:
+            # The other routes subtract the exact mean, or nothing if the rows are not centred.
+            keeps_mean = not (is_shifted if route == "covariance" else self.options.center)
+            if not self._is_enough(passes, spread, keeps_mean):
+                continue
+            reach = survey.reach
+            if reach is not None:
+                mean = 0.0 if is_shifted else abs(self.matrix.storage.put(survey.shift, "float32"))
+                reach = (reach + mean) * self.largest_root
+            return Tier(
+                self.matrix, passes, survey.shift if is_shifted else None, reach, heavy_rows
+            )
+        return None
+
+    def _applies(self, route: str, products: Products, heavy_rows: int) -> bool:
+        if products is Products.STORED:
+            return route == "covariance" and self.matrix.weights is None and not heavy_rows
+        # Random rounding blurs the norm of a rare column, which standardising would divide by.
+        if products is Products.ROUNDED and (route == "krylov" or self.options.standardize):
+            return False
+        return not (products in PACKED and route == "covariance" and self.survey.reach is None)
+
+    def _is_enough(self, passes: Passes, spread: Spread, keeps_mean: bool) -> bool:
+        """The error estimate, for a typical column and the foretold variances."""
+        matrix, survey, bound = self.matrix, self.survey, passes.bound
+        mean_square = survey.shift_square if keeps_mean else 0.0
+        trace = spread.trace + mean_square
+        error = bound.of_columns * bound.unit * trace / min(matrix.rows, matrix.width)
+        # Float16 holds unshifted 16-bit values exactly, if each weight is 0 or 1.
+        has_mask = self.largest_root == 1 and matrix.weight == matrix.count
+        if passes.products is Products.ROUNDED and not (self.is_16_bit and keeps_mean and has_mask):
+            peak = (
+                spread.peak * PEAK_GROWTH + np.sqrt(mean_square / matrix.width)
+            ) * self.largest_root
+            noise = ANGLE_DEVIATIONS * ROUNDING_NOISE * peak
+            error += 2 * noise * np.sqrt(survey.last / matrix.weight)
+        allowed = min(2 * self.options.rtol(matrix.precision), 1 / CLEAR_OF_ERROR) * survey.last
+        allowed_in_trace = dropped_tolerance(self.options) * survey.dropped / OVERSTATED
+        return bool(error < allowed and bound.of_trace * bound.unit * trace < allowed_in_trace)

@@ -1,0 +1,166 @@
+"""From the eigenpairs of squared data to a model, with a verdict on its accuracy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.arithmetic import PACKED
+from gpupca.core.accuracy import (
+    CLEAR_OF_ERROR,
+    Rounding,
+    allowed_errors,
+    dropped_tolerance,
+    in_range,
+    meets_contract,
+)
+from gpupca.core.columns import Columns
+from gpupca.core.counts import count_to_keep
+from gpupca.core.matrix import Source
+from gpupca.core.model import Model
+from gpupca.core.moments import Moments
+from gpupca.core.options import Options
+from gpupca.core.tier import Tier
+from gpupca.solvers.eigen import Eigenpairs, Tolerance, top_eigenpairs
+
+
+class Failure(Enum):
+    """Why a fit moves on, in the words that its user sees."""
+
+    FLOAT16_RANGE = "a value far larger than any in the sample overflowed float16"
+    RANGE = "the squares of the data overflowed or vanished"
+    NOISE = "random rounding would have taken the estimated error past the contract"
+    ROUNDING = "the estimated rounding error was past the contract"
+    UNRESOLVED = "the dropped variance, or the smallest kept one, was too near the rounding error"
+    SLOW = "the iteration had cost as much as the next route"
+
+    def rules_out(self, products: Products) -> set[Products]:
+        """The arithmetic that would fail in the same way, once `products` has."""
+        if self is Failure.SLOW:
+            return set()
+        if self is Failure.FLOAT16_RANGE:
+            return set(PACKED)
+        if self is Failure.NOISE:
+            return {products}
+        return set(Products) - {Products.DOUBLE} | {products}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A model that comes with a failure is within the contract, but a safer route tells more."""
+
+    model: Model | None = None
+    failure: Failure | None = None
+
+
+def usable_columns(source: Source, moments: Moments, options: Options) -> Columns | None:
+    """The column statistics, unless the squares left their dtype's range. NaN is refused."""
+    _, sums, diagonal = moments.on_host()
+    if not np.isfinite(sums).all():
+        for part in source.parts():
+            part.refuse_non_finite()
+    columns = moments.columns(options)
+    return columns if in_range(sums, diagonal, moments.bound.dtype, columns, options) else None
+
+
+def out_of_range(tier: Tier, moments: Moments) -> Outcome:
+    """The outcome of moments that have no usable columns."""
+    _, sums, diagonal = moments.on_host()
+    overflowed = np.isfinite(sums).all() and not np.isfinite(diagonal).all()
+    was_packed = tier.products in PACKED and moments.squares.ndim == 2
+    return Outcome(failure=Failure.FLOAT16_RANGE if overflowed and was_packed else Failure.RANGE)
+
+
+def singular_values(values: HostArray) -> HostArray:
+    return np.asarray(np.sqrt(np.maximum(values, 0)))
+
+
+def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
+    """Half the contract goes to the iteration, which leaves half for rounding."""
+
+    def tolerance(values: HostArray) -> HostArray:
+        roots = singular_values(values)
+        return np.asarray(roots * allowed_errors(roots, columns, options) / 2)
+
+    return tolerance
+
+
+def enough_pairs(
+    solve: Callable[[int], Eigenpairs], size: int, at_once: bool, columns: Columns, options: Options
+) -> tuple[Eigenpairs, int]:
+    """The eigenpairs, and how many to keep. A share takes all `at_once`, or more and more."""
+    count = options.most_components(columns.weight, columns.count, columns.width)
+    if isinstance(options.n_components, float) and not at_once:
+        count = min(count, 32)
+    count = min(max(count, 1), size)
+    while True:
+        pairs = solve(count)
+        exact = len(pairs.values) if pairs.are_exact else count
+        kept = count_to_keep(singular_values(pairs.values[:exact]), columns, options)
+        if kept <= exact or exact == size:
+            return pairs, kept
+        count = min(2 * exact, size)
+
+
+def pairs_of_matrix(
+    backend: Backend, matrix: Array, columns: Columns, options: Options
+) -> tuple[Eigenpairs, int]:
+    """`enough_pairs` of a formed scatter or Gram matrix."""
+    size, tolerance = matrix.shape[0], contract_tolerance(columns, options)
+    solve = partial(top_eigenpairs, backend, matrix, columns.total_norm**2, tolerance=tolerance)
+    return enough_pairs(solve, size, size <= backend.largest_dense, columns, options)
+
+
+def judged(
+    backend: Backend,
+    pairs: Eigenpairs,
+    kept: int,
+    rounding: Rounding,
+    columns: Columns,
+    options: Options,
+    route: str,
+    components_of: Callable[[], Array] | None = None,
+) -> Outcome:
+    """The model, if the estimated errors allow it. By default the vectors are its components."""
+    # Past a margin after the cut, one bound serves for all the dropped directions.
+    values = np.maximum(pairs.values[: 2 * kept + 64], 0)
+    vectors = backend.to_host(pairs.vectors[:, : len(values)])
+    errors = rounding.errors(values, vectors, kept)
+    always_enough = rounding.bound.dtype == "float64" and columns.precision.is_narrow
+    if not (always_enough or meets_contract(values, errors, kept, columns, options)):
+        errors = rounding.without_noise().errors(values, vectors, kept)
+        is_noise = meets_contract(values, errors, kept, columns, options)
+        return Outcome(failure=Failure.NOISE if is_noise else Failure.ROUNDING)
+    roots = np.sqrt(values)
+    values, errors = (np.append(a, np.zeros(kept))[:kept] for a in (values, errors))
+    components = vectors[:, :kept].T if components_of is None else components_of()
+    dropped_norm = np.sqrt(max(columns.total_norm**2 - values.sum(), 0))
+    noise = columns.noise_along(components)
+    model = Model.of(columns, components, roots, 2 * np.sqrt(errors), dropped_norm, route, noise)
+
+    is_decided = (values >= CLEAR_OF_ERROR * errors) | (values + errors <= noise**2)
+    if is_decided[: columns.rank_bound].all() and dropped_is_known(model, noise, rounding, options):
+        return Outcome(model)
+    is_noise = bool(rounding.noise.any())
+    is_noise = is_noise and dropped_is_known(model, noise, rounding.without_noise(), options)
+    return Outcome(model, Failure.NOISE if is_noise else Failure.UNRESOLVED)
+
+
+def dropped_is_known(model: Model, noise: HostArray, rounding: Rounding, options: Options) -> bool:
+    """Whether the dropped variance, which is the total less the kept, outweighs their errors.
+
+    It need not if it is all within the input's own rounding, of which `noise` is the kept part.
+    """
+    dropped, columns = model.dropped_norm**2, model.columns
+    error, noise = (
+        rounding.dropped_error(dropped, columns.total_norm**2),
+        noise / columns.noise_edge,
+    )
+    return bool(
+        model.size >= columns.rank_bound
+        or error <= dropped_tolerance(options) * dropped
+        or error + dropped <= columns.noise @ columns.noise - noise @ noise
+    )

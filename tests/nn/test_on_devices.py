@@ -1,0 +1,64 @@
+"""The functions, the layers and `collect` on each torch device, against the CPU's references."""
+
+import pytest
+import torch
+
+from gpupca import nn
+from tests.nn.references import assert_near, central_differences, normal, svd_pca, with_spreads, zca
+
+X = with_spreads(40, [5, 3, 2, 1, 0.5, 0.2])
+
+
+@pytest.fixture(params=["cpu", "gpu-cuda"])
+def device(request):
+    if request.param != "cpu" and not torch.cuda.is_available():
+        pytest.skip("torch has no cuda device")
+    return request.param.removeprefix("gpu-")
+
+
+def scores(x):
+    return nn.functional.pca(x, 3).scores
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_values(device, dtype, tolerance, autocast):
+    x = X.to(device, dtype)
+    with torch.autocast(device, enabled=autocast):
+        found = scores(x), nn.functional.whiten(x)
+    assert [(y.device.type, y.dtype) for y in found] == [(device, dtype)] * 2
+    assert_near(found[0].cpu(), svd_pca(x.cpu(), 3)[3], tolerance)
+    assert_near(found[1].cpu(), zca(x.cpu()), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"), [(scores, lambda x: svd_pca(x, 3)[3]), (nn.functional.whiten, zca)]
+)
+def test_gradients(device, function, reference):
+    x = X.to(device, copy=True).requires_grad_()
+    weights = normal(*reference(X).shape, seed=7)
+    (function(x) * weights.to(device)).sum().backward()
+    expected = central_differences(lambda x: (reference(x) * weights).sum(), X)
+    assert_near(x.grad.cpu(), expected, 1e-6)
+
+
+def test_a_layer_trains_skips_a_bad_batch_and_evaluates(device):
+    layer, new = nn.Whitening(6, momentum=None).to(device), normal(5, 6)
+    assert_near(layer(X.to(device)).cpu(), zca(X), 1e-10)
+    layer(X.to(device) * torch.nan)
+    assert_near(layer.eval()(new.to(device)).cpu(), zca(new, fitted_on=X), 1e-10)
+
+
+def test_a_pca_layer_evaluates_as_it_was_trained(device):
+    layer = nn.PCA(6, 3, momentum=None).to(device)
+    for mode in (layer.train, layer.eval):
+        assert_near(mode()(X.to(device)).cpu(), svd_pca(X, 3)[3], 1e-10)
+
+
+def test_collect_fits_where_the_model_is(device):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh()).to(device)
+    batches = X.float().view(4, 2, 5, 6)
+    fit = nn.collect(model, "1", batches, mask=lambda b: b[..., 0] > 0, n_components=2)["1"]
+    assert fit.components_.device.type == device
+    outputs = model(X.float().to(device)).cpu()[X[:, 0] > 0]
+    assert_near(fit.explained_variance_.cpu(), svd_pca(outputs, 2)[2], 1e-4)
