@@ -35,16 +35,16 @@ def fits(label, make, k, names, convert=np.asarray):
     return compare(work, calls, lambda _, found: truth.error(found))
 
 
-def transforms():
+def transforms(rows):
     X = data.decaying(200_000, 768)
     models = {"scikit-learn": decomposition.PCA(128).fit(X), "gpupca": gpupca.PCA(128).fit(X)}
 
     def error(name, scores):
-        exact = (X[:5000] - X.mean(0, np.float64)) @ models[name].components_.T
+        exact = (X[: min(rows, 5000)] - X.mean(0, np.float64)) @ models[name].components_.T
         return np.abs(scores[:5000] - exact).max() / np.abs(exact).max()
 
-    calls = {name: partial(model.transform, X) for name, model in models.items()}
-    return compare("transform, 200,000 x 768, k = 128", calls, error)
+    calls = {name: partial(model.transform, X[:rows]) for name, model in models.items()}
+    return compare(f"transform, {rows:,} x 768, k = 128", calls, error)
 
 
 def streams():
@@ -89,7 +89,8 @@ def cases(names):
         "two": shape(200_000, 768, 2, names=few),
         "half": shape(200_000, 768, 128, " float16", few, dtype=np.float16),
         "tensor": shape(200_000, 768, 128, " tensor", ["torch_pca"], torch.from_numpy),
-        "transform": transforms,
+        "transform": partial(transforms, 200_000),
+        "row": partial(transforms, 1),
         "narrow": shape(2_000_000, 64, 16),
         "square": shape(20_000, 4096, 64),
         "wide": shape(1000, 30_000, 50),

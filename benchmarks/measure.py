@@ -90,7 +90,7 @@ def print_rows(rows):
     """The first row is the baseline."""
     for index, row in enumerate(rows):
         name = f"{row.name} ({row.route})" if row.route else row.name
-        digits = 2 if row.seconds < 0.01 else 0
+        digits = 3 if row.seconds < 0.001 else 2 if row.seconds < 0.01 else 0
         print(
             f"| {'' if index else row.work} | {name} | {1e3 * row.seconds:,.{digits}f} "
             f"| {rows[0].seconds / row.seconds:.2f} | {row.megabytes:,.0f} | {row.error:.0e} |",
