@@ -73,9 +73,9 @@ class Backend:
         """What the generic passes can use in place of float64, on data stored in that dtype."""
         return [Products.SINGLE]
 
-    def lasting(self) -> AbstractContextManager[Any]:
-        """Arrays made in this context can serve later calls, whatever mode those are in."""
-        return nullcontext()
+    def lasting(self) -> AbstractContextManager[bool]:
+        """A context in which to make arrays for later calls. It gives whether they may be kept."""
+        return nullcontext(True)
 
     def scope(self) -> AbstractContextManager[Any]:
         """Full-precision arithmetic on this device. Overflow is found in results, not warned of."""
@@ -298,11 +298,15 @@ class Backend:
         return self.xp.linalg.qr(matrix)[1]
 
 
+def rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
 def even_spans(rows: int, count: int) -> list[slice]:
     """At most `count` spans of nearly equal length, in whole slices where they are long."""
     size = max(1, -(-rows // max(count, 1)))
     unit = PRODUCT_ROWS if size >= 16 * PRODUCT_ROWS else SUM_ROWS if size >= SUM_ROWS else 1
-    size = -(-size // unit) * unit
+    size = rounded_up(size, unit)
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 

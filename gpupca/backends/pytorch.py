@@ -81,8 +81,11 @@ class Torch(Backend):
     def carries_derivative(self, array: Array) -> bool:
         return _carries_derivative(array)
 
-    def lasting(self) -> AbstractContextManager[Any]:
-        return torch.inference_mode(False)  # a graph cannot save a tensor from inference mode
+    @contextmanager
+    def lasting(self) -> Iterator[bool]:
+        with torch.inference_mode(False):  # a graph cannot save a tensor from inference mode
+            probe = torch.empty(0)
+            yield torch.func.debug_unwrap(probe) is probe  # torch.func's tensors die with its call
 
     def to_host(self, array: Array) -> HostArray:
         if array.dtype == torch.bfloat16:

@@ -20,8 +20,10 @@ class DeviceCache:
     def get(self, backend: Backend, name: Hashable, make: Callable[[], T]) -> T:
         # Each sparse matrix has a backend of its own, so the key is the kind and the device.
         key = type(backend), backend.xp.__name__, backend.name, name
-        if key not in self._kept:
-            with backend.lasting():
-                self._kept[key] = make()
-        found: T = self._kept[key]
+        found: T | None = self._kept.get(key)
+        if found is None:
+            with backend.lasting() as may_keep:
+                found = make()
+            if may_keep:
+                self._kept[key] = found
         return found

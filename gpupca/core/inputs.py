@@ -205,7 +205,7 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
         raise ValueError("sample_weight has masked entries. Fill them: sample_weight.filled(0).")
     origin = backend_of(sample_weight) if is_array(sample_weight) else HOST
     if origin is wide and origin is not HOST:
-        values = origin.view(sample_weight, differentiable=False)[1]
+        origin, values = origin.view(sample_weight, differentiable=False)
     else:
         given = HOST.put(sample_weight) if is_array(sample_weight) else sample_weight
         origin, values = HOST, np.asarray(given)

@@ -57,8 +57,12 @@ class Model:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {**state, "directions": self.components}
+        """Nothing that is on a device, or cached, is pickled."""
+        names = [field.name for field in fields(self) if field.name != "directions"]
+        return {name: getattr(self, name) for name in [*names, "components"]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, directions=state["components"])
 
     @cached_property
     def components(self) -> HostArray:

@@ -19,10 +19,10 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
     dtype, is_empty = matrix.precision.result, matrix.rows == 0 or affine.linear.size == 0
     with matrix.scope():
         for passes in projection_passes(matrix, "float64" if is_empty else dtype, matrix.is_small):
-            prepared = affine.prepared(passes)
-            if prepared.is_zero:
-                matrix.refuse_non_finite()  # the product cannot be relied on to show it
             try:
+                prepared = affine.prepared(passes)
+                if prepared.is_zero:
+                    matrix.refuse_non_finite()  # the product cannot be relied on to show it
                 result, error = passes.project(matrix, prepared, normalize, dtype)
             except PassRefused:
                 continue

@@ -1,6 +1,6 @@
 """What a sample of the rows shows: their mean, their heavy rows, and roughly their spectrum.
 
-Nothing here bears on accuracy. The error estimate judges each pass by what that pass computed.
+A misleading sample costs only time, as the error estimate judges each pass by what it computed.
 """
 
 from dataclasses import dataclass
@@ -95,7 +95,7 @@ def survey(matrix: Matrix, options: Options, for_float16: bool) -> Survey:
     if for_float16:
         light_peaks, peaks = (xp.max(xp.abs(r), axis=0) for r in (rows * light[:, None], rows))
         sums += [light_peaks @ light_peaks, peaks @ peaks]
-        reach = _with_room(storage, light_peaks * scale, options) if stride == 1 else None
+        reach = _with_room(storage, light_peaks * scale, matrix.width, options)
     if wants_tail:
         finding = _resolves_every_direction(storage, rows * light[:, None])
     else:
@@ -161,11 +161,13 @@ def _resolves_every_direction(backend: Backend, rows: Array) -> Array:
     return xp.astype(xp.all(diagonal > 0, keepdims=True), xp.float64)
 
 
-def _with_room(backend: Backend, peaks: Array, options: Options) -> Array:
+def _with_room(backend: Backend, peaks: Array, width: int, options: Options) -> Array:
     """A column that is small in the sample may be large elsewhere, so it gets the usual reach.
 
     Standardising needs all the bits of a small column, so there only a constant one does.
     """
     xp = backend.xp
+    if peaks.shape[0] < width:  # only some of the columns were sampled
+        return backend.zeros((width,), "float32") + xp.max(peaks)
     usual = xp.mean(peaks)
     return xp.where(peaks > (0 if options.standardize else usual), peaks, usual)

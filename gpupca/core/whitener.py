@@ -1,6 +1,6 @@
 """Whitening maps from a full PCA: a diagonal plus a low rank, so wide data needs no p x p."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -55,7 +55,10 @@ class Whitener:
     model: Model  # with every component
     method: str
     shrinkage: float
-    _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
+
+    @cached_property
+    def _cache(self) -> DeviceCache:
+        return DeviceCache()
 
     @cached_property
     def _floor(self) -> float:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.base import rounded_up
 from gpupca.backends.costs import Costs
 from gpupca.solvers.basis import Basis
 from gpupca.solvers.filtered import (
@@ -50,7 +51,7 @@ class Eigenpairs:
 
 def block_size(count: int, size: int, oversamples: int = RANDOM_VECTORS) -> int:
     """A multiple of 8, which matrix kernels prefer."""
-    return min(size, -(-(count + max(oversamples, RANDOM_VECTORS)) // 8) * 8)
+    return min(size, rounded_up(count + max(oversamples, RANDOM_VECTORS), 8))
 
 
 def _capacity(size: int, block: int, wanted: int) -> int:

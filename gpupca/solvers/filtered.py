@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.base import rounded_up
 from gpupca.backends.costs import Costs
 from gpupca.solvers.orthonormal import orthonormalise, random_columns
 
@@ -30,7 +31,7 @@ ROUGH_ROUNDS = 3
 
 
 def filtered_width(count: int, size: int) -> int:
-    return min(size, -(-(count + max(count // 4, LEAST_EXTRA)) // 16) * 16)
+    return min(size, rounded_up(count + max(count // 4, LEAST_EXTRA), 16))
 
 
 def product_seconds(costs: Costs, size: int, width: int) -> float:

@@ -37,9 +37,9 @@ class Forecast:
         spread = survey.light if heavy_rows else survey.every
         # A shift costs the loops a copy, and costs 16-bit values the bits that float16 holds.
         gains_unshifted = self.is_16_bit or products not in PACKED
-        choices = (
-            [False] if gains_unshifted and survey.shift_square <= SMALL_MEAN * spread.trace else []
-        )
+        # The estimate does not see the column norms that give the scale, or the Gram route's total.
+        may_skip = gains_unshifted and route != "gram" and not self.options.standardize
+        choices = [False] if may_skip and survey.shift_square <= SMALL_MEAN * spread.trace else []
         for is_shifted in choices if products is Products.STORED else [*choices, True]:
             # The other routes subtract the exact mean, or nothing if the rows are not centred.
             keeps_mean = not (is_shifted if route == "covariance" else self.options.center)
@@ -58,9 +58,9 @@ class Forecast:
         if products is Products.STORED:
             return route == "covariance" and self.matrix.weights is None and not heavy_rows
         # Random rounding blurs the norm of a rare column, which standardising would divide by.
-        if products is Products.ROUNDED and (route == "krylov" or self.options.standardize):
-            return False
-        return not (products in PACKED and route == "covariance" and self.survey.reach is None)
+        if products is Products.ROUNDED:
+            return route != "krylov" and not self.options.standardize
+        return True
 
     def _is_enough(self, passes: Passes, spread: Spread, keeps_mean: bool) -> bool:
         """The error estimate, for a typical column and the foretold variances."""

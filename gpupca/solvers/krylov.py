@@ -47,7 +47,7 @@ class Scatter:
     """The scatter matrix of the centred and scaled rows, as a product with vectors."""
 
     def __init__(self, tier: Tier, moments: Moments, columns: Columns) -> None:
-        self.tier, self.backend = tier, moments.backend
+        self.tier, self.backend, self.weight = tier, moments.backend, moments.weight
         typical, sums, _ = moments.on_host()
         # Merged batches are shifted to their mean, which would fill a sparse block.
         shift = tier.source.backend.offset_for(typical, columns.deviation) * columns.center
@@ -57,14 +57,20 @@ class Scatter:
         self.factors = self.backend.put(1 / columns.scale) if columns.standardize else None
 
     def __call__(self, vectors: Array) -> Array:
-        """Centring the scores, not the product, keeps the error in proportion to them."""
+        """Centring the scores, not the product, keeps the error in proportion to them.
+
+        Heavy rows are the exception. They move the mean far from the other rows, whose narrow
+        scores it would swamp, so it is taken off the product in float64.
+        """
         offsets, total = self.rest @ vectors, 0.0
+        centres_scores = not self.tier.heavy_rows
+        of_scores = offsets if centres_scores else 0 * offsets
         for rows, passes in self.tier.parts():
             with rows.scope():
-                found = passes.scatter_product(rows, self.shift, self.factors, vectors, offsets)
+                found = passes.scatter_product(rows, self.shift, self.factors, vectors, of_scores)
                 images, sums = map(self.backend.put, found)
-            total = total + (images - self.rest[:, None] * sums)
-        return total
+            total = total + (images - self.rest[:, None] * sums if centres_scores else images)
+        return total if centres_scores else total - self.rest[:, None] * (self.weight * offsets)
 
 
 def fit_krylov(tier: Tier, options: Options, passes: int = MOST_PASSES) -> Outcome:

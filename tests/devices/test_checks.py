@@ -125,3 +125,13 @@ def test_without_triton_cublas_multiplies_16_bit_rows_that_have_a_small_mean(mon
     fits = [fitted(values.astype(dtype), 8).explain() for values in inputs]
     assert fits[0] == fits[1] == "covariance, 16-bit as stored, 1 pass"
     assert fits[-1] == "covariance, float64, 1 pass"
+
+
+def test_a_transform_goes_on_where_torch_cannot_take_the_arrays(card, monkeypatch):
+    def fail(_):
+        raise RuntimeError("no kernel image is available for execution on the device")
+
+    pca = PCA(3).fit(X)
+    monkeypatch.setattr(card, "as_tensor", fail)
+    assert_allclose(pca.transform(torch.from_numpy(X)), pca.transform(X), atol=1e-5)
+    assert "no kernel image" in pca.explain()

@@ -127,6 +127,20 @@ def test_offsets_past_two_billion_entries(card):
     assert_fit(card, values.T, 4, SPLIT, data=data.T, svd_solver="gram")
 
 
+def test_sizes_of_one(card):
+    pca = PCA(1).fit(X)
+    for rows in (X[:1], X[:50]):
+        scores = pca.transform(card.array(rows))
+        assert_allclose(host(scores), (rows - pca.mean_) @ pca.components_.T, atol=1e-5)
+        rebuilt = host(scores) @ pca.components_ + pca.mean_
+        assert_allclose(host(pca.inverse_transform(scores)), rebuilt, atol=1e-5)
+
+
+def test_the_covariance_of_more_columns_than_are_surveyed(card, monkeypatch):
+    monkeypatch.setattr("gpupca.core.survey.MOST_COLUMNS", 24)
+    assert_fit(card, X, 4, SPLIT, svd_solver="covariance")
+
+
 def test_random_rounding_repeats(card):
     first, second = (PCA(3).fit(card.array(SIGNS)) for _ in range(2))
     assert first.arithmetic_ == ROUNDED

@@ -114,3 +114,18 @@ def test_jacobians_in_both_modes():
     for jacobian in [torch.func.jacrev, torch.func.jacfwd]:
         found = jacobian(pca.transform)(torch.from_numpy(X[:1]))
         assert_allclose(found[0, :, 0], reference(X).components[:3], atol=1e-4)
+
+
+def test_a_tensor_of_weights_beside_rows_that_carry_a_gradient(tensors):
+    data, mask = tensors.array(X).requires_grad_(), np.arange(len(X)) % 3 > 0
+    pca = PCA(4)
+    assert pca.fit_transform(data, sample_weight=torch.from_numpy(mask)).requires_grad
+    assert_contract(pca, X, mask, tensors.host)
+
+
+def test_nested_transforms_leave_nothing_behind_in_the_model():
+    pca, row = PCA(3).fit(X), torch.from_numpy(X[:1])
+    components = reference(X).components[:3]
+    for _ in range(2):
+        found = torch.func.hessian(lambda x: pca.transform(x).square().sum())(row)
+        assert_allclose(found[0, :, 0], 2 * components.T @ components, atol=1e-3)

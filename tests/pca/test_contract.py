@@ -175,3 +175,18 @@ def test_scores_that_sum_very_many_equal_terms(library):
     for rows in (1, 3):
         scores = library.host(pca.transform(library.array(X[:rows])))[:, 0]
         np.testing.assert_allclose(scores, exact[:rows], rtol=0, atol=1e-5 * exact[0])
+
+
+def test_the_dropped_variance_of_krylov_where_heavy_rows_move_the_mean():
+    X = np.random.default_rng(0).standard_normal((20_000, 128), dtype=np.float32)
+    X[::50, 3] += 3e5
+    pca = PCA(1, svd_solver="krylov").fit(X)
+    assert pca.noise_variance_ == pytest.approx(reference(X).variances[1:].mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("route", ["gram", "krylov"])
+def test_the_scale_of_one_column_with_a_large_mean_among_many(route):
+    X = np.random.default_rng(0).standard_normal((200, 3000), dtype=np.float32)
+    X[:, 0] += 100
+    pca = PCA(4, standardize=True, svd_solver=route).fit(X)
+    np.testing.assert_allclose(pca.scale_, X.std(axis=0, ddof=1, dtype=np.float64), rtol=1e-5)

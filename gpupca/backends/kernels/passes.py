@@ -1,7 +1,7 @@
 """The passes over the data, made by kernels that have first been compared with float64."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -74,29 +74,39 @@ class KernelPasses(Passes):
     def launches(self, rows: Rows) -> int:
         return PASS_LAUNCHES
 
-    @contextmanager
     def _checked(
-        self, job: str, rows: Rows, shift: Array | None, factors: Array | None = None
-    ) -> Iterator[None]:
-        """Hold this over a pass. It raises `PassRefused` unless its kernels are known to work.
+        self,
+        job: str,
+        rows: Rows,
+        shift: Array | None,
+        factors: Array | None = None,
+        count: int = 0,
+    ) -> AbstractContextManager[None]:
+        """Hold this over a pass that gives `count` results a row, or over one that gives sums.
 
-        Triton compiles a kernel anew for each dtype, memory order and optional argument, so each
-        such case has a trial of its own.
+        Triton compiles a kernel anew for each dtype, memory order, optional argument and size
+        of 1, so each such case has a trial of its own.
         """
+        whole = None if rows.is_sent else rows.reader.whole
+        by_columns = whole is not None and min(whole.shape) > 1 and self.card.is_contiguous(whole.T)
+        options = shift is not None, rows.weights is not None, factors is not None, by_columns
+        ones = rows.rows == 1, rows.width == 1, count == 1
+        trial = Trial(job, self.products, rows.reader.dtype, *options, ones)
+        return self._guarded(trial.name, partial(self._try, trial))
+
+    @contextmanager
+    def _guarded(self, name: str, check: Callable[[], None]) -> Iterator[None]:
+        """Raise `PassRefused` unless the code of that name passes its check, and then runs."""
         with self.card.launching():
             if self.on_trial:
                 yield
                 return
-            whole = None if rows.is_sent else rows.reader.whole
-            by_columns = whole is not None and self.card.is_contiguous(whole.T) and rows.rows > 1
-            options = shift is not None, rows.weights is not None, factors is not None, by_columns
-            trial = Trial(job, self.products, rows.reader.dtype, *options)
-            if fault := CHECKS.fault(self.card, trial.name, partial(self._try, trial)):
+            if fault := CHECKS.fault(self.card, name, check):
                 raise PassRefused(fault)
             try:
                 yield
             except Exception as error:  # a shape that no trial had may still fail to compile
-                raise PassRefused(CHECKS.condemn(self.card, trial.name, error)) from error
+                raise PassRefused(CHECKS.condemn(self.card, name, error)) from error
 
     def _try(self, trial: Trial) -> None:
         passes = KernelPasses(self.card, self.products, on_trial=True)
@@ -212,7 +222,7 @@ class KernelPasses(Passes):
     def transposed_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, left: Array
     ) -> Array:
-        with self._checked("transposed_product", rows, shift, factors):
+        with self._checked("transposed_product", rows, shift, factors, left.shape[1]):
             vectors = SplitVectors.of(self._tensor(left, "float64"), self.shapes)
             spans = self._spans(rows, 4 * left.shape[1] / rows.rows, transposed=True)
             blocks = self._column_blocks(rows, spans, shift, factors)
@@ -241,7 +251,8 @@ class KernelPasses(Passes):
     # Projection
 
     def prepare(self, shift: HostArray, linear: HostArray, bias: HostArray) -> PreparedMap:
-        with self.card.launching():
+        # The trial of the product kernel covers the accuracy of this step.
+        with self._guarded("The map of the project kernel", lambda: None):
             prepared = super().prepare(shift, linear, bias)
             return replace(
                 prepared, shift=self._tensor(prepared.shift), bias=self._tensor(prepared.bias)
@@ -253,7 +264,9 @@ class KernelPasses(Passes):
     def project(
         self, rows: Rows, prepared: PreparedMap, normalize: bool, dtype: str
     ) -> tuple[Array, float]:
-        with self._checked("project", replace(rows, weights=None), prepared.shift):
+        with self._checked(
+            "project", replace(rows, weights=None), prepared.shift, None, prepared.width
+        ):
             is_whole = not rows.is_sent and rows.reader.whole is not None
             if normalize or rows.weights or not (is_whole and rows.width <= LONGEST_SUM):
                 return super().project(rows, prepared, normalize, dtype)

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpupca.backends.base import rounded_up
 from gpupca.backends.kernels.operand import Operand, load_tile
-from gpupca.backends.kernels.shapes import Shapes, rounded_up
+from gpupca.backends.kernels.shapes import Shapes
 from gpupca.backends.passes import LEAST_LENGTH
 
 # One program adds up this many columns in float32. Wider data is divided among several.

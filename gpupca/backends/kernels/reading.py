@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpupca.backends.base import rounded_up
 from gpupca.backends.kernels.operand import Operand, load_tile
-from gpupca.backends.kernels.shapes import ALIGNMENT, Shapes, rounded_up
+from gpupca.backends.kernels.shapes import ALIGNMENT, Shapes
 
 
 @triton.jit

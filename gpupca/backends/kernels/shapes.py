@@ -45,7 +45,3 @@ OTHER_CARDS = Shapes(depth=64, product_rows=64, product_depth=32)
 
 def shapes_for(capability: tuple[int, int]) -> Shapes:
     return LARGE_CARDS if capability in {(9, 0), (10, 0)} else OTHER_CARDS
-
-
-def rounded_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit

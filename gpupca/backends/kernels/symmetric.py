@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpupca.backends.kernels.shapes import Shapes, rounded_up
+from gpupca.backends.base import rounded_up
+from gpupca.backends.kernels.shapes import Shapes
 
-# A float32 sum of this many terms is moved to float64, before equal terms can bias it.
+# A float32 sum of this many large terms is moved to float64, before equal terms can bias it.
 FLOAT32_TERMS = 64
 # Fewer rows than this do not repay a program's start and its float64 update.
 LEAST_SHARE = 1024

@@ -29,13 +29,16 @@ class Trial:
     is_weighted: bool
     has_factors: bool
     by_columns: bool
+    ones: tuple[bool, bool, bool]  # whether there is just one row, one column, one result a row
 
     @property
     def name(self) -> str:
         options = self.is_shifted, self.is_weighted, self.has_factors, self.by_columns
-        words = "shifted ", "weighted ", "scaled ", "column-major "
+        words: tuple[str, ...] = "shifted ", "weighted ", "scaled ", "column-major "
         rows = "".join(word for word, applies in zip(words, options, strict=True) if applies)
-        return f"The {self.job} kernel ({self.products.value}) for {rows}{self.dtype} rows"
+        words = ", one row", ", one column", ", one result"
+        ones = "".join(word for word, applies in zip(words, self.ones, strict=True) if applies)
+        return f"The {self.job} kernel ({self.products.value}) for {rows}{self.dtype} rows{ones}"
 
     def run(self, passes: Passes) -> None:
         """Raise if a result is further from float64's than the passes state."""
@@ -48,15 +51,17 @@ class _Comparison:
 
     def __init__(self, trial: Trial, passes: Passes, shape: tuple[int, int]) -> None:
         self.trial, self.passes, self.card = trial, passes, passes.backend
-        self.random, self.count = np.random.default_rng(1), VECTORS[shape]
+        self.random = np.random.default_rng(1)
+        self.count = 1 if trial.ones[2] else VECTORS[shape]
         values = trial_columns(*shape)
-        self.values = values.T if trial.job in ("gram", "transposed_product") else values
+        values = values.T if trial.job in ("gram", "transposed_product") else values
+        self.values = values[: 1 if trial.ones[0] else None, : 1 if trial.ones[1] else None]
         length, width = self.values.shape
         self.shift = self._draw(width, -0.1, 0.1) if trial.is_shifted else None
         self.factors = self._draw(width, 0.5, 2) if trial.has_factors else None
         self.roots = self._draw(length, 0.5, 2) if trial.is_weighted else np.ones(length)
         if trial.is_weighted:
-            self.roots[3::7], self.values[3] = 0, np.nan
+            self.roots[3::7], self.values[3:4] = 0, np.nan
 
     def _draw(self, size: int | tuple[int, int], low: float, high: float) -> HostArray:
         return self.random.uniform(low, high, size).astype(np.float32).astype(np.float64)
