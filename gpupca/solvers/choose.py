@@ -16,7 +16,6 @@ from gpupca.core.survey import survey, survey_seconds
 from gpupca.core.tier import Tier
 from gpupca.solvers.eigen import (
     MOST_PASSES,
-    USUAL_STEPS,
     block_size,
     eigen_prices,
     krylov_entries,
@@ -26,9 +25,9 @@ from gpupca.solvers.forecast import Forecast
 
 SPARSE_COST = 30  # of one multiply-add in a sparse product, in dense float32 ones
 NAMED_PASSES = 60  # that a caller who names the Krylov route is given at least
-# Krylov goes first if it can afford this many passes: a share is found by several solves, and
+# Krylov goes first if it can afford the usual passes. A share is found by several solves, and
 # up to FEW components start from a good guess.
-SHARE_PASSES, FEW_PASSES, FEW = 40, 5, 4
+USUAL_PASSES, SHARE_PASSES, FEW_PASSES, FEW = 7, 40, 5, 4
 # A card's memory is scarce. Where a square matrix would take more than this share of a large
 # input's size, Krylov goes first even at up to this many times the price.
 LARGE_BYTES, MEMORY_SHARE, MEMORY_PREMIUM = 2**30, 0.15, 3
@@ -91,7 +90,7 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     elif options.route == "krylov":
         routes.insert(0, "krylov")
         affordable = max(affordable, NAMED_PASSES)
-    elif affordable >= (SHARE_PASSES if is_share else FEW_PASSES if kept <= FEW else USUAL_STEPS):
+    elif affordable >= (SHARE_PASSES if is_share else FEW_PASSES if kept <= FEW else USUAL_PASSES):
         routes.insert(0, "krylov")
     elif isinstance(matrix.backend, Sparse) and 10 * least <= min(rows, width):
         routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR

@@ -13,6 +13,8 @@ from gpupca.core.tier import Tier
 
 # A mean whose square is within this many times the total variance need not be subtracted.
 SMALL_MEAN = 6.0
+# Some component has about this many times the usual share of a mean that is not subtracted.
+MEAN_ALIGNMENT = 6
 # The largest of all rows' entries, over the sample's. A normal's grows from 3.7 to 5 deviations.
 PEAK_GROWTH = 1.35
 # What the estimate charges for random rounding, in deviations of a typical column's noise. The
@@ -67,7 +69,8 @@ class Forecast:
         matrix, survey, bound = self.matrix, self.survey, passes.bound
         mean_square = survey.shift_square if keeps_mean else 0.0
         trace = spread.trace + mean_square
-        error = bound.of_columns * bound.unit * trace / min(matrix.rows, matrix.width)
+        of_products = bound.of_columns * trace + bound.of_value * MEAN_ALIGNMENT * mean_square
+        error = bound.unit * of_products / min(matrix.rows, matrix.width)
         # Float16 holds unshifted 16-bit values exactly, if each weight is 0 or 1.
         has_mask = self.largest_root == 1 and matrix.weight == matrix.count
         if passes.products is Products.ROUNDED and not (self.is_16_bit and keeps_mean and has_mask):
