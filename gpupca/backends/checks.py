@@ -20,7 +20,7 @@ class Checks:
         self._lock = threading.RLock()
         self._verdicts: dict[tuple[Backend, str], str] = {}
 
-    def fault(self, backend: Backend, name: str, check: Callable[[], None]) -> str:
+    def fault(self, backend: Backend, name: str, check: Callable[[], object]) -> str:
         """Why this code must not be used, or "" if `check` ran without an error."""
         with self._lock:
             if (backend, name) not in self._verdicts:

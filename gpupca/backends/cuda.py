@@ -51,15 +51,14 @@ class Cuda(Backend, ABC):
     def kernels(self) -> Any:
         if self.capability < OLDEST_FOR_TRITON or not (find_spec("torch") and find_spec("triton")):
             return None
-        loaded: list[Any] = []
 
-        def load() -> None:
+        def load() -> Any:
             from gpupca.backends.kernels.passes import Kernels
 
             with self.launching():  # beside CuPy, torch may be a build without CUDA
-                loaded.append(Kernels(self))
+                return Kernels(self)
 
-        return None if CHECKS.fault(self, "Triton", load) else loaded[0]
+        return None if CHECKS.fault(self, "Triton", load) else load()
 
     def suits_kernels(self, array: Array) -> bool:
         """Whether the array is plain memory, of which nothing but the values matters."""

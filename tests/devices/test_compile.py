@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 # The shared memory that one program may have, in KiB, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
-KERNELS = {"pack", "column", "length", "triangle", "unfold", "product"}
+KERNELS = {"band", "length", "triangle", "unfold", "product"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)

@@ -53,8 +53,8 @@ class Kernels:
             some = rows.reader.read(slice(0, 1), ALL) if whole is None else whole
             if not self.card.suits_kernels(some):
                 return []
-        is_packed = rows.is_sent or whole is None or self.card.is_contiguous(whole)
-        if ITEMSIZES[dtype] == 2 and is_packed and rows.width % ALIGNMENT == 0:
+        is_contiguous = rows.is_sent or whole is None or self.card.is_contiguous(whole)
+        if ITEMSIZES[dtype] == 2 and is_contiguous and rows.width % ALIGNMENT == 0:
             return [self.stored, self.rounded, self.split]
         return [self.rounded, self.split]
 

@@ -30,65 +30,40 @@ def _rounded_at_random(tile, r, c):
 
 
 @triton.jit(do_not_specialize=["first_row"])
-def pack_kernel(
+def band_kernel(
     values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
-    SHIFTS_ROWS: tl.constexpr, high, low, sums, inexact, packed_width, first_row,
+    SHIFTS_ROWS: tl.constexpr, high, low, sums, sizes, packed_width, first_row,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
+    """Sum some columns over a band of rows, and pack them if there is a `high` plane."""
     across = tl.cdiv(width, COLUMNS)
-    band, c = (
-        tl.program_id(0) // across,
-        tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    summed, largest = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    band = tl.program_id(0) // across
+    c = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    summed, size = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(band * STEPS * ROWS, tl.minimum((band + 1) * STEPS * ROWS, rows), ROWS):
         r = start + tl.arange(0, ROWS)
         tile = load_tile(
             r, c, values, rows, width, row_stride, column_stride, shift, row_factors,
             column_factors, SHIFTS_ROWS,
         )  # fmt: skip
-        places = r.to(tl.int64)[:, None] * packed_width + c[None, :]
-        inside = (r < rows)[:, None] & (c < packed_width)[None, :]
-        if low is None:
-            rounded = _rounded_at_random(tile, r + first_row, c).to(tl.float16)
+        if high is None:
+            size += tile * tile
         else:
-            rounded = tile.to(tl.float16)
-            tl.store(low + places, (tile - rounded.to(tl.float32)).to(tl.float16), inside)
-        tl.store(high + places, rounded, inside)
-        largest = tl.maximum(largest, tl.where(rounded.to(tl.float32) != tile, tl.abs(tile), 0.0))
+            places = r.to(tl.int64)[:, None] * packed_width + c[None, :]
+            inside = (r < rows)[:, None] & (c < packed_width)[None, :]
+            if low is None:
+                rounded = _rounded_at_random(tile, r + first_row, c).to(tl.float16)
+            else:
+                rounded = tile.to(tl.float16)
+                tl.store(low + places, (tile - rounded.to(tl.float32)).to(tl.float16), inside)
+            tl.store(high + places, rounded, inside)
+            size = tl.maximum(size, tl.where(rounded.to(tl.float32) != tile, tl.abs(tile), 0.0))
         if row_factors is not None:
             tile *= tl.load(row_factors + r, r < rows, 0.0)[:, None]
         summed += tile
-    places = band.to(tl.int64) * width + c
-    tl.store(sums + places, tl.sum(summed, 0), c < width)
-    tl.store(inexact + places, tl.max(largest, 0), c < width)
-
-
-@triton.jit
-def column_kernel(
-    values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
-    SHIFTS_ROWS: tl.constexpr, sums, squares,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
-    across = tl.cdiv(width, COLUMNS)
-    band, c = (
-        tl.program_id(0) // across,
-        tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    summed, squared = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(band * STEPS * ROWS, tl.minimum((band + 1) * STEPS * ROWS, rows), ROWS):
-        r = start + tl.arange(0, ROWS)
-        tile = load_tile(
-            r, c, values, rows, width, row_stride, column_stride, shift, row_factors,
-            column_factors, SHIFTS_ROWS,
-        )  # fmt: skip
-        squared += tile * tile
-        if row_factors is not None:
-            tile *= tl.load(row_factors + r, r < rows, 0.0)[:, None]
-        summed += tile
-    places = band.to(tl.int64) * width + c
-    tl.store(sums + places, tl.sum(summed, 0), c < width)
-    tl.store(squares + places, tl.sum(squared, 0), c < width)
+    place = band.to(tl.int64) * width + c
+    tl.store(sums + place, tl.sum(summed, 0), c < width)
+    tl.store(sizes + place, tl.sum(size, 0) if high is None else tl.max(size, 0), c < width)
 
 
 @triton.jit
@@ -116,26 +91,25 @@ def pack(operand: Operand, first_row: int, is_split: bool, shapes: Shapes) -> tu
     """
     rows, width = operand.values.shape
     planes = operand.empty(1 + is_split, rows, rounded_up(width, ALIGNMENT), dtype=torch.float16)
-    bands = triton.cdiv(rows, shapes.band_rows)
-    statistics = operand.empty(2, bands, width)
-    pack_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
-        *operand.arguments(), planes[0], planes[1] if is_split else None, *statistics,
-        planes.shape[2], first_row, shapes.read_rows, shapes.read_columns, shapes.read_steps,
-        **shapes.options,
-    )  # fmt: skip
-    return planes, statistics
+    return planes, _bands(operand, planes[0], planes[1] if is_split else None, first_row, shapes)
 
 
 def column_sums(operand: Operand, shapes: Shapes) -> Tensor:
     """In float64, each column's sum with the row factors applied once more, and its squares."""
+    return _bands(operand, None, None, 0, shapes).sum(1, dtype=torch.float64)
+
+
+def _bands(
+    operand: Operand, high: Tensor | None, low: Tensor | None, first_row: int, shapes: Shapes
+) -> Tensor:
     rows, width = operand.values.shape
     bands = triton.cdiv(rows, shapes.band_rows)
     statistics = operand.empty(2, bands, width)
-    column_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
-        *operand.arguments(), *statistics, shapes.read_rows, shapes.read_columns, shapes.read_steps,
-        **shapes.options,
+    band_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
+        *operand.arguments(), high, low, *statistics, rounded_up(width, ALIGNMENT), first_row,
+        shapes.read_rows, shapes.read_columns, shapes.read_steps, **shapes.options,
     )  # fmt: skip
-    return statistics.sum(1, dtype=torch.float64)
+    return statistics
 
 
 def row_lengths(operand: Operand, shapes: Shapes) -> Tensor:
