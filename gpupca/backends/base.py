@@ -99,13 +99,9 @@ class Backend:
     def is_contiguous(self, array: Array) -> bool:
         return False
 
-    def carries_derivative(self, array: Array) -> bool:
-        return False
-
     def can_assign(self, array: Array) -> bool:
         """Whether results computed from this array can be written into place."""
-        # Each assignment would copy a whole gradient.
-        return bool(is_writeable_array(array)) and not self.carries_derivative(array)
+        return bool(is_writeable_array(array))
 
     def to_host(self, array: Array) -> HostArray:
         return np.from_dlpack(array, device="cpu")

@@ -4,7 +4,7 @@ In the formulas, Y is the n x p matrix of the rows, less a shift, each times the
 its weight, and each column times its factor where there are factors.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,6 +96,11 @@ class Passes:
         diagonal = matrix if matrix.ndim == 1 else xp.linalg.diagonal(matrix)
         return Squares(matrix, Stated(self.bound, diagonal, xp.zeros_like(diagonal)), sums)
 
+    def _joined(self, piece: Callable[[slice], Array], spans: list[slice]) -> Array:
+        """The pieces of all the spans, in order. Each worker's share is a run of them."""
+        shares = self.engine.share_out(lambda share: [piece(span) for span in share], spans, 0)
+        return self.engine.xp.concat([each for share in shares for each in share])
+
     # Moments
 
     def moments(self, rows: Rows, shift: Array | None, reach: Array | None = None) -> Squares:
@@ -140,14 +145,9 @@ class Passes:
 
     def row_lengths(self, rows: Rows, shift: Array | None) -> Array:
         """The length of each shifted row, without its weight."""
-        engine, shift, pieces = self.engine, self._vector(shift), {}
-
-        def measure(share: Iterable[slice]) -> None:
-            for span in share:
-                pieces[span.start] = engine.row_norms(rows.block(span, self.products, shift))
-
-        engine.share_out(measure, engine.spans(rows.rows, rows.width), 0)
-        return engine.xp.concat([pieces[start] for start in sorted(pieces)])
+        engine, shift = self.engine, self._vector(shift)
+        spans = engine.spans(rows.rows, rows.width)
+        return self._joined(lambda s: engine.row_norms(rows.block(s, self.products, shift)), spans)
 
     # Products with a few vectors
 
@@ -155,15 +155,9 @@ class Passes:
         self, rows: Rows, shift: Array | None, factors: Array | None, left: Array
     ) -> Array:
         """`Y.T @ left`, p x k in the dtype of the products."""
-        engine, pieces = self.engine, {}
         shift, factors, left = map(self._vector, (shift, factors, left))
-
-        def multiply(share: Iterable[slice]) -> None:
-            for span in share:
-                pieces[span.start] = self.columns(rows, span, shift, factors).T @ left
-
-        engine.share_out(multiply, engine.spans(rows.width, rows.rows, 64), 0)
-        return engine.xp.concat([pieces.pop(start) for start in sorted(pieces)])
+        spans = self.engine.spans(rows.width, rows.rows, 64)
+        return self._joined(lambda span: self.columns(rows, span, shift, factors).T @ left, spans)
 
     def scatter_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, vectors: Array, offsets: Array

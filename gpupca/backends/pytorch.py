@@ -78,8 +78,8 @@ class Torch(Backend):
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.is_contiguous())
 
-    def carries_derivative(self, array: Array) -> bool:
-        return _carries_derivative(array)
+    def can_assign(self, array: Array) -> bool:
+        return not _carries_derivative(array)  # each assignment would copy a whole gradient
 
     @contextmanager
     def lasting(self) -> Iterator[bool]:

@@ -46,21 +46,27 @@ def _set_limit(library: Any, count: int) -> None:
 
 
 @contextmanager
-def _single_threaded(per_thread: bool) -> Iterator[int]:
-    """Gives the limit that there was."""
-    before = _current_limit()
+def _single_threaded(per_thread: bool) -> Iterator[None]:
     limits = [(library, library.get_num_threads()) for library in _libraries(per_thread)]
     changed = [(library, count) for library, count in limits if count > 1]
     try:
         for library, _ in changed:
             _set_limit(library, 1)
-        yield before
+        yield
     finally:
         for library, count in changed:
             _set_limit(library, count)
 
 
-_process_wide = SharedSwitch(lambda: _single_threaded(per_thread=False))
+@contextmanager
+def _borrowing_threads() -> Iterator[int]:
+    """Gives the limit that there was."""
+    before = _current_limit()
+    with _single_threaded(per_thread=False):
+        yield before
+
+
+_process_wide = SharedSwitch(_borrowing_threads)
 
 
 @contextmanager

@@ -45,10 +45,8 @@ def map_rows(
         result = function(engine.dense(matrix.block(rows, Products.DOUBLE)))
         return without_junk(matrix, rows, result, Products.DOUBLE, matrix.precision.result)[0], None
 
-    spans, dtype = (
-        wide.result_spans(matrix.rows, max(matrix.width, width)),
-        dtype or matrix.precision.result,
-    )
+    spans = wide.result_spans(matrix.rows, max(matrix.width, width))
+    dtype = dtype or matrix.precision.result
     result, check = assemble(matrix, of_rows, spans, width, wide, dtype)
     if not isfinite(check):
         raise _refusal(matrix, dtype)

@@ -94,18 +94,17 @@ class Stream:
             return self
         enough, wide = _worth_summarising(matrix), matrix.backend.wide
         with matrix.scope():
-            is_large, is_sent = matrix.rows >= enough, matrix.storage is not matrix.backend
+            is_large = matrix.rows >= enough
             # Looking at rows on their way to a device spares waiting for their summary.
-            is_tame = (is_sent or not is_large) and matrix.peak() < TAME
+            is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
                 with matrix.sharing(matrix.width) if matrix.precision.is_narrow else nullcontext():
                     stream = self.flushed().with_summary(summarise(matrix))
                 return stream if is_tame else stream._checked(matrix)
             engine, dtype = matrix.backend.engine(Products.DOUBLE), matrix.precision.result
             rows = engine.dense(engine.put(matrix.reader.read(slice(0, matrix.rows), ALL)))
-            rows = wide.xp.astype(
-                rows, wide.dtype(dtype), copy=True
-            )  # the caller may reuse its buffer
+            # The caller may reuse its buffer.
+            rows = wide.xp.astype(rows, wide.dtype(dtype), copy=True)
             weights = matrix.weights and wide.put(matrix.weights.values)
         stream = self.flushed() if self._pending and self._pending.backend is not wide else self
         stream = replace(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpupca.backends import Products
+from gpupca.backends import Array, Products
 from gpupca.backends.arithmetic import PACKED, ROUNDING_NOISE
 from gpupca.backends.passes import Passes
 from gpupca.core.accuracy import CLEAR_OF_ERROR, dropped_tolerance
@@ -45,16 +45,18 @@ class Forecast:
         for is_shifted in choices if products is Products.STORED else [*choices, True]:
             # The other routes subtract the exact mean, or nothing if the rows are not centred.
             keeps_mean = not (is_shifted if route == "covariance" else self.options.center)
-            if not self._is_enough(passes, spread, keeps_mean):
-                continue
-            reach = survey.reach
-            if reach is not None:
-                mean = 0.0 if is_shifted else abs(self.matrix.storage.put(survey.shift, "float32"))
-                reach = (reach + mean) * self.largest_root
-            return Tier(
-                self.matrix, passes, survey.shift if is_shifted else None, reach, heavy_rows
-            )
+            if self._is_enough(passes, spread, keeps_mean):
+                shift = survey.shift if is_shifted else None
+                is_packed = route == "covariance" and products in PACKED
+                reach = self._reach(is_shifted) if is_packed else None
+                return Tier(self.matrix, passes, shift, reach, heavy_rows)
         return None
+
+    def _reach(self, is_shifted: bool) -> Array:
+        survey = self.survey
+        assert survey.reach is not None
+        mean = 0.0 if is_shifted else abs(self.matrix.storage.put(survey.shift, "float32"))
+        return (survey.reach + mean) * self.largest_root
 
     def _applies(self, route: str, products: Products, heavy_rows: int) -> bool:
         if products is Products.STORED:
@@ -74,10 +76,8 @@ class Forecast:
         # Float16 holds unshifted 16-bit values exactly, if each weight is 0 or 1.
         has_mask = self.largest_root == 1 and matrix.weight == matrix.count
         if passes.products is Products.ROUNDED and not (self.is_16_bit and keeps_mean and has_mask):
-            peak = (
-                spread.peak * PEAK_GROWTH + np.sqrt(mean_square / matrix.width)
-            ) * self.largest_root
-            noise = ANGLE_DEVIATIONS * ROUNDING_NOISE * peak
+            peak = spread.peak * PEAK_GROWTH + np.sqrt(mean_square / matrix.width)
+            noise = ANGLE_DEVIATIONS * ROUNDING_NOISE * (peak * self.largest_root)
             error += 2 * noise * np.sqrt(survey.last / matrix.weight)
         allowed = min(2 * self.options.rtol(matrix.precision), 1 / CLEAR_OF_ERROR) * survey.last
         allowed_in_trace = dropped_tolerance(self.options) * survey.dropped / OVERSTATED

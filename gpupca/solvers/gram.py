@@ -26,10 +26,8 @@ class FittedColumns:
 
     def __init__(self, matrix: Matrix, columns: Columns, passes: Passes) -> None:
         self.matrix, self.passes, self.size = matrix, passes, columns.total_norm or 1.0
-        offset, products = (
-            passes.engine.offset_for(columns.centre, columns.deviation),
-            passes.products,
-        )
+        offset = passes.engine.offset_for(columns.centre, columns.deviation)
+        products = passes.products
         self.shift = matrix.vector(offset, products) if columns.center else None
         self.factors = matrix.vector(1 / columns.scale, products) if columns.standardize else None
 

@@ -80,10 +80,8 @@ def fit_krylov(tier: Tier, options: Options, passes: int = MOST_PASSES) -> Outco
     columns = usable_columns(source, moments, options)
     if columns is None:
         return out_of_range(tier, moments)
-    scatter, guess = (
-        Scatter(tier, moments, columns),
-        partial(_guess, tier, moments, columns, options),
-    )
+    scatter = Scatter(tier, moments, columns)
+    guess = partial(_guess, tier, moments, columns, options)
     is_sparse = isinstance(source, Matrix) and isinstance(source.backend, Sparse)
     is_cheap = is_sparse and source.width >= LONG_VECTORS
     return solve_scatter(scatter, moments, columns, options, passes, guess, is_cheap)

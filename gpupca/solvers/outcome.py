@@ -155,10 +155,8 @@ def dropped_is_known(model: Model, noise: HostArray, rounding: Rounding, options
     It need not if it is all within the input's own rounding, of which `noise` is the kept part.
     """
     dropped, columns = model.dropped_norm**2, model.columns
-    error, noise = (
-        rounding.dropped_error(dropped, columns.total_norm**2),
-        noise / columns.noise_edge,
-    )
+    error = rounding.dropped_error(dropped, columns.total_norm**2)
+    noise = noise / columns.noise_edge
     return bool(
         model.size >= columns.rank_bound
         or error <= dropped_tolerance(options) * dropped
