@@ -31,6 +31,10 @@ def backend_of(array: Array) -> Backend:
         from gpupca.backends import cupy_cuda
 
         return cupy_cuda.on_device(array.device.id)
+    if compat.is_jax_array(array):
+        from gpupca.backends import jax_arrays
+
+        return jax_arrays.of_array(array)
     return _generic(compat.array_namespace(array), compat.device(array))
 
 
@@ -86,4 +90,5 @@ def restore(namespace: str, name: str) -> Backend:
         return HOST
     xp = import_module(namespace)
     devices = xp.__array_namespace_info__().devices()
-    return next((_generic(xp, device) for device in devices if str(device) == name), HOST)
+    found = (device for device in devices if device is not None and str(device) == name)
+    return next((backend_of(xp.zeros((), device=device)) for device in found), HOST)

@@ -31,6 +31,7 @@ class Backend:
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768
     takes_whole_spectrum = 512  # below this size a dense eigensolve beats an iterative one
     is_card = False
+    is_mutable = True  # whether its arrays can be written into
     copy_traffic = 0  # how often a converted block crosses the memory bus: here it stays in cache
 
     def __init__(self, xp: Any, device: Any) -> None:
@@ -159,6 +160,9 @@ class Backend:
             return None
         finite = self.xp.isfinite(block)
         return None if bool(self.xp.all(finite)) else np.nonzero(~self.to_host(finite))
+
+    def differ(self, first: Array, second: Array) -> bool:
+        return first.shape != second.shape or bool(self.xp.any(first != second))
 
     # Blocks
 

@@ -9,12 +9,13 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
 from gpupca.backends import threads
-from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
+from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans, slices
 
 WORKSPACE_PER_THREAD = 2**26
 LARGEST_SERIAL_EIGH = 1024
 LAPACK_PANEL = 64  # columns of workspace, with which LAPACK takes its blocked algorithms
 LONGEST_VIEW = 2**15  # rows, over which OpenBLAS adds up its short accumulators in float32
+QR_ROWS = 2048  # over which repeated rows left a tenth of the error that the contract allows
 SLICE_ROWS = 64
 SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS has a kernel that does not pack
 CACHED = 2**13  # entries, up to which a temporary copy costs less than a second call
@@ -184,7 +185,26 @@ class Host(Backend):
             )[0]
         return largest * values[: -count - 1 : -1], vectors
 
+    def graded_svd(self, matrix: Array) -> tuple[HostArray, Array]:
+        """As `svd`, with each value as accurate as the columns that make it, however small.
+
+        It is LAPACK's preconditioned Jacobi method (Drmač and Veselić 2008), for tall matrices.
+        """
+        is_wide = matrix.shape[0] < matrix.shape[1]
+        # The options ask for pivoting of rows and columns, and for no value to be dropped.
+        values, left, right, work, _, _ = lapack.dgejsv(
+            matrix.T if is_wide else matrix, joba=2, jobu=0, jobv=0, jobr=0, jobt=0, jobp=0
+        )
+        return values * (work[0] / work[1]), left if is_wide else right
+
     def triangle(self, matrix: Array) -> Array:
+        """Long columns are reduced in slices first, as the rounding of equal terms adds up."""
+        rows = max(QR_ROWS, 8 * matrix.shape[1])
+        if len(matrix) > 2 * rows:
+            parts = (
+                np.linalg.qr(stack, mode="r") for stack in slices(np, matrix, rows, len(matrix))
+            )
+            matrix = np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
         return np.linalg.qr(matrix, mode="r")
 
 

@@ -119,6 +119,11 @@ class Torch(Backend):
             else array.to(target).to(self.device)
         )
 
+    def differ(self, first: Array, second: Array) -> bool:
+        # A module that holds the tensor as a parameter may have moved or converted it.
+        is_as_given = (first.device, first.dtype) == (second.device, second.dtype)
+        return is_as_given and not torch.equal(first, second)
+
     def smallest(self, block: Array, count: int) -> Array:
         # array-api-extra's partition makes its indices on the CPU, whatever the tensor's device.
         return torch.topk(block, count, dim=1, largest=False, sorted=False).indices

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import THIN, Array, Backend
+from gpupca.backends.integers import LONG_INTEGERS, rounded_off
 from gpupca.backends.totals import Total
 from gpupca.backends.weights import Weights
 
@@ -27,6 +28,9 @@ class Reader(Protocol):
     def read(self, rows: slice, columns: slice) -> Array: ...
 
     def take(self, indices: Array) -> Array: ...
+
+    def rounded_off(self, rows: slice, columns: slice) -> Array | None:
+        """What these entries lose as float64, if they lose anything."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ class ArrayReader:
             return self.array[rows, columns]
         pieces = self._pieces(self.array[..., columns], rows.start, rows.stop)
         return pieces[0] if len(pieces) == 1 else self.backend.xp.concat(pieces)
+
+    def rounded_off(self, rows: slice, columns: slice) -> Array | None:
+        if self.dtype not in LONG_INTEGERS:
+            return None
+        engine = self.backend.engine(Products.DOUBLE)
+        return rounded_off(engine, engine.put(self.read(rows, columns)))
 
     def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
         """Flattening all of a strided array would copy it, so flatten only these rows."""
@@ -92,6 +102,9 @@ class ChosenRows:
 
     def take(self, indices: Array) -> Array:
         return self.reader.take(self.backend.take_rows(self.indices, indices))
+
+    def rounded_off(self, rows: slice, columns: slice) -> None:
+        """Only floats are read apart, and the autoencoder's noisy batches need no such digits."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +154,9 @@ class Rows:
         block = engine.put(self.reader.read(rows, columns))
         if products is Products.STORED:
             return block
-        return engine.subtract(block, shift, products.dtype)
+        block = engine.subtract(block, shift, products.dtype)
+        rest = None if shift is None else self.reader.rounded_off(rows, columns)
+        return block if rest is None else block + engine.put(rest)
 
     def root_weights(self, rows: slice, products: Products) -> Array | None:
         """The square roots of these rows' weights, as a column."""

@@ -1,10 +1,12 @@
 """SciPy sparse matrices: their blocks stay sparse, and their products are dense."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import scipy.sparse
 
 from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import Array, Backend, HostArray, even_spans
+from gpupca.backends.base import PRODUCT_ROWS, Array, Backend, HostArray, even_spans
 from gpupca.backends.host import HOST, Host
 
 STORED_PER_BLOCK = 2**21
@@ -68,10 +70,37 @@ class Sparse(Host):
     weighted = Backend.weighted
 
     def column_sums(self, block: Array, factors: Array | None = None) -> Array:
-        return block.sum(axis=0) if factors is None else factors[:, 0] @ block
+        factors = np.ones(block.shape[0]) if factors is None else factors[:, 0]
+        return sum(factors[rows] @ part for rows, part in _short_columns(block))
 
     def column_squares(self, block: Array) -> Array:
-        return block.multiply(block).sum(axis=0)
+        return self.column_sums(block.multiply(block))
 
     def symmetric_product(self, block: Array) -> Array:
-        return (block.T @ block).toarray()
+        products = (part.T @ part for _, part in _short_columns(block))
+        total = next(products).toarray()
+        for product in products:
+            if 8 * product.nnz > total.size:
+                total += product.toarray()
+            else:
+                entries = product.tocoo()
+                total[entries.coords] += entries.data
+        return total
+
+
+def _short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]:
+    """Runs of rows in which no column has many entries, since SciPy adds those one by one."""
+    length = block.shape[0]
+    longest = _longest_column(block) if min(length, block.nnz) > PRODUCT_ROWS else 0
+    if longest <= PRODUCT_ROWS:
+        yield slice(start, start + length), block
+        return
+    # A little room makes it likely that no run has to be cut again.
+    block, count = block.tocsr(), -(-longest * 5 // (4 * PRODUCT_ROWS))
+    for rows in even_spans(length, count):
+        yield from _short_columns(block[rows], start + rows.start)
+
+
+def _longest_column(block: Array) -> int:
+    counts = np.diff(block.indptr) if block.format == "csc" else np.bincount(block.tocsr().indices)
+    return int(counts.max())

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpupca.backends import HostArray, Products
 from gpupca.backends.passes import Passes, PreparedMap
+from gpupca.core.columns import Columns
 from gpupca.core.device_cache import DeviceCache
 
 
@@ -18,6 +19,12 @@ class Affine:
     deviation: HostArray  # of the columns that it is expected to meet
     bias: HostArray | float = 0.0
     _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
+
+    @classmethod
+    def about(cls, columns: Columns, linear: HostArray) -> "Affine":
+        """The map of rows about the centre of these columns."""
+        rest = columns.centre_rest
+        return cls(linear, columns.centre, columns.deviation, -linear @ rest if rest.any() else 0.0)
 
     @classmethod
     def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gpupca.core.inputs import as_matrix, is_array, is_dask, is_frame
+from gpupca.backends import backend_of
+from gpupca.core.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
 from gpupca.core.matrix import Matrix
 
 
@@ -12,10 +13,34 @@ def _is_table(X: Any) -> bool:
     return is_known or hasattr(X, "__array__") or hasattr(X, "tocsr")  # any library's sparse matrix
 
 
+def _starts_with_data(batch: Any) -> bool:
+    return (
+        isinstance(batch, list | tuple) and bool(batch) and len(getattr(batch[0], "shape", ())) >= 2
+    )
+
+
+def refuse_mask(batch: Any, name: str) -> None:
+    """A fit must not pass over a mask beside the data, and cannot tell it from binary labels."""
+    if not _starts_with_data(batch) or len(batch[0].shape) == 2:
+        return
+    shape = tuple(batch[0].shape[:-1])
+    for item in batch[1:]:
+        if is_array(item) and tuple(item.shape) in (shape, (*shape, 1)):
+            xp = backend_of(item).xp
+            values = xp.astype(item, xp.float32)
+            if bool(xp.any(values == 0)) and bool(xp.all((values >= 0) & (values <= 1))):
+                raise ValueError(
+                    f"{name} has what looks like a mask beside its data, which would be ignored. "
+                    "Pass hidden[mask > 0], or call IncrementalPCA.partial_fit(hidden, "
+                    "sample_weight=mask). If those are labels, pass the data alone."
+                )
+
+
 def data_of(batch: Any) -> Any:
     """A DataLoader's batch is a tuple or list, whose first item is the data."""
-    if isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2:
+    if _starts_with_data(batch):
         return batch[0]
+    refuse_collated(batch, "A batch")
     if isinstance(batch, Mapping):
         raise TypeError(
             f"A batch is a mapping with keys {list(batch)}. Pass the data of each, for example "
@@ -29,7 +54,9 @@ def is_stream(X: Any) -> bool:
     if is_array(X):
         return False
     if isinstance(X, list | tuple):
-        return bool(X) and len(getattr(data_of(X[0]), "shape", ())) >= 2
+        return bool(X) and (
+            _starts_with_data(X) or _starts_with_data(X[0]) or isinstance(X[0], Mapping)
+        )
     if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
         raise TypeError(
             f"Expected data, but got the text {X!r}. For files, pass gpupca.read(path)."
@@ -60,7 +87,9 @@ def matrices(
     batches: Iterable[Any], device: Any, check: Callable[[Any, Matrix], None]
 ) -> Iterator[Matrix]:
     """Each batch as a matrix, once `check` has seen it."""
+    refuse_mask(batches, "X")
     for index, batch in enumerate(batches):
+        refuse_mask(batch, f"Batch {index}")
         data = data_of(batch)
         matrix = as_matrix(data, device=device, name=f"batch {index}")
         check(data, matrix)

@@ -19,7 +19,7 @@ class DeviceCache:
 
     def get(self, backend: Backend, name: Hashable, make: Callable[[], T]) -> T:
         # Each sparse matrix has a backend of its own, so the key is the kind and the device.
-        key = type(backend), backend.xp.__name__, backend.name, name
+        key = type(backend), backend.xp.__name__, backend.name, backend.has_float64, name
         found: T | None = self._kept.get(key)
         if found is None:
             with backend.lasting() as may_keep:

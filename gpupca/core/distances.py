@@ -21,20 +21,20 @@ def _squared_distance(
     xp = matrix.backend.wide.xp
     with matrix.scope():
         columns = model.columns
-        parts = columns.centre, columns.scale, model.components, inside
-        centre, scale, components, factors = (matrix.vector(part, DOUBLE) for part in parts)
+        parts = columns.centre, columns.centre_rest, columns.scale, model.components, inside
+        centre, rest, scale, components, factors = (matrix.vector(part, DOUBLE) for part in parts)
 
         def distance(block: Array) -> Array:
-            block = (block - centre) / scale
+            block = (block - rest) / scale
             scores = block @ components.T
             squares = xp.sum((scores * factors) ** 2, axis=1, keepdims=True)
             if not outside:
                 return squares + constant
             # Subtracting squared norms instead would cancel, for rows near the subspace.
-            rest = (block - scores @ components) * outside
-            return squares + xp.sum(rest**2, axis=1, keepdims=True) + constant
+            left = (block - scores @ components) * outside
+            return squares + xp.sum(left**2, axis=1, keepdims=True) + constant
 
-        return map_rows(matrix, distance, 1)[..., 0]
+        return map_rows(matrix, distance, 1, shift=centre)[..., 0]
 
 
 def reconstruction_error(matrix: Matrix, model: Model) -> Array:
@@ -52,7 +52,7 @@ def _gaussian(model: Model) -> tuple[HostArray, float]:
     """
     columns = model.columns
     typical = norm(columns.noise) / np.sqrt(columns.divisor * columns.width)
-    floor = typical if columns.total_norm or columns.mean.any() else columns.precision.eps
+    floor = typical or columns.precision.eps
     across = model.noise_deviation or floor
     along = np.where(model.is_signal, model.deviations, np.maximum(model.deviations, floor))
     return np.maximum(along, model.noise_deviation), float(across)

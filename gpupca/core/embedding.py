@@ -13,7 +13,7 @@ from gpupca.core.kept_rows import KeptRows
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import overflow
 from gpupca.core.pairs import Pairs, Pairwise
-from gpupca.core.precision import PRECISIONS, Precision
+from gpupca.core.precision import Precision, precision_from
 from gpupca.core.projection import map_rows
 from gpupca.core.signs import sign_flips
 from gpupca.core.ties import are_tied
@@ -23,10 +23,10 @@ _ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
 
 @dataclass(frozen=True)
 class Embedding:
-    """Immutable, on the host, in float64. A column that is not a component is all zeros.
+    """Immutable, on the host, in float64. A column without a positive eigenvalue is all zeros.
 
-    A new row is placed at `(features - centre) @ linear.T`. Its features are its own columns
-    where the embedding is a PCA, and otherwise its n entries of the matrix before centring.
+    A new row is placed at `(features - centre) @ linear.T + bias`. Its features are its own
+    columns where the embedding is a PCA, and else its n entries of the matrix before centring.
     """
 
     precision: Precision
@@ -35,8 +35,10 @@ class Embedding:
     linear: HostArray
     centre: HostArray
     deviation: HostArray
+    is_signal: HostArray  # False where a column is only the rounding noise of the input
     is_tied: bool = False  # the last eigenvalue with the next. Only a fresh fit knows.
     attempts: tuple[Attempt, ...] = ()
+    bias: HostArray | float = 0.0
 
     @classmethod
     def of_pairs(
@@ -44,22 +46,20 @@ class Embedding:
         precision: Precision,
         values: HostArray,
         vectors: HostArray,
-        noise: float,
+        resolution: float,
         means: HostArray,
         attempts: tuple[Attempt, ...],
     ) -> "Embedding":
-        """From the eigenpairs above `noise`, and the column means of the matrix before centring.
+        """From the eigenpairs above `resolution`, and the matrix's column means before centring.
 
         There may be one more value than vectors, which shows whether the cut is through a tie.
         """
-        count, roots = vectors.shape[1], np.sqrt(values[values > noise])
+        count, roots = vectors.shape[1], np.sqrt(values[values > resolution])
         is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
         roots, vectors = roots[:count], vectors[:, : len(roots)]
         vectors = vectors - vectors.mean(axis=0)
-        linear = (vectors / roots).T
-        return cls(
-            precision, roots, vectors, linear, means, np.zeros_like(means), is_tied, attempts
-        )
+        placing = (vectors / roots).T, means, np.zeros_like(means)
+        return cls(precision, roots, vectors, *placing, roots > 0, is_tied, attempts)
 
     @property
     def size(self) -> int:
@@ -67,7 +67,7 @@ class Embedding:
 
     @property
     def rank(self) -> int:
-        return int(np.count_nonzero(self.roots))
+        return int(np.count_nonzero(self.is_signal))
 
     @property
     def values(self) -> HostArray:
@@ -79,35 +79,55 @@ class Embedding:
 
     @cached_property
     def affine(self) -> Affine:
-        return Affine(self.linear, self.centre, self.deviation)
+        return Affine(self.linear, self.centre, self.deviation, self.bias)
 
-    def keeping(self, is_signal: HostArray) -> "Embedding":
-        roots, vectors = self.roots[is_signal], self.vectors[:, is_signal]
-        linear, is_tied = self.linear[is_signal], self.is_tied and bool(is_signal[-1])
-        return replace(self, roots=roots, vectors=vectors, linear=linear, is_tied=is_tied)
+    def judged(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
+        """With the noise rule's verdict, which leaves the eigenvalues as they are.
+
+        `erases_noise` zeroes the other columns. Placing a row divides by their roots, which would
+        blow up the rounding of its entries where those were rounded before they were given.
+        """
+        kept = is_signal | (not erases_noise)
+        return replace(
+            self,
+            vectors=self.vectors * kept,
+            linear=self.linear * kept[:, None],
+            is_signal=is_signal,
+            is_tied=self.is_tied and bool(is_signal[-1]),
+        )
 
     def finished(self, size: int | None) -> "Embedding":
-        """With the sign convention, and made up to `size` with zero columns."""
+        """With the sign convention, and `size` columns, or else none after the last signal."""
         dtype = self.precision.result
         if not self.roots.max(initial=0) <= np.sqrt(np.finfo(dtype).max):
             raise overflow("The eigenvalues", dtype)
-        flips, extra = sign_flips(np, self.vectors.T), (0, (size or self.size) - self.size)
+        if size is None:
+            size = int(np.flatnonzero(self.is_signal).max(initial=-1)) + 1
+        flips, extra = sign_flips(np, self.vectors.T), (0, max(size - self.size, 0))
         return replace(
             self,
-            roots=np.pad(self.roots, extra),
-            vectors=np.pad(self.vectors * flips.T, ((0, 0), extra)),
-            linear=np.pad(self.linear * flips, (extra, (0, 0))),
+            roots=np.pad(self.roots[:size], extra),
+            vectors=np.pad((self.vectors * flips.T)[:, :size], ((0, 0), extra)),
+            linear=np.pad(np.ascontiguousarray(self.linear * flips)[:size], (extra, (0, 0))),
+            is_signal=np.pad(self.is_signal[:size], extra),
+            bias=np.pad((self.bias * flips[:, 0])[:size], extra),
         )
 
     def stored(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        return {"precision": self.precision.name, **arrays, **stored_attempts(self.attempts)}
+        arrays = {name: getattr(self, name) for name in (*_ARRAYS, "is_signal")}
+        bias = {"bias": self.bias} if np.any(self.bias) else {}
+        return {**self.precision.stored(), **arrays, **bias, **stored_attempts(self.attempts)}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Embedding":
-        arrays = (stored[name] for name in _ARRAYS)
-        embedding = cls(PRECISIONS[stored["precision"]], *arrays)
-        return replace(embedding, attempts=attempts_from(stored))
+        arrays = {name: stored[name] for name in _ARRAYS}
+        return cls(
+            precision_from(stored),
+            **arrays,
+            is_signal=stored.get("is_signal", stored["roots"] > 0),
+            attempts=attempts_from(stored),
+            bias=stored.get("bias", 0.0),
+        )
 
 
 def project_pairs(
@@ -117,7 +137,7 @@ def project_pairs(
     wide = matrix.backend.wide
     with matrix.scope():
         matrix.refuse_non_finite()  # a kernel can turn infinity into a number
-        pairs = Pairs(wide, kept, function, origin)
+        pairs = Pairs(wide, kept.checked(), function, origin)
         weights = wide.put(np.ascontiguousarray(affine.linear.T))
         bias = wide.put(affine.linear @ affine.centre)
         return map_rows(

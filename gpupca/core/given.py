@@ -2,6 +2,7 @@
 
 from math import frexp, hypot, ldexp, sqrt
 
+import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
@@ -113,7 +114,7 @@ def kernel_tiles(
     of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
     for rows in backend.spans(size, size):
         block = kept.block(backend, rows)
-        of_rows[rows] = xp.mean(block, axis=1)
+        of_rows = xpx.at(of_rows)[rows].set(xp.mean(block, axis=1))
         of_columns += xp.sum(block, axis=0) / size
         norm = hypot(norm, frobenius(backend, block))
         peak = max(peak, float(xp.max(xp.abs(block))))

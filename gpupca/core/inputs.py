@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, HostArray, backend_of, backend_on
+from gpupca.backends.integers import LONG_INTEGERS
 from gpupca.backends.rows import ArrayReader
 from gpupca.backends.sparse import Sparse
 from gpupca.backends.weights import Weights
@@ -93,10 +94,24 @@ def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
     return Matrix(reader, shape, storage, storage, precision=precision, home=home, name=name)
 
 
+def refuse_collated(batch: Any, name: str) -> None:
+    """A DataLoader collates rows that are lists into one tensor a feature (pytorch#50272)."""
+    while isinstance(batch, list | tuple) and batch:
+        batch = batch[0]
+        if compat.is_torch_array(batch) and batch.ndim > 0:
+            raise ValueError(
+                f"{name} is a list of tensors, which could be its rows or, as a DataLoader "
+                "collates lists, its features. Give the DataLoader arrays as rows, or pass "
+                "torch.stack(batch, dim=-1) for features and torch.stack(batch) for rows."
+            )
+
+
 def _from_sequence(X: Any, name: str) -> Any:
     if type(X).__module__.startswith("cupyx.scipy.sparse"):
         raise TypeError("CuPy sparse matrices are not supported. Pass X.get(), a SciPy one.")
     is_list = isinstance(X, list | tuple) and len(X) > 0
+    if is_list and isinstance(X[0], list | tuple):
+        refuse_collated(X[0], f"The first item of {name}")
     if is_list and is_array(X[0]) and backend_of(X[0]) is not HOST:
         if len({tuple(getattr(row, "shape", ())) for row in X}) > 1:
             raise ValueError(f"The rows of {name} differ in length. Give them the same columns.")
@@ -125,6 +140,8 @@ def _sparse_matrix(X: Any, name: str) -> Matrix:
 def _frame_matrix(frame: Any, name: str) -> Matrix:
     _check_shape(frame.shape, name)
     labels = list(frame.columns)
+    if any(map(_is_foreign, frame.dtypes)):
+        frame = _in_native_order(frame)
     kinds = [str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes]
     for index, kind in enumerate(kinds):
         if not kind.startswith(("float", "double", "int", "uint", "bool", "sparse")):
@@ -134,17 +151,23 @@ def _frame_matrix(frame: Any, name: str) -> Matrix:
                 _numbers(values[:, None], name, f"{index} ({labels[index]!r})")
     names = set(kinds)
     dtype = "float64" if names - {"float16", "float32"} else max(names)
-    reader = FrameReader(frame, dtype)
+    long_integers = {index: kind for index, kind in enumerate(kinds) if kind in LONG_INTEGERS}
+    reader, precision = FrameReader(frame, dtype, long_integers), PRECISIONS[dtype]
+    if long_integers:
+        precision = replace(precision, long_integers=tuple(kind in LONG_INTEGERS for kind in kinds))
     return Matrix(
-        reader,
-        frame.shape,
-        HOST,
-        HOST,
-        precision=PRECISIONS[dtype],
-        home=HOST,
-        labels=labels,
-        name=name,
+        reader, frame.shape, HOST, HOST, precision=precision, home=HOST, labels=labels, name=name
     )
+
+
+def _is_foreign(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and not dtype.isnative
+
+
+def _in_native_order(frame: Any) -> Any:
+    """pandas cannot index big-endian columns, which FITS files give."""
+    native = {i: dtype.newbyteorder() for i, dtype in enumerate(frame.dtypes) if _is_foreign(dtype)}
+    return frame.set_axis(range(frame.shape[1]), axis=1).astype(native)
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -164,6 +187,8 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
 def _precision(dtype: str, name: str) -> Precision:
     if dtype in PRECISIONS:
         return PRECISIONS[dtype]
+    if dtype in LONG_INTEGERS:
+        return replace(FLOAT64, long_integers=(True,))
     if dtype.startswith(_AS_FLOAT64):
         return FLOAT64
     if "complex" in dtype:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, Array, Backend, backend_of
+from gpupca.backends import HOST, Array, Backend, HostArray, Products, backend_of
 from gpupca.backends.rows import ALL
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
@@ -16,10 +16,23 @@ from gpupca.core.precision import PRECISIONS, Precision
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
+def _checksum(matrix: Matrix) -> HostArray:
+    """A sum for each column, in which the rows' magnitudes and signs count by their places."""
+    wide = matrix.backend.wide
+
+    def terms(rows: slice) -> list[Array]:
+        block = matrix.block(rows, Products.DOUBLE)
+        return [wide.put(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)]
+
+    with matrix.scope():
+        return wide.to_host(matrix.total(terms, Products.DOUBLE)[0])
+
+
 @dataclass(frozen=True)
 class KeptRows:
     array: Array  # n x p, dense or CSR
     precision: Precision
+    checksum: HostArray | None = None  # of rows that were too large to copy
 
     @classmethod
     def of(cls, matrix: Matrix, copy: bool = True) -> "KeptRows":
@@ -30,10 +43,23 @@ class KeptRows:
         elif copy and fits(storage, 2 * matrix.rows * matrix.width):
             with matrix.scope():
                 array = storage.xp.asarray(array, copy=True)
+        elif copy:
+            return cls(array, matrix.precision, _checksum(matrix))
         return cls(array, matrix.precision)
 
+    def checked(self) -> "KeptRows":
+        """These rows, unless the caller has written into them since the fit."""
+        if self.checksum is not None:
+            found = _checksum(as_matrix(self.array))
+            if not np.allclose(found, self.checksum, rtol=1e-12, atol=0):
+                raise ValueError(
+                    "The fitted rows were too large to copy, and they have been changed since. "
+                    "Fit again, and leave the array as it is."
+                )
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptRows, (self.on_host(), self.precision)
+        return KeptRows, (self.checked().on_host(), self.precision)
 
     @property
     def count(self) -> int:
@@ -48,7 +74,9 @@ class KeptRows:
         return bool(scipy.sparse.issparse(self.array))
 
     def matrix(self, device: Any = None, name: str = "X") -> Matrix:
-        return replace(as_matrix(self.array, device=device, name=name), precision=self.precision)
+        return replace(
+            as_matrix(self.checked().array, device=device, name=name), precision=self.precision
+        )
 
     def block(self, backend: Backend, rows: slice, columns: slice = ALL) -> Array:
         """Dense and in float64. Never write into it."""
@@ -61,7 +89,7 @@ class KeptRows:
 
     def exposed(self, home: Backend) -> Array:
         """The rows for a caller, who must not be able to change the model through them."""
-        if self.is_sparse:
+        if self.checked().is_sparse:
             return self.array.copy()
         if home is not HOST:
             with home.scope():
@@ -71,7 +99,7 @@ class KeptRows:
         return view
 
     def stored(self, name: str) -> dict[str, Any]:
-        array = self.on_host()
+        array = self.checked().on_host()
         if array.dtype.kind not in "biu":
             array = array.astype(self.precision.result, copy=False)
         if not self.is_sparse:

@@ -91,6 +91,12 @@ class Matrix(Rows):
         peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]
         return storage.number(storage.largest(peaks)) if peaks else 0.0
 
+    def is_exact_as_floats(self) -> bool:
+        if not any(self.precision.long_integers):
+            return True
+        spans = self.storage.spans(self.rows, self.width)
+        return all(self.reader.rounded_off(rows, ALL) is None for rows in spans)
+
     def refuse_non_finite(self) -> None:
         """Raise, naming the first NaN or infinity in a row that carries weight."""
         storage, xp, weights = self.storage, self.storage.xp, self.weights

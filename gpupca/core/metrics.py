@@ -14,6 +14,7 @@ from gpupca.core.pairs import OUTSIDE_CODE, Points, squared_distances
 
 MANHATTAN = ("manhattan", "cityblock", "l1")
 BOOLEAN = ("dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+DISCRETE = (*BOOLEAN, "hamming", "matching")
 UNDEFINED = {
     "braycurtis": "Rows of zeros have none",
     "correlation": "Rows whose entries are all equal have none",

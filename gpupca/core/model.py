@@ -11,6 +11,7 @@ from gpupca.core.affine import Affine
 from gpupca.core.attempts import Attempt
 from gpupca.core.columns import Columns, norm
 from gpupca.core.counts import shares
+from gpupca.core.noise import erased_shares, is_noise
 from gpupca.core.signs import sign_flips
 from gpupca.core.ties import are_tied, warn_of_tie
 
@@ -27,6 +28,7 @@ class Model:
     route: str
     first_dropped: float = 0.0  # the next singular value, where the solver found it
     attempts: tuple[Attempt, ...] = ()
+    hidden_column: int | None = None  # one that the input resolves, and the solver could not
 
     @classmethod
     def of(
@@ -48,13 +50,14 @@ class Model:
         padded[columns.rank_bound :] = 0
         singular_values, first_dropped = padded[:kept], float(padded[kept])
         noise = columns.noise_along(components) if noise is None else noise
-        is_signal = singular_values > np.maximum(noise, resolution)
+        is_signal, hidden = singular_values > np.maximum(noise, resolution), None
+        if not is_signal[: columns.rank_bound].all():
+            is_signal, hidden = _signal(columns, HOST.put(components), singular_values, resolution)
         components = components * sign_flips(backend.xp, components)
         components = np.ascontiguousarray(components) if backend is HOST else components
         dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
-        return cls(
-            columns, components, singular_values, is_signal, dropped_norm, route, first_dropped
-        )
+        fit = components, singular_values, is_signal, dropped_norm, route, first_dropped
+        return cls(columns, *fit, hidden_column=hidden)
 
     def __getstate__(self) -> dict[str, Any]:
         """Nothing that is on a device, or cached, is pickled."""
@@ -94,6 +97,7 @@ class Model:
     @cached_property
     def whitening(self) -> HostArray:
         """What whitening multiplies each score by: 0 where there is only noise."""
+        self.refuse_hidden_column()
         return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
 
     def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
@@ -110,7 +114,7 @@ class Model:
         columns = self.columns
         linear = self.components / columns.scale if columns.standardize else self.components
         linear = linear * self.whitening[:, None] if whiten else linear
-        return Affine(linear, columns.centre, columns.deviation)
+        return Affine.about(columns, linear)
 
     def _decoder(self, whiten: bool) -> Affine:
         linear = self.components * self.columns.scale
@@ -127,6 +131,14 @@ class Model:
             dropped_norm=norm(np.append(self.singular_values[size:], self.dropped_norm)),
         )
 
+    def refuse_hidden_column(self) -> None:
+        """Refuse to whiten where that would erase a column which the input resolves."""
+        if self.hidden_column is not None and not self.is_signal.all():
+            raise ValueError(
+                f"Column {self.hidden_column} is too small beside the others for the {self.route} "
+                "route to resolve, so whitening would erase it. Pass standardize=True."
+            )
+
     def warn_if_tied(self) -> None:
         last = self.singular_values[-1] if self.size and self.is_signal[-1] else 0.0
         if last and are_tied(last, self.first_dropped, self.columns.precision):
@@ -139,6 +151,19 @@ class Model:
         size = max(self.singular_values.max(initial=0), self.columns.scale.max())
         if not (deviation <= np.sqrt(largest) and size <= largest):
             raise overflow("The variances", dtype)
+
+
+def _signal(
+    columns: Columns, components: HostArray, values: HostArray, resolution: HostArray
+) -> tuple[HostArray, int | None]:
+    """Which components are more than noise, and a column that only the solver's error hides."""
+    unit = columns.total_norm or 1.0  # in which no square overflows
+    of_columns = columns.fitted_norms / unit, columns.noise / unit
+    is_resolved = values > resolution
+    is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, columns.count)
+    is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
+    lost = erased_shares(np, is_hidden * resolution / unit, components, *of_columns).sum(axis=0)
+    return is_signal, int(lost.argmax()) if lost.any() else None
 
 
 def overflow(what: str, dtype: str) -> ValueError:

@@ -133,4 +133,4 @@ class Moments:
         shift, sums, diagonal = self.on_host()
         offset = sums / self.weight
         norms = np.sqrt(np.maximum(diagonal - sums * offset, 0))
-        return Columns.of(shift + offset, norms, self.weight, self.count, self.precision, options)
+        return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from gpupca.core.precision import Precision
 
+# Weights that were meant to add up to a whole number may miss it by this share, in float32.
+WEIGHT_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True)
 class Options:
@@ -16,6 +19,7 @@ class Options:
     passes: int | None = None  # a fixed number of Krylov passes, in place of the contract
     oversamples: int = 10
     seed: int = 0
+    counts_repeats: bool = True  # whether a row of weight 3 allows 3 components, as 3 rows would
 
     def rtol(self, precision: Precision) -> float:
         """The relative error allowed in a singular value."""
@@ -28,11 +32,11 @@ class Options:
                 "Found array with 0 sample(s), or every sample weight is zero. "
                 "Pass at least one row with a non-zero weight."
             )
-        if weight <= self.ddof:
+        if self.ddof and weight * (1 + WEIGHT_ROUNDING) < self.ddof + 1:
             found = f"{count} sample(s)" if weight == count else f"a total weight of {weight:g}"
             raise ValueError(
-                f"Found {found}, but variances divide by that less ddof={self.ddof:g}. "
-                "Pass more rows, or ddof=0."
+                f"Found {found}, but variances divide by that less ddof={self.ddof:g}, which "
+                "must leave at least 1. Pass more rows, or ddof=0 for weights that are shares."
             )
         samples = sample_count(weight, count)
         if self.n_components == "mle" and samples < width:
@@ -51,7 +55,8 @@ class Options:
         """The components that a solver may have to find."""
         if isinstance(self.n_components, int):
             return self.n_components
-        return min(sample_count(weight, count), width)
+        has_all = self.counts_repeats and not isinstance(self.n_components, float)
+        return min(sample_count(weight, count) if has_all else count, width)
 
 
 def sample_count(weight: float, count: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import array_api_extra as xpx
 import numpy as np
 import scipy.sparse
 
@@ -78,7 +79,8 @@ def squared_distances(left: Points, right: Points) -> Array:
     squares += right.reach
     cancelled = squares < CANCELLED * lengths
     if bool(xp.any(cancelled)):
-        squares[cancelled] = xp.concat(list(_by_differences(left, right, cancelled)))
+        exact = xp.concat(list(_by_differences(left, right, cancelled)))
+        squares = xpx.at(squares)[cancelled].set(exact)
     return squares
 
 

@@ -1,6 +1,15 @@
 """What the dtype of the input promises and permits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpupca.core.noise import NoiseLevels
+
+# Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
+# This share of the mean is far above that rounding, and far below a step of 1.
+INTEGER_NOISE = 2.0**-82
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,19 @@ class Precision:
     # Wider ones also carry the rounding of the arithmetic that made their spread.
     noise_of_mean: float
     noise_of_spread: float
+    # Whether each column holds 64-bit integers, which are exact. One entry stands for all.
+    long_integers: tuple[bool, ...] = (False,)
+
+    @property
+    def noise(self) -> NoiseLevels:
+        of_mean: Any = self.eps * self.noise_of_mean
+        if any(self.long_integers):
+            of_mean = np.where(self.long_integers, INTEGER_NOISE, of_mean)
+        return NoiseLevels(of_mean, self.eps * self.noise_of_spread, of_mean * self.smallest_normal)
+
+    def stored(self) -> dict[str, Any]:
+        exact = {"long_integers": list(self.long_integers)} if any(self.long_integers) else {}
+        return {"precision": self.name, **exact}
 
     @property
     def is_narrow(self) -> bool:
@@ -44,4 +66,12 @@ PRECISIONS = {
 
 
 def coarser(first: Precision, second: Precision) -> Precision:
-    return first if first.eps >= second.eps else second
+    if first == second:
+        return first
+    in_both = np.logical_and(first.long_integers, second.long_integers).tolist()
+    return replace(first if first.eps >= second.eps else second, long_integers=tuple(in_both))
+
+
+def precision_from(stored: dict[str, Any]) -> Precision:
+    long_integers = tuple(stored.get("long_integers", [False]))
+    return replace(PRECISIONS[stored["precision"]], long_integers=long_integers)

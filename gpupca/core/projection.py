@@ -6,6 +6,7 @@ from math import isfinite
 from gpupca.backends import Array, Products
 from gpupca.backends.passes import PassRefused
 from gpupca.backends.results import assemble, without_junk
+from gpupca.backends.rows import ALL
 from gpupca.backends.tiers import projection_passes
 from gpupca.core.affine import Affine
 from gpupca.core.matrix import Matrix
@@ -33,16 +34,24 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
 
 
 def map_rows(
-    matrix: Matrix, function: Callable[[Array], Array], width: int, dtype: str | None = None
+    matrix: Matrix,
+    function: Callable[[Array], Array],
+    width: int,
+    dtype: str | None = None,
+    shift: Array | None = None,
 ) -> Array:
-    """`function` of dense float64 blocks, as one (..., width) array like the input.
+    """`function` of dense float64 blocks less `shift`, as one (..., width) array like the input.
 
     Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
     """
     engine, wide = matrix.backend.engine(Products.DOUBLE), matrix.backend.wide
 
     def of_rows(rows: slice) -> tuple[Array, None]:
-        result = function(engine.dense(matrix.block(rows, Products.DOUBLE)))
+        block = matrix.block(rows, Products.DOUBLE)
+        block = engine.dense(block) if shift is None else engine.dense(block) - shift
+        if shift is not None and (rest := matrix.reader.rounded_off(rows, ALL)) is not None:
+            block = block + engine.dense(engine.put(rest))
+        result = function(block)
         return without_junk(matrix, rows, result, Products.DOUBLE, matrix.precision.result)[0], None
 
     spans = wide.result_spans(matrix.rows, max(matrix.width, width))

@@ -35,8 +35,10 @@ def summarise(matrix: Matrix) -> Summary:
         return Triangle.of(matrix)
 
 
-def merge(first: Summary, second: Summary) -> Summary:
-    """The summary of both, on the first one's backend."""
+def merge(first: Summary | None, second: Summary | None) -> Summary | None:
+    """The summary of both, on the first one's backend. None stands for no rows."""
+    if first is None or second is None:
+        return first or second
     with first.backend.scope():
         second = second.to(first.backend)
         if isinstance(first, Triangle) and isinstance(second, Triangle):
@@ -94,7 +96,8 @@ class Stream:
             return self
         enough, wide = _worth_summarising(matrix), matrix.backend.wide
         with matrix.scope():
-            is_large = matrix.rows >= enough
+            # Rows are kept for later as floats, which long integers may not fit.
+            is_large = matrix.rows >= enough or not matrix.is_exact_as_floats()
             # Looking at rows on their way to a device spares waiting for their summary.
             is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
@@ -131,7 +134,7 @@ class Stream:
         if summary is None:
             return self
         weight, count = self.weight + summary.weight, self.count + summary.count
-        joint = summary if self._summary is None else merge(summary, self._summary)
+        joint = merge(summary, self._summary)
         return replace(self, weight=weight, count=count, _summary=joint)
 
     def _pending_matrix(self) -> Matrix | None:

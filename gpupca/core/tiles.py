@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement
 from math import hypot, inf, sqrt
 from typing import Any
 
+import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
@@ -55,6 +56,9 @@ class Tiles:
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
         side = self.spans[0].stop
         count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
+        if not self.backend.is_mutable:  # Each tile is then kept as it was made.
+            self._store = self.backend.zeros((count, 0, 0))
+            return self
         # One allocation gets large pages, where many small ones would fault page by page.
         self._store = self.backend.zeros((count, side, side), self.dtype)
         return self
@@ -64,7 +68,9 @@ class Tiles:
         if tile is None:
             row, column = self._places[number]
             tile = self._tile(self.spans[row], self.spans[column])
-            if number < self._store.shape[0]:
+            if number < self._store.shape[0] and not self.backend.is_mutable:
+                self._kept[number] = tile
+            elif number < self._store.shape[0]:
                 place = number, slice(0, tile.shape[0]), slice(0, tile.shape[1])
                 self._store[place] = tile
                 self._kept[number] = self._store[place]
@@ -121,6 +127,6 @@ class Tiles:
         matrix = self.backend.zeros((self.size, self.size), dtype)
         for number, (row, column) in enumerate(self._places):
             tile = self.backend.put(self._at(number), dtype)
-            matrix[self.spans[column], self.spans[row]] = tile.T
-            matrix[self.spans[row], self.spans[column]] = tile
+            matrix = xpx.at(matrix)[self.spans[column], self.spans[row]].set(tile.T)
+            matrix = xpx.at(matrix)[self.spans[row], self.spans[column]].set(tile)
         return matrix

@@ -12,6 +12,9 @@ from gpupca.core.precision import Precision, coarser
 
 def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
     """The triangle of the rows so far and these."""
+    # Added one by one to a large triangle, repeated rows would all round the same way.
+    if triangle is not None and block.shape[0] > 2 * block.shape[1]:
+        block = backend.triangle(block)
     return backend.triangle(block if triangle is None else backend.xp.concat([triangle, block]))
 
 
@@ -88,6 +91,6 @@ class Triangle:
         return Moments(self.backend, *totals, self.shift, squares[0, 1:], squares[1:, 1:])
 
     def columns(self, options: Options) -> Columns:
-        mean = HOST.put(self.shift + self.offset)
+        shift, offset = HOST.put(self.backend.xp.stack([self.shift, self.offset]))
         norms = column_norms(self.backend, self.root(center=True))
-        return Columns.of(mean, norms, self.weight, self.count, self.precision, options)
+        return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)

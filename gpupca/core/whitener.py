@@ -105,7 +105,7 @@ class Whitener:
             columns = self.model.columns
             if inverse:
                 return Affine.to_rows(self._backward.dense, columns.centre)
-            return Affine(self._forward.dense, columns.centre, columns.deviation)
+            return Affine.about(columns, self._forward.dense)
 
         return self._cache.get(HOST, ("affine", inverse), make)
 
@@ -113,17 +113,24 @@ class Whitener:
         factored = self._backward if inverse else self._forward
         if matrix.width <= 4 * len(factored.right):
             return project(matrix, self.affine(inverse))
-        parts = self.model.columns.centre, factored.diagonal, factored.left, factored.right
+        columns = self.model.columns
+        parts = (
+            columns.centre,
+            columns.centre_rest,
+            factored.diagonal,
+            factored.left,
+            factored.right,
+        )
         with matrix.scope():
-            centre, diagonal, left, right = self._cache.get(
+            centre, rest, diagonal, left, right = self._cache.get(
                 matrix.backend.wide,
                 inverse,
                 lambda: [matrix.vector(p, Products.DOUBLE) for p in parts],
             )
 
             def mapped(block: Array) -> Array:
-                block = block if inverse else block - centre
+                block = block if inverse else block - rest
                 result = block * diagonal + (block @ right.T) @ left.T
                 return result + centre if inverse else result
 
-            return map_rows(matrix, mapped, matrix.width)
+            return map_rows(matrix, mapped, matrix.width, shift=None if inverse else centre)

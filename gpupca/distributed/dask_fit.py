@@ -36,7 +36,7 @@ WIDEST_CHEAP_SUMMARY = 4096
 
 def summarise_chunks(rows: DaskRows) -> Reduced[Summary] | None:
     """The summary of all the rows, on the host. None if no row carries weight."""
-    return rows.reduce(_summary, merge)
+    return rows.reduce(_summary, _merged)
 
 
 def fit_chunks(rows: DaskRows, options: Options) -> Reduced[Model]:
@@ -110,6 +110,10 @@ def _fit_krylov(
 def _summary(chunk: Matrix) -> Summary:
     chunk.refuse_non_finite()
     return summarise(chunk).to(HOST)
+
+
+def _merged(first: Summary, second: Summary) -> Summary:
+    return merge(first, second) or first
 
 
 def _column_moments(chunk: Matrix) -> Moments:

@@ -72,8 +72,10 @@ class DaskRows:
         array, example = self.array, function(self.empty)
         chunks = (*array.chunks[:-1], *((size,) for size in example.shape[1:]))
         like = np.empty(0) if self.frame is not None or _is_sparse(array) else array._meta
+        weights = self.weights[..., None] if is_dask(self.weights) else self.weights
         return array.map_blocks(
             _mapped,
+            weights,
             _sent_once(partial(_apply, function, self._layout)),
             chunks=chunks,
             drop_axis=None if example.ndim == 2 else array.ndim - 1,
@@ -130,7 +132,8 @@ def _common_dtype(frame: Any) -> str:
             raise TypeError(
                 f"Column {label!r} of X has dtype {dtype}. Drop it, or convert it to real numbers."
             )
-    return as_matrix(frame).precision.name
+    kinds = {str(dtype) for dtype in frame.dtypes}
+    return kinds.pop() if kinds in ({"int64"}, {"uint64"}) else as_matrix(frame).precision.name
 
 
 def _is_sparse(array: Any) -> bool:
@@ -182,14 +185,22 @@ def _call(work: Callable[..., T], *arguments: Any) -> T:
     return work(*arguments)
 
 
-def _mapped(values: Any, work: Callable[..., Array], block_id: Sequence[int] = ()) -> Array:
-    return work(values, tuple(block_id[: values.ndim - 1]))
+def _mapped(
+    values: Any, weights: Any, work: Callable[..., Array], block_id: Sequence[int] = ()
+) -> Array:
+    return work(
+        values, weights[..., 0] if np.ndim(weights) else weights, tuple(block_id[: values.ndim - 1])
+    )
 
 
 def _apply(
-    function: Callable[[Matrix], Array], layout: Layout, values: Any, index: tuple[int, ...]
+    function: Callable[[Matrix], Array],
+    layout: Layout,
+    values: Any,
+    weights: Any,
+    index: tuple[int, ...],
 ) -> Array:
-    with layout.open(values, None, index) as matrix:
+    with layout.open(values, weights, index) as matrix:
         return function(matrix)
 
 

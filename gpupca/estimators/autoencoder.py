@@ -12,12 +12,14 @@ from sklearn.utils._param_validation import Interval
 from gpupca.backends import Array, HostArray, backend_on
 from gpupca.core.affine import Affine
 from gpupca.core.batches import is_stream
-from gpupca.core.columns import Columns
+from gpupca.core.inputs import refuse_collated
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
-from gpupca.core.precision import PRECISIONS
 from gpupca.core.projection import project
+from gpupca.core.stored import statistics_from, stored_statistics
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
+from gpupca.estimators.identity import identity_of
 from gpupca.estimators.pca import PCA
 from gpupca.estimators.schema import Schema
 from gpupca.solvers.autoencoder.gradient import Rule
@@ -25,7 +27,6 @@ from gpupca.solvers.autoencoder.network import Network
 from gpupca.solvers.autoencoder.rows import BY_WEIGHT
 from gpupca.solvers.autoencoder.training import Schedule, train, train_on_batch
 
-_COLUMNS = ("mean", "norms", "weight", "count")
 _WEIGHTS = ("encoder", "decoder", "spread")
 
 
@@ -152,12 +153,19 @@ class LinearAutoencoder(Estimator):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then encode X."""
         with self._undone_on_failure():
-            return project(self.fit(X, y, sample_weight)._read(X), self._affine())
+            matrix = self.fit(X, y, sample_weight)._read(X, sample_weight)
+            return project(matrix, self._affine())
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
         rule = self._rule()
+        refuse_collated(X, "X")
         matrix, schema = self._read_array(X, y, sample_weight)
+        with identity_of(self).lock:
+            self._step(matrix, schema, rule)
+        return self
+
+    def _step(self, matrix: Matrix, schema: Schema, rule: Rule) -> None:
         network = None if self._schema is None else self._trained
         if self._schema is None:
             BY_WEIGHT.check_size(matrix.weight, matrix.count, matrix.width)
@@ -165,14 +173,13 @@ class LinearAutoencoder(Estimator):
             self._schema.check(schema, type(self).__name__)
         _check_codes(rule.codes, matrix.width, network)
         if matrix.count == 0:
-            return self
+            return
         self._trained, loss = train_on_batch(network, matrix, rule)
         if network is None:
             self._losses, self._steps = [], 0
         self._losses.append(loss)
         self._steps, self._final_loss = self._steps + 1, None
         self._record(self._schema or schema, matrix.home)
-        return self
 
     # Attributes
 
@@ -184,22 +191,22 @@ class LinearAutoencoder(Estimator):
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._network.columns.precision.result)
 
-    @property
+    @fitted
     def encoder_(self) -> Array:
         """k x p: the codes are `(X - mean_) @ encoder_.T`."""
         return self._result(self._network.encoder)
 
-    @property
+    @fitted
     def decoder_(self) -> Array:
         """p x k, with columns of length 1: rows are rebuilt as `codes @ decoder_.T + mean_`."""
         return self._result(self._network.decoder)
 
-    @property
+    @fitted
     def mean_(self) -> Array:
         """The mean of all the rows seen."""
         return self._result(self._network.columns.mean)
 
-    @property
+    @fitted
     def loss_curve_(self) -> list[float]:
         """The mean squared distance from a row to its reconstruction, as training went on.
 
@@ -209,13 +216,13 @@ class LinearAutoencoder(Estimator):
         self._fitted_schema()
         return list(self._losses)
 
-    @property
+    @fitted
     def n_iter_(self) -> int:
         """The epochs of `fit`, plus the steps of `partial_fit`."""
         self._fitted_schema()
         return self._steps
 
-    @property
+    @fitted
     def n_components_(self) -> int:
         return len(self._network.encoder)
 
@@ -255,19 +262,14 @@ class LinearAutoencoder(Estimator):
         network = self._network
         return {
             **{name: getattr(network, name) for name in _WEIGHTS},
-            **{name: getattr(network.columns, name) for name in _COLUMNS},
-            "precision": network.columns.precision.name,
+            **stored_statistics(network.columns),
             "loss_curve": np.asarray(self._losses),
             "n_iter": self._steps,
             "final_loss": self._final_loss,
         }
 
     def _restore(self, stored: Stored) -> None:
-        columns = Columns.of(
-            precision=PRECISIONS[stored["precision"]],
-            options=BY_WEIGHT,
-            **{name: stored[name] for name in _COLUMNS},
-        )
+        columns = statistics_from(stored, center=True, standardize=False, ddof=BY_WEIGHT.ddof)
         self._trained = Network(columns, **{name: stored[name] for name in _WEIGHTS})
         self._losses = stored["loss_curve"].tolist()
         self._steps, self._final_loss = stored["n_iter"], stored["final_loss"]

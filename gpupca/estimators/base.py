@@ -16,6 +16,8 @@ from gpupca.core.batches import refuse_stream
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import overflow
+from gpupca.estimators.attributes import settle_edits
+from gpupca.estimators.identity import identity_of
 from gpupca.estimators.schema import Schema
 
 # What a file holds of a fit: host arrays, and values that JSON can hold.
@@ -41,6 +43,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags.array_api_support = True
         tags.input_tags.three_d_array = True
         return tags
+
+    def __getstate__(self) -> Any:
+        settle_edits(self)
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -69,7 +75,12 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
             )
+        settle_edits(self)
         return self._schema
+
+    def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
+        """Make an edit of that attribute part of the fit, if it can be."""
+        return False
 
     @property
     def n_features_in_(self) -> int:
@@ -100,6 +111,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             raise
 
     def _record(self, schema: Schema, home: Backend) -> None:
+        identity_of(self).handed_out.clear()
         self._schema, self._home = schema, home
 
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
@@ -130,7 +142,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _expose(self, values: HostArray, dtype: str) -> Array:
         """Fitted values, in the library and on the device of the data.
 
-        Changing them would not change the model, so NumPy's are read-only and the others copies.
+        NumPy's are read-only, and the others are copies.
         """
         shown = dtype if self._home.has_float64 else "float32"
         if shown.startswith("float") and np.abs(values).max(initial=0) > np.finfo(shown).max:

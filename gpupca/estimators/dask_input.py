@@ -35,11 +35,14 @@ class TakesDask(Estimator):
         X: Any,
         function: Callable[[Matrix], Array],
         read: Callable[[Estimator, Any], Matrix] = Estimator._read,
+        sample_weight: Any = None,
     ) -> Array:
         """`function` of X's rows: lazily, a chunk at a time, if X is Dask data."""
         if not is_dask(X):
-            return function(read(self, X))
-        rows, _ = self._dask_rows(X, None, None)
+            return function(
+                read(self, X) if sample_weight is None else self._read(X, sample_weight)
+            )
+        rows, _ = self._dask_rows(X, None, sample_weight)
         read(self._on_client(), rows.outline)
         return rows.map(function)
 

@@ -11,6 +11,7 @@ from gpupca.core.embedding import Embedding
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator
 from gpupca.estimators.explains import Explains
 from gpupca.estimators.schema import Schema
@@ -78,12 +79,12 @@ class Embedder(Explains, Estimator):
     def _result(self, values: HostArray) -> Array:
         return self._expose(np.asarray(values), self._embedding.precision.result)
 
-    @property
+    @fitted
     def eigenvalues_(self) -> Array:
         """The squared norm of each column of coordinates, from the largest down."""
         return self._result(self._embedding.values)
 
-    @property
+    @fitted
     def rank_(self) -> int:
         """How many columns are components. Any others are zeros."""
         return self._embedding.rank

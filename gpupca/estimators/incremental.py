@@ -1,7 +1,7 @@
 """The streaming estimator."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -9,23 +9,18 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import HOST, Array, restore
-from gpupca.core.batches import is_stream, one_batch
+from gpupca.core.batches import is_stream, one_batch, refuse_mask
 from gpupca.core.columns import Columns
 from gpupca.core.inputs import is_dask
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
 from gpupca.core.moments import Moments
 from gpupca.core.options import Options, sample_count
-from gpupca.core.stored import stored_summary
-from gpupca.core.stream import Stream, Summary
-from gpupca.distributed.shared import (
-    AnyStream,
-    own_rows,
-    stored_lineage,
-    stream_from,
-    with_shared_rows,
-)
+from gpupca.core.stream import Stream
+from gpupca.distributed.copies import TrackedStream
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
+from gpupca.estimators.identity import identity_of
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.schema import Schema
 from gpupca.solvers.streamed import can_hold, one_pass_refusal, solve_stream
@@ -49,7 +44,7 @@ class IncrementalPCA(PCABase):
         "batch_size": [Interval(Integral, 1, None, closed="left"), None],
     }
 
-    _stream: AnyStream = Stream()
+    _stream = TrackedStream()
     _solved: dict[Options, Model]
 
     def __init__(
@@ -83,12 +78,12 @@ class IncrementalPCA(PCABase):
         options = self._options()
         if is_dask(X):
             fresh = copy.copy(self)
-            fresh._schema, fresh._stream = None, Stream()
+            fresh._schema, fresh._stream = None, TrackedStream()
             fresh.partial_fit(X, y, sample_weight)
             fresh._solve()
             self.__dict__ = fresh.__dict__
             return self
-        stream: AnyStream = Stream()
+        stream = Stream()
         schemas: list[Schema] = []
         if is_stream(X):
             batches = self._batches(X, sample_weight, schemas)
@@ -99,9 +94,13 @@ class IncrementalPCA(PCABase):
             is_all = not is_stream(X) and can_hold(matrix, matrix.rows)
             stream = stream.with_batch(matrix) if is_all else _extended(stream, matrix, options)
         model = solve_stream(stream, options)
+        if self.whiten:
+            model.refuse_hidden_column()
         model.warn_if_tied()
-        self._advance(stream, schemas[0], matrix)
-        self._keep(model)
+        with (identity := identity_of(self)).lock:
+            tracked = TrackedStream().advanced(stream, identity.numbered(stream.count))
+            self._advance(tracked, schemas[0], matrix)
+            self._keep(model)
         return self
 
     def partial_fit(
@@ -111,43 +110,58 @@ class IncrementalPCA(PCABase):
         options = self._options()
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
+        if sample_weight is None:
+            refuse_mask(X, "X")
         matrix, schema = self._read_to_fit(one_batch(X), y, sample_weight)
-        schema = self._agreed(schema)
-        self._advance(_extended(self._stream, matrix, options), schema, matrix)
+        self._add(lambda stream: _extended(stream, matrix, options), schema, matrix)
         return self
 
     def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
         from gpupca.distributed.dask_fit import summarise_chunks
 
         rows, schema = self._dask_rows(X, y, sample_weight)
-        schema, stream = self._agreed(schema), _extended(self._stream, rows.empty, self._options())
+        self._agreed(schema)
+        _extended(Stream(), rows.empty, self._options())  # These refuse before a pass is spent.
         found = summarise_chunks(rows)
-        self._advance(stream.with_summary(found.value) if found else stream, schema, rows.empty)
+        summary = found.value if found else None
+        self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
         if found:
             self._home, self._device_name = HOST, found.device
         return self
 
+    def _add(self, extend: Callable[[Stream], Stream], schema: Schema, latest: Matrix) -> None:
+        """Add rows, one thread at a time, and number them as this estimator's own."""
+        with (identity := identity_of(self)).lock:
+            schema, stream = self._agreed(schema), self._stream.ready_for(identity.name)
+            recent = extend(stream.recent)
+            run = identity.numbered(recent.count - stream.recent.count)
+            self._advance(stream.advanced(recent, run), schema, latest)
+
     def merge(self, other: "IncrementalPCA") -> Self:
-        """Add the rows that another model has seen. That model is unchanged."""
+        """Add the rows that another model has seen and this one has not. The other is unchanged.
+
+        Rows that both hold, because one was copied from the other or both from a third, count once.
+        """
         if not isinstance(other, IncrementalPCA):
             raise TypeError(
                 f"Only an IncrementalPCA keeps what a merge needs, not a {type(other).__name__}."
             )
-        if other._schema is not None:
+        with identity_of(other).lock:
+            other = copy.copy(other)
+        if other._schema is None:
+            return self
+        with identity_of(self).lock:
             schema = self._agreed(other._schema, "The other model")
-            if self._stream.count == 0:
-                self._home, self._device_name = other._home, other._device_name
-            stream = with_shared_rows(self._stream, other._stream)
-            summary = own_rows(other._stream).summary()
-            self._set_stream(stream.with_summary(summary and summary.to(self._home.wide)))
-            self._schema = schema
+            first = self if self._stream.count else other
+            self._set_stream(self._stream.merged(other._stream, first._home.wide))
+            self._schema, self._home, self._device_name = schema, first._home, first._device_name
         return self
 
     def all_reduce(self, group: Any = None) -> Self:
         """Give every rank of a torch.distributed group the same model, of all their rows.
 
         Every rank must call it, also one without rows. Rows that the ranks already share, from
-        an earlier call or a loaded file, are counted once. A process on its own is unchanged.
+        an earlier call, a copy or a file, are counted once. A process on its own is unchanged.
         """
         from gpupca.distributed.all_reduce import all_reduce
         from gpupca.distributed.ranks import Ranks
@@ -156,15 +170,15 @@ class IncrementalPCA(PCABase):
         if ranks is None:
             return self
         home = self._home.xp.__name__, self._home.name.partition(":")[0]
-        with ranks.scope():
+        with ranks.scope(), identity_of(self).lock:
             schemas, homes = zip(
                 *ranks.gather((self._schema, home if self._stream.count else None)), strict=True
             )
             schema = _common_schema(schemas)
             stream, solved = all_reduce(ranks, self._stream, self._options)
-        if stream.count and self._schema is None:
-            self._home = restore(*next(filter(None, homes)))
-        self._schema, self._stream, self._solved = schema, stream, solved
+            if stream.count and self._schema is None:
+                self._home = restore(*next(filter(None, homes)))
+            self._schema, self._stream, self._solved = schema, stream, solved
         return self
 
     def _agreed(self, schema: Schema, name: str = "X") -> Schema:
@@ -173,20 +187,15 @@ class IncrementalPCA(PCABase):
         self._schema.check(schema, type(self).__name__, name)
         return self._schema
 
-    def _advance(self, stream: AnyStream, schema: Schema, latest: Matrix) -> None:
+    def _advance(self, stream: TrackedStream, schema: Schema, latest: Matrix) -> None:
         if latest.count or self._schema is None:
             self._home, self._device_name = latest.home, latest.backend.name
         self._schema = schema
         self._set_stream(stream)
 
-    def _set_stream(self, stream: AnyStream) -> None:
-        self._stream, self._solved = stream, {}
-
-    def _summary(self) -> Summary:
-        self._fitted_schema()
-        summary = self._stream.summary()
-        assert summary is not None
-        return summary
+    def _set_stream(self, stream: TrackedStream) -> None:
+        # In this order, a copy that is made meanwhile pairs no old result with the new rows.
+        self._solved, self._stream = {}, stream
 
     @property
     def _model(self) -> Model:
@@ -195,16 +204,17 @@ class IncrementalPCA(PCABase):
     def _solve(self) -> Model:
         self._fitted_schema()
         options = self._options()
-        if options not in self._solved:
-            try:
-                options.check_size(self._stream.weight, self._stream.count, self.n_features_in_)
-            except ValueError as too_few:  # also an AttributeError, as `hasattr` expects
-                raise NotFittedError(str(too_few)) from None
-            model = solve_stream(self._stream, options)
-            model.warn_if_tied()
-            self._solved.clear()
-            self._solved[options] = model
-        return self._solved[options]
+        with identity_of(self).lock:
+            if options not in self._solved:
+                try:
+                    options.check_size(self._stream.weight, self._stream.count, self.n_features_in_)
+                except ValueError as too_few:  # also an AttributeError, as `hasattr` expects
+                    raise NotFittedError(str(too_few)) from None
+                model = solve_stream(self._stream, options)
+                model.warn_if_tied()
+                self._solved.clear()
+                self._solved[options] = model
+            return self._solved[options]
 
     def _keep(self, model: Model) -> None:
         self._solved = {self._options(): model}
@@ -212,36 +222,37 @@ class IncrementalPCA(PCABase):
     def _columns(self) -> Columns:
         self._fitted_schema()
         rows = self._stream.all_rows()
-        summary = self._summary() if rows is None else Moments.of(rows, diagonal=True)
+        summary = self._stream.summary() if rows is None else Moments.of(rows, diagonal=True)
+        assert summary is not None
         with summary.backend.scope():
             return summary.columns(self._options())
 
-    @property
+    @fitted
     def mean_(self) -> Array:
         """What is subtracted from rows: their mean, or zeros with `center=False`."""
         columns = self._columns()
         return self._expose(columns.centre, columns.precision.result)
 
-    @property
+    @fitted
     def var_(self) -> Array:
         """Each column's variance, with ddof 0 as in scikit-learn."""
         columns = self._columns()
         return self._expose(columns.norms**2 / columns.weight, columns.precision.result)
 
-    @property
+    @fitted
     def n_samples_seen_(self) -> int:
         self._fitted_schema()
         return sample_count(self._stream.weight, self._stream.count)
 
-    @property
+    @fitted
     def batch_size_(self) -> int:
         return self.batch_size or 5 * self.n_features_in_
 
     def _stored(self) -> Stored:
-        return stored_summary(self._summary()) | stored_lineage(self._stream)
+        return self._stream.stored()
 
     def _restore(self, stored: Stored) -> None:
-        self._set_stream(stream_from(stored))
+        self._set_stream(TrackedStream.restored(stored))
 
 
 def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
@@ -255,7 +266,7 @@ def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
     return known[first]
 
 
-def _extended(stream: AnyStream, matrix: Matrix, options: Options) -> AnyStream:
+def _extended(stream: Stream, matrix: Matrix, options: Options) -> Stream:
     if isinstance(options.n_components, int) and options.n_components > matrix.width:
         raise ValueError(
             f"n_components={options.n_components} invalid for n_features={matrix.width}: there "

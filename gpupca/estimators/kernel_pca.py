@@ -15,6 +15,7 @@ from gpupca.core.kernels import Kernel
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
 from gpupca.core.ties import warn_of_tie
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
 from gpupca.solvers.kernel_pca import KernelModel, Request, fit_kernel
@@ -209,26 +210,26 @@ class KernelPCA(Embedder):
     def _place(self, matrix: Matrix) -> Array:
         return self._model.place(matrix)
 
-    @property
+    @fitted
     def eigenvectors_(self) -> Array:
         """Of the centred kernel, n x k: unit columns, or zeros where the eigenvalue is 0."""
         return self._result(self._embedding.vectors)
 
-    @property
+    @fitted
     def gamma_(self) -> float:
         return self._model.kernel.gamma
 
-    @property
+    @fitted
     def X_fit_(self) -> Array:
         """The fitted rows."""
         return self._model.rows.exposed(self._home)
 
-    @property
+    @fitted
     def X_transformed_fit_(self) -> Array:
         """Their scores, where pre-images were learned."""
         return self._result(self._learned_preimage().scores)
 
-    @property
+    @fitted
     def dual_coef_(self) -> Array:
         """The coefficients of the regression that gives pre-images, n x p."""
         return self._result(self._learned_preimage().coefficients)

@@ -13,6 +13,7 @@ from gpupca.core.embedding import Embedding
 from gpupca.core.matrix import Matrix
 from gpupca.core.metrics import Metric
 from gpupca.core.ties import warn_of_tie
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
 from gpupca.solvers.mds import Scaling, fit_scaling
@@ -132,7 +133,7 @@ class ClassicalMDS(Embedder):
             self._measures[name] = float(measure(scaling, self.device))
         return self._measures[name]
 
-    @property
+    @fitted
     def embedding_(self) -> Array:
         """The coordinates of the fitted points, n x k."""
         return self._result(self._embedding.scores)
@@ -142,17 +143,17 @@ class ClassicalMDS(Embedder):
         """The n x n distances. From points, they are computed each time that this is read."""
         return self._scaling.distances(self.device).exposed(self._home)
 
-    @property
+    @fitted
     def min_eigenvalue_(self) -> float:
         """The most negative eigenvalue, or 0 if the distances are Euclidean to their rounding."""
         return self._measured(Scaling.lowest_value)
 
-    @property
+    @fitted
     def strain_(self) -> float:
         """`norm(B - Z @ Z.T) / norm(B)`, for B the centred products and Z the coordinates."""
         return self._measured(Scaling.strain)
 
-    @property
+    @fitted
     def stress_(self) -> float:
         """`norm(D - E) / norm(D)`, for D the given distances and E those of the coordinates."""
         return self._measured(Scaling.stress)

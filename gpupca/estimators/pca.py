@@ -4,10 +4,11 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpupca.backends import HOST, Backend
-from gpupca.core.batches import can_read_again, data_of, is_stream
+from gpupca.backends import HOST, Backend, HostArray
+from gpupca.core.batches import can_read_again, data_of, is_stream, refuse_mask
 from gpupca.core.inputs import is_dask
 from gpupca.core.model import Model
 from gpupca.core.options import Options
@@ -129,6 +130,7 @@ class PCA(PCABase):
         """
         options = self._options()
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
+            refuse_mask(X[0], "Batch 0")
             X = data_of(X[0])  # one batch can take every route
         home: Backend
         if is_dask(X):
@@ -148,6 +150,8 @@ class PCA(PCABase):
             model, home, device_name = fit_matrix(matrix, options), matrix.home, matrix.backend.name
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # as many as scikit-learn keeps
+        if self.whiten:
+            model.refuse_hidden_column()
         model.warn_if_tied()
         self._keep(model)
         self._record(schema, home)
@@ -161,6 +165,16 @@ class PCA(PCABase):
 
     def _keep(self, model: Model) -> None:
         self._kept = model
+
+    def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
+        """A component's sign is a free choice, so the model follows a flip of it."""
+        if name != "components_" or values.shape != before.shape:
+            return False
+        flips = np.where((values == -before).all(axis=1, keepdims=True), -1, 1)
+        if not np.array_equal(values, before * flips):
+            return False
+        self._keep(replace(self._kept, directions=self._kept.components * flips))
+        return True
 
     def _stored(self) -> Stored:
         return stored_model(self._model)

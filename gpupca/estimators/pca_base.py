@@ -20,6 +20,7 @@ from gpupca.core.model import Model, overflow
 from gpupca.core.options import Options
 from gpupca.core.projection import project
 from gpupca.core.summary import SummaryTable
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
@@ -91,7 +92,7 @@ class PCABase(Explains, TakesDask):
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._model.columns.precision.result)
 
-    @property
+    @fitted
     def components_(self) -> Array:
         """The principal directions, k x p, orthonormal and ordered by variance."""
         model, home = self._model, self._home
@@ -102,67 +103,67 @@ class PCABase(Explains, TakesDask):
                 model.directions, home.dtype(model.columns.precision.result), copy=True
             )
 
-    @property
+    @fitted
     def singular_values_(self) -> Array:
         return self._result(self._model.singular_values)
 
-    @property
+    @fitted
     def explained_variance_(self) -> Array:
         return self._result(self._model.variances)
 
-    @property
+    @fitted
     def explained_variance_ratio_(self) -> Array:
         return self._result(self._model.shares)
 
-    @property
+    @fitted
     def loadings_(self) -> Array:
         """The components scaled by their standard deviations, p x k."""
         return self._result(self._model.components.T * self._model.deviations)
 
-    @property
+    @fitted
     def mean_(self) -> Array:
         """What is subtracted from rows: their mean, or zeros with `center=False`."""
         return self._result(self._model.columns.centre)
 
-    @property
+    @fitted
     def scale_(self) -> Array:
         """What columns are divided by: their deviations with `standardize=True`, and else ones."""
         return self._result(self._model.columns.scale)
 
-    @property
+    @fitted
     def noise_variance_(self) -> float:
         """The mean of the dropped variances."""
         return self._model.noise_deviation**2
 
-    @property
+    @fitted
     def n_components_(self) -> int:
         return self._model.size
 
-    @property
+    @fitted
     def n_samples_(self) -> int:
         return self._model.columns.samples
 
-    @property
+    @fitted
     def rank_(self) -> int:
         """How many of the kept components are more than the input's rounding noise."""
         return int(self._model.is_signal.sum())
 
-    @property
+    @fitted
     def solver_(self) -> str:
         """What gave the result: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
         return self._model.route
 
-    @property
+    @fitted
     def attempts_(self) -> tuple[Attempt, ...]:
         """Each route and arithmetic that the fit took, with its passes and why it moved on."""
         return self._attempts
 
-    @property
+    @fitted
     def arithmetic_(self) -> str | None:
         """How the rows that gave the result were multiplied, or None if that was not recorded."""
         return self._attempts[-1].arithmetic if self._attempts else None
 
-    @property
+    @fitted
     def n_passes_(self) -> int:
         """The passes over the data, in all attempts together."""
         return sum(attempt.passes for attempt in self._attempts)
@@ -171,7 +172,7 @@ class PCABase(Explains, TakesDask):
     def _attempts(self) -> tuple[Attempt, ...]:
         return self._model.attempts
 
-    @property
+    @fitted
     def device_(self) -> str:
         """The device that read the data."""
         self._fitted_schema()
@@ -209,19 +210,17 @@ class PCABase(Explains, TakesDask):
         return self._transform(X)
 
     def _transform(self, X: Any, sample_weight: Any = None) -> Any:
-        if sample_weight is not None and not is_dask(X):
-            return project(self._read(X, sample_weight), self._affine(), self.normalize)
         if not is_stream(X):
             scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
-            return self._by_rows(X, scores_of)
-        affine, fitted = self._affine(), copy.copy(self)  # a later fit must not reach these batches
+            return self._by_rows(X, scores_of, sample_weight=sample_weight)
+        affine, frozen = self._affine(), copy.copy(self)  # a later fit must not reach these batches
         names = getattr(X, "feature_names", None)
         if names is not None:
             self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
 
         def scores(batch: Any) -> Array:
-            matrix = fitted._read(batch, expect_names=names is None)
-            return project(matrix, affine, fitted.normalize)
+            matrix = frozen._read(batch, expect_names=names is None)
+            return project(matrix, affine, frozen.normalize)
 
         return mapped(scores, X)
 

@@ -1,5 +1,6 @@
 """The Whitening estimator."""
 
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -11,13 +12,21 @@ from gpupca.backends import Array, HostArray
 from gpupca.core.affine import Affine
 from gpupca.core.attempts import Attempt
 from gpupca.core.batches import refuse_stream
-from gpupca.core.inputs import is_dask
+from gpupca.core.options import Options
 from gpupca.core.stored import model_from, stored_model
 from gpupca.core.whitener import Whitener
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
 from gpupca.estimators.pca import PCA
+
+
+class _SpanningPCA(PCA):
+    """Finds no more components than there are rows, however heavy they are."""
+
+    def _options(self) -> Options:
+        return replace(super()._options(), counts_repeats=False)
 
 
 class Whitening(Explains, TakesDask):
@@ -80,7 +89,8 @@ class Whitening(Explains, TakesDask):
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
         self._validate_params()
-        pca = PCA(standardize=self.standardize, ddof=self.ddof, device=self.device)
+        settings = {"standardize": self.standardize, "ddof": self.ddof, "device": self.device}
+        pca = _SpanningPCA(whiten=not self.shrinkage, **settings)
         pca.fit(X, y, sample_weight)
         self._kept = Whitener(pca._model, self.method, float(self.shrinkage))
         self._record(pca._fitted_schema(), pca._home)
@@ -92,7 +102,7 @@ class Whitening(Explains, TakesDask):
         self._refuse_lazy_table(X)
         with self._undone_on_failure():
             whiten = self.fit(X, y, sample_weight)._whitener.apply
-            return self._by_rows(X, whiten) if is_dask(X) else whiten(self._read(X, sample_weight))
+            return self._by_rows(X, whiten, sample_weight=sample_weight)
 
     def transform(self, X: Any) -> Any:
         """X whitened, in its library and on its device."""
@@ -133,26 +143,26 @@ class Whitening(Explains, TakesDask):
         """The p x p matrix A for which `inverse_transform(Z)` is `Z @ A.T + mean_`."""
         return self._result(self._affine(inverse=True).linear)
 
-    @property
+    @fitted
     def mean_(self) -> Array:
         return self._result(self._whitener.model.columns.centre)
 
-    @property
+    @fitted
     def scale_(self) -> Array:
         """What columns are divided by: their deviations with `standardize=True`, and else ones."""
         return self._result(self._whitener.model.columns.scale)
 
-    @property
+    @fitted
     def components_(self) -> Array:
         """The principal directions, min(n, p) x p."""
         return self._result(self._whitener.model.components)
 
-    @property
+    @fitted
     def explained_variance_(self) -> Array:
         """The variance along each of them, before shrinkage."""
         return self._result(self._whitener.model.variances)
 
-    @property
+    @fitted
     def rank_(self) -> int:
         """The directions in which the rows vary by more than their rounding noise."""
         return int(self._whitener.model.is_signal.sum())

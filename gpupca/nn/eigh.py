@@ -1,4 +1,4 @@
-"""The float64 eigensolve, which runs outside autograd, and what rounding hides in its result."""
+"""The float64 eigensolve, which runs outside autograd."""
 
 from typing import NamedTuple
 
@@ -27,13 +27,6 @@ def solve(covariance: Tensor) -> Spectrum:
 def trace(covariance: Tensor) -> Tensor:
     """The total variance (..., 1), which is finite only if every entry is."""
     return covariance.diagonal(0, -2, -1).sum(-1, keepdim=True)
-
-
-def is_noise(spectrum: Spectrum, rounding: Tensor) -> Tensor:
-    """Which directions have no spread beyond the features' `rounding` variances along them."""
-    values, vectors = spectrum
-    along = (rounding.unsqueeze(-2) @ (vectors * vectors).mT).squeeze(-2)
-    return values <= along + values.narrow(-1, -1, 1) * solver_error(values.shape[-1])
 
 
 def solver_error(size: int) -> float:

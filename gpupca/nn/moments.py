@@ -19,9 +19,9 @@ class Moments(NamedTuple):
     mean: Tensor
     covariance: Tensor
 
-    def rounding_variances(self, rounding: Rounding) -> Tensor:
-        """What rounding alone may have added to the diagonal of the covariance."""
-        return rounding.variances(self.weight, self.mean, self.covariance.diagonal(0, -2, -1))
+    def variances(self) -> Tensor:
+        """The diagonal (..., p) of the covariance."""
+        return self.covariance.diagonal(0, -2, -1)
 
 
 class Batch(NamedTuple):
@@ -108,7 +108,7 @@ def _scatter_about(point: Tensor, part: Moments) -> Tensor:
 
 def _freedom(weight: Tensor) -> Tensor:
     # A mask can leave one row or none, which only a read from the device could refuse.
-    return torch.where(weight > 1, weight - 1, 1)
+    return (weight - 1).clamp(min=1)
 
 
 def _summed_over_ranks(part: Tensor) -> Tensor:

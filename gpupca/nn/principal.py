@@ -47,7 +47,8 @@ class Axes(NamedTuple):
 def solve_axes(moments: Moments, k: int, rounding: Rounding) -> Axes:
     """The axes of a covariance, with whatever signs the solver gave them."""
     spectrum = eigh.solve(moments.covariance)
-    return _ordered(spectrum, eigh.is_noise(spectrum, moments.rounding_variances(rounding)), k)
+    noise = rounding.is_noise(spectrum, moments.weight, moments.mean, moments.variances())
+    return _ordered(spectrum, noise, k)
 
 
 def solve_wide_axes(batch: Batch, k: int) -> Axes:
@@ -58,7 +59,7 @@ def solve_wide_axes(batch: Batch, k: int) -> Axes:
     )
     values, vectors = eigh.solve(inside @ inside.mT)
     spectrum, variances = eigh.Spectrum(values, vectors @ basis.mT), rows.square().sum(-2)
-    noise = eigh.is_noise(spectrum, batch.rounding().variances(batch.total, batch.mean, variances))
+    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, variances)
     return _ordered(spectrum, noise, k)
 
 

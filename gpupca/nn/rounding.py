@@ -1,34 +1,34 @@
-"""How much variance the rounding of the input adds, by the rule that the estimators use."""
+"""The estimators' noise rule, for a spectrum of torch tensors."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpupca.core.precision import PRECISIONS, Precision
+from gpupca.core.noise import NoiseLevels, column_noise, is_noise
+from gpupca.core.precision import PRECISIONS
+from gpupca.nn.eigh import Spectrum, solver_error
 
 
 class Rounding(NamedTuple):
-    """A feature's rounding variance is `of_mean * mean**2 + of_spread * variance + floor`."""
+    """The squares of a dtype's `NoiseLevels`, which is how a layer's buffer holds them."""
 
     of_mean: float | Tensor
     of_spread: float | Tensor
     floor: float | Tensor
 
-    def variances(self, weight: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
-        """The rounding variance (..., p) of each feature, as `weight` rows can show it."""
-        own = (variances * self.of_spread + self.floor).addcmul(mean * self.of_mean, mean)
-        # With few rows, noise gathers in as few directions.
-        return own.addcdiv(own, weight.clamp(min=1), value=mean.shape[-1])
+    def is_noise(self, spectrum: Spectrum, rows: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
+        """Which directions are only the rounding of the input, or of the eigensolve."""
+        (values, vectors), deviations = spectrum, variances.sqrt()
+        levels = NoiseLevels(self.of_mean**0.5, self.of_spread**0.5, self.floor**0.5)
+        noise = column_noise(torch, levels, mean, deviations)
+        of_input: Tensor = is_noise(
+            torch, values.sqrt(), vectors, deviations, noise, rows.clamp(min=1)
+        )
+        return of_input | (values <= values.narrow(-1, -1, 1) * solver_error(values.shape[-1]))
 
 
-def _rounding(precision: Precision) -> Rounding:
-    of_mean = precision.eps * precision.noise_of_mean
-    return Rounding(
-        of_mean**2,
-        (precision.eps * precision.noise_of_spread) ** 2,
-        (of_mean * precision.smallest_normal) ** 2,
-    )
-
-
-ROUNDINGS = {getattr(torch, name): _rounding(precision) for name, precision in PRECISIONS.items()}
+ROUNDINGS = {
+    getattr(torch, name): Rounding(*(level**2 for level in precision.noise))
+    for name, precision in PRECISIONS.items()
+}

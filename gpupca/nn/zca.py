@@ -25,7 +25,7 @@ def solve_zca(moments: Moments, eps: float, rounding: Rounding) -> InverseRoot:
     """The whitening matrix; with `eps=0`, it sends directions of mere rounding to 0."""
     spectrum, noise = eigh.solve(moments.covariance), None
     if eps == 0:
-        noise = eigh.is_noise(spectrum, moments.rounding_variances(rounding))
+        noise = rounding.is_noise(spectrum, moments.weight, moments.mean, moments.variances())
     values, vectors = spectrum.values + eps, spectrum.vectors
     matrix = vectors.mT @ (vectors * gains_of(values, noise).unsqueeze(-1))
     return InverseRoot(matrix, values, vectors, noise)

@@ -1,11 +1,11 @@
-"""Kernel PCA: the largest eigenpairs of the centred kernel that are more than rounding noise."""
+"""Kernel PCA: the largest eigenpairs of the centred kernel."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray, Products
+from gpupca.backends import Array, HostArray
 from gpupca.backends.arithmetic import SMALLEST_NORMAL, UNIT
 from gpupca.backends.host import Host
 from gpupca.core.attempts import Attempt
@@ -15,14 +15,14 @@ from gpupca.core.kept_rows import KeptRows
 from gpupca.core.kernels import Kernel
 from gpupca.core.matrix import Matrix
 from gpupca.core.options import Options
-from gpupca.core.pairs import Pairs, origin_of
+from gpupca.core.pair_noise import refuse_rounded_integers, signal_of_points
+from gpupca.core.pairs import Pairs
 from gpupca.core.precision import Precision
 from gpupca.core.projection import project
 from gpupca.core.tiles import Tiles
 from gpupca.solvers import spectral
 from gpupca.solvers.outcome import Failure
 
-JITTERED_ROWS = 64
 # What float32 products can move an eigenvalue by, over the Frobenius norm, as in core/accuracy.py.
 SINGLE_ERROR = 64 * UNIT["float32"]
 MOST_IN_FLOAT32 = 8  # later eigenvalues are rarely within its reach, and trying would waste time
@@ -63,9 +63,9 @@ class Request:
     options: Options
     most_passes: int | None
 
-    def pairs(self, tiles: Tiles, noise: float) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
+    def pairs(self, tiles: Tiles, least: float) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
         settings = self.options, self.most_passes
-        return spectral.largest_pairs(tiles, self.count, self.precision, noise, *settings)
+        return spectral.largest_pairs(tiles, self.count, self.precision, least, *settings)
 
 
 def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request) -> KernelModel:
@@ -78,15 +78,14 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request)
         matrix.refuse_non_finite()
         if kernel.name == "precomputed":
             return KernelModel(_of_given(matrix, rows, request), rows, kernel)
+        refuse_rounded_integers(matrix)
         origin = kernel.origin(matrix)
         pairs = Pairs(matrix.backend.wide, rows, kernel, origin)
-        if callable(kernel.name):  # it may be slow, and need not be smooth
-            return KernelModel(_in_float64(pairs, request), rows, kernel)
-        narrow, failed = _in_float32(pairs, request)
+        narrow, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, request)
         embedding = narrow or _in_float64(pairs, request)
         embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
-        if embedding.size:
-            embedding = embedding.keeping(embedding.roots > _input_noise(matrix, pairs, embedding))
+        if not callable(kernel.name):  # it need not be smooth
+            embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
 
 
@@ -94,13 +93,16 @@ def _of_given(matrix: Matrix, rows: KeptRows, request: Request) -> Embedding:
     tiles, means, norm = kernel_tiles(matrix.backend.wide, rows, matrix)
     require_finite_kernel(norm)
     noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
-    return _above(noise, spectral.prepared(tiles, request.count), means, request)
+    tiles = spectral.prepared(tiles, request.count)
+    embedding = _solved(tiles, means, spectral.ARITHMETIC_NOISE * norm, noise, request)
+    return embedding.judged(embedding.values > noise, erases_noise=True)
 
 
 def _in_float64(pairs: Pairs, request: Request) -> Embedding:
     tiles = spectral.prepared(pairs.tiles(), request.count)
     require_finite_kernel(tiles.norm)
-    return _above(spectral.ARITHMETIC_NOISE * tiles.norm, tiles, tiles.means, request)
+    resolution = spectral.ARITHMETIC_NOISE * tiles.norm
+    return _solved(tiles, tiles.means, resolution, resolution, request)
 
 
 def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[Attempt]]:
@@ -129,10 +131,13 @@ def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[
     return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
 
 
-def _above(noise: float, tiles: Tiles, means: HostArray, request: Request) -> Embedding:
-    values, vectors, attempts = request.pairs(tiles, noise)
+def _solved(
+    tiles: Tiles, means: HostArray, resolution: float, noise: float, request: Request
+) -> Embedding:
+    """The eigenpairs above `resolution`. A negative eigenvalue within `noise` is no fault."""
+    values, vectors, attempts = request.pairs(tiles, resolution)
     _refuse_negative(values[: request.count], noise, request.precision)
-    return Embedding.of_pairs(request.precision, values, vectors, noise, means, attempts)
+    return Embedding.of_pairs(request.precision, values, vectors, resolution, means, attempts)
 
 
 def require_finite_kernel(norm: float) -> None:
@@ -152,22 +157,3 @@ def _refuse_negative(values: HostArray, noise: float, precision: Precision) -> N
             f"{values[-1]:.3g}: the kernel is not positive semi-definite. Pass "
             f"n_components={max(np.count_nonzero(values > noise), 1)} or fewer, or another kernel."
         )
-
-
-def _input_noise(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> HostArray:
-    """The norm that rounding the input gives each column of scores.
-
-    It is measured, by moving some rows as far as rounding could have.
-    """
-    wide, precision, origin = pairs.backend, matrix.precision, origin_of(matrix)
-    sample = matrix.sample(JITTERED_ROWS)
-    engine = sample.backend.engine(Products.DOUBLE)
-    block = engine.dense(sample.block(slice(0, sample.rows), Products.DOUBLE))
-    spread = precision.noise_of_spread * (block - wide.put(origin))
-    sizes = precision.eps * wide.xp.hypot(precision.noise_of_mean * block, spread)
-    signs = wide.put(np.random.default_rng(0).choice([-1.0, 1.0], tuple(block.shape)))
-    both = wide.xp.concat([block, block + signs * sizes])
-    scores = wide.to_host(pairs.times(both, wide.put(np.ascontiguousarray(embedding.linear.T))))
-    moves = np.nan_to_num(scores[: sample.rows] - scores[sample.rows :])
-    edge = matrix.rows**0.5 + matrix.width**0.5  # of a random matrix's spectrum
-    return np.asarray(edge * np.sqrt(np.mean(moves**2, axis=0)))

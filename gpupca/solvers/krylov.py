@@ -30,8 +30,8 @@ from gpupca.solvers.outcome import (
     Failure,
     Outcome,
     contract_tolerance,
-    dropped_is_known,
     enough_pairs,
+    is_complete,
     judged,
     out_of_range,
     singular_values,
@@ -132,10 +132,8 @@ def solve_scatter(
     dropped = max(columns.total_norm**2 - float(np.sum(values[:kept] ** 2)), 0)
     components = backend.to_host(pairs.vectors[:, :kept]).T
     resolution = np.full(kept, 10 * columns.precision.atol * values[0])
-    noise = columns.noise_along(components)
-    model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov", noise)
-    is_known = dropped_is_known(model, noise, rounding, options)
-    return Outcome(model, None if is_known else Failure.UNRESOLVED)
+    model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov")
+    return Outcome(model, None if is_complete(model, rounding, options) else Failure.UNRESOLVED)
 
 
 def _guess(

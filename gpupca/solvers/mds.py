@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from gpupca.backends import Array, Backend
 from gpupca.core.columns import norm
 from gpupca.core.embedding import Embedding, project_pairs
@@ -11,8 +13,9 @@ from gpupca.core.given import distance_tiles, largest_distance, storage_noise, u
 from gpupca.core.kept_rows import KeptRows
 from gpupca.core.matrix import Matrix
 from gpupca.core.memory import require
-from gpupca.core.metrics import Metric
+from gpupca.core.metrics import DISCRETE, Metric
 from gpupca.core.options import Options
+from gpupca.core.pair_noise import refuse_rounded_integers, signal_of_points
 from gpupca.core.pairs import Pairs, Pairwise, Points, origin_of, squared_distances
 from gpupca.core.precision import FLOAT64
 from gpupca.core.projection import map_rows, project
@@ -89,7 +92,9 @@ class Scaling:
         wide = matrix.backend.wide
         if self.metric.is_euclidean and matrix.rows > matrix.width:
             roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
-            return norm(roots[self.embedding.rank :] ** 2) / (norm(roots**2) or 1.0)
+            return norm(roots[np.count_nonzero(self.embedding.roots) :] ** 2) / (
+                norm(roots**2) or 1.0
+            )
         with matrix.scope():
             tiles = self._tiles(matrix)
             scores = wide.put(self.embedding.scores / self.unit)
@@ -140,30 +145,41 @@ def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, fl
         return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
     with matrix.scope():
         if metric.name == "precomputed":
-            return _fit_distances(matrix, KeptRows.of(matrix), metric, count)
+            scaling, lowest = _fit_distances(matrix, KeptRows.of(matrix), metric, count)
+            is_signal = (scaling.embedding.roots / scaling.unit) ** 2 > scaling.noise
+            embedding = scaling.embedding.judged(is_signal, erases_noise=True)
+            return replace(scaling, embedding=embedding.finished(count)), lowest
         matrix.refuse_non_finite()
+        refuse_rounded_integers(matrix)
         points, wide = KeptRows.of(matrix), matrix.backend.wide
         _require_distances(wide, matrix.rows)
         dense = Pairs(wide, points, metric.measured_on(points), None).tiles().dense()
         name = f"the matrix of {getattr(metric.name, '__name__', metric.name)} distances"
         distances = replace(Matrix.of(dense, wide, matrix.precision), name=name)
         scaling, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
-    return replace(scaling, rows=points), lowest
+        scaling = replace(scaling, rows=points)
+        embedding = scaling.embedding
+        if not (callable(metric.name) or metric.name in DISCRETE):  # those need not be smooth
+            pairs = Pairs(wide, points, scaling._entries, None)
+            embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
+    return replace(scaling, embedding=embedding.finished(count)), lowest
 
 
 def _fit_distances(
     matrix: Matrix, distances: KeptRows, metric: Metric, count: int
 ) -> tuple[Scaling, float]:
+    """As `fit_scaling`, before the embedding is judged and finished."""
     wanted, precision = min(count, matrix.rows), matrix.precision
     unit = unit_near(largest_distance(matrix))
     tiles = spectral.prepared(distance_tiles(matrix.backend.wide, distances, unit, matrix), wanted)
+    resolution = spectral.ARITHMETIC_NOISE * tiles.norm
     # Squaring a distance doubles its relative error.
-    noise = tiles.norm * (spectral.ARITHMETIC_NOISE + 2 * storage_noise(precision, matrix.rows))
+    noise = resolution + 2 * tiles.norm * storage_noise(precision, matrix.rows)
     values, vectors, attempts = spectral.largest_pairs(
-        tiles, wanted, precision, noise, Options(), None
+        tiles, wanted, precision, resolution, Options(), None
     )
-    embedding = Embedding.of_pairs(precision, values, vectors, noise, tiles.means, attempts)
+    embedding = Embedding.of_pairs(precision, values, vectors, resolution, tiles.means, attempts)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
     lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
     share = lowest / values[0] if lowest < -noise else 0.0
-    return Scaling(embedding.finished(count), distances, metric, unit, noise), share
+    return Scaling(embedding, distances, metric, unit, noise), share

@@ -141,24 +141,30 @@ def judged(
     noise = columns.noise_along(components)
     model = Model.of(columns, components, roots, 2 * np.sqrt(errors), dropped_norm, route, noise)
 
-    is_decided = (values >= CLEAR_OF_ERROR * errors) | (values + errors <= noise**2)
-    if is_decided[: columns.rank_bound].all() and dropped_is_known(model, noise, rounding, options):
+    is_surely_noise = ~model.is_signal & (values + errors <= noise**2)
+    # Even noise has its size reported, so its root must be within the contract.
+    allowed = allowed_errors(np.append(roots[0], np.sqrt(values)), columns, options)[1:]
+    is_surely_noise &= np.sqrt(values + errors) - np.sqrt(values) <= allowed
+    is_decided = ((values >= CLEAR_OF_ERROR * errors) | is_surely_noise)[: columns.rank_bound]
+    if is_decided.all() and is_complete(model, rounding, options):
         return Outcome(model)
     is_noise = bool(rounding.noise.any())
-    is_noise = is_noise and dropped_is_known(model, noise, rounding.without_noise(), options)
+    is_noise = is_noise and is_complete(model, rounding.without_noise(), options)
     return Outcome(model, Failure.NOISE if is_noise else Failure.UNRESOLVED)
 
 
-def dropped_is_known(model: Model, noise: HostArray, rounding: Rounding, options: Options) -> bool:
-    """Whether the dropped variance, which is the total less the kept, outweighs their errors.
+def is_complete(model: Model, rounding: Rounding, options: Options) -> bool:
+    """Whether no column is hidden, and the dropped variance is known within the contract.
 
-    It need not if it is all within the input's own rounding, of which `noise` is the kept part.
+    That variance is the total less the kept, so it has the errors of both.
     """
     dropped, columns = model.dropped_norm**2, model.columns
     error = rounding.dropped_error(dropped, columns.total_norm**2)
-    noise = noise / columns.noise_edge
-    return bool(
-        model.size >= columns.rank_bound
-        or error <= dropped_tolerance(options) * dropped
-        or error + dropped <= columns.noise @ columns.noise - noise @ noise
+    tolerance, least = (
+        dropped_tolerance(options),
+        columns.precision.atol * model.singular_values[:1].sum(),
     )
+    # The contract's absolute term serves for what is dropped, unless whole columns are that small.
+    floor = min((columns.rank_bound - model.size) * least**2, tolerance * columns.least_resolved**2)
+    allowed = tolerance * dropped + floor
+    return model.hidden_column is None and (model.size >= columns.rank_bound or error <= allowed)

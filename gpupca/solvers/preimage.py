@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, HostArray
@@ -61,9 +62,8 @@ def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
     backend, system = tiles.backend, tiles.dense()
     for span in tiles.spans:
         side = span.stop - span.start
-        system[span, span] += alpha * backend.xp.eye(
-            side, dtype=system.dtype, device=backend.device
-        )
+        ridge = alpha * backend.xp.eye(side, dtype=system.dtype, device=backend.device)
+        system = xpx.at(system)[span, span].add(ridge)
     try:
         return backend.xp.linalg.solve(system, targets)
     except (np.linalg.LinAlgError, RuntimeError) as error:

@@ -2,18 +2,27 @@
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.passes import Passes
 from gpupca.core.columns import Columns, along, norm
 from gpupca.core.counts import count_to_keep
 from gpupca.core.matrix import Matrix
+from gpupca.core.memory import fits
 from gpupca.core.model import Model, overflow
+from gpupca.core.moments import Moments
 from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64
 from gpupca.core.tier import Tier
 from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
 from gpupca.solvers.gram import FittedColumns, centred, mean_direction
 from gpupca.solvers.outcome import Outcome
+
+# Repeated rows round alike. On those, QR erred by up to 9 times eps and the root of the rows.
+QR_ERROR = 16
+# An ordinary SVD errs by a little of the largest value, so under this share of that, a component
+# of small columns has lost digits that the triangle still holds.
+SMALL_FOR_SVD = 1e-6
+DENSE_COPIES = 8  # of wide rows, while their triangle is made and solved
 
 
 def fit_qr(tier: Tier, options: Options) -> Outcome:
@@ -29,12 +38,37 @@ def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None =
     backend, columns = triangle.backend, triangle.columns(options)
     _require_finite(columns, matrix)
     root = triangle.root(options.center) / backend.put(columns.scale)
+    return _solve_root(backend, root, columns, options, _qr_error(columns), "qr")
+
+
+def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -> Model:
+    """Moments hold each column's own digits, which a root of their correlations keeps."""
+    backend, norms = moments.backend, columns.fitted_norms
+    sizes = backend.put(np.where(norms > 0, norms, 1.0) * columns.scale)
+    values, vectors = backend.eigh(moments.scatter(options.center) / sizes / sizes[:, None])
+    root = vectors.T * backend.put(np.sqrt(np.maximum(values, 0)))[:, None] * backend.put(norms)
+    error = 2 * np.sqrt(moments.bound.unit * (2 * moments.bound.of_columns + 4 * values[0]))
+    return _solve_root(backend, root, columns, options, error, "covariance")
+
+
+def has_small_columns(columns: Columns, values: HostArray, kept: int, share: float) -> bool:
+    """Whether a kept component, and a resolved column, are under that share of the largest."""
+    last = values[: min(kept, columns.rank_bound)].min(initial=np.inf)
+    return bool(max(last, columns.least_resolved) < share * values.max(initial=0))
+
+
+def _solve_root(
+    backend: Backend, root: Array, columns: Columns, options: Options, error: float, route: str
+) -> Model:
+    """The model from a matrix with the rows' SVD. `error` is that of its columns, relatively."""
     missing = options.most_components(columns.weight, columns.count, columns.width) - root.shape[0]
     if missing > 0:
         root = backend.xp.concat([root, backend.zeros((missing, columns.width))])
     values, vectors = backend.svd(root)
-    kept = count_to_keep(values, columns, options)
-    return _model(columns, backend.to_host(vectors[:, :kept]).T, values)
+    kept, of_whole = count_to_keep(values, columns, options), _svd_error(columns, values)
+    if has_small_columns(columns, values, kept, SMALL_FOR_SVD):
+        (values, vectors), of_whole = HOST.graded_svd(HOST.put(root)), 0.0
+    return _model(columns, HOST.put(vectors[:, :kept]).T, values, error, of_whole, route)
 
 
 def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
@@ -51,8 +85,13 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
         )
     values, left = wide.svd(triangle)
     kept = count_to_keep(values, columns, options)
+    # The transpose's triangle mixes the columns, and that of the rows themselves does not.
+    is_graded = has_small_columns(columns, values, kept, SMALL_FOR_SVD)
+    if is_graded and fits(wide, DENSE_COPIES * matrix.rows * matrix.width):
+        return solve_triangle(Triangle.of(matrix), options, matrix)
     components = fitted.components(left[:, : min(kept, columns.rank_bound)], kept)
-    return _model(columns, components, values)
+    errors = _qr_error(columns), _svd_error(columns, values)
+    return _model(columns, components, values, *errors, "qr")
 
 
 def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
@@ -62,13 +101,14 @@ def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Colum
     weights = matrix.weights
     heaviest = 0 if weights is None else int(weights.backend.xp.argmax(weights.values))
     shift = engine.dense(matrix.block(slice(heaviest, heaviest + 1), Products.DOUBLE))[0, :]
-    means, norms = [], []
+    offsets, norms = [], []
     for span in spans:
         block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift[span], span))
-        means.append(wide.to_host(shift[span] + direction @ block / matrix.weight**0.5))
+        offsets.append(wide.to_host(direction @ block / matrix.weight**0.5))
         norms.append(column_norms(wide, centred(block, direction)))
     totals = matrix.weight, matrix.count, matrix.precision
-    return Columns.of(np.concatenate(means), np.concatenate(norms), *totals, options)
+    offset = np.concatenate(offsets)
+    return Columns.of(wide.to_host(shift), offset, np.concatenate(norms), *totals, options)
 
 
 def _require_finite(columns: Columns, matrix: Matrix | None) -> None:
@@ -78,10 +118,24 @@ def _require_finite(columns: Columns, matrix: Matrix | None) -> None:
         raise overflow("The variances", "float64")
 
 
-def _model(columns: Columns, components: Array, values: HostArray) -> Model:
-    kept = components.shape[0]
-    # QR errs by a little of each column, and the SVD by a little of the whole.
-    of_columns = np.sqrt(columns.count) * along(components, FLOAT64.eps * columns.fitted_norms)
-    growth = max(16, np.sqrt(columns.width) * (columns.count < columns.width))
-    resolution = of_columns + growth * FLOAT64.eps * values[0]
-    return Model.of(columns, components, values, resolution, norm(values[kept:]), "qr")
+def _qr_error(columns: Columns) -> float:
+    return float(QR_ERROR * np.sqrt(columns.count) * FLOAT64.eps)
+
+
+def _svd_error(columns: Columns, values: HostArray) -> float:
+    growth = max(16, 4 * np.sqrt(columns.width) * (columns.count < columns.width))
+    return float(growth * FLOAT64.eps * values[0])
+
+
+def _model(
+    columns: Columns,
+    components: Array,
+    values: HostArray,
+    of_columns: float,
+    of_whole: float,
+    route: str,
+) -> Model:
+    """A value is resolved above its errors: a share of each column, and one of the whole."""
+    resolution = along(components, of_columns * columns.fitted_norms) + of_whole
+    dropped_norm = norm(values[components.shape[0] :])
+    return Model.of(columns, components, values, resolution, dropped_norm, route)

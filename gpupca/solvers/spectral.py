@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray
+from gpupca.backends import HOST, Array, HostArray
 from gpupca.core.affine import Affine
 from gpupca.core.attempts import Attempt
 from gpupca.core.centring import double_centred
@@ -26,6 +26,7 @@ from gpupca.solvers.eigen import (
     krylov_entries,
 )
 from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.orthonormal import unit_columns
 from gpupca.solvers.outcome import Failure
 
 ARITHMETIC_NOISE = 16 * FLOAT64.eps  # of an eigenvalue, over the Frobenius norm of M
@@ -76,14 +77,14 @@ def largest_pairs(
     tiles: Tiles,
     count: int,
     precision: Precision,
-    noise: float,
+    resolution: float,
     options: Options,
     most_passes: int | None,
 ) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
     """`count` eigenvalues and their vectors, and the record of how they were found.
 
     The values end with a bound from below on the next one, if there is any.
-    Under `noise`, an eigenvalue cannot be told from 0.
+    Under `resolution`, an eigenvalue cannot be told from 0.
     `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
     """
     backend, size = tiles.backend, tiles.size
@@ -97,8 +98,8 @@ def largest_pairs(
         passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
 
         def tolerance(values: HostArray) -> HostArray:
-            # Noise need not converge, only show that it hides no larger eigenvalue.
-            allowed = np.where(values > noise, relative * values, noise / (8 * size**0.5))
+            # What is not resolved need not converge, only show that it hides no larger eigenvalue.
+            allowed = np.where(values > resolution, relative * values, resolution / (8 * size**0.5))
             return np.asarray(
                 allowed + relative * np.maximum(-values, 0) + ARITHMETIC_NOISE * tiles.norm / 4
             )
@@ -155,12 +156,18 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     route = "auto" if options.passes is None else "krylov"
     options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
     model = fit_matrix(matrix, options)
-    roots, columns = model.singular_values[model.is_signal], model.columns
-    affine = Affine(model.components[model.is_signal], columns.centre, columns.deviation)
-    parts = affine.linear, affine.centre, affine.deviation
-    is_tied = len(roots) == count and are_tied(roots[-1], model.first_dropped, matrix.precision)
-    vectors = _float64_scores(matrix, affine) / roots
-    return Embedding(matrix.precision, roots, vectors, *parts, is_tied, model.attempts)
+    # Under the contract's own floor, the scores of noise are too inexact to be made a unit vector.
+    floor = matrix.precision.atol / 2 * model.singular_values[0]
+    is_kept = model.is_signal | (model.singular_values > floor)
+    count_kept = int(np.flatnonzero(is_kept).max(initial=-1)) + 1
+    roots, is_signal = model.singular_values[:count_kept], model.is_signal[:count_kept]
+    affine = Affine.about(model.columns, model.components[:count_kept] * is_kept[:count_kept, None])
+    placing = affine.linear, affine.centre, affine.deviation
+    is_tied = count_kept == count and is_signal[-1]
+    is_tied = is_tied and are_tied(roots[-1], model.first_dropped, matrix.precision)
+    vectors = unit_columns(HOST, _float64_scores(matrix, affine))
+    record = bool(is_tied), model.attempts, affine.bias
+    return Embedding(matrix.precision, roots, vectors, *placing, is_signal, *record)
 
 
 def _float64_scores(matrix: Matrix, affine: Affine) -> HostArray:

@@ -21,7 +21,10 @@ from gpupca.solvers.choose import entries_needed, route_fits
 from gpupca.solvers.covariance import solve_moments
 from gpupca.solvers.fit import finished, fit_matrix
 from gpupca.solvers.krylov import fit_krylov
-from gpupca.solvers.qr import solve_triangle
+from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_triangle
+
+# Squares lose the digits of a component of small columns under this share of the largest.
+SMALL_FOR_SQUARES = 1e-5
 
 
 def solve_summary(summary: Summary | None, options: Options) -> Model:
@@ -31,8 +34,14 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
     with summary.backend.scope():
         if isinstance(summary, Triangle):
             return finished(solve_triangle(summary, options), options, [Attempt("qr")])
-        outcome = solve_moments(summary, summary.columns(options), options)
-        return finished(outcome.model, options, [Attempt("covariance")])
+        columns = summary.columns(options)
+        model = solve_moments(summary, columns, options).model
+        is_graded = model and has_small_columns(
+            columns, model.singular_values, model.size, SMALL_FOR_SQUARES
+        )
+        if is_graded and route_fits(summary.backend, "qr", *[columns.width] * 3):
+            model = solve_graded_moments(summary, columns, options)
+        return finished(model, options, [Attempt("covariance")])
 
 
 class Seen(Protocol):

@@ -138,10 +138,18 @@ def test_a_refused_fit_leaves_the_model_as_it_was(X, parameters, error, message)
     assert_array_equal(model.encoder_, before)
 
 
-def test_a_failed_fit_transform_leaves_the_model_unfitted():
-    X, model = WINE.copy(), LinearAutoencoder(2)
+def test_fit_transform_passes_over_padding_that_is_not_finite():
+    X, weights = WINE.copy(), np.arange(len(WINE))
     X[0] = np.nan
-    with pytest.raises(ValueError, match="NaN"):
-        model.fit_transform(X, sample_weight=np.arange(len(X)))
+    model = LinearAutoencoder(2)
+    codes = model.fit_transform(X, sample_weight=weights)
+    assert not codes[0].any()
+    np.testing.assert_allclose(codes[1:], (X[1:] - model.mean_) @ model.encoder_.T, atol=1e-9)
+
+
+def test_a_failed_fit_transform_leaves_the_model_unfitted():
+    X, model = np.float32([[3e38, 3e38], [-3e38, -3e38], [0, 1]]), LinearAutoencoder(1)
+    with pytest.raises(ValueError, match="overflow float32"):
+        model.fit_transform(X)
     with pytest.raises(NotFittedError):
         model.to_pca()

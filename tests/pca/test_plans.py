@@ -101,7 +101,8 @@ def test_bad_weights_on_a_device_are_refused_by_their_place(library, bad):
 def test_a_stream_keeps_its_own_copy_of_the_weights(library):
     weights = library.array(np.ones(50, np.float32))
     pca = IncrementalPCA(2).partial_fit(library.array(X[:50]), sample_weight=weights)
-    weights[:25] = 0
+    if library.is_mutable:
+        weights[:25] = 0
     assert_contract(pickle.loads(pickle.dumps(pca)), X[:50], host=library.host)
 
 

@@ -12,6 +12,7 @@ class Reference:
     singular_values: np.ndarray
     components: np.ndarray
     variances: np.ndarray
+    mean_rest: np.ndarray  # what float64 rounds off the mean
 
     def scores(self, X, k):
         return (np.asarray(X, np.float64) - self.mean) / self.scale @ self.components[:k].T
@@ -31,7 +32,8 @@ def reference(X, weights=None, center=True, standardize=False, ddof=1):
     _, s, V = np.linalg.svd(A, full_matrices=False)
     for row in V:
         row *= np.sign(row[np.abs(row) >= (1 - 1e-4) * np.abs(row).max()][0])
-    return Reference((rough + rest) * center, scale, s, V, s**2 / divisor)
+    mean = rough + rest
+    return Reference(mean * center, scale, s, V, s**2 / divisor, (rough - mean + rest) * center)
 
 
 def excess(expected, singular_values, components, narrow):

@@ -258,7 +258,8 @@ def test_gradients_pass_through_transform_even_at_a_fitted_row(kernel):
 def test_copy_x_decides_whether_rows_are_shared(library):
     X = library.array(points(dtype=np.float32))
     kpca = KernelPCA(2, kernel="rbf").fit(X)
-    X[0, 0] = 99
+    if library.is_mutable:
+        X[0, 0] = 99
     np.testing.assert_array_equal(library.host(kpca.X_fit_), points(dtype=np.float32))
     rows = points()
     assert np.shares_memory(KernelPCA(2, kernel="rbf", copy_X=False).fit(rows).X_fit_, rows)

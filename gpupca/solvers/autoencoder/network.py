@@ -36,7 +36,7 @@ class Network:
 
     @cached_property
     def encoding(self) -> Affine:
-        return Affine(self.encoder, self.columns.mean, self.columns.deviation)
+        return Affine.about(self.columns, self.encoder)
 
     @cached_property
     def decoding(self) -> Affine:

@@ -43,16 +43,12 @@ def columns_of(matrix: Matrix) -> Columns:
 
 def joined(first: Columns, second: Columns) -> Columns:
     """The statistics of both sets of rows, without squaring anything."""
-    weight, apart = first.weight + second.weight, second.mean - first.mean
+    weight, apart = first.weight + second.weight, second.mean_from(first)
     between = apart * np.sqrt(first.weight * (second.weight / weight))
-    return replace(
-        first,
-        mean=first.mean + apart * (second.weight / weight),
-        norms=np.hypot(np.hypot(first.norms, second.norms), between),
-        weight=weight,
-        count=first.count + second.count,
-        precision=coarser(first.precision, second.precision),
-    )
+    offset = first.mean_rest + apart * (second.weight / weight)
+    norms = np.hypot(np.hypot(first.norms, second.norms), between)
+    totals = weight, first.count + second.count, coarser(first.precision, second.precision)
+    return Columns.of(first.mean, offset, norms, *totals, BY_WEIGHT)
 
 
 def unit_of(columns: Columns) -> float:
@@ -76,12 +72,13 @@ class Rows:
     centre: HostArray
     deviation: HostArray
     factor: float
+    centre_rest: HostArray | float = 0.0  # a small part of the centre, which is kept apart
 
     @classmethod
     def of(cls, matrix: Matrix, columns: Columns) -> "Rows":
         """Rows for which `X.T @ X` estimates the covariance of the data that has these columns."""
         factor = 1 / np.sqrt(matrix.weight) / unit_of(columns)
-        return cls(matrix, columns.mean, columns.deviation, factor)
+        return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
 
     @property
     def backend(self) -> Backend:
@@ -94,7 +91,7 @@ class Rows:
         if not (pays and fits(self.backend, 12 * width**2)):
             return self
         triangle = Matrix.of(Triangle.of(matrix).root(center=True), self.backend, FLOAT64)
-        return replace(self, matrix=triangle, centre=np.zeros(width))
+        return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
 
     def batch(self, indices: HostArray) -> "Rows":
         """These rows, scaled to stand for all of them."""
@@ -108,7 +105,7 @@ class Rows:
         # Sparse blocks stay sparse: the rest of their centre is taken off the products.
         offset = matrix.backend.offset_for(self.centre, self.deviation)
         shift = self.backend.put(offset) if offset.any() else None
-        rest = self.backend.put(self.centre - offset)
+        rest = self.backend.put(self.centre - offset + self.centre_rest)
         code_of_rest = rest @ frame
 
         def terms(rows: slice) -> list[Array]:
@@ -127,7 +124,12 @@ class Rows:
             return total - kept
         matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
         dense, loss = matrix.backend.engine(DOUBLE).dense, self.backend.zeros(())
+        rest = self.backend.put(0 * self.centre + self.centre_rest)
         for rows in dense_spans(matrix, matrix.rows, matrix.width):
-            block = dense(matrix.weighted_block(rows, DOUBLE, centre)) * float(self.factor)
+            block, roots = (
+                dense(matrix.weighted_block(rows, DOUBLE, centre)),
+                matrix.root_weights(rows, DOUBLE),
+            )
+            block = (block - (rest if roots is None else roots * rest)) * float(self.factor)
             loss = loss + xp.sum((block - block @ frame @ frame.T) ** 2)
         return float(loss)

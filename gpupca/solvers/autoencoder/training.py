@@ -187,8 +187,10 @@ def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple
         columns = own if network is None else joined(network.columns, own)
         share, unit = own.weight / columns.weight, unit_of(columns)
         # About this point, the batch's spread includes what the mean's move adds to earlier rows.
-        apart = (own.mean - (network.columns if network else own).mean) * np.sqrt(1 - share)
-        batch = replace(Rows.of(matrix, columns), centre=own.mean - apart)
+        apart = own.mean_from(network.columns if network else own) * np.sqrt(1 - share)
+        batch = replace(
+            Rows.of(matrix, columns), centre=own.mean, centre_rest=own.mean_rest - apart
+        )
         if network is None:
             weights = _Weights.random(backend, matrix.width, rule)
         else:

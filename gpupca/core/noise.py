@@ -1,0 +1,69 @@
+"""The noise rule: which directions vary only because the input was rounded.
+
+It decides what whitens to 0 and what a rank counts, and never changes a variance. The estimators,
+the pairwise methods and `gpupca.nn` all use it, so it takes NumPy or torch as `xp`, allows leading
+axes, and has no branch on values. Spreads may be deviations or norms, if all are the same kind.
+"""
+
+from typing import Any, NamedTuple
+
+FLOAT32_EPS = 2.0**-23
+# A column whose spread is this many times its noise is clearly resolved by the input.
+CLEARLY_RESOLVED = 16
+# A column is lost with this share of its variance. It is saved by the components that hold at
+# least the second share of it.
+LOST_SHARE, SAVING_SHARE = 0.5, 1e-3
+
+
+class NoiseLevels(NamedTuple):
+    """How far storing a value may have moved it: by shares of its mean and spread, and a floor."""
+
+    of_mean: Any
+    of_spread: Any
+    floor: Any  # Subnormal numbers are no closer together than the smallest normal ones.
+
+
+def column_noise(xp: Any, levels: NoiseLevels, mean: Any, deviation: Any) -> Any:
+    """The deviation (..., p) that rounding gives each column."""
+    size = xp.abs(mean)
+    # A constant rounds to a constant, so rounding to 16 bits explains only part of a spread. The
+    # rounding of the float32 arithmetic before it can explain all of one.
+    most = xp.maximum(deviation / 2, FLOAT32_EPS * size)
+    of_mean = xp.minimum(levels.of_mean * size + levels.floor, most)
+    return xp.hypot(of_mean, levels.of_spread * deviation)
+
+
+def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
+    """The largest spread (..., k) that the columns' `noise` gives `directions` (..., k, p).
+
+    The second term is what a direction gains by having been fitted to so few rows (Chevet's bound).
+    """
+    parts = abs(directions * noise[..., None, :])
+    ones = 0 * noise[..., None] + 1
+    return (((parts * parts) @ ones) ** 0.5 + (parts @ ones) / rows**0.5)[..., 0]
+
+
+def is_resolved(spreads: Any, noise: Any) -> Any:
+    """Whether each column varies by clearly more than its noise."""
+    return spreads > CLEARLY_RESOLVED * noise
+
+
+def erased_shares(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any) -> Any:
+    """What erasing components of these `spreads` (..., k) would take of each resolved column.
+
+    The result (..., k, p) holds shares of the columns' variances, and 0 unless a column is lost.
+    """
+    divisors = xp.where(is_resolved(of_columns, noise), of_columns, xp.inf)
+    shares = (spreads[..., None] * directions / divisors[..., None, :]) ** 2
+    return xp.where(shares.sum(-2)[..., None, :] > LOST_SHARE, shares, 0.0)
+
+
+def is_noise(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any, rows: Any) -> Any:
+    """Whether each component, of these `spreads` (..., k), is only rounding noise.
+
+    One that is no larger than the noise along it still counts if a resolved column needs it, as
+    when a small column is mixed with the noise of large ones.
+    """
+    is_small = spreads <= noise_along(directions, noise, rows)
+    shares = erased_shares(xp, spreads * is_small, directions, of_columns, noise)
+    return is_small & ~(shares > SAVING_SHARE).any(-1)

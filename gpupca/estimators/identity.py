@@ -1,0 +1,33 @@
+"""What belongs to one estimator object, and must not pass to its copies, pickles or forks."""
+
+import os
+import secrets
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gpupca.backends import Array
+
+
+class Identity:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # It is held while rows are added, or solved.
+        self.name = secrets.token_hex(8)
+        self.rows_given = 0
+        # Writable attributes that were handed out since the last call, each with a copy.
+        self.handed_out: dict[str, tuple[Array, Array]] = {}
+        self.readers = 0  # of attributes, at this moment
+
+    def numbered(self, rows: int) -> tuple[str, int, int]:
+        """The name, and the range of numbers for so many new rows."""
+        self.rows_given += rows
+        return self.name, self.rows_given - rows, self.rows_given
+
+
+_IDENTITIES: WeakKeyDictionary[Any, Identity] = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_IDENTITIES.clear)
+
+
+def identity_of(estimator: Any) -> Identity:
+    return _IDENTITIES.get(estimator) or _IDENTITIES.setdefault(estimator, Identity())
