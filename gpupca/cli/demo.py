@@ -16,6 +16,7 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
     parser.add_argument("-k", default="128", help="the components to keep (default: 128)")
     parser.add_argument("-o", "--output", help="keep the scores here (default: a temporary file)")
     options.add_device_option(parser)
+    options.add_overwrite_option(parser)
     return parser
 
 
@@ -27,5 +28,6 @@ def run(args: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         output = args.output or Path(folder, "reduced.npy")
         flags = [f"-k={args.k}", f"--output={output}", f"--device={args.device}"]
+        flags += ["--overwrite"] if args.overwrite else []
         reduce.run(parser.parse_args([str(SAMPLE), *flags]))
     print("For your own files: gpupca reduce INPUT... -k 128 -o reduced.npy")

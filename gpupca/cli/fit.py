@@ -16,6 +16,7 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
     parser.add_argument(
         "-o", "--output", required=True, type=options.model_path, help="the .safetensors model file"
     )
+    options.add_overwrite_option(parser)
     return parser
 
 
@@ -24,11 +25,12 @@ def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.fitting import fit_pca
     from gpupca.cli.inputs import input_files, open_inputs, sampled
-    from gpupca.cli.targets import check_targets
+    from gpupca.cli.targets import check_model_target, check_targets
 
     started = time.perf_counter()
     dataset = open_inputs(args)
     check_targets([args.output], input_files(dataset))
+    check_model_target(args.output, args.overwrite)
     model = fit_pca(sampled(dataset, args), options.pca_parameters(args))
     advice = summary.advice(dataset, model.center)
     model.save(args.output)

@@ -87,6 +87,17 @@ def add_output_options(parser: ArgumentParser) -> None:
         choices=["float64", "float32", "float16", "bfloat16"],
         help="the scores' dtype (default: float32 for float32 or narrower input, else float64)",
     )
+    add_overwrite_option(parser)
+
+
+def add_overwrite_option(parser: ArgumentParser) -> None:
+    """Add --overwrite."""
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace any file at the output's name but an input, and in FOLDER/ remove the "
+        "shards of another model",
+    )
 
 
 def pca_parameters(args: Namespace) -> dict[str, Any]:

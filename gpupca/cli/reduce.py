@@ -32,22 +32,27 @@ def run(args: Namespace) -> None:
     """Fit the inputs, write their scores and print a summary."""
     from gpupca.cli import summary
     from gpupca.cli.fitting import fit_pca
+    from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs, sampled
     from gpupca.cli.scores import write_outputs
-    from gpupca.cli.targets import check_targets, plan_output
+    from gpupca.cli.targets import check_model_target, check_targets, plan_output
 
     started = time.perf_counter()
     dataset = open_inputs(args)
     plan = plan_output(dataset, args)
     targets = [*plan.paths, args.model] if args.model else plan.paths
     check_targets(targets, input_files(dataset), plan.folder)
+    if args.model:
+        check_model_target(args.model, args.overwrite)
+    guard = Guard(plan, args.dtype, args.overwrite)
+    guard.check_before_fit(args.n_components)
     model = fit_pca(sampled(dataset, args), options.pca_parameters(args))
     advice = summary.advice(dataset, model.center)
-    written = write_outputs(model, plan, args.dtype, model_path=args.model)
+    written = write_outputs(model, plan, guard, model_path=args.model)
     lines = [
         *summary.describe_input(dataset, written.rows),
         *summary.describe_output(written, args.output, plan.folder is not None),
         *([("model", str(args.model))] if args.model else []),
         *summary.describe_fit(model, dataset),
     ]
-    summary.print_summary(lines, [*dataset.notes, *advice, *summary.leftovers(plan)], started)
+    summary.print_summary(lines, [*dataset.notes, *advice, *guard.notes], started)

@@ -44,6 +44,7 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
     add("--image-shape", type=_sides, metavar="HxW", help="draw rows as images: 28x28, or 32x32x3")
     options.add_device_option(parser)
     options.add_sample_options(parser)
+    options.add_overwrite_option(parser)
     return parser
 
 
@@ -52,7 +53,7 @@ def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.fitting import fit_pca
     from gpupca.cli.inputs import counted, input_files, open_inputs, progress_bar, sampled
-    from gpupca.cli.targets import check_targets, naming_failed_write
+    from gpupca.cli.targets import check_report_target, check_targets, naming_failed_write
     from gpupca.io.atomic import atomic_path
     from gpupca.plot.images import image_shape
     from gpupca.report.findings import findings
@@ -63,6 +64,7 @@ def run(args: Namespace) -> None:
     with _offering_label():
         dataset = open_inputs(args, [] if args.label is None else [args.label])
     check_targets([args.output], input_files(dataset))
+    check_report_target(args.output, args.overwrite)
     shape = args.image_shape and image_shape(args.image_shape, dataset.width)
     request = Request(args.n_components, args.label, args.neighbors, shape, args.seed)
     rows = sampled(dataset, args)

@@ -1,20 +1,21 @@
 """Stream rows through a model into the planned files."""
 
 import signal
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpupca.cli.guard import Guard
 from gpupca.cli.inputs import counted, progress_bar
 from gpupca.cli.journal import Journal
+from gpupca.cli.scoring import fingerprint, scores_of
 from gpupca.cli.signals import stops_handled_by
 from gpupca.cli.targets import OutputPlan, naming_failed_write
-from gpupca.io.atomic import atomic_path, flush_to_disk
+from gpupca.io.atomic import Staging, remove_abandoned
 from gpupca.io.dataset import Dataset
 from gpupca.io.score_schema import ScoreSchema
 from gpupca.io.shard import Batch
@@ -30,25 +31,28 @@ class Written:
     rows: int = 0
     files: int = 0
     skipped: int = 0
+    removed: list[str] = field(default_factory=list)
 
 
 def write_outputs(
     model: Any,
     plan: OutputPlan,
-    dtype: str | None,
+    guard: Guard,
     *,
     model_path: Path | None = None,
-    journal: Journal | None = None,
+    resume: bool = False,
 ) -> Written:
     """Write the scores, and the model if `model_path` is given: every file, or none.
 
-    With a journal, finished files are skipped, and new ones stay as each is finished. Files that
+    With `resume`, finished files are skipped, and new ones stay as each is finished. Files that
     replace old ones still change together, so that a folder never mixes the scores of two models.
     """
-    todo = [(path, rows) for path, rows in plan.parts if not (journal and journal.has(path, rows))]
-    together = journal is None or any(path.exists() for path, _ in todo)
-    whole = replace(plan.parts[0][1], shards=[s for _, rows in plan.parts for s in rows.shards])
-    schema = _schema(model, whole, dtype)
+    whole = plan.rows
+    schema = _schema(model, whole, guard.dtype)
+    displaced = guard.admit(model, schema)
+    journal = Journal(guard.records, schema, guard.dtype, is_folder=plan.folder is not None)
+    todo = [(path, rows) for path, rows in plan.parts if not (resume and journal.has(path, rows))]
+    together = not resume or bool(displaced) or any(path.exists() for path, _ in todo)
     written = Written(schema.dtype, len(schema.names), skipped=len(plan.parts) - len(todo))
     remaining = replace(whole, shards=[shard for _, rows in todo for shard in rows.shards])
     if any(path.suffix.lower() == ".parquet" for path, _ in todo):
@@ -57,31 +61,35 @@ def write_outputs(
         naming_failed_write(plan.folder or plan.paths[0]),
         _created(plan.folder),
         progress_bar(remaining, "writing") as bar,
-        ExitStack() as staged,
+        Staging() as staging,
     ):
+        remove_abandoned(plan.paths[0].parent)  # Staging does so only if a file is written.
         if model_path is not None:
-            _save_model(model, model_path, staged)
+            _save_model(model, model_path, staging)
         for path, rows in todo:
-            temporary = staged.enter_context(atomic_path(path))
-            scores = _scores(model, counted(rows.batches(), bar), written)
-            write_scores(temporary, path.suffix, _shaped_like(rows, schema), scores)
-            flush_to_disk(temporary)  # Now, so that no wait or failure parts the renames.
+            with staging.writing(path) as temporary:
+                scores = _scores(model, counted(rows.batches(), bar), written)
+                write_scores(temporary, path.suffix, _shaped_like(rows, schema), scores)
+            journal.add(path, temporary, rows)
             written.files += 1
-            if journal and not together:
-                staged.close()
-                journal.add([(path, rows)])
-        # Stopping between two renames would mix old and new files.
-        with stops_handled_by(signal.SIG_IGN):
-            staged.close()
-            if journal and together:
-                journal.add(todo)
+            if not together:
+                _commit(journal, staging, [])
+        _commit(journal, staging, displaced)
+    written.removed = [path.name for path in displaced]
     return written
 
 
-def _save_model(model: Any, path: Path, staged: ExitStack) -> None:
-    """Write the model, to be put in place when `staged` closes."""
-    with naming_failed_write(path):
-        temporary = staged.enter_context(atomic_path(path))
+def _commit(journal: Journal, staging: Staging, displaced: list[Path]) -> None:
+    # Stopping between two renames would mix old and new files.
+    with stops_handled_by(signal.SIG_IGN):
+        journal.commit()  # First, so that SIGKILL cannot leave a file that a rerun does not know.
+        for path in displaced:
+            path.unlink(missing_ok=True)
+        staging.commit()
+
+
+def _save_model(model: Any, path: Path, staging: Staging) -> None:
+    with naming_failed_write(path), staging.writing(path) as temporary:
         try:
             model.save(temporary)
         except OSError as error:
@@ -93,6 +101,7 @@ def _schema(model: Any, dataset: Dataset, dtype: str | None) -> ScoreSchema:
     return ScoreSchema(
         names=[str(name) for name in model.get_feature_names_out()],
         dtype=np.dtype(dtype or (np.float32 if narrow else np.float64)),
+        model=fingerprint(model),
         keep=dataset.shards[0].options.keep,
     )
 
@@ -115,22 +124,8 @@ def _kept_dtypes(dataset: Dataset) -> dict[str, np.dtype[Any]]:
 
 def _scores(model: Any, batches: Iterator[Batch], written: Written) -> Iterator[Batch]:
     for batch in batches:
-        rows = batch.values
-        if written.dtype == np.float64:
-            rows = rows.astype(np.float64, copy=False)  # Narrow rows would get narrow arithmetic.
-        with warnings.catch_warnings():
-            # The columns were matched to the model's names when the files were opened.
-            warnings.filterwarnings("ignore", "X does not have valid feature names")
-            exact = model.transform(rows)
-        with np.errstate(over="ignore"):
-            scores = exact.astype(written.dtype, copy=False)
-        if scores is not exact and not np.isfinite(scores).all():
-            raise ValueError(
-                f"A score of {np.abs(exact).max():.3g} is too large for {written.dtype}. "
-                "Choose a wider --dtype, or fit with --whiten or --normalize."
-            )
-        written.rows += len(scores)
-        yield Batch(scores, batch.kept)
+        written.rows += len(batch.values)
+        yield Batch(scores_of(model, batch.values, written.dtype), batch.kept)
 
 
 @contextmanager
@@ -139,7 +134,7 @@ def _created(folder: Path | None) -> Iterator[None]:
     if folder is None or folder.exists():
         yield
         return
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)  # Runs on different shards may start together.
     try:
         yield
     finally:

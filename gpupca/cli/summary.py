@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.cli.scores import Written
-from gpupca.cli.targets import OutputPlan
 from gpupca.io.dataset import Dataset
-from gpupca.io.safetensors_file import is_model
 from gpupca.io.shard import listing
 
 Lines = list[tuple[str, str]]
@@ -46,6 +44,8 @@ def describe_output(written: Written, output: str, is_folder: bool) -> Lines:
     lines = [("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}")]
     if written.skipped:
         lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
+    if written.removed:
+        lines.append(("removed", f"the earlier scores {listing(written.removed)}"))
     return lines
 
 
@@ -65,16 +65,6 @@ def advice(dataset: Dataset, centred: bool) -> list[str]:
     if centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=0.01):
         notes.append("the rows have unit length: for cosine search, --cosine keeps more neighbours")
     return notes
-
-
-def leftovers(plan: OutputPlan) -> list[str]:
-    """Point out files in the output folder that another model may have written."""
-    if plan.folder is None:
-        return []
-    ours, suffixes = set(plan.paths), {path.suffix for path in plan.paths}
-    others = [p for p in sorted(plan.folder.iterdir()) if p.suffix in suffixes and p not in ours]
-    names = [path.name for path in others if not is_model(path)]
-    return [f"{plan.folder} also holds {listing(names)}, not from these inputs"] if names else []
 
 
 def _files(count: int) -> str:

@@ -1,6 +1,7 @@
 """Which files a command will write, checked before any work is done."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpupca.io.dataset import Dataset
+from gpupca.io.metadata import safetensors_metadata
+from gpupca.io.model_file import FORMAT
+from gpupca.io.overlap import file_identity
 from gpupca.io.writers import OUTPUT_SUFFIXES, check_format
+
+_REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,11 @@ class OutputPlan:
     def paths(self) -> list[Path]:
         """The files to write."""
         return [path for path, _ in self.parts]
+
+    @property
+    def rows(self) -> Dataset:
+        """The rows of all the files."""
+        return replace(self.parts[0][1], shards=[s for _, rows in self.parts for s in rows.shards])
 
 
 def plan_output(dataset: Dataset, args: Namespace) -> OutputPlan:
@@ -52,10 +63,10 @@ def check_targets(
 
     `folder` is one that the command will create.
     """
-    read = {_identity(path): path for path in inputs}
+    read = {file_identity(path): path for path in inputs}
     seen: set[str] = set()
     for target in targets:
-        if target.exists() and (source := read.get(_identity(target))):
+        if target.exists() and (source := read.get(file_identity(target))):
             raise ValueError(f"{target} would overwrite the input {source}. Write somewhere else.")
         # Case is folded because macOS and Windows fold it.
         if (name := str(target.resolve()).casefold()) in seen:
@@ -68,6 +79,34 @@ def check_targets(
             parent = folder.parent
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise ValueError(f"Cannot write {target}: {parent} is not a folder you can write in.")
+
+
+def check_model_target(target: Path, overwrite: bool) -> None:
+    """Refuse to write a model over anything but a model."""
+    is_model = safetensors_metadata(target).get("format") == FORMAT
+    if holds_data(target) and not (is_model or overwrite):
+        raise other_kind(target, "a gpupca model")
+
+
+def check_report_target(target: Path, overwrite: bool) -> None:
+    """Refuse to write a report over anything but a report."""
+    if not overwrite and holds_data(target):
+        with target.open("rb") as file:
+            if not _REPORT_START.match(file.read(1024)):
+                raise other_kind(target, "a gpupca report")
+
+
+def holds_data(target: Path) -> bool:
+    """Whether replacing the target would lose anything. `mktemp` makes an empty file."""
+    return target.is_file() and target.stat().st_size > 0
+
+
+def other_kind(target: Path, kind: str) -> ValueError:
+    """Return the refusal to replace a file that is not of the output's kind."""
+    return ValueError(
+        f"{target} exists and is not {kind}. Name another output, or pass --overwrite to "
+        "replace it."
+    )
 
 
 class _FailedWrite(OSError):
@@ -90,8 +129,3 @@ def naming_failed_write(target: Path | str) -> Iterator[None]:
 def _shard_name(source: Path, suffix: str | None) -> str:
     own = source.suffix.lower()
     return source.stem + (suffix or (own if own in OUTPUT_SUFFIXES else ".npy"))
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino

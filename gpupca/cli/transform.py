@@ -21,8 +21,8 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
 def run(args: Namespace) -> None:
     """Load the model, write the inputs' scores and print a summary."""
     from gpupca.cli import summary
+    from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs
-    from gpupca.cli.journal import Journal
     from gpupca.cli.scores import write_outputs
     from gpupca.cli.targets import check_targets, plan_output
     from gpupca.estimators.storage import load
@@ -39,10 +39,10 @@ def run(args: Namespace) -> None:
     dataset = dataset.matching(fitted.width, names, f"the model {args.model}")
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
-    journal = Journal(plan.folder, args.model, args.dtype) if plan.folder else None
-    written = write_outputs(model, plan, args.dtype, journal=journal)
+    guard = Guard(plan, args.dtype, args.overwrite)
+    written = write_outputs(model, plan, guard, resume=plan.folder is not None)
     lines = [
         *summary.describe_input(dataset, written.rows),
         *summary.describe_output(written, args.output, plan.folder is not None),
     ]
-    summary.print_summary(lines, [*dataset.notes, *summary.leftovers(plan)], started)
+    summary.print_summary(lines, [*dataset.notes, *guard.notes], started)

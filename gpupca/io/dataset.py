@@ -106,7 +106,8 @@ def read(
     Parameters
     ----------
     paths : path or iterable of paths
-        .npy, .npz, .safetensors, .pt, .parquet, .csv or .tsv files, or folders of them.
+        .npy, .npz, .safetensors, .pt, .parquet, .csv or .tsv files, or folders of them. A file
+        that several paths lead to is read once, and its scores are not read beside it.
     column : str or list of str, optional
         The tensor or list column that holds the data, or the table columns that do.
     keep : str or list of str

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpupca.io.score_schema import ScoreSchema
+from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
 from gpupca.io.shard import Batch
 
 _ROW_GROUP_BYTES = 2**25
@@ -22,9 +22,10 @@ def write_parquet(path: Path, schema: ScoreSchema, batches: Iterable[Batch]) -> 
     if first is None:
         no_rows = np.empty((0, len(schema.names)), schema.dtype)
         first = _table(Batch(no_rows, {name: pa.nulls(0) for name in schema.keep}), schema)
+    marked = first.schema.with_metadata({MODEL_KEY: schema.model})
     with (
         pa.OSFile(str(path), "wb") as sink,
-        pq.ParquetWriter(sink, first.schema, use_dictionary=list(schema.keep)) as writer,
+        pq.ParquetWriter(sink, marked, use_dictionary=list(schema.keep)) as writer,
     ):
         for group in _row_groups(_conformed(t, first.schema) for t in chain([first], tables)):
             writer.write_table(group)

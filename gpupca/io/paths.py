@@ -8,6 +8,7 @@ from pathlib import Path
 from gpupca.io.arrays import ArrayShard
 from gpupca.io.csv_table import CsvShard
 from gpupca.io.numpy_files import npy_arrays, npz_arrays
+from gpupca.io.overlap import counted_once
 from gpupca.io.safetensors_file import is_model, safetensors_arrays
 from gpupca.io.shard import ReadOptions, Shard, listing, require_extra
 
@@ -17,12 +18,13 @@ SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".parquet", ".csv", "
 
 
 def find_files(paths: Paths) -> tuple[list[Path], list[str]]:
-    """Return the files in the order given, a folder's in natural order, and notes on the rest."""
-    files, notes = [], []
+    """Return each file once, in the order given or a folder's natural one, and notes on others."""
+    files, notes, folders = [], [], {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if path.is_dir():
             inside, passed_over = _list_folder(path)
             files += inside
+            folders[path] = inside
             notes += [f"not read in {path}: {listing(passed_over)}"] if passed_over else []
         elif path.is_file():
             files.append(path)
@@ -32,9 +34,10 @@ def find_files(paths: Paths) -> tuple[list[Path], list[str]]:
             raise FileNotFoundError(f"{path} does not exist.")
     if not files:
         raise ValueError("No input files were given.")
+    files, repeats = counted_once(files, folders)
     if files == sorted(files) != sorted(files, key=_natural_key):
         notes.append("files are read as given, 10 before 2: name their folder for natural order")
-    return files, notes
+    return files, notes + repeats
 
 
 def open_shard(path: Path, options: ReadOptions) -> Shard:
@@ -64,12 +67,19 @@ def open_shard(path: Path, options: ReadOptions) -> Shard:
 def _list_folder(folder: Path) -> tuple[list[Path], list[str]]:
     # Hidden files include macOS's ._ twins and our own unfinished outputs.
     visible = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_key)
-    is_data = {p: p.suffix.lower() in SUFFIXES and not (p.is_dir() or is_model(p)) for p in visible}
+    is_data = {path: _is_data(path) for path in visible}
     if not any(is_data.values()):
         raise ValueError(
-            f"{folder} holds no {', '.join(SUFFIXES)} file. Subfolders are not searched: name them."
+            f"{folder} holds no {', '.join(SUFFIXES)} file. Subfolders, and names that begin with "
+            "_ or a dot, are passed over: name them."
         )
     return [p for p in visible if is_data[p]], [p.name for p in visible if not is_data[p]]
+
+
+def _is_data(path: Path) -> bool:
+    # Spark and Hadoop begin the names of unfinished files with _, and Arrow passes those over.
+    named_as_data = path.suffix.lower() in SUFFIXES and path.name[0] != "_"
+    return named_as_data and not (path.is_dir() or is_model(path))
 
 
 def _natural_key(path: Path) -> tuple[list[str | int], str]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+MODEL_KEY = "gpupca.model"  # Where Parquet and safetensors metadata hold the model's fingerprint
+
 
 @dataclass(frozen=True)
 class ScoreSchema:
@@ -13,6 +15,7 @@ class ScoreSchema:
 
     names: Sequence[str]
     dtype: np.dtype[Any]
+    model: str  # The fingerprint of the model
     keep: Sequence[str] = ()
     kept_dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)  # For those read as text
     list_column: str | None = None  # In Parquet, one list column of this name holds the scores

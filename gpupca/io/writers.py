@@ -6,13 +6,13 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from gpupca.io.safetensors_file import DTYPES
-from gpupca.io.score_schema import ScoreSchema
+from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
 from gpupca.io.shard import BFLOAT16, Batch, require_extra
 
 ARRAY_SUFFIXES = (".npy", ".safetensors")
@@ -60,30 +60,33 @@ def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
 
 def _write_array(
     path: Path,
-    write_header: Callable[[IO[bytes], tuple[int, ...], np.dtype[Any]], None],
+    write_header: Callable[[IO[bytes], tuple[int, ...], ScoreSchema], None],
     schema: ScoreSchema,
     batches: Iterable[Batch],
 ) -> None:
     # The header has one length for any number of rows, so it is written again once they are known.
     rest, n_rows = (*schema.inner_shape, len(schema.names)), 0
     with path.open("wb") as file:
-        write_header(file, (0, *rest), schema.dtype)
+        write_header(file, (0, *rest), schema)
         for batch in batches:
             file.write(np.ascontiguousarray(batch.values).view(np.uint8).data)
             n_rows += len(batch.values)
         file.seek(0)
-        write_header(file, (n_rows // (math.prod(schema.inner_shape) or 1), *rest), schema.dtype)
+        write_header(file, (n_rows // (math.prod(schema.inner_shape) or 1), *rest), schema)
 
 
-def _npy_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+def _npy_header(file: IO[bytes], shape: tuple[int, ...], schema: ScoreSchema) -> None:
+    header = {"descr": schema.dtype.str, "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(file, header)
 
 
-def _safetensors_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _safetensors_header(file: IO[bytes], shape: tuple[int, ...], schema: ScoreSchema) -> None:
     # The safetensors library writes only tensors that are whole in memory.
+    dtype = schema.dtype
     code = next(code for code, known in DTYPES.items() if known == dtype)
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, math.prod(shape) * dtype.itemsize]}
-    header = json.dumps({"scores": entry}).encode().ljust(_SAFETENSORS_HEADER_BYTES)
+    contents = {"__metadata__": {MODEL_KEY: schema.model}, "scores": entry}
+    header = json.dumps(contents).encode().ljust(_SAFETENSORS_HEADER_BYTES)
     file.write(len(header).to_bytes(8, "little") + header)
 
 

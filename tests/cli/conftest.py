@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpupca.cli import main
+from tests.cli.data import snapshot
 
 
 @pytest.fixture
@@ -26,3 +27,16 @@ def either_way(request, monkeypatch):
     """Fit both as a small input is fitted, and as a large one."""
     if request.param == "streamed":
         monkeypatch.setattr("gpupca.cli.fitting._HELD_BYTES", 0)
+
+
+@pytest.fixture
+def refused(run):
+    """Run a command that must fail with one line, and change no file."""
+
+    def refused(command, status=1):
+        before = snapshot()
+        message = run(command, status).err
+        assert snapshot() == before
+        return message
+
+    return refused

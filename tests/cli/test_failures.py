@@ -7,24 +7,16 @@ import pytest
 
 from gpupca.cli import main
 from gpupca.estimators.pca import PCA
-from tests.cli.data import ROWS, snapshot, write_shards
+from tests.cli.data import ROWS, write_shards
 
 
 @pytest.fixture
-def fails(run):
-    """Run a command that must fail with one line, and change no file."""
+def fails(run, refused):
+    """The same as `refused`, beside shards, a model and old scores."""
     write_shards()
     run("fit in -k 2 -o m.safetensors")
-    for name in ("old.npy", "old.csv", "old.parquet", "old.safetensors"):
-        Path(name).write_text("old")
-
-    def fails(command, status=1):
-        before = snapshot()
-        message = run(command, status).err
-        assert snapshot() == before
-        return message
-
-    return fails
+    run("reduce in -k 1 -o old.npy")
+    return refused
 
 
 @pytest.mark.parametrize(
@@ -35,7 +27,9 @@ def fails(run):
         ("reduce in -o in/../in/s1.npy", "overwrite the input"),
         ("transform m.safetensors in -o m.safetensors", "overwrite the input"),
         ("reduce in -o r.safetensors --model r.safetensors", "Two outputs"),
-        ("reduce in in/s0.npy -o out/", "Two outputs"),
+        ("reduce in -o out/ --format safetensors --model out/s0.safetensors", "Two outputs"),
+        ("reduce in -o in/s1.npy --overwrite", "overwrite the input"),
+        ("transform m.safetensors in -o m.safetensors --overwrite", "overwrite the input"),
         ("reduce in -o r.xlsx", "end its name"),
         ("reduce in -o r.npy --format csv", "does not end in .csv"),
         ("reduce in -o absent/r.npy", "absent is not a folder"),
@@ -77,8 +71,8 @@ def test_a_model_of_another_width(fails):
 
 
 def test_scores_that_overflow_their_dtype(fails):
-    np.save("a.npy", ROWS * 1e6)
-    assert "too large for float16" in fails("reduce a.npy --dtype float16 -o old.npy")
+    write_shards(ROWS * 1e6)
+    assert "too large for float16" in fails("reduce in --dtype float16 -o old.npy")
 
 
 def test_kept_columns_need_a_table(fails):
@@ -88,10 +82,12 @@ def test_kept_columns_need_a_table(fails):
 
 @pytest.mark.parametrize("output", ["old.npy", "old.csv", "old.parquet", "old.safetensors", "out/"])
 @pytest.mark.parametrize("command", ["reduce in", "reduce in --model m.safetensors"])
-def test_a_full_disk(fails, command, output):
+def test_a_full_disk(run, fails, command, output):
     resource = pytest.importorskip("resource")
     if output == "old.parquet":
         pytest.importorskip("pyarrow")
+    if output != "out/":
+        run(f"reduce in -k 1 -o {output}")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:

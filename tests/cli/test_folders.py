@@ -84,7 +84,7 @@ def test_a_failed_run_does_not_mix_two_models(run):
 def test_outputs_of_other_inputs_are_pointed_out(run):
     assert "also holds" not in run(TRANSFORM).out
     Path("in/s2.npy").unlink()
-    assert "also holds 's2.npy'" in run("reduce in -k 3 -o out/").out
+    assert "also holds 's2.npy'" in run(TRANSFORM).out
 
 
 def test_a_model_in_the_input_folder_is_not_read_as_rows(run):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from gpupca.io.atomic import atomic_path
@@ -33,3 +36,37 @@ def test_a_link_and_permissions_survive(tmp_path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"), atomic_path(tmp_path / "absent" / "x"):
         pass
+
+
+WRITER = """
+import sys
+from gpupca.io.atomic import atomic_path
+with atomic_path(sys.argv[1]) as temporary:
+    temporary.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("killed", [True, False])
+def test_what_a_killed_writer_left_is_removed_and_a_running_one_is_left_alone(tmp_path, killed):
+    command = [sys.executable, "-c", WRITER, tmp_path / "theirs"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        if killed:
+            writer.kill()
+            writer.wait()
+        assert len(list(tmp_path.iterdir())) == 1
+        with atomic_path(tmp_path / "ours") as temporary:
+            temporary.write_text("whole")
+    expected = {"ours": "whole"} if killed else {"ours": "whole", "theirs": "half"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == expected
+
+
+def test_only_our_own_unfinished_files_are_removed(tmp_path):
+    others = {".notes.partial", "movie.0123456789ab.partial"}
+    for name in (*others, ".s0.npy.0123456789ab.partial"):
+        (tmp_path / name).write_text("half")
+    with atomic_path(tmp_path / "out"):
+        pass
+    assert {path.name for path in tmp_path.iterdir()} == {"out", *others}

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -62,6 +63,38 @@ def test_a_folder_is_read_in_natural_order_and_tells_what_it_passes_over(tmp_pat
     (tmp_path / "._part1.npy").write_text("resource fork")
     assert_array_equal(read_all(tmp_path), ROWS[:12])
     assert gpupca.read(tmp_path).notes == [f"not read in {tmp_path}: 'README.md'"]
+
+
+def test_names_that_begin_with_an_underscore_are_passed_over_as_arrow_does(tmp_path):
+    arrow = pytest.importorskip("pyarrow.dataset")
+    for name in ("part-0", "_tmp-part-0", ".part-0"):
+        save(tmp_path / f"{name}.parquet", ROWS)
+    assert gpupca.read(tmp_path).n_rows == arrow.dataset(tmp_path).count_rows() == len(ROWS)
+    assert "'_tmp-part-0.parquet'" in gpupca.read(tmp_path).notes[0]
+    assert_array_equal(read_all(tmp_path / "_tmp-part-0.parquet"), ROWS)
+
+
+@pytest.mark.parametrize(
+    "again", ["in", "in/a.npy", "in/../in/b.npy", "{}/in/a.npy", "soft.npy", "hard.npy", "alias"]
+)
+def test_a_file_that_several_paths_lead_to_is_read_once(tmp_path, monkeypatch, again):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").mkdir()
+    save(tmp_path / "in/a.npy", ROWS[:9])
+    save(tmp_path / "in/b.npy", ROWS[9:])
+    os.symlink("in/a.npy", "soft.npy")
+    os.link("in/a.npy", "hard.npy")
+    os.symlink("in", "alias")
+    paths = ["in", again.format(tmp_path)]
+    assert_array_equal(read_all(paths), ROWS)
+    assert "already read" in gpupca.read(paths).notes[0]
+
+
+def test_a_link_inside_a_folder_is_no_more_rows_but_a_copy_is(tmp_path):
+    save(tmp_path / "a.npy", ROWS)
+    save(tmp_path / "copy.npy", ROWS)
+    os.symlink("a.npy", tmp_path / "latest.npy")
+    assert_array_equal(read_all(tmp_path), np.r_[ROWS, ROWS])
 
 
 def test_named_files_keep_their_order_and_a_shell_order_is_pointed_out(tmp_path):

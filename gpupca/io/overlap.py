@@ -1,0 +1,76 @@
+"""Count every row once, however many paths lead to it and whatever scores lie beside it."""
+
+from pathlib import Path
+
+from gpupca.io.metadata import stored_fingerprint
+from gpupca.io.record import Entry, Records, as_sources
+from gpupca.io.shard import listing
+
+
+def counted_once(
+    files: list[Path], folders: dict[Path, list[Path]]
+) -> tuple[list[Path], list[str]]:
+    """Leave out repeats of a file, and scores of the other files. Return the rest, and notes.
+
+    `folders` gives the files that were found by listing each folder.
+    """
+    first: dict[object, Path] = {}
+    repeats = []
+    for path in files:
+        if (identity := file_identity(path)) in first:
+            repeats.append(str(path))
+        first.setdefault(identity, path)
+    records = Records()
+    entries = {path: entry for path in first.values() if (entry := records.entry(path))}
+    scores = _scores_of_others(list(first.values()), entries)
+    kept = dict.fromkeys(path for path in first.values() if path not in scores)
+    for folder, inside in folders.items():
+        _refuse_doubt(folder, [path for path in inside if path in kept], entries)
+    left_out = {"already read by another path": repeats, "scores of the inputs": [*scores.values()]}
+    notes = [f"not read, as {why}: {listing(names)}" for why, names in left_out.items() if names]
+    return list(kept), notes
+
+
+def file_identity(path: Path) -> object:
+    """Return what all the names of one file share, its links included."""
+    status = path.stat()
+    # Some network disks give every file the number 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Path, str]:
+    if not entries:
+        return {}
+    digests = {str(path.resolve()): entry.digest for path, entry in entries.items()}
+    digests |= as_sources([path for path in files if path not in entries])
+    contents = set(digests.values())
+    # A file of no rows can equal its own scores, and is not their source for that.
+    return {
+        path: str(path)
+        for path, entry in entries.items()
+        if any(
+            source in digests or (digest in contents and digest != entry.digest)
+            for source, digest in entry.sources.items()
+        )
+    }
+
+
+def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -> None:
+    """Refuse a folder that holds scores of the same rows twice, or stray scores among data."""
+    recorded = {path: entries[path] for path in files if path in entries}
+    holders: dict[tuple[str, str], Path] = {}
+    for path, entry in recorded.items():
+        for source in entry.sources.items():
+            if (other := holders.setdefault(source, path)) != path:
+                raise ValueError(
+                    f"{other} and {path} both hold scores of {source[0]}, whose rows would count "
+                    "twice. Name the files to read, or move the others."
+                )
+    if any(entry.is_shard for entry in recorded.values()):
+        return
+    scores = [path.name for path in files if path in entries or stored_fingerprint(path)]
+    if 0 < len(scores) < len(files):
+        raise ValueError(
+            f"{folder} holds the scores {listing(scores)} beside other data. Name the files to "
+            "read, or move the scores."
+        )
