@@ -70,7 +70,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         estimator._record(Schema(columns["width"], names, labels), HOST)
         if description["output"]:
             estimator.set_output(**description["output"])
-    except (KeyError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError) as error:
         raise model_file.damaged(path, repr(error)) from None
     estimator._forget_absent_device()
     return estimator

@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from gpupca.io.atomic import atomic_path
+from gpupca.io.limits import MOST_ITEMS, check_json
+from gpupca.io.safetensors_header import check_header
 
 FORMAT = "gpupca"
 VERSION = 1
@@ -28,18 +30,25 @@ def _checksum(description: str, arrays: Arrays) -> str:
 
 def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
     text = json.dumps(description, sort_keys=True)
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    # The checksum must be of the bytes as they are stored, which are little-endian.
+    arrays = {
+        name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        for name, array in arrays.items()
+    }
+    _check_description(path, text, arrays)
     metadata = {"format": FORMAT, "version": str(VERSION), "description": text}
     with atomic_path(path) as temporary:
         try:
             save_file(arrays, temporary, {**metadata, "sha256": _checksum(text, arrays)})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
+        check_header(temporary, shown=Path(path))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
+    check_header(Path(path))
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -48,9 +57,19 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
     except (SafetensorError, TypeError) as error:
         raise damaged(path, error) from None
     text = metadata.get("description", "")
+    _check_description(path, text, arrays)
     if _checksum(text, arrays) != metadata.get("sha256"):
         raise damaged(path, "its checksum does not match")
-    return json.loads(text), arrays
+    try:
+        return json.loads(text), arrays
+    except ValueError as error:
+        raise damaged(path, error) from None
+
+
+def _check_description(path: str | os.PathLike[str], text: str, arrays: Arrays) -> None:
+    """Allow an item for each number in the arrays, since each column may have a name."""
+    most_items = 4 * MOST_ITEMS + sum(array.size for array in arrays.values())
+    check_json(Path(path), text.encode(), most_items)
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Read .npy and .npz files, without pickle."""
 
+import io
 import math
 import shutil
 import tempfile
@@ -10,12 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from gpupca.io.arrays import StoredArray
+from gpupca.io.limits import check_limit, zip_members
 from gpupca.io.raw import column_major_blocks, row_major_blocks
 from gpupca.io.shard import damage_named
+
+_MOST_HEADER_BYTES = 10_000  # This is NumPy's own limit, which it checks only after reading.
 
 
 def npy_arrays(path: Path) -> dict[str, StoredArray]:
@@ -27,8 +32,10 @@ def npy_arrays(path: Path) -> dict[str, StoredArray]:
 def npz_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe the arrays of a .npz file, compressed or not."""
     arrays = {}
+    with damage_named(path):
+        members = zip_members(path)
     with damage_named(path), zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
+        for member in members:
             with archive.open(member) as file:
                 reopen = partial(_open_member, path, member.filename)
                 name = member.filename.removesuffix(".npy")
@@ -44,12 +51,22 @@ def _open_member(path: Path, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
+def _read_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    is_first_version = npy.read_magic(file) == (1, 0)
+    prefix = file.read(2 if is_first_version else 4)
+    length = int.from_bytes(prefix, "little")
+    check_limit(path, "bytes of header", length, _MOST_HEADER_BYTES)
+    parse = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    try:
+        return parse(io.BytesIO(prefix + file.read(length)))
+    except MemoryError:  # Python's parser raises this at its limit of nesting.
+        raise ValueError("its header is nested too deeply") from None
+
+
 def _describe(
     path: Path, file: IO[bytes], size: int, reopen: Callable[[], AbstractContextManager[IO[bytes]]]
 ) -> StoredArray:
-    version = npy.read_magic(file)
-    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(file)
+    shape, fortran_order, dtype = _read_header(path, file)
     offset = file.tell()
     # A longer file is refused too: a second np.save to one handle adds rows past the shape.
     expected = offset + math.prod(shape) * dtype.itemsize

@@ -12,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from gpupca.io import model_file
 from gpupca.io.arrays import StoredArray
+from gpupca.io.limits import LimitError
 from gpupca.io.raw import row_major_blocks
+from gpupca.io.safetensors_header import check_header
 from gpupca.io.shard import BFLOAT16, damage_named
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -28,6 +30,7 @@ def safetensors_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe the tensors of a .safetensors file."""
     if is_model(path):
         raise ValueError(f"{path} is a gpupca model, not data. Use it as `transform`'s MODEL.")
+    check_header(path)
     # The library checks the header against the file's size, but does not tell the offsets.
     with (
         damage_named(path),
@@ -44,8 +47,10 @@ def is_model(path: Path) -> bool:
     if path.suffix.lower() != ".safetensors":
         return False
     # A damaged file is reported when it is read as data.
-    with suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
-        return (file.metadata() or {}).get("format") == model_file.FORMAT
+    with suppress(SafetensorError, OSError, LimitError):
+        check_header(path)
+        with safe_open(path, framework="numpy") as file:
+            return (file.metadata() or {}).get("format") == model_file.FORMAT
     return False
 
 

@@ -14,6 +14,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.io.limits import LimitError
+
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 BATCH_VALUES = 2**22
 _MACHINE_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EMFILE)
@@ -95,6 +97,15 @@ class Shard(ABC):
             raise ValueError(f"{self.path} has nothing named {absent[0]!r}. {has}.")
         return [name for name in names if name not in (*self.options.keep, *self.options.drop)]
 
+    def table_columns(self, names: Sequence[str], labels: Sequence[str]) -> list[str]:
+        """Return the columns that the user chose, or else those of `names` that are not labels."""
+        if self.options.columns:
+            return list(self.options.columns)
+        self.index_columns = [name for name in names if name in labels]
+        if len(self.index_columns) == len(names):
+            raise ValueError(f"{self.path} has no column left to read.")
+        return [name for name in names if name not in labels]
+
     def note_unused(self, names: Sequence[str]) -> None:
         """Tell the user of whatever the file holds that is neither data, kept nor dropped."""
         claimed = {*self.columns, *self.options.named, *self.index_columns}
@@ -150,7 +161,8 @@ def damage_named(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Parsers raise errors of every class on damaged bytes.
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _MACHINE_FAULTS:
+        is_machine_fault = getattr(error, "errno", None) in _MACHINE_FAULTS
+        if isinstance(error, MemoryError | LimitError) or is_machine_fault:
             raise
         raise ValueError(
             f"{path} is truncated, damaged or not a {path.suffix} file ({error}). "

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ import torch
 from numpy.typing import NDArray
 
 from gpupca.io.arrays import StoredArray
+from gpupca.io.limits import MIB, MOST_DEPTH, MOST_ITEMS, check_limit, zip_members
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.shard import damage_named
 
 _NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES.values()}
 _BLOCKS_PER_MAPPING = 4
+# The pickle may hold an id for each row, so its limit grows with the tensors.
+_BASE_BYTES, _BYTES_PER_TENSOR_BYTE = 16 * MIB, 8
 
 
 def torch_arrays(path: Path) -> dict[str, StoredArray]:
@@ -43,10 +47,16 @@ def _check_archive(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(2) == pickle.PROTO + b"\x02":
             raise ValueError(f"{path} is in torch's old format. Load it and torch.save it again.")
-    with damage_named(path), zipfile.ZipFile(path) as archive:
-        packed = any(m.compress_type and "/data/" in m.filename for m in archive.infolist())
-    if packed:  # torch would map the compressed bytes as if they were the values.
+    with damage_named(path):
+        members = zip_members(path)
+    tensors = [member for member in members if "/data/" in member.filename]
+    # torch would map compressed bytes as if they were the values.
+    if any(member.compress_type for member in tensors):
         raise ValueError(f"{path} was compressed after saving. Load it and torch.save it again.")
+    tensor_bytes = sum(member.file_size for member in tensors)
+    other_bytes = sum(member.file_size for member in members) - tensor_bytes
+    limit = _BASE_BYTES + _BYTES_PER_TENSOR_BYTE * tensor_bytes
+    check_limit(path, "bytes outside its tensors", other_bytes, limit)
     _check_sums(path, "data.pkl")
 
 
@@ -63,10 +73,23 @@ def _check_sums(path: Path, ending: str) -> None:
 
 def _load(path: Path) -> dict[str, Any]:
     with damage_named(path), suppress(pickle.UnpicklingError):
-        return dict(_items(torch.load(path, "cpu", weights_only=True, mmap=True)))
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        _check_nesting(path, saved)
+        return dict(_items(saved))
     raise ValueError(
         f"{path} holds more than tensors, and loading that could run code. Save the tensor alone."
     )
+
+
+def _check_nesting(path: Path, saved: object) -> None:
+    """Count a dict once for each path that leads to it, as `_items` will visit it."""
+    level, depth = [saved] if isinstance(saved, Mapping) else [], 0
+    while level:
+        depth += 1
+        check_limit(path, "or more levels of nested dicts", depth, MOST_DEPTH)
+        inner = (item for outer in level for item in outer.values() if isinstance(item, Mapping))
+        level = list(islice(inner, MOST_ITEMS + 1))
+        check_limit(path, "or more dicts on one level", len(level), MOST_ITEMS)
 
 
 def _items(saved: object, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -159,3 +159,21 @@ def test_a_list_of_ids_in_a_torch_file(tmp_path, kind):
     torch.save({"emb": torch.tensor(ROWS), "ids": ids}, tmp_path / "a.pt")
     assert kept_of(gpupca.read(tmp_path, keep="ids"), "ids") == ids
     assert gpupca.read(tmp_path).notes == ["not used: 'ids'"]
+
+
+@pytest.mark.parametrize("dtype", [">f2", ">f8", ">i8", ">u2"])
+def test_big_endian_rows_and_ids_come_in_native_order(tmp_path, dtype):
+    rows = np.abs(10 * ROWS).astype(dtype)
+    np.savez(tmp_path / "a.npz", x=rows, ids=np.arange(50, dtype=">i4"))
+    batches = list(gpupca.read(tmp_path, keep="ids").batches())
+    assert all(b.values.dtype.isnative and b.kept["ids"].dtype.isnative for b in batches)
+    assert_array_equal(np.concatenate([batch.values for batch in batches]), rows)
+    assert_array_equal(np.concatenate([batch.kept["ids"] for batch in batches]), range(50))
+
+
+def test_a_torch_file_from_a_big_endian_machine(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        pytest.importorskip("torch")
+        patch.setattr(sys, "byteorder", "big")
+        path = save(tmp_path / "a.pt", ROWS.byteswap())
+    assert_array_equal(read_all(path), ROWS, strict=True)

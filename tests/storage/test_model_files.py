@@ -128,6 +128,29 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_names_have_room_in_proportion_to_the_width(path, monkeypatch):
+    monkeypatch.setattr("gpupca.io.safetensors_header._BASE_BYTES", 0)
+    monkeypatch.setattr("gpupca.io.model_file.MOST_ITEMS", 0)
+    names = [f'{index} [[{{, \\" {"n" * 200}\\' for index in range(2000)]
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(4, 2000)), columns=names)
+    PCA(1).fit(frame).save(path)
+    assert list(gpupca.load(path).feature_names_in_) == names
+
+
+def test_save_refuses_what_load_would(path, monkeypatch):
+    monkeypatch.setattr("gpupca.io.safetensors_header._BASE_BYTES", 1000)
+    with pytest.raises(ValueError, match=r"model\.safetensors has .* over the limit"):
+        PCA(1).fit(pd.DataFrame(X).add_prefix("n" * 2000)).save(path)
+    assert list(path.parent.iterdir()) == []
+
+
+def test_a_model_that_holds_big_endian_rows_loads(path):
+    rows = TestVersion1.ROWS
+    gpupca.KernelPCA(2, kernel="rbf", gamma=0.05).fit(rows.astype(">i4")).save(path)
+    expected = decomposition.KernelPCA(2, kernel="rbf", gamma=0.05).fit_transform(rows)
+    assert_allclose(np.abs(gpupca.load(path).transform(rows)), np.abs(expected))
+
+
 class TestVersion1:
     """Files that the first release wrote, from `ROWS`. Never write them again."""
 
