@@ -40,6 +40,7 @@ class Layout:
     titles: list[Row]
     header: list[str] | None
     first_rows: list[Row]
+    gap: list[Row]  # The blank rows that stand where the data should start
 
 
 def read_rows(
@@ -91,19 +92,30 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
     width = _usual_width(head)
     titles = list(takewhile(lambda row: _may_be_title(row, width), head[:-1]))
     first, *below = head[len(titles) :]
-    if _is_header(path, first, below, options) if options.header is None else options.header:
+    has_header = options.header
+    if has_header is not False and (found := _short_header(path, separator, options, head, width)):
+        place, first = found
+        titles, below, has_header = head[:place], head[place + 1 :], True
+    if _is_header(path, first, below, options) if has_header is None else has_header:
         _refuse_second_header(path, first, below)
         names = [cell.strip() for cell in first.cells]
         names[0] = names[0].removeprefix("# ")  # As np.savetxt writes it
         # Cells without a name at the end are a trailing separator, if the data lack them too.
         while len(names) > width and not names[-1]:
             names.pop()
-        return Layout(separator, len(names), titles, names, below)
+        gap = _blank_rows(path, separator, options.encoding, first.line)
+        return Layout(separator, len(names), titles, names, below, gap)
     if options.header is None and separator == ",":
         _refuse_split_decimals(path, [first, *below], bool(titles) and width == 2)
     # With no header below it, a short row of several cells may be damaged data.
     titles = list(takewhile(lambda row: len(row.filled) == 1 or _is_comment(row), titles))
-    return Layout(separator, width, titles, None, head[len(titles) :])
+    gap = [] if titles else _blank_rows(path, separator, options.encoding, 0)
+    return Layout(separator, width, titles, None, head[len(titles) :], gap)
+
+
+def _blank_rows(path: Path, separator: str, encoding: str, after: int) -> list[Row]:
+    rows = read_rows(path, separator, encoding, strict=False)
+    return list(takewhile(is_blank, (row for row in rows if row.line > after)))
 
 
 def _head(path: Path, separator: str, encoding: str) -> Iterator[Row]:
@@ -143,26 +155,76 @@ def _may_be_title(row: Row, width: int) -> bool:
     return not fits and not is_number(row.filled[0])
 
 
-def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -> bool:
-    cells = [cell.strip() for cell in first.cells]
-    numbers = [cell for cell in cells if is_number(cell)]
-    words = [(index, cell) for index, cell in enumerate(cells) if not is_number(cell)]
-    if not numbers or any(word in options.named for _, word in words):
-        return True
-    under = [cell.strip() for row in below for cell in row.cells if is_number(cell)]
-    over_fractions = 2 * sum(map(_is_integer, under)) < len(under)
-    over_numbers = [(i, word) for i, word in words if _mostly_numbers(below, i)]
-    like_pandas = numbers == [str(index) for index in range(len(numbers))]
-    if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
-        return True
-    rising = over_fractions and _are_rising_integers(numbers)
-    if not (like_pandas or over_numbers or rising or _stands_out(cells, below)):
+def _short_header(
+    path: Path, separator: str, options: ReadOptions, head: list[Row], width: int
+) -> tuple[int, Row] | None:
+    """Find a header that lacks some names, and so looks like a title. Give it all its cells."""
+    numeric = (i for i, row in enumerate(head) if any(map(is_number, row.cells)))
+    place = next((i for i in numeric if len(head[i].cells) >= width), 0) - 1
+    if place < 0 or _is_comment(head[place]):
+        return None
+    header, below = head[place], head[place + 1 :]
+    if len(header.cells) == width - 1:
+        is_from_r = _has_row_names(path, separator, options, header, below)
+        return (place, Row(header.line, ["", *header.cells])) if is_from_r else None
+    # A spreadsheet pads a title of one cell to the table's width.
+    has_gaps = len(header.cells) >= width > len(header.filled) and (
+        len(header.filled) > 1 or header.cells[width - 1].strip()
+    )
+    if has_gaps and not _header_verdict(below[0], below[1:], options):
+        return place, header
+    return None
+
+
+def _has_row_names(
+    path: Path, separator: str, options: ReadOptions, header: Row, below: list[Row]
+) -> bool:
+    """Whether R's write.table wrote these rows, with no cell in the header for their names."""
+    labels = [row.cells[0] for row in below]
+    if len(set(labels)) < len(labels) or len(header.filled) < len(header.cells):
         return False
-    odd = "".join(f", with {word!r} in column {index + 1}" for index, word in over_numbers[:1])
+    with path.open(newline="", encoding=options.encoding) as file:
+        lines = list(islice(file, header.line - 1, below[0].line))
+    if lines[0].startswith('"') and lines[-1].startswith('"'):
+        return True
+    if _header_verdict(below[0], below[1:], options):
+        return False
+    # With quote=FALSE they are words or the rows' numbers, but 1,5 may have a decimal comma.
+    count_up = len(labels) > 1 and labels == [str(index + 1) for index in range(len(labels))]
+    count_up = count_up and (separator != "," or len(header.cells) > 1)
+    return not any(map(is_number, header.cells)) and (count_up or not any(map(is_number, labels)))
+
+
+def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -> bool:
+    if (verdict := _header_verdict(first, below, options)) is not None:
+        return verdict
+    cells = [cell.strip() for cell in first.cells]
+    words = _words_over_numbers(cells, below)
+    odd = "".join(f", with {word!r} in column {index + 1}" for index, word in words[:1])
     raise ValueError(
         f"{path}, line {first.line} may be a header or data{odd}: {listing(cells, 6)}. "
         "Pass --header or --no-header."
     )
+
+
+def _header_verdict(first: Row, below: list[Row], options: ReadOptions) -> bool | None:
+    """Whether the row is a header, or None if it could be either."""
+    cells = [cell.strip() for cell in first.cells]
+    numbers = [cell for cell in cells if is_number(cell)]
+    if not numbers or any(cell in options.named and not is_number(cell) for cell in cells):
+        return True
+    under = [cell.strip() for row in below for cell in row.cells if is_number(cell)]
+    over_fractions = 2 * sum(map(_is_integer, under)) < len(under)
+    over_numbers = _words_over_numbers(cells, below)
+    like_pandas = numbers == [str(index) for index in range(len(numbers))]
+    if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
+        return True
+    rising = over_fractions and _are_rising_integers(numbers)
+    return None if like_pandas or over_numbers or rising or _stands_out(cells, below) else False
+
+
+def _words_over_numbers(cells: list[str], below: list[Row]) -> list[tuple[int, str]]:
+    return [(i, c) for i, c in enumerate(cells) if not is_number(c) and _mostly_numbers(below, i)]
 
 
 def _stands_out(cells: list[str], below: list[Row]) -> bool:

@@ -1,22 +1,25 @@
 """Read CSV and TSV, refusing any cell that is not plainly a number."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.io.csv_checks import TOTAL, ThousandsCheck, TotalsCheck
 from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_rows
+from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, listing
 
 _BATCH_CELLS = 2**18  # Each is a Python string until it is converted.
+_SKIPPED = "skipped rows of empty cells"
 _MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|all$)\b", re.IGNORECASE)
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -30,7 +33,8 @@ class CsvShard(Shard):
         self._names = [name or f"column_{index + 1}" for index, name in enumerate(header)]
         self._separator = layout.separator
         self._start = layout.first_rows[0].line if layout.first_rows else None
-        self._choose_columns(has_index=layout.header is not None and not header[0])
+        self._gap = layout.gap
+        self._choose_columns([self._names[place] for place in label_places(header)])
         self._text_places = sorted(set(range(layout.width)) - set(self._places))
         # Where the user had to say that it is a header, a row of data may look the same.
         self._header = None if options.header else layout.header
@@ -55,16 +59,17 @@ class CsvShard(Shard):
 
     def batches(self) -> Iterator[Batch]:
         remaining, step = self._rows(), max(1, _BATCH_CELLS // len(self._names))
-        sums, last = np.zeros(len(self.columns)), None
+        totals = TotalsCheck(self.path, self._places)
+        names = dict(zip(self._places, self.columns, strict=True))
+        thousands = ThousandsCheck(self.path, self._separator, names)
         while rows := list(islice(remaining, step)):
             values = self._numbers(rows)
             kept = {name: self._text(rows, name) for name in self.options.keep}
-            with np.errstate(over="ignore", invalid="ignore"):
-                sums += values.sum(axis=0)
-            last = rows[-1]
+            totals.add(rows, values)
+            thousands.add(rows)
             yield Batch(values, kept)
-        if last is not None:
-            self._refuse_totals(last, sums)
+        thousands.finish()
+        totals.finish()
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
         places = {name: self._names.index(name) for name in self.options.keep}
@@ -78,14 +83,9 @@ class CsvShard(Shard):
             if types
         }
 
-    def _choose_columns(self, has_index: bool) -> None:
+    def _choose_columns(self, labels: list[str]) -> None:
         names = self.unclaimed(self._names)
-        # pandas and R write their row labels first, under no name.
-        if has_index and not self.options.columns and names[:1] == self._names[:1]:
-            self.index_columns = names[:1]
-        self.columns = list(self.options.columns or names[len(self.index_columns) :])
-        if not self.columns:
-            raise ValueError(f"{self.path} has no column left to read.")
+        self.columns = self.table_columns(names, labels)
         self.note_unused(names)
         place = {name: index for index, name in enumerate(self._names)}
         self._places = [place[name] for name in self.columns]
@@ -100,12 +100,32 @@ class CsvShard(Shard):
         trimmed, whole = next(read()), next(read(padded=False, strict=False))
         padded = self._separator == " " or len(trimmed.cells) != len(whole.cells)
         padded = padded or self._data_cells([trimmed]) != self._data_cells([whole])
-        for row in read(padded=padded):
-            # In a table of one column, pandas writes NaN as "".
-            if not is_blank(row) or (row.cells == [""] and len(self._names) == 1 and not padded):
-                yield self._checked(row)
-            elif len(row.cells) > 1 and (note := "skipped rows of empty cells") not in self.notes:
-                self.notes.append(note)
+        yield from map(self._checked, self._filled(chain(self._gap, read(padded=padded)), padded))
+
+    def _filled(self, rows: Iterator[Row], padded: bool) -> Iterator[Row]:
+        """Pass over blank lines, but not a row of missing values: later rows would move up."""
+        empty, width = None, len(self._names)
+        for row in rows:
+            if width == 1 and row.cells == [""] and not padded:  # pandas writes a lone NaN so.
+                self._refuse_empty(row)
+            elif is_blank(row):
+                # A missing value in one column is a blank line, and a run of spaces is one cell.
+                is_row = len(row.cells) >= (1 if self._separator == " " else width) or width == 1
+                empty = empty or (row if is_row else None)
+            elif empty is None:
+                yield row
+            else:
+                self._refuse_empty(empty)
+        if empty is not None and len(empty.cells) > 1 and _SKIPPED not in self.notes:
+            self.notes.append(_SKIPPED)
+            message = f"{self.path} ends in rows of empty cells, from line {empty.line}."
+            warnings.warn(f"{message} They are left out.", stacklevel=2)
+
+    def _refuse_empty(self, row: Row) -> NoReturn:
+        raise ValueError(
+            f"{self.path}, line {row.line}, column {self.columns[0]!r} is empty, as is the whole "
+            "row, which may be a row of missing values. Remove the row or fill in the values."
+        )
 
     def _checked(self, row: Row) -> Row:
         width = len(self._names)
@@ -161,14 +181,6 @@ class CsvShard(Shard):
         name, cell = self._names[place], row.cells[place]
         raise ValueError(f"{self.path}, line {row.line}, column {name!r} {_complaint(name, cell)}")
 
-    def _refuse_totals(self, last: Row, sums: NDArray[np.float64]) -> None:
-        label = next(filter(_TOTAL.match, last.cells), None)
-        if label and np.allclose(2 * self._numbers([last])[0], sums, rtol=1e-3):
-            raise ValueError(
-                f"{self.path}, line {last.line} ({label!r}) is the sum of the rows above it. "
-                "Remove that line."
-            )
-
 
 def _complaint(name: str, cell: str) -> str:
     if not cell.strip():
@@ -178,7 +190,7 @@ def _complaint(name: str, cell: str) -> str:
             f"holds {cell!r}, whose decimal mark is unclear. Use a decimal point or a decimal "
             "comma throughout, and no thousands separator."
         )
-    if _TOTAL.match(cell):
+    if TOTAL.match(cell):
         return f"holds {cell[:60]!r}. Remove the row of totals."
     if is_number(cell):
         return f"holds {cell!r}, which is not finite. Remove the row or fill in the value."

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from gpupca.io.raw import column_major_blocks
+from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, damage_named, listing
 
 # Decoding a list takes several times the memory of its values, and kept text has no bound.
@@ -42,9 +43,8 @@ class ParquetShard(Shard):
         if lists:
             self._use_list(lists[0], types[lists[0]])
         else:
-            self.index_columns = [] if options.columns else [n for n in names if n in index]
-            chosen = options.columns or [name for name in names if name not in index]
-            self._use_numbers({name: types[name] for name in chosen})
+            labels = [*index, *(schema.names[place] for place in label_places(schema.names))]
+            self._use_numbers({name: types[name] for name in self.table_columns(names, labels)})
         self.dtype = self.real_dtype(self._stored)
         self.note_unused(names)
 
@@ -133,8 +133,6 @@ class ParquetShard(Shard):
                 f"--keep NAME to carry a column along or --drop NAME to leave it out, for each of "
                 f"{listing(others)}."
             )
-        if not types:
-            raise ValueError(f"{self.path} has no column left to read.")
         self.columns = self.feature_names = list(types)
         self.is_table, self.width = True, len(types)
         self._stored = np.result_type(*{_numpy_dtype(kind) for kind in types.values()})

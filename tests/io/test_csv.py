@@ -31,7 +31,7 @@ SAME = {
     "BOM": "\ufeff" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n") + ",,\n",
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n"),
     "no last newline": CLEAN.strip(),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "trailing separator in the data": HEADER + BODY.replace("\n", ",\n"),
@@ -60,7 +60,8 @@ def test_without_a_header_the_first_row_is_data(table, text):
 
 def test_what_is_skipped_is_told(table):
     dataset = gpupca.read(table("Survey\n" + CLEAN + ",,\n"))
-    list(dataset)
+    with pytest.warns(UserWarning, match="ends in rows of empty cells, from line 6"):
+        assert_array_equal(np.concatenate(list(dataset)), VALUES)
     assert dataset.notes == ["skipped above the table: 'Survey'", "skipped rows of empty cells"]
 
 
@@ -127,10 +128,10 @@ def test_a_fault_is_named_with_its_file_place_and_value(table, text, message):
         read_all(table(text))
 
 
-@pytest.mark.parametrize("label", ["Total", "All"])
+@pytest.mark.parametrize("label", ["Total", "All", ""])
 def test_a_totals_row_is_refused(table, label):
     text = "name,a,b\nx,1,2\ny,3,4\n" + label + ",4,{}\n"
-    with pytest.raises(ValueError, match=r"line 4 .* is the sum"):
+    with pytest.raises(ValueError, match=r"line 4 is the sum"):
         read_all(table(text.format(6)), drop="name")
     assert len(read_all(table(text.format(9)), drop="name")) == 3
 
@@ -174,3 +175,137 @@ def test_stray_quotes_swallow_no_rows(table):
 )
 def test_a_leading_space_is_text_unless_the_table_is_padded(table, text, tokens):
     assert kept_of(gpupca.read(table(text), keep="token"), "token") == tokens
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", " "])
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("row", [0, 1, 30])
+def test_a_row_of_nan_from_pandas_is_refused(table, separator, width, header, row):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS[:, :width]).add_prefix("x")
+    frame.iloc[row] = np.nan
+    with pytest.raises(ValueError, match=rf"line {row + 1 + header}, .* is empty"):
+        read_all(table(frame.to_csv(index=False, header=header, sep=separator)))
+
+
+def test_in_one_column_a_blank_line_is_a_missing_value_except_at_the_end(table):
+    for text, line in [("a\n1.5\n\n2.5\n", 3), ("a\n\n1.5\n2.5\n", 2), ('a\n1.5\n2.5\n""\n', 4)]:
+        with pytest.raises(ValueError, match=f"line {line}, column 'a' is empty"):
+            read_all(table(text))
+    assert_array_equal(read_all(table("\na\n1.5\n2.5\n\n\n")), [[1.5], [2.5]])
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("a;b\n1.234;5\n987;6\n3.100;7\n", 2),
+        ("a;b\n1.234;2019\n2.345;2020\n", 2),
+        ("a\tb\n1.234\t5\n987\t6\n3.100\t7\n", 2),
+        ("a\n987\n-1.234\n3.100\n", 3),
+        ("a;b\n" + "987;6\n" * 200 + "1.234;5\n", 202),
+    ],
+)
+def test_points_that_may_group_thousands_are_refused(table, text, line):
+    with pytest.raises(ValueError, match=rf"line {line}, column 'a' holds '-?1.234'.*ambiguous"):
+        read_all(table(text))
+
+
+@pytest.mark.parametrize(
+    ("body", "separator"),
+    [
+        ("1.234,5\n987,6\n3.100,7\n", ","),
+        ("1.234;5\n987;6\n0.125;7\n", ";"),
+        ("1.234;5.5\n987;6\n3.125;7\n", ";"),
+        ("1.234;5\n9870;6\n3.125;7\n", ";"),
+        ("1.234\t5\n9.870\t6\n3.100\t7\n", "\t"),
+        ("1.234;5\n" * 200 + "1.25;6\n", ";"),
+    ],
+)
+def test_points_that_are_shown_to_mark_decimals_are_read(table, body, separator):
+    path = table(f"a{separator}b\n{body}")
+    assert_array_equal(read_all(path), np.loadtxt(path, delimiter=separator, skiprows=1))
+
+
+def as_text(rows, form="%.17g"):
+    lines = [",".join(form % value for value in row) for row in rows]
+    return "\n".join([",".join(f"x{i}" for i in range(len(rows[0]))), *lines, ""])
+
+
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [
+        (ROWS, "%.17g"),
+        (ROWS, "%.2f"),
+        (ROWS[:4, :2], "%.6e"),
+        (ROWS[:, :1] + 3, "%.4f"),
+        (np.arange(1, 10).reshape(3, 3), "%d"),
+        (np.c_[ROWS > 0, np.zeros(50)], "%d"),
+    ],
+)
+def test_sums_with_no_label_are_refused(table, rows, form):
+    with pytest.raises(ValueError, match=f"line {len(rows) + 2} is the sum"):
+        read_all(table(as_text([*rows, rows.sum(axis=0)], form)))
+
+
+def test_sums_are_refused_beside_a_column_that_is_not_summed(table):
+    rows = np.c_[np.arange(51), np.vstack([ROWS, ROWS.sum(axis=0)])]
+    with pytest.raises(ValueError, match="line 52 is the sum"):
+        read_all(table(as_text(rows)))
+
+
+NO_TOTALS = {
+    "zeros": np.zeros((9, 3)),
+    "two equal rows": [[1.25, 300], [1.25, 300]],
+    "three rows on a line": [[100, 250], [200, 500], [300, 750]],
+    "small integers": [[1, 1], [1, 1], [2, 2], [4, 4]],
+    "centred, then zeros": [*(ROWS - ROWS.mean(axis=0, dtype=float)), np.zeros(6)],
+    "sparse, with a repeat": [[0, 0], [512, 730], [0, 0], [0, 0], [512, 730]],
+    "two rows of a code": [np.full(6, -9999), *ROWS[:9], np.full(6, -9999)],
+    "minute values": ROWS.astype(float) * 1e-30,
+    "huge values": np.abs(ROWS.astype(float)) * 4e307,
+}
+
+
+@pytest.mark.parametrize("rows", NO_TOTALS.values(), ids=NO_TOTALS)
+def test_a_sound_last_row_is_not_taken_for_sums(table, rows):
+    assert_array_equal(read_all(table(as_text(rows))), rows)
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ","])
+@pytest.mark.parametrize(
+    ("header", "labels"),
+    [
+        ('"a","b","c"', ['"1"', '"2"', '"3"']),
+        ('"a","b","c"', ['"7"', '"3"', '"12"']),
+        ('"2019","2020","2021"', ['"Mazda RX4"', '"Valiant"', '"Fiat 128"']),
+        ("a,b,c", ["1", "2", "3"]),
+        ("a,b,c", ["p", "q", "r"]),
+    ],
+)
+def test_r_writes_no_header_cell_for_its_row_names(table, separator, header, labels):
+    lines = [header, *map(",".join, zip(labels, BODY.split(), strict=True))]
+    path = table("\n".join(lines).replace(",", separator))
+    with pytest.warns(UserWarning, match="row labels 'column_1'"):
+        assert_array_equal(read_all(path), VALUES)
+    dataset = gpupca.read(path, keep="column_1")
+    assert dataset.feature_names == header.replace('"', "").split(",")
+    assert kept_of(dataset, "column_1") == [label.strip('"') for label in labels]
+
+
+@pytest.mark.parametrize("title", ["", "Survey,,\n"])
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize("body", [BODY, "1,2,3\n" + BODY])
+@pytest.mark.parametrize(
+    ("line", "names"), [("a,,c", ["a", "column_2", "c"]), ("a,b,", ["a", "b", "column_3"])]
+)
+def test_a_header_may_lack_a_name(table, title, header, body, line, names):
+    path = table(f"{title}{line}\n{body}")
+    assert gpupca.read(path, header=header).feature_names == names
+    assert_array_equal(read_all(path, header=header), np.loadtxt(body.split(), delimiter=","))
+
+
+def test_a_title_with_gaps_is_no_header_above_one(table):
+    assert_array_equal(read_all(table("Survey,,final\n" + CLEAN)), VALUES)
+    assert_array_equal(read_all(table("Survey,,final\n0,1,2\n" + BODY)), VALUES)
+    path = table("Survey,final\nid,2019,2020\nx,1.5,2\ny,3,4\n")
+    assert gpupca.read(path, drop="id").feature_names == ["2019", "2020"]
