@@ -86,7 +86,7 @@ def recall(
     if not (isinstance(curves, list | tuple) and curves and isinstance(curves[0], Curve)):
         search = Search(Sample.of(source, max_rows, seed), neighbors)
         counts = None if ks is None else list(ks)
-        curves = [curve_at(Reduction(search, *way, False), counts) for way in COMPARED]
+        curves = [curve_at(Reduction(search, *way), counts) for way in COMPARED]
     axes: Axes = axes_for(ax)
     lines = []
     for index, curve in enumerate(curves):

@@ -32,12 +32,14 @@ class Measures:
         if len(sample) >= 2 * _FOLDS and min(len(sample), columns.width) <= _WIDEST_VALIDATED:
             validated = cross_validate(sample, _FOLDS, columns.center, columns.standardize)[1]
         try:
-            search = Search(sample, neighbors)
+            search = Search(
+                sample, neighbors, standardize=columns.standardize, center=columns.center
+            )
         except ValueError as too_few:
             return cls(len(sample), validated, no_recall=str(too_few))
         curves, least = [], {}
         for center, whiten in COMPARED:
-            reduction = Reduction(search, center, whiten, columns.standardize)
+            reduction = Reduction(search, center, whiten)
             curves.append(reduction.curve([k for k in ks if k <= reduction.most]))
             least[reduction.name] = reduction.least_reaching(TARGET)
         return cls(len(sample), validated, curves, least, len(search.queries), len(search.rows))

@@ -24,9 +24,10 @@ def k_table(study: Study) -> list[Markup]:
         rows.append([f"{k:,}", percent(study.share(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"])
     sizes = [f"Bytes per vector, {dtype}" for dtype in ("float32", "float16")]
     stored = dataset.width * dataset.dtype.itemsize
+    truth = "standardised input" if study.model.columns.standardize else "input"
     recall = (
         f"Recall is of {measures.queries:,} held-out queries among {measures.searched:,} other "
-        "rows, against their neighbours by cosine in the input."
+        f"rows, against their neighbours by cosine in the {truth}."
         if measures.curves
         else f"Recall was not measured. {measures.no_recall}"
     )

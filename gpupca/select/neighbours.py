@@ -19,9 +19,16 @@ _TIE = 1e-13  # float64's rounding of a cosine
 
 
 class Search:
-    """A sample, split into queries and the rows that are fitted and searched."""
+    """A sample, split into queries and the rows that are fitted and searched.
 
-    def __init__(self, sample: Sample, neighbors: int) -> None:
+    The true neighbours are those of the rows as given. With `standardize` they are those of the
+    rows as a PCA with these options prepares them, since the columns' units are then not meant.
+    """
+
+    def __init__(
+        self, sample: Sample, neighbors: int, *, standardize: bool = False, center: bool = True
+    ) -> None:
+        self.standardize = standardize
         self.neighbors, self.backend = as_count(neighbors, "neighbors"), sample.backend
         with self.backend.scope():
             has_direction = self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1))
@@ -35,7 +42,12 @@ class Search:
                 )
             self.queries, self.rows = sample.take(usable[:held]), sample.take(usable[held:])
             self.fit = cache(self.rows.fit)  # whitening needs no fit of its own
-            whole = Cosines(self.backend, self.queries.rows, self.rows.rows, reused=False)
+            queries, rows = self.queries.rows, self.rows.rows
+            if standardize:
+                columns = self.fit(center, standardize).columns
+                centre, scale = self.backend.put(columns.centre), self.backend.put(columns.scale)
+                queries, rows = (queries - centre) / scale, (rows - centre) / scale
+            whole = Cosines(self.backend, queries, rows, reused=False)
             self._unit = whole.queries, whole.rows
             true = self._true_cosines(whole.nearest(self.neighbors, sample.rows.shape[1]))
             self._least = self.backend.xp.min(true, axis=1, keepdims=True) - _TIE
@@ -64,9 +76,9 @@ class Search:
 class Reduction:
     """One way to reduce a search's rows, and its recall at any k. Each is measured once."""
 
-    def __init__(self, search: Search, center: bool, whiten: bool, standardize: bool) -> None:
+    def __init__(self, search: Search, center: bool, whiten: bool) -> None:
         self.search, backend = search, search.backend
-        model = search.fit(center, standardize)
+        model = search.fit(center, search.standardize)
         self.spectrum, self.most = Spectrum.of_model(model), model.size
         plain = "centred" if center else "uncentred"
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"

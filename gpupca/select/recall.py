@@ -27,7 +27,8 @@ def by_recall(
 
     A fifth of the sample, at most 1,000 rows, is held out as queries. The other rows are fitted
     and searched. The true neighbours are those by cosine between the rows as given, so centring
-    and whitening lose some at any k. A target that no k reaches is refused.
+    and whitening lose some at any k. With `standardize` they are those of the standardised rows,
+    which are centred unless `center` is False. A target that no k reaches is refused.
 
     Parameters
     ----------
@@ -46,12 +47,12 @@ def by_recall(
     target = as_real(target, "target")
     if not 0 < target <= 1:
         raise ValueError(f"target={target:g} is not a recall. Pass a share such as 0.9.")
-    search = Search(Sample.of(X, max_rows, seed), neighbors)
-    reduction = Reduction(search, center, whiten, standardize)
+    search = Search(Sample.of(X, max_rows, seed), neighbors, standardize=standardize, center=center)
+    reduction = Reduction(search, center, whiten)
     k = reduction.least_reaching(target)
     if k is None:
         best = max(reduction.measured, key=reduction.recall)
-        changes = {"center=False": center, "whiten=False": whiten, "standardize=False": standardize}
+        changes = {"center=False": center and not standardize, "whiten=False": whiten}
         remedy = ", ".join(change for change, applies in changes.items() if applies)
         raise ValueError(
             f"No k reaches a recall@{neighbors} of {target:g}: the best measured is "
@@ -73,8 +74,8 @@ def recall_curve(
     seed: int = 0,
 ) -> Curve:
     """The recall at each of `ks`, as `by_recall` measures it. By default 1, 2, 3, 4, 6, 8, ..."""
-    search = Search(Sample.of(X, max_rows, seed), neighbors)
-    return curve_at(Reduction(search, center, whiten, standardize), ks)
+    search = Search(Sample.of(X, max_rows, seed), neighbors, standardize=standardize, center=center)
+    return curve_at(Reduction(search, center, whiten), ks)
 
 
 def curve_at(reduction: Reduction, ks: Iterable[int] | None) -> Curve:

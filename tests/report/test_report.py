@@ -3,9 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_breast_cancer, load_iris
 
 from gpupca import select
+from tests.select.test_recall import brute_force
 from tests.support.reference import reference, with_deviations
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -153,3 +154,13 @@ def test_a_refusal_keeps_the_old_page(report, rows, options, message):
     Path("report.html").write_text("old")
     assert message in report(saved(rows), *options, status=1)
     assert Path("report.html").read_text() == "old"
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_standardised_recall_is_against_standardised_rows(report):
+    X = load_breast_cancer().data
+    page = report(saved(X), "--standardize", "-k", "10")
+    expected = brute_force(X, [10], standardize=True)[0]
+    assert expected == pytest.approx(0.84, abs=0.015)
+    assert f"up to {expected:.0%} of the cosine neighbours survive" in " ".join(page.findings)
+    assert "by cosine in the standardised input" in page.source

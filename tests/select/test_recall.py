@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler
 
 from gpupca.cli.demo import SAMPLE
 from gpupca.select import by_recall, recall_curve
@@ -12,9 +13,11 @@ pytestmark = pytest.mark.filterwarnings("error")
 ROWS = (with_deviations(250, np.geomspace(1, 0.1, 24)) + 0.1).astype("f4")
 
 
-def brute_force(X, ks, center=True, whiten=False, neighbors=10):
+def brute_force(X, ks, center=True, whiten=False, neighbors=10, standardize=False):
     shuffled = Sample.of(X, None, 0).rows
     queries, rows = np.split(shuffled, [len(X) // 5])
+    if standardize:
+        queries, rows = map(StandardScaler(with_mean=center).fit(rows).transform, (queries, rows))
 
     def nearest(queries, rows):
         index = NearestNeighbors(n_neighbors=neighbors, metric="cosine").fit(rows)
@@ -86,3 +89,12 @@ def test_wide_rows_have_the_same_recall_in_any_order_of_k(library):
     X, ks = with_deviations(300, np.geomspace(1, 0.3, 110)) + 0.1, [33, 100, 64, 65, 8, 97, 96]
     curve = recall_curve(library.array(X.astype("f4")), ks)
     np.testing.assert_allclose(curve.values, brute_force(X.astype("f4"), ks), atol=1e-12)
+
+
+@pytest.mark.parametrize("way", [{}, {"center": False}, {"whiten": True}])
+def test_a_standardised_reduction_is_judged_against_standardised_rows(library, way):
+    X = ROWS * np.geomspace(1, 1000, 24, dtype="f4")
+    curve = recall_curve(library.array(X), [2, 7, 24], standardize=True, **way)
+    np.testing.assert_array_equal(curve.values, brute_force(X, [2, 7, 24], standardize=True, **way))
+    k = by_recall(X, curve.values[1], standardize=True, **way)
+    assert brute_force(X, [k], standardize=True, **way)[0] >= curve.values[1]
