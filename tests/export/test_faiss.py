@@ -9,6 +9,7 @@ from tests.export.models import (
     WIDTH,
     assert_near,
     every_option,
+    expected_rows,
     expected_scores,
     fitted,
     normalised,
@@ -66,3 +67,37 @@ def test_an_index_of_another_size_is_refused():
 def test_weights_past_float32_are_refused():
     with pytest.raises(ValueError, match="overflows float32"):
         export.to_faiss(PCA(SIZE, whiten=True).fit(rows(np.float64) * 1e-60))
+
+
+@every_option
+def test_reconstruct_is_right_or_refused_also_after_saving(options):
+    X = rows() + 5
+    index = export.to_faiss(fitted(options, X), faiss.IndexFlatL2(SIZE))
+    index.add(X)
+    saved = faiss.deserialize_index(faiss.serialize_index(index))
+    if options["whiten"] or options["standardize"] or options["normalize"]:
+        with pytest.raises(RuntimeError, match="reverse transform not implemented"):
+            index.reconstruct(0)
+        assert not np.isfinite(saved.reconstruct_n(0, len(X))).any()
+    else:
+        assert_near(index.reconstruct_n(0, len(X)), expected_rows(options, X))
+        assert_near(saved.reconstruct_n(0, len(X)), expected_rows(options, X))
+
+
+@unnormalised
+def test_an_index_can_be_cloned_and_merged(options):
+    X = rows()
+    index = export.to_faiss(fitted(options, X), faiss.IndexFlatL2(SIZE))
+    other = faiss.clone_index(index)
+    index.add(X[:50])
+    other.add(X[50:])
+    index.merge_from(other)
+    assert_near(index.index.reconstruct_n(0, len(X)), expected_scores(options, X))
+
+
+def test_a_lone_transform_is_undone_only_where_no_mean_is_lost():
+    X = rows() + 5
+    with pytest.raises(RuntimeError, match="reverse transform not implemented"):
+        export.to_faiss(PCA(SIZE).fit(X)).reverse_transform(X[:, :SIZE])
+    whole = export.to_faiss(PCA().fit(X))
+    assert_near(whole.reverse_transform(whole.apply(X)), X)
