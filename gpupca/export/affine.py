@@ -9,6 +9,7 @@ import numpy as np
 from gpupca.backends import HostArray, backend_of
 from gpupca.core.affine import Affine
 from gpupca.core.columns import norm
+from gpupca.estimators.naming import described
 
 # Libraries leave a very short row unnormalised: scikit-learn's float32 limit is 1e-6.
 SAFE_LENGTHS = (2.0**-6, 2.0**20)
@@ -38,8 +39,8 @@ class Exported:
     def of(cls, model: Any, inverse: bool = False) -> "Exported":
         if isinstance(model, type) or not hasattr(model, "_affine"):
             raise TypeError(
-                f"A {type(model).__module__}.{type(model).__name__} cannot be exported as a linear "
-                "map. Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder."
+                f"The model is {described(model)}, which cannot be exported as a linear map. "
+                "Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder."
             )
         affine, mean = model._affine(inverse=inverse), model.mean_
         if affine.linear.size == 0:

@@ -11,14 +11,15 @@ from gpupca.core.batches import is_stream
 from gpupca.core.inputs import as_matrix
 from gpupca.core.matrix import Matrix
 from gpupca.core.model import Model
+from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
 
 
 def model_of(estimator: Any) -> Model:
     if not isinstance(estimator, PCABase):
         raise TypeError(
-            f"Expected a fitted gpupca.PCA or IncrementalPCA, but got a {type(estimator).__name__}."
-            " Pass PCA().fit(X)."
+            f"Expected a fitted gpupca.PCA or IncrementalPCA, but got {described(estimator)}. "
+            "Pass gpupca.PCA().fit(X)."
         )
     return estimator._model
 
@@ -72,8 +73,8 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
     """The chosen columns of `source`, or of its scores for X if it is a model, and the indices."""
     if hasattr(source, "fit") == (X is None):
         raise TypeError(
-            "Pass a fitted model and the rows to draw, or their scores alone. "
-            "Labels go by name: labels=y."
+            f"Got {described(source)} {'alone' if X is None else 'and a second argument'}. Pass a "
+            "fitted model and the rows to draw, or their scores alone. Labels go by name: labels=y."
         )
     if isinstance(source, PCABase) and not source.normalize:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.estimators.naming import described
 from gpupca.select.arguments import as_real
 from gpupca.select.spectrum import Spectrum
 
@@ -26,7 +27,7 @@ def by_error(variances: Any, budget: float) -> int:
         raise ValueError(f"budget={budget} is not a variance. Pass 0 or more.")
     if spectrum.unlisted is None:
         raise ValueError(
-            f"A {type(variances).__name__} does not know how much it dropped. "
+            f"The model is {described(variances)}, which does not know how much it dropped. "
             "Fit all its components, and pass its eigenvalues_."
         )
     rounding = 4 * np.finfo(spectrum.precision.result).eps.item()  # 0.1 + 0.2 is within 0.3

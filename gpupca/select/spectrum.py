@@ -11,6 +11,7 @@ from gpupca.core.inputs import is_array
 from gpupca.core.model import Model
 from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.core.ties import are_tied, warn_of_tie
+from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.whitening import Whitening
 
@@ -39,7 +40,7 @@ class Spectrum:
             return cls(listed.variances, listed.precision, unlisted)
         if hasattr(source, "eigenvalues_"):
             return cls._of_values(np.maximum(_on_host(source.eigenvalues_), 0), None)
-        raise TypeError(f"A {type(source).__name__} has no variances. Pass a fitted PCA.")
+        raise TypeError(f"Got {described(source)}, which has no variances. Pass a fitted PCA.")
 
     @classmethod
     def of_model(cls, model: Model) -> "Spectrum":
@@ -54,7 +55,10 @@ class Spectrum:
     def _of_values(cls, values: Any, unlisted: float | None) -> "Spectrum":
         given = _on_host(values)
         if given.dtype.kind not in "fiu" and given.dtype.name not in PRECISIONS:
-            raise TypeError(f"The variances have dtype {given.dtype}. Pass real numbers.")
+            raise TypeError(
+                f"Got {described(values)}, whose values have dtype {given.dtype}. "
+                "Pass variances as real numbers, or a fitted PCA."
+            )
         if given.ndim != 1 or given.size == 0:
             raise ValueError(
                 f"Expected one variance a component, but got shape {given.shape}. "

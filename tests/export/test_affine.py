@@ -60,7 +60,7 @@ def test_the_arrays_are_copies():
 def test_what_cannot_be_exported():
     with pytest.raises(NotFittedError):
         export.to_affine(PCA(2))
-    with pytest.raises(TypeError, match=r"sklearn.*PCA cannot be exported"):
+    with pytest.raises(TypeError, match=r"sklearn.*PCA, which cannot be exported"):
         export.to_affine(sklearn.decomposition.PCA(2).fit(rows()))
     with pytest.raises(ValueError, match="0 components"):
         export.to_affine(PCA(0).fit(rows()))

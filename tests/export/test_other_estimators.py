@@ -61,5 +61,5 @@ def test_sklearn(case):
 
 @pytest.mark.parametrize("estimator", [KernelPCA, ClassicalMDS])
 def test_a_map_that_is_not_linear_is_refused(estimator):
-    with pytest.raises(TypeError, match=f"{estimator.__name__} cannot be exported"):
+    with pytest.raises(TypeError, match=f"{estimator.__name__}, which cannot be exported"):
         export.to_sklearn(estimator(2).fit(X))
