@@ -45,7 +45,7 @@ class Weights:
             return backend.to_host(vector)
         if values.shape[0] == 0:
             values = backend.zeros((1,))
-        count = xp.astype(xp.count_nonzero(values), values.dtype)
+        count = xp.sum(xp.astype(values != 0, values.dtype))
         totals = xp.stack([xp.sum(values), count, xp.min(values), xp.max(values)])
         both = backend.to_host(xp.concat([totals, vector]))
         weight, count, least, most = map(float, both[:4])
