@@ -97,7 +97,7 @@ def test_sparse_with_weights_and_a_full_column_far_from_zero(route, dtype):
 
 def test_a_large_sparse_matrix_is_not_made_dense():
     rng = np.random.default_rng(0)
-    X = scipy.sparse.random_array((60_000, 8000), density=5e-4, rng=rng, format="csr")
+    X = scipy.sparse.random_array((60_000, 8000), density=5e-4, random_state=rng, format="csr")
     X = X @ scipy.sparse.diags_array(np.arange(1, 8001) ** -1.0)
     pca = PCA(4)
     assert peak_bytes(lambda: pca.fit_transform(X)) < 60e6

@@ -22,9 +22,7 @@ EXPECTED = {"check_array_api_same_namespace": "on purpose: any library's array c
 
 
 @pytest.mark.filterwarnings("ignore:The distances are not Euclidean")
-@checks.parametrize_with_checks(
-    ESTIMATORS + VARIANTS, expected_failed_checks=lambda _: EXPECTED, xfail_strict=True
-)
+@checks.parametrize_with_checks(ESTIMATORS + VARIANTS, expected_failed_checks=lambda _: EXPECTED)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

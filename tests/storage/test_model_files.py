@@ -160,6 +160,7 @@ class TestVersion1:
         assert_allclose(white, (self.ROWS - self.ROWS.mean(axis=0)) @ root)
 
     def test_mds(self):
+        pytest.importorskip("sklearn", "1.8")  # The reference is new in that release.
         mds = gpupca.load(self.FOLDER / "mds.safetensors")
         expected = manifold.ClassicalMDS(2, metric="manhattan").fit_transform(self.ROWS)
         assert_allclose(np.abs(mds.transform(self.ROWS)), np.abs(expected))

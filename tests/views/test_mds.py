@@ -179,6 +179,7 @@ def test_too_many_distances_are_refused_only_when_read(free_memory):
     "metric", ["seuclidean", "mahalanobis", "sqeuclidean", "jaccard", lambda a, b: max(abs(a - b))]
 )
 def test_other_metrics_match_scikit_learn_and_place_any_subset(metric):
+    pytest.importorskip("sklearn", "1.8")  # The reference is new in that release.
     X = points(70) if metric != "jaccard" else np.random.default_rng(0).random((70, 20)) > 0.5
     k = X.shape[1] if metric == "mahalanobis" else 2  # which makes every variance the same
     mds, theirs = (
@@ -192,6 +193,7 @@ def test_other_metrics_match_scikit_learn_and_place_any_subset(metric):
 @not_euclidean
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
 def test_sparse_points_with_an_empty_row(metric):
+    pytest.importorskip("sklearn", "1.8")  # The reference is new in that release.
     X = np.maximum(with_deviations(30, np.ones(50)) - 1, 0)
     X[4] = 0
     mds = ClassicalMDS(metric=metric).fit(scipy.sparse.csr_matrix(X))
