@@ -1,20 +1,20 @@
 """Fitting the activations of many layers in one pass over the data."""
 
-import copy
 import difflib
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gpupca.nn.batches import Mask, mask_of, on_device_of, run, weights_for
+from gpupca.nn.features import Axis, FeatureAxes, has_channels
+
 if TYPE_CHECKING:
     from gpupca.estimators.incremental import IncrementalPCA
-
-Mask = Callable[[Any], Tensor | None] | str | Literal[False] | None
 
 
 def collect(
@@ -23,6 +23,8 @@ def collect(
     batches: Iterable[Any],
     *,
     mask: Mask = None,
+    axis: Axis = None,
+    every_call: bool = False,
     **pca_options: Any,
 ) -> dict[str, "IncrementalPCA"]:
     """Fit a PCA to the output of each layer, on its device, running the model once a batch.
@@ -30,12 +32,18 @@ def collect(
     The model runs in eval mode without gradients, and is left as it was found.
 
     Args:
-        layers: Names as in `model.named_modules()`. The last axis of an output holds its features.
-            Of a tuple or dict output, the first item is taken.
+        layers: Names as in `model.named_modules()`. Of a tuple or dict output, the first item is
+            taken.
         batches: Tensors, dicts of keyword arguments, or tuples, of which the model gets as many
             items as it requires, so that labels are left out. They move to the model's device.
-        mask: The weight of each row, 0 to leave it out. By default, a dict batch's
-            `attention_mask`. Otherwise another key, a function of the batch, or `False` for none.
+        mask: The weight of each row, 0 to leave it out. By default, the batch's `attention_mask`.
+            Otherwise another key, a function of the batch, or `False` for none.
+        axis: The axis of an output that holds its features, or a dict of them by layer. By default
+            it is the channels of a convolution, a norm of channels or a pooling, and the last axis
+            otherwise. Another output needs it if it has four or more axes, or keeps the length
+            or the channels of such a layer.
+        every_call: Fit the outputs of all calls together, where the model calls a layer more than
+            once in a batch. By default that is refused.
         pca_options: Those of `IncrementalPCA`, such as `n_components`.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh())
@@ -51,20 +59,34 @@ def collect(
         raise TypeError("mask must be a function of the batch, one of its keys, False or None.")
     modules = _find(model, layers)
     fits = {name: IncrementalPCA(**pca_options) for name in modules}
-    index, weights = 0, None
+    axes = FeatureAxes(axis, list(modules))
+    index, weights, called = 0, None, set[str]()
 
-    def fit_output(name: str, output: Any) -> None:
+    def fit_output(name: str, module: Module, inputs: Any, output: Any) -> None:
         try:
-            rows = _first_tensor(output)
-            fits[name].partial_fit(rows, sample_weight=_weights_for(rows, weights))
+            is_repeat = name in called
+            if is_repeat and not every_call:
+                raise ValueError(
+                    "the model calls it more than once, so its fit would mix the calls. Name a "
+                    "layer that runs once, or pass every_call=True to fit the calls together."
+                )
+            called.add(name)
+            rows = axes.features_last(name, module, _first_tensor(output))
+            row_weights = weights_for(rows, weights, may_be_pooled=not is_repeat)
+            fits[name].partial_fit(rows, sample_weight=row_weights)
         except ValueError as error:
             raise ValueError(f"Layer {name!r}, batch {index}: {error}") from error
 
-    with _hooked(modules, fit_output), _evaluating(model), torch.no_grad():
+    with ExitStack() as hooks, _evaluating(model), torch.no_grad():
+        for module in filter(has_channels, model.modules()):
+            hooks.enter_context(module.register_forward_hook(axes.observe))
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(fit_output, name)))
         for batch in batches:
-            batch = _on_device_of(model, batch)
-            weights = _mask_of(batch, mask)
-            _run(model, batch, mask)
+            batch = on_device_of(model, batch)
+            weights = mask_of(model, batch, mask)
+            called.clear()
+            run(model, batch, mask)
             index += 1
     if idle := [name for name, fit in fits.items() if not fit.__sklearn_is_fitted__()]:
         raise ValueError(
@@ -91,17 +113,6 @@ def _find(model: Module, layers: str | Iterable[str]) -> dict[str, Module]:
 
 
 @contextmanager
-def _hooked(modules: dict[str, Module], receive: Callable[[str, Any], None]) -> Iterator[None]:
-    def hook(name: str) -> Callable[[Module, Any, Any], None]:
-        return lambda module, inputs, output: receive(name, output)
-
-    with ExitStack() as hooks:
-        for name, module in modules.items():
-            hooks.enter_context(module.register_forward_hook(hook(name)))
-        yield
-
-
-@contextmanager
 def _evaluating(model: Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -116,58 +127,6 @@ def _evaluating(model: Module) -> Iterator[None]:
             module.train(mode)
 
 
-def _on_device_of(model: Module, batch: Any) -> Any:
-    parameter = next(model.parameters(), None)
-    return batch if parameter is None else _moved(batch, parameter.device)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, MutableMapping):
-        moved = copy.copy(value)
-        moved.update({key: _moved(item, device) for key, item in value.items()})
-        return moved
-    if type(value) in (tuple, list):
-        return type(value)(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
-
-
-def _run(model: Module, batch: Any, mask: Mask) -> None:
-    parameters = inspect.signature(model.forward).parameters
-    required = [
-        name for name, p in parameters.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
-    ]
-    if isinstance(batch, Mapping):
-        keywords = batch
-    else:
-        items = batch[: max(len(required), 1)] if isinstance(batch, tuple | list) else [batch]
-        if len(items) != 1 or not isinstance(items[0], Mapping):
-            model(*items)
-            return
-        keywords = items[0]
-    if len(required) == 1 and required[0] not in keywords:
-        model(keywords)
-        return
-    # Any other key that the model does not take is more likely a mistake, and raises.
-    spare = {"label", "labels", mask if isinstance(mask, str) else "attention_mask"}
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        spare = set()
-    model(**{key: item for key, item in keywords.items() if key in parameters or key not in spare})
-
-
-def _mask_of(batch: Any, mask: Mask) -> Tensor | None:
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    keyed = inputs if isinstance(inputs, Mapping) else {}
-    if callable(mask):
-        found = mask(batch)
-    elif isinstance(mask, str):
-        if mask not in keyed:
-            raise ValueError(f"mask={mask!r} is not a key of the batch: pass a key or a function.")
-        found = keyed[mask]
-    else:
-        found = keyed.get("attention_mask") if mask is None else None
-    return None if found is None else torch.as_tensor(found)
-
-
 def _first_tensor(output: Any) -> Tensor:
     while isinstance(output, tuple | list | Mapping) and output:
         output = next(iter(output.values() if isinstance(output, Mapping) else output))
@@ -176,18 +135,3 @@ def _first_tensor(output: Any) -> Tensor:
             f"its output is {type(output).__name__}. Name a layer that gives a tensor."
         )
     return output
-
-
-def _weights_for(output: Tensor, mask: Tensor | None) -> Tensor | None:
-    """`mask`, with one entry for each row of `output`."""
-    if mask is None:
-        return None
-    mask, shape = mask.to(output.device), output.shape[:-1]
-    if shape in (mask.shape, (mask.numel(),)):  # Some layers see the tokens flattened.
-        return mask.reshape(shape)
-    if shape == mask.shape[:1]:  # A pooled output has one row for each sequence.
-        return mask.flatten(1).any(1)
-    raise ValueError(
-        f"the mask has shape {tuple(mask.shape)}, but the output has rows of shape {tuple(shape)}. "
-        "Pass as mask a function of the batch that gives that shape, or False to use every row."
-    )

@@ -112,6 +112,9 @@ def test_the_model_is_left_as_it_was_even_by_a_failure():
         ({"batches": []}, ValueError, "in 0 batches"),
         ({"batches": BATCHES[0]}, TypeError, r"\[batch\]"),
         ({"mask": "absent"}, ValueError, "not a key"),
+        ({"axis": 2}, ValueError, "no axis 2"),
+        ({"axis": {"flt": 1}}, ValueError, "not among layers"),
+        ({"axis": "channels"}, TypeError, "integer"),
         ({"mask": torch.ones(4, 7)}, TypeError, "function of the batch"),
     ],
 )
@@ -158,3 +161,149 @@ def test_layers_of_a_transformer_encoder_with_padding():
     fit = collect(model, "layers.1", [batch], n_components=2)["layers.1"]
     assert_near(fit.explained_variance_, svd_pca(rows, 2)[2], 1e-9)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def channel_rows(output, axis=1):
+    return output.movedim(axis, -1).flatten(0, -2)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "axis"),
+    [
+        (nn.Conv2d(3, 32, 3, padding=1), (4, 3, 28, 28), 1),
+        (nn.Conv2d(3, 5, 1), (3, 5, 5), 0),
+        (nn.Conv1d(3, 5, 1), (4, 3, 5), 1),
+        (nn.Conv1d(3, 5, 1), (3, 9), 0),
+        (nn.Conv3d(3, 4, 1), (2, 3, 4, 4, 4), 1),
+        (nn.ConvTranspose2d(3, 4, 2), (2, 3, 3, 3), 1),
+        (nn.LazyConv1d(4, 2), (4, 3, 9), 1),
+        (nn.BatchNorm1d(3), (4, 3, 9), 1),
+        (nn.BatchNorm1d(3), (9, 3), 1),
+        (nn.BatchNorm2d(3), (4, 3, 5, 5), 1),
+        (nn.InstanceNorm1d(3), (4, 3, 9), 1),
+        (nn.GroupNorm(1, 3), (4, 3, 9), 1),
+        (nn.MaxPool1d(2), (4, 3, 8), 1),
+        (nn.MaxPool1d(2), (9, 8), 1),
+        (nn.AdaptiveAvgPool2d(1), (9, 3, 4, 4), 1),
+    ],
+)
+def test_layers_with_channels_give_components_of_their_channels(layer, shape, axis):
+    layer, x = layer.double().eval(), normal(*shape)
+    fit = collect(layer, "", [x], n_components=2)[""]
+    _, components, variances, _ = svd_pca(channel_rows(layer(x), axis), 2)
+    assert_near(fit.components_, components, 1e-8)
+    assert_near(fit.explained_variance_, variances, 1e-9)
+
+
+class ChannelsLast(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x).mT
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "axis"),
+    [
+        ([nn.Conv2d(3, 4, 1), nn.ReLU()], (4, 3, 5, 6), 1),
+        ([nn.Conv2d(3, 4, 1), nn.Flatten(2)], (4, 3, 5, 6), 1),
+        ([nn.Conv1d(3, 4, 1), nn.ReLU()], (4, 3, 9), 1),
+        ([nn.Conv1d(3, 6, 1), nn.GLU(1)], (4, 3, 9), -2),
+        ([nn.Conv1d(3, 4, 1), nn.Upsample(scale_factor=2)], (4, 3, 9), 1),
+        ([nn.Sequential(nn.Conv1d(3, 4, 1), nn.Tanh())], (4, 3, 9), 1),
+        ([ChannelsLast(3, 4, 1)], (4, 3, 9), -1),
+        ([nn.Identity()], (4, 3, 5, 6), -1),
+    ],
+)
+def test_an_output_that_may_be_channels_first_needs_axis(layers, shape, axis):
+    model, x, last = nn.Sequential(*layers).double(), normal(*shape), str(len(layers) - 1)
+    with pytest.raises(ValueError, match=f"Layer '{last}', batch 0: .*axis=1"):
+        collect(model, last, [x])
+    fit = collect(model, last, [x], axis=axis, n_components=2)[last]
+    assert_fits(fit, channel_rows(model(x), axis))
+
+
+class Tokens(nn.Module):
+    def forward(self, x):
+        return x.flatten(2).mT
+
+
+def test_each_layer_has_its_own_axis_and_the_mask_follows_it():
+    model = nn.Sequential(nn.Conv1d(3, 4, 1), nn.Tanh(), Tokens(), nn.Linear(4, 9)).double()
+    # In the second batch there are as many tokens as channels.
+    batches = [normal(5, 3, 9), normal(5, 3, 4)]
+    fits = collect(model, list("0123"), batches, mask=lambda x: x[:, 0] > 0, axis={"1": 1})
+    for depth, axis in enumerate([1, 1, 2, 2]):
+        rows = torch.cat([model[: depth + 1](x).movedim(axis, -1)[x[:, 0] > 0] for x in batches])
+        assert_near(fits[str(depth)].explained_variance_[:2], svd_pca(rows, 2)[2], 1e-9)
+
+
+def test_a_layer_named_twice_counts_its_rows_once():
+    model, x = nn.Sequential(nn.Sequential(nn.Identity())), normal(30, 3)
+    fits = collect(model, ["0", "0", "0.0"], [x], n_components=2)
+    assert [fit.n_samples_seen_ for fit in fits.values()] == [30, 30]
+    assert_fits(fits["0"], x)
+
+
+def test_a_layer_that_is_called_twice_is_mixed_only_on_request():
+    shared, x = nn.Tanh(), normal(30, 3)
+    model = nn.Sequential(shared, shared)
+    with pytest.raises(ValueError, match=r"Layer '0', batch 0: .*more than once.*every_call"):
+        collect(model, "0", [x])
+    fit = collect(model, "0", [x], every_call=True, n_components=2)["0"]
+    assert_fits(fit, torch.cat([x.tanh(), x.tanh().tanh()]))
+
+
+def test_the_steps_of_a_loop_are_not_taken_for_pooled_rows():
+    class Stepwise(nn.Sequential):
+        def forward(self, inputs):
+            return [self[0](step) for step in inputs.unbind(1)]
+
+    batch = {key: BATCHES[0][key] for key in ("inputs", "attention_mask")}
+    with pytest.raises(ValueError, match="the mask has shape"):
+        collect(Stepwise(nn.Tanh()), "0", [batch], every_call=True)
+
+
+INPUTS, MASK = BATCHES[0]["inputs"], BATCHES[0]["attention_mask"]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        next(iter(DataLoader(TensorDataset(INPUTS, MASK, torch.arange(4)), batch_size=4))),
+        (INPUTS, MASK.bool()),
+        (INPUTS, MASK.log()),
+        (torch.arange(28).view(4, 7), MASK),
+        {"inputs": INPUTS, "padding_mask": MASK == 0},
+        {"inputs": INPUTS, "attention_mask": MASK, "decoder_attention_mask": MASK.flip(0)},
+    ],
+)
+def test_what_may_be_a_mask_is_not_ignored(batch):
+    with pytest.raises(ValueError, match=r"batch\[.*\] may be a mask"):
+        collect(nn.Identity(), "", [batch])
+
+
+class Masked(nn.Module):
+    def forward(self, inputs, attention_mask):
+        return inputs
+
+
+@pytest.mark.parametrize(
+    ("model", "second", "mask", "kept"),
+    [
+        (Masked(), MASK, None, MASK > 0),
+        (nn.Identity(), {"attention_mask": MASK}, None, MASK > 0),
+        (nn.Identity(), MASK, lambda batch: batch[1], MASK > 0),
+        (nn.Identity(), MASK, False, MASK >= 0),
+        (nn.Identity(), torch.arange(28).view(4, 7), None, MASK >= 0),
+        (nn.Identity(), torch.tensor([0, 1, 1, 0]), None, MASK >= 0),
+    ],
+)
+def test_a_tuple_may_hold_a_mask_or_labels(model, second, mask, kept):
+    assert_fits(collect(model, "", [(INPUTS, second)], mask=mask, n_components=2)[""], INPUTS[kept])
+
+
+def test_a_loader_of_lists_is_refused_until_collated():
+    model, ids = nn.Embedding(30, 3).double(), torch.arange(30).view(6, 5)
+    with pytest.raises(ValueError, match=r"collate_fn=torch\.tensor"):
+        collect(model, "", DataLoader(ids.tolist(), batch_size=3))
+    loader = DataLoader(ids.tolist(), batch_size=3, collate_fn=torch.tensor)
+    assert_fits(collect(model, "", loader, n_components=2)[""], model.weight)

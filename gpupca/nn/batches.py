@@ -1,0 +1,135 @@
+"""A batch as a model's arguments, and as the weights of the rows that the model gives."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+Mask = Callable[[Any], Tensor | None] | str | Literal[False] | None
+
+
+def on_device_of(model: Module, batch: Any) -> Any:
+    """`batch`, with its tensors where the model's parameters are."""
+    parameter = next(model.parameters(), None)
+    return batch if parameter is None else _moved(batch, parameter.device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: _moved(item, device) for key, item in value.items()})
+        return moved
+    if type(value) in (tuple, list):
+        return type(value)(_moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _required(model: Module) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+
+
+def run(model: Module, batch: Any, mask: Mask) -> None:
+    """Call the model on what it takes of `batch`."""
+    parameters, required = inspect.signature(model.forward).parameters, _required(model)
+    if isinstance(batch, Mapping):
+        keywords = batch
+    else:
+        items = batch[: max(len(required), 1)] if isinstance(batch, tuple | list) else [batch]
+        if isinstance(batch, list) and len(batch) > len(items) + 1:
+            _refuse_columns(batch)
+        if len(items) != 1 or not isinstance(items[0], Mapping):
+            model(*items)
+            return
+        keywords = items[0]
+    if len(required) == 1 and required[0] not in keywords:
+        model(keywords)
+        return
+    # Any other key that the model does not take is more likely a mistake, and raises.
+    spare = {"label", "labels", mask if isinstance(mask, str) else "attention_mask"}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        spare = set()
+    model(**{key: item for key, item in keywords.items() if key in parameters or key not in spare})
+
+
+def _refuse_columns(batch: list[Any]) -> None:
+    """Refuse what a DataLoader makes of rows that are lists: a list with a tensor a column."""
+    if all(isinstance(x, Tensor) and x.ndim == 1 and x.dtype == batch[0].dtype for x in batch):
+        raise ValueError(
+            f"A batch is a list of {len(batch)} vectors, which a DataLoader makes of rows that are "
+            "lists, and the model would get only the first columns. Give the DataLoader "
+            "collate_fn=torch.tensor. If the later vectors are labels, pass each batch as a tuple."
+        )
+
+
+def mask_of(model: Module, batch: Any, mask: Mask) -> Tensor | None:
+    """The weights that the `mask` argument of `collect` finds in `batch`."""
+    if mask is False:
+        return None
+    keyed = _named_items(model, batch)
+    if callable(mask):
+        found = mask(batch)
+    elif mask is None:
+        found = keyed.get("attention_mask")
+        _refuse_other_masks(batch, keyed)
+    elif mask in keyed:
+        found = keyed[mask]
+    else:
+        raise ValueError(f"mask={mask!r} is not a key of the batch: pass a key or a function.")
+    return None if found is None else torch.as_tensor(found)
+
+
+def _named_items(model: Module, batch: Any) -> Mapping[Any, Any]:
+    """The items of a dict, or those of a tuple under the names of the model's arguments."""
+    if not isinstance(batch, tuple | list):
+        return batch if isinstance(batch, Mapping) else {}
+    named = dict(zip(_required(model), batch, strict=False))
+    for item in reversed(batch):
+        if isinstance(item, Mapping):
+            named.update(item)
+    return named
+
+
+def _refuse_other_masks(batch: Any, keyed: Mapping[Any, Any]) -> None:
+    """Refuse a batch that seems to mark its padding by anything but `attention_mask`."""
+    if keyed.get("attention_mask") is not None:
+        suspects = {repr(key): keyed[key] for key in keyed if key == "decoder_attention_mask"}
+    else:
+        suspects = {repr(key): keyed[key] for key in keyed if "mask" in str(key).lower()}
+        if isinstance(batch, tuple | list) and batch and isinstance(first := batch[0], Tensor):
+            # The rows are the vectors of the first item, or its entries if those are token ids.
+            rows = first.shape[:-1] if first.is_floating_point() else first.shape
+            for index, item in enumerate(batch[1:], 1):
+                if len(rows) > 1 and isinstance(item, Tensor) and item.shape == rows:
+                    suspects[str(index)] = item
+    for place, item in suspects.items():
+        if isinstance(item, Tensor) and _may_mark_padding(item):
+            raise ValueError(
+                f"batch[{place}] may be a mask of padding. Pass as mask its key, or a function of "
+                "the batch that gives 0 for the rows to leave out, or False to use every row."
+            )
+
+
+def _may_mark_padding(item: Tensor) -> bool:
+    """Whether `item` holds 0 and 1, or 0 and what an additive mask hides rows with."""
+    zero = item == 0
+    return bool(zero.any() and not zero.all() and (zero | (item == 1) | (item <= -1e4)).all())
+
+
+def weights_for(output: Tensor, mask: Tensor | None, *, may_be_pooled: bool) -> Tensor | None:
+    """`mask`, with one entry for each row of `output`."""
+    if mask is None:
+        return None
+    mask, shape = mask.to(output.device), output.shape[:-1]
+    if shape in (mask.shape, (mask.numel(),)):  # Some layers see the tokens flattened.
+        return mask.reshape(shape)
+    if may_be_pooled and shape == mask.shape[:1]:  # There is one row for each sequence.
+        return mask.flatten(1).any(1)
+    raise ValueError(
+        f"the mask has shape {tuple(mask.shape)}, but the output has rows of shape {tuple(shape)}. "
+        "Pass as mask a function of the batch that gives that shape, or False to use every row."
+    )

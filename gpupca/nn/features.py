@@ -1,0 +1,97 @@
+"""Which axis of a layer's output holds its features."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+# The axis of the channels, as torch documents it. Counted from the end, it also holds for an
+# input without a batch axis.
+_CHANNEL_AXES: dict[int, tuple[type[nn.Module], ...]] = {
+    1: (
+        nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm,
+        nn.LocalResponseNorm,
+    ),
+    -2: (nn.Conv1d, nn.ConvTranspose1d, nn.InstanceNorm1d),
+    -3: (
+        nn.Conv2d, nn.ConvTranspose2d, nn.InstanceNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.LPPool2d,
+        nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d, nn.FractionalMaxPool2d, nn.MaxUnpool2d,
+    ),
+    -4: (
+        nn.Conv3d, nn.ConvTranspose3d, nn.InstanceNorm3d, nn.MaxPool3d, nn.AvgPool3d, nn.LPPool3d,
+        nn.AdaptiveMaxPool3d, nn.AdaptiveAvgPool3d, nn.FractionalMaxPool3d, nn.MaxUnpool3d,
+    ),
+}  # fmt: skip
+# These count only with a batch axis: given a matrix, they are used to pool the features of rows.
+_POOLS_1D = (
+    nn.MaxPool1d, nn.AvgPool1d, nn.LPPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d,
+    nn.MaxUnpool1d,
+)  # fmt: skip
+
+Axis = int | Mapping[str, int] | None
+
+
+class FeatureAxes:
+    """The feature axis of each named layer, which its first output settles."""
+
+    def __init__(self, axis: Axis, names: list[str]) -> None:
+        if not isinstance(axis, Mapping):
+            axis = {} if axis is None else dict.fromkeys(names, axis)
+        for name, value in axis.items():
+            if name not in names:
+                raise ValueError(f"axis has the key {name!r}, which is not among layers: {names}.")
+            if isinstance(value, bool) or not isinstance(value, int):
+                raise TypeError(
+                    f"axis must be an integer, or a dict with one for each layer, not {value!r}."
+                )
+        self._axes = dict(axis)
+        self._channels_first: set[tuple[int, ...]] = set()
+
+    def observe(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """A forward hook for every layer with channels, which records the shape that it gives."""
+        if isinstance(output, Tensor) and _channel_axis(module, output.ndim) is not None:
+            self._channels_first.add(tuple(output.shape))
+
+    def features_last(self, name: str, module: nn.Module, output: Tensor) -> Tensor:
+        """A view of `output` with its features on the last axis."""
+        if name not in self._axes:
+            self._axes[name] = self._infer(module, tuple(output.shape))
+        axis = self._axes[name]
+        if not -output.ndim <= axis < output.ndim:
+            raise ValueError(f"its output has shape {tuple(output.shape)}, and no axis {axis}.")
+        return output.movedim(axis, -1)
+
+    def _infer(self, module: nn.Module, shape: tuple[int, ...]) -> int:
+        # A subclass with a `forward` of its own may rearrange the axes.
+        is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        if is_torchs and (axis := _channel_axis(module, len(shape))) is not None:
+            return axis
+        is_linear = is_torchs and isinstance(module, nn.Linear)
+        if len(shape) < 4 and (is_linear or not self._may_be_channels_first(shape)):
+            return -1
+        raise ValueError(
+            f"its output has shape {shape}, which does not tell where the features are. Pass "
+            "axis=1 for channels first, axis=-1 for features last, or a dict with an axis for "
+            "each layer that needs one."
+        )
+
+    def _may_be_channels_first(self, shape: tuple[int, ...]) -> bool:
+        """Whether `shape` has the length or the channels of an earlier layer with channels."""
+        return any(
+            (len(seen) == len(shape) and seen[-1] == shape[-1])
+            or (len(shape) == 3 and seen[1] == shape[1])
+            for seen in self._channels_first
+        )
+
+
+def has_channels(module: nn.Module) -> bool:
+    """Whether `module` is a convolution, or a norm or a pooling of channels."""
+    return _channel_axis(module, 3) is not None
+
+
+def _channel_axis(module: nn.Module, ndim: int) -> int | None:
+    """The axis of the channels in an output of `ndim` axes, if it has any that are not last."""
+    if isinstance(module, _POOLS_1D):
+        return 1 if ndim == 3 else None
+    axis = next((axis for axis, kinds in _CHANNEL_AXES.items() if isinstance(module, kinds)), None)
+    return None if axis == ndim - 1 else axis
