@@ -29,7 +29,7 @@ class AffineLayer(RunningMoments):
     ) -> None:
         super().__init__(num_features, group_size, momentum)
         self.sync = sync
-        self._solved_stamp: list[tuple[int, int]] | None = None
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
     def _reserve_map(self, *shape: int) -> None:
         """Add buffers for the fixed map, and for the statistics that it was solved from."""
@@ -40,6 +40,7 @@ class AffineLayer(RunningMoments):
         super().__setattr__(name, value)
         # The fixed map depends on these options too.
         if name in ("eps", "whiten") and "_solved_state" in self._buffers:
+            self._undo_casts()
             self._solve()
 
     def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
@@ -60,6 +61,7 @@ class AffineLayer(RunningMoments):
                 f"x has shape {tuple(x.shape)}, but its last axis must hold the layer's "
                 f"{self.num_features} features. For channels first, pass x.movedim(1, -1)."
             )
+        self._undo_casts()
         rows, weights = x.flatten(0, -2), None
         if mask is not None:
             weights = row_weights(mask, x)
@@ -101,6 +103,7 @@ class AffineLayer(RunningMoments):
         """Set the mode; entering eval solves for the fixed map, if the statistics have changed."""
         super().train(mode)
         if not mode:
+            self._undo_casts()
             self._refresh()
         return self
 
@@ -109,45 +112,44 @@ class AffineLayer(RunningMoments):
         super().reset_running_stats()
         self.train(self.training)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._solve()
-
     def _current_matrix(self) -> Tensor:
-        """The fixed map, also if something, such as a weight average, has written the buffers."""
+        """The fixed map, also if something, such as a weight average, has written the buffers.
+
+        A write through `.data` or NumPy leaves no trace but the values, so those are compared.
+        """
         if torch.compiler.is_compiling():
-            # Some supported versions of torch.compile trace `is_exporting()` as always true.
-            if torch.compiler._is_exporting_flag:
-                self._assert_solved()
-                return self._eval_matrix
-            unchanged = (self._state() == self._solved_state).all()
-            matrix: Tensor = torch.cond(
-                unchanged,
-                lambda: self._eval_matrix.clone(),
-                lambda: self._running_matrix().contiguous(),
-            )
-            return matrix
-        if self._solved_stamp is None or self._solved_stamp != self._stamp():
-            self._refresh()
+            from gpupca.nn.tracing import is_exporting
+
+            return self._asserted_matrix() if is_exporting() else self._compiled_matrix()
+        if self.running_mean.is_cuda and torch.cuda.is_current_stream_capturing():
+            return self._asserted_matrix()
+        self._refresh()
         # DistributedDataParallel rewrites buffers in place, between two forward passes.
         return self._eval_matrix.clone() if torch.is_grad_enabled() else self._eval_matrix
 
-    def _assert_solved(self) -> None:
-        """Export cannot read the buffers, so its program checks the mean and the variances."""
-        covariance = self.running_covariance
-        mean, solved = self._solved_state.tensor_split([self.num_features])
-        solved = solved[: covariance.numel()].view(covariance.shape)
-        variances = covariance.diagonal(0, -2, -1) == solved.diagonal(0, -2, -1)
-        torch._assert_async(
-            (self.running_mean == mean).all() & variances.all(),
-            "The statistics of a gpupca.nn layer were written after its last eval(), as by weight "
-            "averaging. Call model.eval() just before torch.export.export.",
+    def _compiled_matrix(self) -> Tensor:
+        state = self._state()
+        matrix: Tensor = torch.cond(
+            (state == self._solved_state).all(),
+            lambda: self._eval_matrix.clone(),
+            lambda: self._running_matrix().contiguous(),
         )
+        self._eval_matrix.copy_(matrix)
+        self._solved_state.copy_(state)
+        return matrix
+
+    def _asserted_matrix(self) -> Tensor:
+        """A recorded program cannot solve again, so it checks that the map is still current."""
+        torch._assert_async(
+            (self._state() == self._solved_state).all(),
+            "The statistics of a gpupca.nn layer were written after its last eval(), as by weight "
+            "averaging. Call model.eval() just before exporting it or capturing a CUDA graph.",
+        )
+        return self._eval_matrix
 
     def _refresh(self) -> None:
         if not self.running_mean.is_meta and not torch.equal(self._state(), self._solved_state):
             self._solve()
-        self._solved_stamp = self._stamp()
 
     def _solve(self) -> None:
         # A map solved during inference may be differentiated through later.
@@ -161,9 +163,6 @@ class AffineLayer(RunningMoments):
     def _state(self) -> Tensor:
         return torch.cat([buffer.flatten() for buffer in self._statistics()])
 
-    def _stamp(self) -> list[tuple[int, int]] | None:
-        """Changes when a buffer is replaced or written, and needs no read from the device."""
-        buffers = self._statistics()
-        if any(buffer.is_inference() for buffer in buffers):  # These count no writes.
-            return None
-        return [(buffer.data_ptr(), buffer._version) for buffer in buffers]
+
+def _after_loading(layer: AffineLayer, _: Any) -> None:
+    layer._solve()

@@ -21,10 +21,7 @@ class FitFunction(torch.autograd.Function):
 
     @classmethod
     def run(cls, batch: Batch, fit: tuple[Any, ...]) -> Any:
-        """`apply`, without its binding of arguments, which takes 5% of a small batch's time."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-            return cls.apply(batch.rows, batch, fit)  # type: ignore[no-untyped-call]
-        return super(torch.autograd.Function, cls).apply(batch.rows, batch, fit)  # type: ignore[misc]
+        return cls.apply(batch.rows, batch, fit)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from gpupca.nn.inputs import float64_device
+from gpupca.nn.buffers import Float64Buffers
 from gpupca.nn.moments import Moments, pool
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 from gpupca.nn.runtime import is_recomputing, operator
 
 
-class RunningMoments(torch.nn.Module):
+class RunningMoments(Float64Buffers):
     """A running mean and covariance, which stay float64 whatever dtype the module is given.
 
     The covariance is (p, p), or (groups, group_size, group_size) for several groups of features.
@@ -42,6 +40,7 @@ class RunningMoments(torch.nn.Module):
 
     def reset_running_stats(self) -> None:
         """Forget every batch: the mean is 0 and the covariance the identity, as at the start."""
+        self._undo_casts(accept_rounded=True)
         for buffer in self.buffers():
             buffer.zero_()
         self.running_covariance.diagonal(dim1=-2, dim2=-1).fill_(1)
@@ -49,12 +48,6 @@ class RunningMoments(torch.nn.Module):
     def reset_parameters(self) -> None:
         """As `reset_running_stats`, under the name that initialisers look for."""
         self.reset_running_stats()
-
-    def _add_buffer(
-        self, name: str, *shape: int, dtype: torch.dtype = torch.float64, persistent: bool = True
-    ) -> None:
-        device = float64_device(torch.get_default_device())
-        self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), persistent)
 
     def _running_moments(self) -> Moments:
         mean = self.running_mean.view(self.running_covariance.shape[:-1])
@@ -74,23 +67,6 @@ class RunningMoments(torch.nn.Module):
             self.num_rows_tracked,
             self.input_rounding,
         )
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        dtypes = {name: buffer.dtype for name, buffer in self.named_buffers()}
-        super()._load_from_state_dict(*args, **kwargs)
-        for name, dtype in dtypes.items():  # `assign=True` brings the checkpoint's dtypes.
-            setattr(self, name, self.get_buffer(name).to(dtype))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keeping_dtype(buffer: Tensor) -> Tensor:
-            target = fn(buffer.new_empty(0, dtype=torch.float32)).device
-            if float64_device(target) != target:
-                return buffer.to(float64_device(target))
-            moved = fn(buffer)
-            return moved if moved.dtype == buffer.dtype else buffer.to(target)
-
-        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
-        return self
 
 
 @operator("running_mean", "running_covariance", "batches", "rows", "input_rounding")

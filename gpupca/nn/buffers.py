@@ -1,0 +1,105 @@
+"""Buffers that keep their float64 values through a cast of the model."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gpupca.nn.inputs import float64_device
+
+
+class Float64Buffers(torch.nn.Module):
+    """A module whose floating-point buffers stay float64, whatever dtype the model is given.
+
+    FSDP casts buffers by assigning to their `.data`, which no hook sees. So the module holds a
+    second view of each buffer's float64 memory, and returns to it before the buffer is next used.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._views: dict[str, Tensor] = {}
+        self.register_state_dict_pre_hook(_before_saving)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
+
+    def _add_buffer(
+        self, name: str, *shape: int, dtype: torch.dtype = torch.float64, persistent: bool = True
+    ) -> None:
+        device = float64_device(torch.get_default_device())
+        self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), persistent)
+        if dtype == torch.float64:
+            self._views[name] = self.get_buffer(name).detach()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        former = self._buffers.get(name) if isinstance(value, Tensor) else None
+        if former is not None and not former.is_floating_point():
+            value = value.to(former.dtype)  # A checkpoint may hold a count as a float.
+        super().__setattr__(name, value)
+        if former is not None and name in self._views:
+            self._undo_cast(name, accept_rounded=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_views" not in state:
+            wide = [(name, b) for name, b in self.named_buffers() if b.dtype == torch.float64]
+            self._views = {name: buffer.detach() for name, buffer in wide}
+        self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_dtype(buffer: Tensor) -> Tensor:
+            target = fn(buffer.new_empty(0, dtype=torch.float32)).device
+            if float64_device(target) != target:
+                return buffer.to(float64_device(target))
+            moved = fn(buffer)
+            return moved if moved.dtype == buffer.dtype else buffer.to(target)
+
+        self._undo_casts()
+        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        self._views = {name: self.get_buffer(name).detach() for name in self._views}
+        return self
+
+    def _undo_casts(self, *, accept_rounded: bool = False) -> None:
+        if not torch.compiler.is_compiling():
+            for name in self._views:
+                self._undo_cast(name, accept_rounded=accept_rounded)
+        elif any(getattr(self, name).dtype != torch.float64 for name in self._views):
+            torch.compiler.disable(self._undo_casts)()  # type: ignore[no-untyped-call]
+
+    def _undo_cast(self, name: str, *, accept_rounded: bool = False) -> None:
+        """Make a buffer float64, with its former values if it holds only their rounding."""
+        buffer, view = getattr(self, name), self._views[name]
+        if buffer.dtype == view.dtype and buffer.data_ptr() == view.data_ptr():
+            return
+        with torch.inference_mode(False):
+            if _is_rounding(buffer, view):
+                buffer = view.to(buffer.device)
+            elif buffer.itemsize == 2 and not (accept_rounded or buffer.is_meta):
+                raise ValueError(
+                    f"{name} was given new values and was then left in {buffer.dtype}, which is "
+                    "too coarse for the statistics of a gpupca.nn layer. Give them to the layer "
+                    "with load_state_dict, after any wrapping in FSDP."
+                )
+            self._buffers[name] = wide = buffer.double()
+            self._views[name] = wide.detach()
+
+
+def _is_rounding(buffer: Tensor, exact: Tensor) -> bool:
+    """Whether `buffer` differs from `exact`, and only by a cast to a narrower dtype."""
+    if buffer.is_meta or exact.is_meta:
+        return False
+    exact = exact.to(buffer.device)
+    if buffer.dtype != torch.float64:
+        return torch.equal(buffer, exact.to(buffer.dtype))
+    # FSDP casts buffers back to float64 for an eval in full precision.
+    narrow = (torch.bfloat16, torch.float16, torch.float32)
+    return not torch.equal(buffer, exact) and any(
+        torch.equal(buffer, exact.to(dtype).double()) for dtype in narrow
+    )
+
+
+def _before_saving(module: Float64Buffers, *_: Any) -> None:
+    module._undo_casts()
+
+
+def _before_loading(module: Float64Buffers, *_: Any) -> None:
+    module._undo_casts(accept_rounded=True)

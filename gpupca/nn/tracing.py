@@ -1,0 +1,9 @@
+"""Telling export from compilation. Importing this loads torch's compiler, which takes a second."""
+
+import torch
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which torch 2.10's compiler would trace as always true."""
+    return torch.compiler.is_exporting()
