@@ -1,7 +1,6 @@
 """What the array API cannot say, or says slowly, and the passes over the data."""
 
 import re
-import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,11 +11,10 @@ import numpy as np
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import Array, Backend, HostArray
+from gpupca.backends.finding import MODULES, find, find_in, why_absent
 from gpupca.backends.host import HOST
 
 __all__ = ["HOST", "Array", "Backend", "HostArray", "Products", "backend_of", "backend_on"]
-
-_MODULES = {"torch": "gpupca.backends.pytorch", "cupy": "gpupca.backends.cupy_cuda"}
 
 
 def backend_of(array: Array) -> Backend:
@@ -49,39 +47,23 @@ def backend_on(device: Any, data: Backend = HOST) -> Backend:
             f"device={name!r} is not known. Use None, 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
         )
     if name == "auto":
-        return data if data is not HOST else _find("cuda") or _find("mps") or HOST
+        return data if data is not HOST else find("cuda") or find("mps") or HOST
     if name in (data.name, data.name.partition(":")[0]):
         return data
-    found = HOST if name == "cpu" else _find(name)
+    found = HOST if name == "cpu" else find(name)
     if found is None:
         raise ValueError(
-            f"device={name!r} is not available: neither PyTorch nor CuPy is installed with such "
-            "a device. Use device='auto' to take a GPU only where there is one."
+            f"device={name!r} is not available: {why_absent(name)}. "
+            "Use device='auto' to take a GPU only where there is one that works."
         )
-    return found
-
-
-def _find(name: str) -> Backend | None:
-    # A library that is already loaded starts sooner.
-    for library in sorted(_MODULES, key=lambda library: library not in sys.modules):
-        found: Backend | None = _named(library, name)
-        if found is not None:
-            return found
-    return None
-
-
-def _named(library: str, name: str) -> Backend | None:
-    if find_spec(library) is None:
-        return None
-    found: Backend | None = import_module(_MODULES[library]).named(name)
     return found
 
 
 def restore(namespace: str, name: str) -> Backend:
     """A pickled backend, or the host where its library or device is absent."""
     library = namespace.removeprefix("array_api_compat.")
-    if library in _MODULES:
-        return _named(library, name) or _named(library, "cpu") or HOST
+    if library in MODULES:
+        return find_in(library, name) or find_in(library, "cpu") or HOST
     if library == "numpy" or find_spec(library.partition(".")[0]) is None:
         return HOST
     xp = import_module(namespace)
