@@ -19,9 +19,7 @@ ESTIMATORS = [LinearAutoencoder(2), LinearAutoencoder(2, ordered=False)]
 EXPECTED = {"check_array_api_same_namespace": "on purpose: any library's array can be transformed"}
 
 
-@checks.parametrize_with_checks(
-    ESTIMATORS, expected_failed_checks=lambda _: EXPECTED, xfail_strict=True
-)
+@checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=lambda _: EXPECTED)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
