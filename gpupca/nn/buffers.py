@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gpupca.nn.inputs import float64_device
 
+_NARROW = (torch.bfloat16, torch.float16, torch.float32)
+
 
 class Float64Buffers(torch.nn.Module):
     """A module whose floating-point buffers stay float64, whatever dtype the model is given.
@@ -59,19 +61,24 @@ class Float64Buffers(torch.nn.Module):
         return self
 
     def _undo_casts(self, *, accept_rounded: bool = False) -> None:
-        if not torch.compiler.is_compiling():
-            for name in self._views:
-                self._undo_cast(name, accept_rounded=accept_rounded)
-        elif any(getattr(self, name).dtype != torch.float64 for name in self._views):
-            torch.compiler.disable(self._undo_casts)()  # type: ignore[no-untyped-call]
+        if torch.compiler.is_compiling():
+            if any(getattr(self, name).dtype != torch.float64 for name in self._views):
+                torch.compiler.disable(self._undo_casts)()  # type: ignore[no-untyped-call]
+            return
+        pairs = {name: (getattr(self, name), view) for name, view in self._views.items()}
+        moved = [name for name, pair in pairs.items() if not _is_same_memory(*pair)]
+        # For an eval in full precision, FSDP casts every buffer down and then back to float64.
+        went_through = len(moved) == len(pairs) and any(
+            all(_is_rounding(*pair, dtype) for pair in pairs.values()) for dtype in _NARROW
+        )
+        for name in moved:
+            self._undo_cast(name, accept_rounded=accept_rounded, was_cast=went_through)
 
-    def _undo_cast(self, name: str, *, accept_rounded: bool = False) -> None:
+    def _undo_cast(self, name: str, *, accept_rounded: bool, was_cast: bool = False) -> None:
         """Make a buffer float64, with its former values if it holds only their rounding."""
         buffer, view = getattr(self, name), self._views[name]
-        if buffer.dtype == view.dtype and buffer.data_ptr() == view.data_ptr():
-            return
         with torch.inference_mode(False):
-            if _is_rounding(buffer, view):
+            if was_cast or (buffer.dtype in _NARROW and _is_rounding(buffer, view, buffer.dtype)):
                 buffer = view.to(buffer.device)
             elif buffer.itemsize == 2 and not (accept_rounded or buffer.is_meta):
                 raise ValueError(
@@ -83,18 +90,15 @@ class Float64Buffers(torch.nn.Module):
             self._views[name] = wide.detach()
 
 
-def _is_rounding(buffer: Tensor, exact: Tensor) -> bool:
-    """Whether `buffer` differs from `exact`, and only by a cast to a narrower dtype."""
+def _is_same_memory(buffer: Tensor, view: Tensor) -> bool:
+    return buffer.dtype == view.dtype and buffer.data_ptr() == view.data_ptr()
+
+
+def _is_rounding(buffer: Tensor, exact: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `buffer` holds the values of `exact`, rounded to `dtype`."""
     if buffer.is_meta or exact.is_meta:
         return False
-    exact = exact.to(buffer.device)
-    if buffer.dtype != torch.float64:
-        return torch.equal(buffer, exact.to(buffer.dtype))
-    # FSDP casts buffers back to float64 for an eval in full precision.
-    narrow = (torch.bfloat16, torch.float16, torch.float32)
-    return not torch.equal(buffer, exact) and any(
-        torch.equal(buffer, exact.to(dtype).double()) for dtype in narrow
-    )
+    return torch.equal(buffer.double(), exact.to(buffer.device, dtype).double())
 
 
 def _before_saving(module: Float64Buffers, *_: Any) -> None:

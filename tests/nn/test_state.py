@@ -65,6 +65,13 @@ def test_eval_follows_an_uncounted_write_and_solves_once(make, write, compiled):
     assert sum(event.name == "aten::_linalg_eigh" for event in profile.events()) == 1
 
 
+def test_a_functional_call_leaves_the_statistics_alone(make):
+    layer, other = make().eval(), trained(make(), X.float()).eval()
+    before = copy.deepcopy(layer.state_dict())
+    assert_near(torch.func.functional_call(layer, other.state_dict(), (X,)), other(X), 1e-12)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
 def test_an_exported_program_notices_new_correlations(make):
     layer = trained(make()).eval()
     layer.running_covariance[0, 1] = layer.running_covariance[1, 0] = 0
