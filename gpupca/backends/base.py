@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import array_api_extra as xpx
 import numpy as np
-import psutil
 from array_api_compat import is_writeable_array
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.costs import CPU, Costs
+from gpupca.backends.host_memory import available_memory
 
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -83,7 +83,7 @@ class Backend:
         return np.errstate(all="ignore")
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return available_memory()
 
     # Arrays in and out
 

@@ -185,18 +185,6 @@ class Host(Backend):
             )[0]
         return largest * values[: -count - 1 : -1], vectors
 
-    def graded_svd(self, matrix: Array) -> tuple[HostArray, Array]:
-        """As `svd`, with each value as accurate as the columns that make it, however small.
-
-        It is LAPACK's preconditioned Jacobi method (Drmač and Veselić 2008), for tall matrices.
-        """
-        is_wide = matrix.shape[0] < matrix.shape[1]
-        # The options ask for pivoting of rows and columns, and for no value to be dropped.
-        values, left, right, work, _, _ = lapack.dgejsv(
-            matrix.T if is_wide else matrix, joba=2, jobu=0, jobv=0, jobr=0, jobt=0, jobp=0
-        )
-        return values * (work[0] / work[1]), left if is_wide else right
-
     def triangle(self, matrix: Array) -> Array:
         """Long columns are reduced in slices first, as the rounding of equal terms adds up."""
         rows = max(QR_ROWS, 8 * matrix.shape[1])

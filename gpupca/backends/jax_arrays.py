@@ -49,6 +49,9 @@ class Jax(Backend):
     def is_contiguous(self, array: Array) -> bool:
         return True
 
+    def peak(self, block: Array) -> Array:
+        return super().peak(block) + jnp.sum(0 * block)  # XLA's largest entry can pass over NaN.
+
     def to_host(self, array: Array) -> HostArray:
         return np.asarray(array)
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from gpupca.backends import HOST
 from gpupca.cli.inputs import counted, input_files, load_rows, progress_bar
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
@@ -54,5 +54,5 @@ def _worth_holding(dataset: Dataset) -> bool:
         return False  # One array would hide which rows carry the rounding of a narrow dtype.
     size = dataset.n_rows * dataset.width * dataset.dtype.itemsize
     # Wide data is smaller than the p x p matrix that a stream would gather.
-    wide = dataset.n_rows < dataset.width and size < psutil.virtual_memory().available / 4
+    wide = dataset.n_rows < dataset.width and size < HOST.free_memory() / 4
     return size <= _HELD_BYTES or wide

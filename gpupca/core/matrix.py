@@ -46,7 +46,7 @@ class Matrix(Rows):
         """The totals of the weights, or the error that names a weight with no meaning."""
         assert self.weights is not None
         totals = self.weights.totals
-        if not (totals.least >= 0 and totals.most < np.inf):
+        if not (totals.least >= 0 and totals.most < np.inf) or np.isnan(totals.weight):
             values = self.host_weights()
             row = int(np.argmin(np.isfinite(values) & (values >= 0)))
             place = self.place(row, 0).partition(", column")[0]

@@ -12,7 +12,7 @@ FLOAT32_EPS = 2.0**-23
 CLEARLY_RESOLVED = 16
 # A column is lost with this share of its variance. It is saved by the components that hold at
 # least the second share of it.
-LOST_SHARE, SAVING_SHARE = 0.5, 1e-3
+LOST_SHARE, SAVING_SHARE = 0.04, 1e-4
 
 
 class NoiseLevels(NamedTuple):

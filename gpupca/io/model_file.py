@@ -15,7 +15,10 @@ from gpupca.io.limits import MOST_ITEMS, check_json
 from gpupca.io.safetensors_header import check_header
 
 FORMAT = "gpupca"
-VERSION = 1
+VERSION = 2
+# A reader of version 1 would pass over these arrays, and give wrong scores. A file without them
+# is written as version 1, which earlier releases open.
+NEW_IN_VERSION_2 = {"scale"}
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 
@@ -36,7 +39,8 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
         for name, array in arrays.items()
     }
     _check_description(path, text, arrays)
-    metadata = {"format": FORMAT, "version": str(VERSION), "description": text}
+    version = 2 if NEW_IN_VERSION_2 & arrays.keys() else 1
+    metadata = {"format": FORMAT, "version": str(version), "description": text}
     with atomic_path(path) as temporary:
         try:
             save_file(arrays, temporary, {**metadata, "sha256": _checksum(text, arrays)})

@@ -158,7 +158,12 @@ class AffineLayer(RunningMoments):
             self._solved_state = self._state()
 
     def _statistics(self) -> list[Tensor]:
-        return [self.running_mean, self.running_covariance, self.input_rounding]
+        return [
+            self.running_mean,
+            self.running_covariance,
+            self.num_rows_tracked,
+            self.input_rounding,
+        ]
 
     def _state(self) -> Tensor:
         return torch.cat([buffer.flatten() for buffer in self._statistics()])

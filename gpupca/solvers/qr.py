@@ -14,6 +14,7 @@ from gpupca.core.options import Options
 from gpupca.core.precision import FLOAT64
 from gpupca.core.tier import Tier
 from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
+from gpupca.solvers.graded import graded_svd
 from gpupca.solvers.gram import FittedColumns, centred, mean_direction
 from gpupca.solvers.outcome import Outcome
 
@@ -67,7 +68,7 @@ def _solve_root(
     values, vectors = backend.svd(root)
     kept, of_whole = count_to_keep(values, columns, options), _svd_error(columns, values)
     if has_small_columns(columns, values, kept, SMALL_FOR_SVD):
-        (values, vectors), of_whole = HOST.graded_svd(HOST.put(root)), 0.0
+        (values, vectors), of_whole = graded_svd(HOST.put(root)), 0.0
     return _model(columns, HOST.put(vectors[:, :kept]).T, values, error, of_whole, route)
 
 

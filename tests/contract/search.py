@@ -136,7 +136,7 @@ def check_whitening(rng):
     eps = 2.0 ** -{"float16": 10, "bfloat16": 7, "float32": 23}.get(case.X.dtype.name, 52)
     is_resolved = variances > (100 * eps * np.abs(rows[weights > 0]).max(axis=0)) ** 2
     held = (((shares * white).T @ centred) ** 2).sum(axis=0)
-    return worst if np.all(held[is_resolved] > 0.45 * variances[is_resolved]) else np.inf
+    return worst if np.all(held[is_resolved] > 0.9 * variances[is_resolved]) else np.inf
 
 
 def of_points(model, case):

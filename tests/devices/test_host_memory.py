@@ -2,9 +2,11 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
+from gpupca import PCA
 from gpupca.backends import host_memory
 
 MB = 2**20
@@ -68,3 +70,9 @@ def test_available_memory_is_the_least_that_any_limit_leaves(
 ):
     container(membership, files)
     assert host_memory.available_memory() == expected * MB
+
+
+def test_a_fit_is_refused_by_the_memory_of_the_container(container):
+    container("0::/", v2(".", 1000, 900))
+    with pytest.raises(ValueError, match=r"only 0\.1 GB is free"):
+        PCA(svd_solver="covariance_eigh").fit(np.broadcast_to(np.arange(4000.0), (5000, 4000)))

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 from gpupca import IncrementalPCA, load
-from gpupca.distributed.shared import Lineage, contributors
 from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
@@ -59,7 +58,9 @@ def in_a_pair(rank, pair, folder):
     yield "merged epochs", total.all_reduce(pair)
 
     started = fed(X[:1000][rank::2]).all_reduce(pair)
+    original = fed(X[:1000])
     if rank == 0:
+        (folder / "pickled").write_bytes(pickle.dumps(original))
         started.save(folder / "reduced")
         fed(X[:1000]).save(folder / "alone")
     dist.barrier(pair)
@@ -69,6 +70,8 @@ def in_a_pair(rank, pair, folder):
         "one rank resumed": load(folder / "reduced") if rank else started,
         "pretrained": load(folder / "alone"),
         "own files": load(folder / f"own{rank}"),
+        "pickled": pickle.loads((folder / "pickled").read_bytes()),
+        "original and copy": pickle.loads((folder / "pickled").read_bytes()) if rank else original,
     }
     for case, model in starts.items():
         yield case, model.partial_fit(X[1000:][rank::2]).all_reduce(pair)
@@ -112,6 +115,7 @@ def results(tmp_path_factory):
         *("unequal", "float64", "one row", "empty batch", "no batch", "weighted", "three"),
         *("twice", "each epoch", "merged epochs", "nested"),
         *("resumed", "one rank resumed", "pretrained", "own files"),
+        *("pickled", "original and copy"),
     ],
 )
 def test_every_rank_holds_the_same_model_of_each_row_once(results, case):
@@ -155,15 +159,6 @@ def test_a_process_on_its_own(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="init_process_group"):
         model.all_reduce()
-
-
-def test_shared_rows_are_taken_from_one_holder():
-    left, right = Lineage.of("left"), Lineage.of("right")
-    both = Lineage.of("both", [left, right])
-    assert contributors([left, left, None, right, right]) == [0, 3]
-    assert contributors([left, right, both, both]) == [2]
-    with pytest.raises(ValueError, match="Ranks 0 and 1"):
-        contributors([both, Lineage.of("other", [left])])
 
 
 @pytest.fixture

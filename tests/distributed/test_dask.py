@@ -218,7 +218,7 @@ def test_the_bits_do_not_depend_on_scheduler_or_threads():
         with dask.config.set(scheduler=scheduler), threadpool_limits(threads):
             models.append(IncrementalPCA(4).partial_fit(lazy))
     for model in models[1:]:
-        np.testing.assert_array_equal(model._summary().squares, models[0]._summary().squares)
+        np.testing.assert_array_equal(model._stored()["squares"], models[0]._stored()["squares"])
 
 
 @pytest.mark.parametrize(

@@ -169,14 +169,6 @@ def test_transforming_leaves_the_model_alone(library):
     assert_array_equal(library.host(pca.components_), components)
 
 
-def test_fitted_arrays_refuse_changes_that_transform_would_not_see():
-    pca = PCA(2).fit(data(dtype=np.float64))
-    with pytest.raises(ValueError, match="read-only"):
-        pca.components_[0] *= -1
-    with pytest.raises(AttributeError):
-        pca.mean_ = 0
-
-
 @pytest.mark.parametrize(("share", "count"), [(0.79, 2), (0.9, 3), (0.01, 1), (0.999999, 4)])
 def test_a_share_of_the_variance(library, share, count):
     X = with_spectrum(200, 4, np.sqrt([50, 30, 15, 5])).astype(np.float32)

@@ -7,7 +7,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
 
-from gpupca import PCA
+from gpupca import PCA, IncrementalPCA, Whitening
 from gpupca.backends import Backend
 
 X = np.random.default_rng(0).standard_normal((12, 4))
@@ -128,3 +128,15 @@ def test_little_memory_takes_the_krylov_route(monkeypatch):
     monkeypatch.setattr(Backend, "free_memory", lambda _: 2**26)
     data = np.random.default_rng(0).standard_normal((1300, 1200)) / np.arange(1, 1201)
     assert PCA(3, svd_solver="covariance_eigh").fit(data).solver_ == "krylov"
+
+
+@pytest.mark.parametrize("total", [1, 1 + 1e-9, 1.5])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_weights_that_leave_less_than_one_row_name_ddof_0(total, dtype):
+    rows = np.random.default_rng(0).standard_normal((1000, 4))
+    weights = np.full(1000, total / 1000, dtype)
+    for fit in (PCA().fit, Whitening().fit, IncrementalPCA().fit):
+        with pytest.raises(ValueError, match="ddof=0"):
+            fit(rows, sample_weight=weights)
+    variances = PCA().fit(rows, sample_weight=2 * weights / total).explained_variance_
+    assert variances.sum() == pytest.approx(2 * rows.var(axis=0).sum(), 1e-5)

@@ -152,7 +152,7 @@ def test_the_smallest_inputs(report, rows, pictures):
 )
 def test_a_refusal_keeps_the_old_page(report, rows, options, message):
     Path("report.html").write_text("old")
-    assert message in report(saved(rows), *options, status=1)
+    assert message in report(saved(rows), *options, "--overwrite", status=1)
     assert Path("report.html").read_text() == "old"
 
 

@@ -100,7 +100,7 @@ def with_metadata(path, **changes):
         (lambda path: path.write_bytes(pickle.dumps(PCA())), "not a gpupca model"),
         (flip_last_bit, "checksum"),
         (lambda path: save_file({"weight": X}, path), "not a gpupca model"),
-        (lambda path: with_metadata(path, version="2"), "version 2.*Upgrade"),
+        (lambda path: with_metadata(path, version="3"), "version 3.*Upgrade"),
         (lambda path: model_file.write(path, {"class": "Popen", "columns": {}}, {}), "damaged"),
     ],
 )
@@ -176,6 +176,19 @@ class TestVersion1:
         rows = self.ROWS.astype(dtype)
         pca = gpupca.load(self.FOLDER / f"stream-{dtype}.safetensors")
         assert_contract(pca.partial_fit(rows[4:]), rows)
+
+    def test_a_scale_that_a_fit_would_no_longer_choose(self, tmp_path):
+        years = np.column_stack([2019 + np.arange(12) % 3, np.arange(12) ** 2 % 7])
+        centred = (years - years.mean(axis=0)) / [2020, years[:, 1].std(ddof=1)]
+        gpupca.load(self.FOLDER / "years.safetensors").save(tmp_path / "again")
+        for path in (self.FOLDER / "years.safetensors", tmp_path / "again"):
+            assert_allclose(
+                gpupca.load(path).transform(years), reference(centred).scores(centred, 2), atol=1e-7
+            )
+        gpupca.PCA(standardize=True).fit(years.astype(np.float16)).save(tmp_path / "new")
+        for name, version in [("again", "1"), ("new", "2")]:
+            with safe_open(tmp_path / name, "numpy") as file:
+                assert file.metadata()["version"] == version
 
     def test_whitening(self):
         white = gpupca.load(self.FOLDER / "whitening.safetensors").transform(self.ROWS)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 
-from gpupca import PCA, IncrementalPCA
+from gpupca import PCA, IncrementalPCA, LinearAutoencoder
 from tests.support.reference import assert_contract, with_deviations
 
 X = with_deviations(3000, np.linspace(3, 1, 6)).astype(np.float32)
@@ -146,3 +146,35 @@ def test_a_model_with_too_few_rows_can_be_inspected(library):
     pca = IncrementalPCA(3).partial_fit(library.array(X[:1] > 0))
     assert not hasattr(pca, "components_")
     assert "IncrementalPCA" in pca._repr_html_()
+
+
+@pytest.mark.parametrize("size", [6, 10])
+def test_a_data_loader_of_lists_is_refused(size):
+    torch = pytest.importorskip("torch")
+    loader = torch.utils.data.DataLoader(X[:60].tolist(), batch_size=size)
+    labelled = torch.utils.data.DataLoader([(row, 1) for row in X[:60].tolist()], batch_size=size)
+    calls = [
+        lambda: PCA(2).fit(loader),
+        lambda: PCA(2).fit(list(loader)),
+        lambda: IncrementalPCA(2).fit(labelled),
+        lambda: IncrementalPCA(2).partial_fit(next(iter(loader))),
+        lambda: LinearAutoencoder(2).partial_fit(next(iter(loader))),
+        lambda: list(PCA(2).fit(X).transform(loader)),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"torch\.stack\(batch, dim=-1\)"):
+            call()
+    assert_contract(PCA(2).fit(torch.stack(batch, dim=-1) for batch in loader), X[:60])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int64, np.float32])
+def test_a_mask_beside_the_data_is_not_ignored(dtype):
+    hidden = X.reshape(-1, 6, 6)
+    mask = (hidden[..., 0] > 0).astype(dtype)
+    for given in [iter([(hidden, mask)]), [[hidden, mask]], [(hidden, mask)] * 2, (hidden, mask)]:
+        with pytest.raises(ValueError, match="sample_weight=mask"):
+            PCA(2).fit(given)
+    with pytest.raises(ValueError, match="sample_weight=mask"):
+        IncrementalPCA(2).partial_fit((hidden, mask))
+    labels = np.arange(mask.size).reshape(mask.shape) % 7
+    assert_contract(PCA(2).fit(iter([(hidden, labels), (hidden[:0], mask[:0])])), X)

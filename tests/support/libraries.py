@@ -71,13 +71,9 @@ def cupy(name):
     return Library(name, cp.asarray, lambda array: array.get())
 
 
-def jax(name, monkeypatch, x64, is_host=True):
-    """With `is_host=False`, CPU arrays take the path that those of a GPU or a TPU take."""
+def jax(name, x64):
     jax = pytest.importorskip("jax")
-    from gpupca.backends.jax_arrays import on_device
-
     place = jax.devices("cpu")[0]
-    monkeypatch.setattr(on_device(place), "is_host", is_host)
     jax.config.update("jax_enable_x64", x64)
     return Library(
         name, lambda values: jax.device_put(values, place), np.asarray, x64, is_mutable=False
@@ -109,10 +105,8 @@ LIBRARIES = {
     "strict": lambda name, _: strict(name, "CPU_DEVICE"),
     "strict-device1": lambda name, _: strict(name, "device1"),
     "strict-no_float64": lambda name, _: strict(name, "no_float64"),
-    "jax": lambda name, patch: jax(name, patch, x64=False),
-    "jax-x64": lambda name, patch: jax(name, patch, x64=True),
-    "jaxdev": lambda name, patch: jax(name, patch, x64=False, is_host=False),
-    "jaxdev-x64": lambda name, patch: jax(name, patch, x64=True, is_host=False),
+    "jax": lambda name, _: jax(name, x64=False),
+    "jax-x64": lambda name, _: jax(name, x64=True),
     "simulated-h100": lambda name, patch: simulated(name, (9, 0), patch, has_triton=True),
     "simulated-geforce": lambda name, patch: simulated(name, (8, 9), patch),
     "gpu-torch": lambda name, patch: on_gpu(pytorch(name, "cuda"), patch),

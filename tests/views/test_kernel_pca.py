@@ -159,7 +159,8 @@ def test_rounding_noise_is_not_a_component(rows, dtype, offset):
     repeats[::3] = np.nextafter(repeats[::3], repeats.dtype.type(np.inf))
     padded = KernelPCA(6, kernel="rbf", gamma=0.1).fit(repeats)
     assert padded.rank_ == 3
-    assert not padded.transform(X)[:, 3:].any()
+    values = embed(rbf(repeats, repeats, 0.1), 6)[0]
+    np.testing.assert_allclose(padded.eigenvalues_, values, rtol=1e-4, atol=1e-14 * values[0])
     if not offset:
         assert KernelPCA(kernel="poly", degree=2).fit(X).rank_ == 5
         assert KernelPCA(kernel="cosine").fit(X).rank_ == 2
@@ -284,3 +285,13 @@ def test_refusals_leave_the_model_as_it_was():
         with pytest.raises(ValueError, match=message):
             kpca.set_params(**settings).fit(given)
         np.testing.assert_array_equal(kpca.transform(X), before)
+
+
+def test_rows_too_large_to_copy_cannot_change_unnoticed(monkeypatch):
+    monkeypatch.setattr("gpupca.core.kept_rows.fits", lambda *_: False)
+    X = points()
+    kpca = KernelPCA(2, kernel="rbf").fit(X)
+    assert_near(kpca.transform(X), embed(rbf(X, X, 0.25), 2)[1])
+    X[[3, 4]] = X[[4, 3]]
+    with pytest.raises(ValueError, match="changed since"):
+        kpca.transform(X)

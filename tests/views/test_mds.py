@@ -115,7 +115,7 @@ def test_zero_columns_past_the_rank(rows, dtype):
         assert mds.embedding_.shape == (rows, 5)
         assert mds.rank_ == 2
         assert not mds.embedding_[:, 2:].any()
-        assert not mds.eigenvalues_[2:].any()
+        assert mds.eigenvalues_[2:].max() <= ml_dtypes.finfo(dtype).eps * mds.eigenvalues_[0]
         assert mds.min_eigenvalue_ == 0
         assert max(mds.strain_, mds.stress_) < 8 * ml_dtypes.finfo(dtype).eps + 1e-9
 

@@ -148,3 +148,19 @@ def test_zca_keeps_column_names():
     frame = pytest.importorskip("pandas").DataFrame(points(), columns=list("abcd"))
     assert list(Whitening().fit(frame).get_feature_names_out()) == list("abcd")
     assert Whitening("pca").fit(frame).get_feature_names_out()[0] == "whitening0"
+
+
+def test_heavy_wide_rows_need_no_more_components_than_rows():
+    X = np.random.default_rng(0).standard_normal((50, 4000))
+    model = Whitening().fit(X, sample_weight=np.full(50, 100))
+    assert model.components_.shape == (50, 4000)
+    assert_near(model.explained_variance_, reference(X, np.full(50, 100)).variances)
+
+
+def test_dask_padding_that_is_not_finite_gets_zeros():
+    dask_array = pytest.importorskip("dask.array")
+    X, weights = points(), np.arange(60) % 3
+    X[weights == 0] = np.nan
+    white = Whitening().fit_transform(dask_array.from_array(X, (25, 4)), sample_weight=weights)
+    mean, _, covariance = target(np.repeat(X, weights, axis=0))
+    assert_near(white.compute(), np.nan_to_num((X - mean) @ inverse_root(covariance)))

@@ -1,0 +1,38 @@
+"""An SVD in which each value is as accurate as the columns that make it, however small they are."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from gpupca.backends import HostArray
+
+# A correction gains about 16 orders of magnitude, so these rounds cover all that float32 can hold.
+CORRECTIONS = 6
+FAR_LARGER = 1e3
+LARGEST_CORRECTION = 1e-10  # More than this is no rounding, and would bend the vectors.
+
+
+def graded_svd(matrix: HostArray) -> tuple[HostArray, HostArray]:
+    """The singular values, and the right singular vectors as columns.
+
+    It is LAPACK's preconditioned Jacobi method (Drmač and Veselić 2008), for tall matrices.
+    """
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    # The options ask for pivoting of rows and columns, and for no value to be dropped.
+    values, left, right, work, _, _ = lapack.dgejsv(
+        matrix.T if is_wide else matrix, joba=2, jobu=0, jobv=0, jobr=0, jobt=0, jobp=0
+    )
+    values = values * (work[0] / work[1])
+    return values, _uncorrelated(matrix, values, left) if is_wide else right
+
+
+def _uncorrelated(matrix: HostArray, values: HostArray, vectors: HostArray) -> HostArray:
+    """Take out of each vector the trace of far larger ones, which would swamp its scores."""
+    divisors = np.where(values > 0, values, np.inf)
+    is_far_larger = values[:, None] > FAR_LARGER * values
+    for _ in range(CORRECTIONS):
+        scores = matrix @ vectors
+        traces = (scores / divisors).T @ scores / divisors[:, None]
+        vectors = vectors - vectors @ (
+            traces * (is_far_larger & (abs(traces) < LARGEST_CORRECTION))
+        )
+    return vectors
