@@ -38,9 +38,10 @@ def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
 
     The second term is what a direction gains by having been fitted to so few rows (Chevet's bound).
     """
-    parts = abs(directions * noise[..., None, :])
-    ones = 0 * noise[..., None] + 1
-    return (((parts * parts) @ ones) ** 0.5 + (parts @ ones) / rows**0.5)[..., 0]
+    sizes, noise = abs(directions), noise[..., None]
+    of_fitting = (sizes @ noise) / rows**0.5
+    sizes *= sizes  # The directions may be as large as k rows of the data.
+    return ((sizes @ (noise * noise)) ** 0.5 + of_fitting)[..., 0]
 
 
 def is_resolved(spreads: Any, noise: Any) -> Any:
