@@ -17,7 +17,7 @@ _HOMES = {
     "KernelPCA": "estimators.kernel_pca",
     "LinearAutoencoder": "estimators.autoencoder",
     "load": "estimators.storage",
-    "double_center": "core.double_center",
+    "double_center": "pairwise.double_center",
     "read": "io",
 }
 _SUBMODULES = ("export", "nn", "plot", "select")

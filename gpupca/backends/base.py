@@ -52,14 +52,14 @@ class Backend:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
     @cached_property
-    def wide(self) -> "Backend":
+    def f64(self) -> "Backend":
         """Where float64 work is done: here, or on the host if this device has no float64."""
         from gpupca.backends.host import HOST
 
         return self if self.has_float64 else HOST
 
     def engine(self, products: Products) -> "Backend":
-        return self.wide if products is Products.DOUBLE else self
+        return self.f64 if products is Products.DOUBLE else self
 
     @property
     def costs(self) -> Costs:
@@ -261,13 +261,13 @@ class Backend:
         products = map(self.stacked_product, slices(self.xp, block, rows, most))
         total = next(products)
         for product in products:
-            total = self.widen(total) + self.widen(product)
+            total = self.to_f64(total) + self.to_f64(product)
         return total
 
     def stacked_product(self, stack: Array) -> Array:
         return self.xp.sum(stack.mT @ stack, axis=0)
 
-    def widen(self, array: Array) -> Array:
+    def to_f64(self, array: Array) -> Array:
         return self.xp.astype(array, self.dtype("float64"), copy=False)
 
     # Decompositions, all in float64

@@ -81,7 +81,7 @@ def require_squares_within(
 
 def check_library_products(backend: Backend, dtype: str, rows: int) -> None:
     block = backend.put(trial_columns(rows, 192), dtype)
-    exact = backend.to_host(backend.widen(block))
-    found = backend.to_host(backend.widen(backend.symmetric_product(block)))
+    exact = backend.to_host(backend.to_f64(block))
+    found = backend.to_host(backend.to_f64(backend.symmetric_product(block)))
     bound = FLOAT32_BOUND if dtype == "float32" else TENSOR_CORE_BOUND
     require_squares_within(found, exact.T @ exact, bound)

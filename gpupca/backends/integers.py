@@ -19,4 +19,4 @@ def rounded_off(backend: Backend, block: Array) -> Array | None:
     if 0 in block.shape or max(float(xp.max(block)), -float(xp.min(block))) < LARGEST_EXACT:
         return None
     low = block % LOW_PART
-    return backend.widen(low) - (backend.widen(block) - backend.widen(block - low))
+    return backend.to_f64(low) - (backend.to_f64(block) - backend.to_f64(block - low))

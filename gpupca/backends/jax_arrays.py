@@ -25,7 +25,7 @@ class Jax(Backend):
         return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
 
     @property
-    def wide(self) -> Backend:
+    def f64(self) -> Backend:
         return self if self.has_float64 and not self.is_host else HOST
 
     @contextmanager

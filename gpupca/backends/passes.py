@@ -44,7 +44,7 @@ class Stated:
 
 @dataclass(frozen=True)
 class Squares:
-    """A product in float64 on the backend's `wide`: a symmetric matrix, or its diagonal."""
+    """A product in float64 on the backend's `f64`: a symmetric matrix, or its diagonal."""
 
     matrix: Array
     stated: Stated
@@ -92,7 +92,7 @@ class Passes:
         return None if values is None else self.engine.put(values, self.products.dtype)
 
     def _with_statement(self, matrix: Array, sums: Array | None = None) -> Squares:
-        xp = self.backend.wide.xp
+        xp = self.backend.f64.xp
         diagonal = matrix if matrix.ndim == 1 else xp.linalg.diagonal(matrix)
         return Squares(matrix, Stated(self.bound, diagonal, xp.zeros_like(diagonal)), sums)
 
@@ -166,10 +166,10 @@ class Passes:
 
         The offsets take out of the scores what the shift left of the mean.
         """
-        engine, products, wide = self.engine, self.products, self.backend.wide
+        engine, products, f64 = self.engine, self.products, self.backend.f64
         if factors is not None:
-            factors = wide.put(factors)[:, None]
-            vectors = wide.put(vectors) * factors
+            factors = f64.put(factors)[:, None]
+            vectors = f64.put(vectors) * factors
         shift, sent, offsets = map(self._vector, (shift, vectors, offsets))
 
         def terms(span: slice) -> list[Array]:
@@ -238,7 +238,7 @@ class Passes:
             scores = engine.product(block, linear)
         else:
             parts = even_spans(rows.width, -(-rows.width // SCORE_COLUMNS))
-            scores = sum(engine.widen(block[:, part] @ linear[part, :]) for part in parts)
+            scores = sum(engine.to_f64(block[:, part] @ linear[part, :]) for part in parts)
         scores += prepared.bias
         if self.products is Products.DOUBLE:
             return scores, None

@@ -51,7 +51,7 @@ class Torch(Backend):
         self.is_host = device.type == "cpu"
 
     @property
-    def wide(self) -> Backend:
+    def f64(self) -> Backend:
         return self if self.has_float64 else on_device(torch.device("cpu"))
 
     @contextmanager

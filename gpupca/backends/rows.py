@@ -113,7 +113,7 @@ class Rows:
     shape: tuple[int, ...]  # as the caller gave it: (..., width)
     storage: Backend  # what the reader returns
     backend: Backend  # what computes
-    weights: Weights | None = None  # on `storage.wide`
+    weights: Weights | None = None  # on `storage.f64`
 
     @property
     def rows(self) -> int:
@@ -131,14 +131,14 @@ class Rows:
         )
 
     def scope(self) -> AbstractContextManager[Any]:
-        backends = dict.fromkeys([self.storage, self.backend.wide, self.backend])
+        backends = dict.fromkeys([self.storage, self.backend.f64, self.backend])
         return self.backend.scope() if len(backends) == 1 else _all_scopes(backends)
 
     def chosen(self, indices: Array) -> Self:
         """The rows at these indices, with their weights."""
-        wide = self.storage.wide
-        indices = wide.put(indices)
-        reader, weights = ChosenRows(self.reader, indices, wide), self.weights
+        f64 = self.storage.f64
+        indices = f64.put(indices)
+        reader, weights = ChosenRows(self.reader, indices, f64), self.weights
         shape = (indices.shape[0], self.width)
         return replace(self, reader=reader, shape=shape, weights=weights and weights.take(indices))
 

@@ -16,7 +16,7 @@ class Total:
     def add(self, terms: Sequence[Array]) -> None:
         """Add fresh arrays: the first ones become the sums, and are written into."""
         if not self.sums:
-            self.sums = [self.backend.widen(term) for term in terms]
+            self.sums = [self.backend.to_f64(term) for term in terms]
             self._errors = [0.0] * len(terms)
         elif self.backend.has_float64:
             for index, term in enumerate(terms):
@@ -29,11 +29,11 @@ class Total:
                 self._errors[index] += (before - (after - added)) + (term - added)
 
     def result(self) -> list[Array]:
-        """The sums in float64, on the backend's `wide`."""
+        """The sums in float64, on the backend's `f64`."""
         if self.backend.has_float64:
             return self.sums
-        wide = self.backend.wide
+        f64 = self.backend.f64
         return [
-            wide.put(value, "float64") + (error if type(error) is float else wide.put(error))
+            f64.put(value, "float64") + (error if type(error) is float else f64.put(error))
             for value, error in zip(self.sums, self._errors, strict=True)
         ]

@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from gpupca.backends import HOST, Backend
-from gpupca.core.model import Model
-from gpupca.core.options import Options
-from gpupca.core.stream import Summary, merge
+from gpupca.data.options import Options
 from gpupca.distributed.copies import HOW_TO_SHARE, Runs, TrackedStream, parts_to_add
 from gpupca.distributed.ranks import Ranks
+from gpupca.model.fitted import Model
+from gpupca.moments.stream import Summary, merge
 from gpupca.solvers.streamed import solve_summary
 
 Solved: TypeAlias = dict[Options, Model]

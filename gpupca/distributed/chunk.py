@@ -11,8 +11,8 @@ import numpy as np
 from gpupca.backends import HOST, Backend
 from gpupca.backends.host import Host
 from gpupca.backends.threads import single_threaded_blas
-from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import Matrix
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import Matrix
 
 
 class _OneThread(Host):

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupca.backends import HOST, Backend
-from gpupca.core.matrix import Matrix
-from gpupca.core.stored import stored_summary, summary_from
-from gpupca.core.stream import Stream, Summary, merge
+from gpupca.data.matrix import Matrix
+from gpupca.model.stored import stored_summary, summary_from
+from gpupca.moments.stream import Stream, Summary, merge
 
 # Each run is the name of the estimator that was given the rows, and the range of their numbers.
 Run: TypeAlias = tuple[str, int, int]

@@ -8,25 +8,22 @@ from typing import TypeVar
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
-from gpupca.core.attempts import Attempt
-from gpupca.core.columns import Columns
-from gpupca.core.distances import mean_log_likelihood
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import Model
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options
-from gpupca.core.stream import Summary, merge, summarise
-from gpupca.core.tier import Tier
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
 from gpupca.distributed.dask_rows import DaskRows, Reduced
+from gpupca.model.attempts import Attempt
+from gpupca.model.diagnostics import mean_log_likelihood
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
+from gpupca.moments.stream import Summary, merge, summarise
 from gpupca.solvers.choose import NAMED_PASSES
-from gpupca.solvers.eigen import (
-    MOST_PASSES,
-    NotConverged,
-)
+from gpupca.solvers.eigen.krylov import MOST_PASSES, NotConverged
 from gpupca.solvers.fit import finished
 from gpupca.solvers.krylov import Scatter, solve_scatter
 from gpupca.solvers.outcome import Failure, Outcome, usable_columns
 from gpupca.solvers.streamed import one_pass_refusal, solve_summary
+from gpupca.solvers.tier import Tier
 
 T = TypeVar("T")
 

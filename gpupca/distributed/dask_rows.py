@@ -12,8 +12,8 @@ from dask.delayed import delayed
 
 from gpupca.backends import Array
 from gpupca.backends.threads import single_threaded_blas
-from gpupca.core.inputs import as_matrix, is_dask
-from gpupca.core.matrix import Matrix
+from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.data.matrix import Matrix
 from gpupca.distributed.chunk import Layout
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpupca.backends import HOST, backend_of
-from gpupca.core.inputs import is_array
+from gpupca.data.inputs import is_array
 from gpupca.estimators.identity import identity_of
 
 REMEDY = (

@@ -9,23 +9,23 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval
 
+from gpupca.autoencoder.gradient import Rule
+from gpupca.autoencoder.network import Network
+from gpupca.autoencoder.rows import BY_WEIGHT
+from gpupca.autoencoder.training import Schedule, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
-from gpupca.core.affine import Affine
-from gpupca.core.batches import is_stream
-from gpupca.core.inputs import refuse_collated
-from gpupca.core.matrix import Matrix
-from gpupca.core.options import Options
-from gpupca.core.projection import project
-from gpupca.core.stored import statistics_from, stored_statistics
+from gpupca.data.batches import is_stream
+from gpupca.data.inputs import refuse_collated
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.identity import identity_of
 from gpupca.estimators.pca import PCA
-from gpupca.estimators.schema import Schema
-from gpupca.solvers.autoencoder.gradient import Rule
-from gpupca.solvers.autoencoder.network import Network
-from gpupca.solvers.autoencoder.rows import BY_WEIGHT
-from gpupca.solvers.autoencoder.training import Schedule, train, train_on_batch
+from gpupca.model.affine import Affine
+from gpupca.model.projection import project
+from gpupca.model.stored import statistics_from, stored_statistics
 
 _WEIGHTS = ("encoder", "decoder", "spread")
 

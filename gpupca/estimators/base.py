@@ -12,13 +12,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
-from gpupca.core.batches import refuse_stream
-from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import overflow
+from gpupca.data.batches import refuse_stream
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import Matrix
+from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import settle_edits
 from gpupca.estimators.identity import identity_of
-from gpupca.estimators.schema import Schema
+from gpupca.model.fitted import overflow
 
 # What a file holds of a fit: host arrays, and values that JSON can hold.
 Stored = dict[str, Any]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import Array
-from gpupca.core.batches import is_stream
-from gpupca.core.inputs import is_dask
-from gpupca.core.matrix import Matrix
+from gpupca.data.batches import is_stream
+from gpupca.data.inputs import is_dask
+from gpupca.data.matrix import Matrix
+from gpupca.data.schema import Schema
 from gpupca.estimators.base import Estimator
-from gpupca.estimators.schema import Schema
 
 if TYPE_CHECKING:
     from gpupca.distributed.dask_rows import DaskRows

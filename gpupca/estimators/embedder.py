@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.core.attempts import Attempt
-from gpupca.core.double_center import require_square
-from gpupca.core.embedding import Embedding
-from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import Matrix
-from gpupca.core.options import Options
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator
 from gpupca.estimators.explains import Explains
-from gpupca.estimators.schema import Schema
+from gpupca.model.attempts import Attempt
+from gpupca.pairwise.double_center import require_square
+from gpupca.pairwise.embedding import Embedding
 
 
 def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:

@@ -1,8 +1,8 @@
 """Saying what a fit did."""
 
 from gpupca.backends.checks import CHECKS
-from gpupca.core.attempts import Attempt
-from gpupca.core.summary import Printable
+from gpupca.model.attempts import Attempt
+from gpupca.model.table import Printable
 
 
 class Explains:

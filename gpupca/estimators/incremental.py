@@ -9,20 +9,20 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import HOST, Array, restore
-from gpupca.core.batches import is_stream, one_batch, refuse_mask
-from gpupca.core.columns import Columns
-from gpupca.core.inputs import is_dask
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import Model
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options, sample_count
-from gpupca.core.stream import Stream
+from gpupca.data.batches import is_stream, one_batch, refuse_mask
+from gpupca.data.inputs import is_dask
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options, sample_count
+from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.identity import identity_of
 from gpupca.estimators.pca_base import PCABase
-from gpupca.estimators.schema import Schema
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
+from gpupca.moments.stream import Stream
 from gpupca.solvers.streamed import can_hold, one_pass_refusal, solve_stream
 
 
@@ -153,7 +153,7 @@ class IncrementalPCA(PCABase):
         with identity_of(self).lock:
             schema = self._agreed(other._schema, "The other model")
             first = self if self._stream.count else other
-            self._set_stream(self._stream.merged(other._stream, first._home.wide))
+            self._set_stream(self._stream.merged(other._stream, first._home.f64))
             self._schema, self._home, self._device_name = schema, first._home, first._device_name
         return self
 

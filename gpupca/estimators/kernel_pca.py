@@ -9,17 +9,17 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array
-from gpupca.core.embedding import Embedding
-from gpupca.core.kept_rows import KeptRows
-from gpupca.core.kernels import Kernel
-from gpupca.core.matrix import Matrix
-from gpupca.core.options import Options
-from gpupca.core.ties import warn_of_tie
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
-from gpupca.solvers.kernel_pca import KernelModel, Request, fit_kernel
-from gpupca.solvers.preimage import PreImage, fit_preimage
+from gpupca.model.ties import warn_of_tie
+from gpupca.pairwise.embedding import Embedding
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.kernel_pca import KernelModel, Request, fit_kernel
+from gpupca.pairwise.kernels import Kernel
+from gpupca.pairwise.preimage import PreImage, fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
 ROUTES = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}

@@ -9,14 +9,14 @@ import scipy.sparse
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array
-from gpupca.core.embedding import Embedding
-from gpupca.core.matrix import Matrix
-from gpupca.core.metrics import Metric
-from gpupca.core.ties import warn_of_tie
+from gpupca.data.matrix import Matrix
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
-from gpupca.solvers.mds import Scaling, fit_scaling
+from gpupca.model.ties import warn_of_tie
+from gpupca.pairwise.embedding import Embedding
+from gpupca.pairwise.mds import Scaling, fit_scaling
+from gpupca.pairwise.metrics import Metric
 
 CLEARLY_NEGATIVE = 0.01  # of the largest eigenvalue
 COMPUTED_WHEN_READ = ("dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_")

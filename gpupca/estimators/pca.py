@@ -8,14 +8,14 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import HOST, Backend, HostArray
-from gpupca.core.batches import can_read_again, data_of, is_stream, refuse_mask
-from gpupca.core.inputs import is_dask
-from gpupca.core.model import Model
-from gpupca.core.options import Options
-from gpupca.core.stored import model_from, stored_model
+from gpupca.data.batches import can_read_again, data_of, is_stream, refuse_mask
+from gpupca.data.inputs import is_dask
+from gpupca.data.options import Options
+from gpupca.data.schema import Schema
 from gpupca.estimators.base import Stored
 from gpupca.estimators.pca_base import PCABase
-from gpupca.estimators.schema import Schema
+from gpupca.model.fitted import Model
+from gpupca.model.stored import model_from, stored_model
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
 

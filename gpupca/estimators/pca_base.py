@@ -10,21 +10,21 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.core import distances
-from gpupca.core.affine import Affine
-from gpupca.core.attempts import Attempt
-from gpupca.core.batches import can_read_again, is_stream, mapped, matrices
-from gpupca.core.inputs import is_array, is_dask
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import Model, overflow
-from gpupca.core.options import Options
-from gpupca.core.projection import project
-from gpupca.core.summary import SummaryTable
+from gpupca.data.batches import can_read_again, is_stream, mapped, matrices
+from gpupca.data.inputs import is_array, is_dask
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
-from gpupca.estimators.schema import Schema
+from gpupca.model import diagnostics
+from gpupca.model.affine import Affine
+from gpupca.model.attempts import Attempt
+from gpupca.model.fitted import Model, overflow
+from gpupca.model.projection import project
+from gpupca.model.table import SummaryTable
 
 
 class PCABase(Explains, TakesDask):
@@ -242,20 +242,20 @@ class PCABase(Explains, TakesDask):
             )
         chosen = sorted({int(index) % size for index in indices})
         return self._by_rows(
-            X, lambda matrix: distances.remove(matrix, model, chosen, matrix.precision.name)
+            X, lambda matrix: diagnostics.remove(matrix, model, chosen, matrix.precision.name)
         )
 
     def reconstruction_error(self, X: Any) -> Array:
         """Each row's squared distance to the subspace, after any standardising."""
-        return self._by_rows(X, partial(distances.reconstruction_error, model=self._model))
+        return self._by_rows(X, partial(diagnostics.reconstruction_error, model=self._model))
 
     def hotelling_t2(self, X: Any) -> Array:
         """Each row's squared Mahalanobis distance from the mean, inside the subspace."""
-        return self._by_rows(X, partial(distances.hotelling_t2, model=self._model))
+        return self._by_rows(X, partial(diagnostics.hotelling_t2, model=self._model))
 
     def score_samples(self, X: Any) -> Array:
         """Each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
-        return self._by_rows(X, partial(distances.log_likelihood, model=self._model))
+        return self._by_rows(X, partial(diagnostics.log_likelihood, model=self._model))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood of the rows."""
@@ -267,7 +267,7 @@ class PCABase(Explains, TakesDask):
             return score_chunks(rows, self._model)
         matrix = self._read(X, sample_weight)
         refuse_mask_as_y(y, matrix)
-        return distances.mean_log_likelihood(matrix, self._model)
+        return diagnostics.mean_log_likelihood(matrix, self._model)
 
     def get_covariance(self) -> Array:
         """The covariance that probabilistic PCA gives the data, in the data's own units."""
@@ -280,7 +280,7 @@ class PCABase(Explains, TakesDask):
     def _square_matrix(self, inverse: bool) -> Array:
         model, home = self._model, self._home
         with home.scope():
-            result = distances.model_covariance(model, home.wide, inverse)
+            result = diagnostics.model_covariance(model, home.f64, inverse)
             result = home.put(result, model.columns.precision.result)
             if home.non_finite(result) is not None:
                 raise overflow("The entries", home.dtype_name(result))

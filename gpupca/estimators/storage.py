@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST
+from gpupca.data.schema import Schema
 from gpupca.estimators.base import Estimator
-from gpupca.estimators.schema import Schema
 from gpupca.io import model_file
 
 # A file can name only these classes.

@@ -9,17 +9,17 @@ from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, HostArray
-from gpupca.core.affine import Affine
-from gpupca.core.attempts import Attempt
-from gpupca.core.batches import refuse_stream
-from gpupca.core.options import Options
-from gpupca.core.stored import model_from, stored_model
-from gpupca.core.whitener import Whitener
+from gpupca.data.batches import refuse_stream
+from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
 from gpupca.estimators.pca import PCA
+from gpupca.model.affine import Affine
+from gpupca.model.attempts import Attempt
+from gpupca.model.stored import model_from, stored_model
+from gpupca.model.whitener import Whitener
 
 
 class _SpanningPCA(PCA):

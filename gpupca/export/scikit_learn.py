@@ -9,9 +9,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 
 from gpupca.backends import HostArray
-from gpupca.core.model import Model
 from gpupca.estimators.pca_base import PCABase
 from gpupca.export.affine import Exported, narrowed
+from gpupca.model.fitted import Model
 
 Steps = list[tuple[str, Any]]
 

@@ -6,13 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupca.nn.inputs import (
-    check_enough_rows,
-    check_rows,
-    float64_device,
-    row_weights,
-    widen,
-)
+from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, widen
 from gpupca.nn.moments import Batch, Moments, centre
 from gpupca.nn.running import RunningMoments
 from gpupca.nn.runtime import checked_weights

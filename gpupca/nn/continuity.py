@@ -7,7 +7,7 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.core.signs import sign_flips
+from gpupca.model.signs import sign_flips
 from gpupca.nn.runtime import is_recomputing, operator
 
 # How many forward passes a checkpointed backward pass may reach back.

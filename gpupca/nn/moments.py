@@ -7,7 +7,7 @@ import torch.distributed as dist
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.core.centring import recentring
+from gpupca.moments.centring import recentring
 from gpupca.nn.inputs import widen
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.core.signs import sign_flips
+from gpupca.model.signs import sign_flips
 from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.inputs import narrow, widen

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.core.noise import NoiseLevels, column_noise, is_noise
-from gpupca.core.precision import PRECISIONS
+from gpupca.data.noise import NoiseLevels, column_noise, is_noise
+from gpupca.data.precision import PRECISIONS
 from gpupca.nn.eigh import Spectrum, solver_error
 
 

@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 
 from gpupca.backends import HOST, HostArray
-from gpupca.core.inputs import is_array
+from gpupca.data.inputs import is_array
 from gpupca.plot.style import GREY, LITERAL, PALETTE, legend, printable
 
 MISSING = "(no label)"

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HOST, HostArray, Products
-from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import Matrix
-from gpupca.estimators.schema import Schema
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import Matrix
+from gpupca.data.schema import Schema
 from gpupca.plot.inputs import component_name, model_of
 from gpupca.plot.style import axes_for
 from gpupca.select.arguments import as_count

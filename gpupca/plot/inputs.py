@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
-from gpupca.core.batches import is_stream
-from gpupca.core.inputs import as_matrix
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import Model
+from gpupca.data.batches import is_stream
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import Matrix
 from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
+from gpupca.model.fitted import Model
 
 
 def model_of(estimator: Any) -> Model:

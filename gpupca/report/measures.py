@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpupca.core.model import Model
+from gpupca.model.fitted import Model
 from gpupca.select.cross_validation import cross_validate
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search

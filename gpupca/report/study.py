@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpupca.core.counts import count_to_keep
-from gpupca.core.model import Model
-from gpupca.core.options import Options
+from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
+from gpupca.model.counts import count_to_keep
+from gpupca.model.fitted import Model
 from gpupca.report.measures import Measures
 from gpupca.report.survey import Survey
 from gpupca.select.curve import usual_counts

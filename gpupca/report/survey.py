@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.core import distances
-from gpupca.core.inputs import as_matrix
-from gpupca.core.model import Model
-from gpupca.core.projection import project
+from gpupca.data.inputs import as_matrix
 from gpupca.io.shard import Batch
+from gpupca.model import diagnostics
+from gpupca.model.fitted import Model
+from gpupca.model.projection import project
 
 MOST_POINTS = 1_000_000
 MOST_CLASSES = 20
@@ -68,8 +68,8 @@ class Survey:
             if len(batch.values) == 0:
                 continue
             matrix = as_matrix(batch.values.astype(np.float64, copy=False))
-            inside.add(batch, start, distances.hotelling_t2(matrix, kept_model))
-            outside.add(batch, start, distances.reconstruction_error(matrix, kept_model))
+            inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept_model))
+            outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept_model))
             drawn = np.flatnonzero(random.random(matrix.rows) < chance)
             points.append(project(matrix, leading)[drawn])
             if label is not None:

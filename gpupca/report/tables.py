@@ -2,7 +2,7 @@
 
 import warnings
 
-from gpupca.core.ties import TiedVariancesWarning
+from gpupca.model.ties import TiedVariancesWarning
 from gpupca.report.markup import Markup, table, tag
 from gpupca.report.measures import TARGET
 from gpupca.report.study import Study, count_for_share

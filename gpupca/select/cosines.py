@@ -1,7 +1,7 @@
 """Nearest rows by cosine, at many widths of the same vectors."""
 
 from gpupca.backends import Array, Backend
-from gpupca.core.memory import fits
+from gpupca.data.memory import fits
 
 _BLOCK_ENTRIES = 2**21
 _STRIDE = 32  # products are kept up to a multiple of this many columns

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.core.batches import is_stream, matrices
-from gpupca.core.inputs import as_matrix, is_dask
-from gpupca.core.matrix import Matrix
-from gpupca.core.memory import require
-from gpupca.core.model import Model
-from gpupca.core.options import Options
-from gpupca.core.precision import FLOAT64, Precision, coarser
-from gpupca.core.projection import project
-from gpupca.estimators.schema import Schema
+from gpupca.data.batches import is_stream, matrices
+from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
+from gpupca.data.options import Options
+from gpupca.data.precision import FLOAT64, Precision, coarser
+from gpupca.data.schema import Schema
+from gpupca.model.fitted import Model
+from gpupca.model.projection import project
 from gpupca.select.arguments import as_count
 from gpupca.solvers.fit import fit_matrix
 
@@ -94,7 +94,7 @@ class _Reservoir:
     def __init__(self, first: Matrix, max_rows: int | None) -> None:
         usual = min(MOST_ROWS, max(MOST_ENTRIES // first.width, LEAST_ROWS))
         self.size = usual if max_rows is None else as_count(max_rows, "max_rows")
-        self.backend, self.precision = first.backend.wide, first.precision
+        self.backend, self.precision = first.backend.f64, first.precision
         self.blocks: list[Array] = []
         self._keys: list[HostArray] = []
         self._held, self._bar = 0, 1.0

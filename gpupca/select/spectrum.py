@@ -7,13 +7,13 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpupca.backends import HOST, HostArray
-from gpupca.core.inputs import is_array
-from gpupca.core.model import Model
-from gpupca.core.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.core.ties import are_tied, warn_of_tie
+from gpupca.data.inputs import is_array
+from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.whitening import Whitening
+from gpupca.model.fitted import Model
+from gpupca.model.ties import are_tied, warn_of_tie
 
 
 @dataclass(frozen=True)

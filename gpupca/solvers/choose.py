@@ -7,14 +7,12 @@ from gpupca.backends import Backend
 from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import NARROW_PRODUCT_COLUMNS
 from gpupca.backends.passes import Passes
-from gpupca.backends.sparse import Sparse
 from gpupca.backends.tiers import float64_passes, narrow_passes
-from gpupca.core.matrix import Matrix
-from gpupca.core.memory import fits, too_large
-from gpupca.core.options import Options
-from gpupca.core.survey import survey, survey_seconds
-from gpupca.core.tier import Tier
-from gpupca.solvers.eigen import (
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits, too_large
+from gpupca.data.options import Options
+from gpupca.data.sparse import Sparse
+from gpupca.solvers.eigen.krylov import (
     MOST_PASSES,
     block_size,
     eigen_prices,
@@ -22,6 +20,8 @@ from gpupca.solvers.eigen import (
     krylov_step_seconds,
 )
 from gpupca.solvers.forecast import Forecast
+from gpupca.solvers.survey import survey, survey_seconds
+from gpupca.solvers.tier import Tier
 
 SPARSE_COST = 30  # of one multiply-add in a sparse product, in dense float32 ones
 NAMED_PASSES = 60  # that a caller who names the Krylov route is given at least
@@ -56,7 +56,7 @@ def route_fits(backend: Backend, route: str, rows: int, width: int, kept: int) -
 
 def choose(matrix: Matrix, options: Options) -> Plan:
     """Call it in the matrix's scope. It refuses what cannot be fitted to so few rows."""
-    rows, width, wide = matrix.rows, matrix.width, matrix.backend.wide
+    rows, width, f64 = matrix.rows, matrix.width, matrix.backend.f64
     offered = _worthwhile_passes(matrix, options)
     # The survey comes first, as the totals of the weights are read back with it.
     for_float16 = any(passes.products in PACKED for passes in offered)
@@ -95,12 +95,12 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     elif isinstance(matrix.backend, Sparse) and 10 * least <= min(rows, width):
         routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR
         affordable = NAMED_PASSES
-    routes = [r for r in dict.fromkeys(routes) if route_fits(wide, r, rows, width, least)]
+    routes = [r for r in dict.fromkeys(routes) if route_fits(f64, r, rows, width, least)]
     if not {"covariance", "gram", "qr"} & set(routes):
-        if not route_fits(wide, "krylov", rows, width, least):
+        if not route_fits(f64, "krylov", rows, width, least):
             entries = min(entries_needed(r, rows, width, least) for r in (square, "krylov"))
             what = f"Fitting {least} components of {rows:,} x {width:,} data"
-            raise too_large(wide, entries, what, "Ask for fewer with n_components.")
+            raise too_large(f64, entries, what, "Ask for fewer with n_components.")
         routes, affordable = ["krylov"], MOST_PASSES
     steps = [(route, tier) for route in routes for tier in tiers_of(route)]
     return Plan(steps, min(affordable, MOST_PASSES))
@@ -120,16 +120,16 @@ def _affordable_passes(
     matrix: Matrix, count: int, options: Options, of_square: Passes, of_krylov: Passes
 ) -> int:
     """The Krylov passes that cost as much as forming and solving the smaller square matrix."""
-    (side, other), wide = sorted((matrix.rows, matrix.width)), matrix.backend.wide
+    (side, other), f64 = sorted((matrix.rows, matrix.width)), matrix.backend.f64
     block = block_size(count, matrix.width, options.oversamples)
     square, one_pass = of_square.seconds(matrix, side / 2), of_krylov.seconds(matrix, 2 * block)
     if isinstance(matrix.backend, Sparse):
-        stored, multiply_add = matrix.backend.stored, SPARSE_COST * wide.costs.single
+        stored, multiply_add = matrix.backend.stored, SPARSE_COST * f64.costs.single
         square = 10 * multiply_add * (stored**2 / other + side**2)
         one_pass = multiply_add * stored * 2 * block
-    square += min(eigen_prices(wide, side, count).values())
-    one_pass += krylov_step_seconds(wide.costs, matrix.width, block)
+    square += min(eigen_prices(f64, side, count).values())
+    one_pass += krylov_step_seconds(f64.costs, matrix.width, block)
     size = 4 * side * other
-    if wide.is_card and size >= LARGE_BYTES and 3 * 8 * side**2 > MEMORY_SHARE * size:
+    if f64.is_card and size >= LARGE_BYTES and 3 * 8 * side**2 > MEMORY_SHARE * size:
         square *= MEMORY_PREMIUM
     return int(square / one_pass)

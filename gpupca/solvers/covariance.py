@@ -1,10 +1,10 @@
 """The covariance route, for tall data: one pass for the p x p moments, then their eigenpairs."""
 
-from gpupca.core.columns import Columns
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options
-from gpupca.core.tier import Tier
+from gpupca.data.options import Options
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
 from gpupca.solvers.outcome import Outcome, judged, out_of_range, pairs_of_matrix, usable_columns
+from gpupca.solvers.tier import Tier
 
 
 def fit_covariance(tier: Tier, options: Options) -> Outcome:

@@ -12,19 +12,19 @@ from gpupca.backends import Products
 from gpupca.backends.base import THIN
 from gpupca.backends.host import LARGEST_SERIAL_EIGH
 from gpupca.backends.passes import PassRefused
-from gpupca.core.attempts import Attempt
-from gpupca.core.counts import most_likely_count
-from gpupca.core.matrix import Matrix
-from gpupca.core.model import Model
-from gpupca.core.options import Options
-from gpupca.core.tier import Tier
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.model.attempts import Attempt
+from gpupca.model.counts import most_likely_count
+from gpupca.model.fitted import Model
 from gpupca.solvers.choose import choose
 from gpupca.solvers.covariance import fit_covariance
-from gpupca.solvers.eigen import NotConverged, block_size
+from gpupca.solvers.eigen.krylov import NotConverged, block_size
 from gpupca.solvers.gram import fit_gram
 from gpupca.solvers.krylov import fit_krylov
 from gpupca.solvers.outcome import Failure, Outcome
 from gpupca.solvers.qr import fit_qr
+from gpupca.solvers.tier import Tier
 
 
 def fit_matrix(matrix: Matrix, options: Options) -> Model:

@@ -5,11 +5,11 @@ import numpy as np
 from gpupca.backends import Array, Products
 from gpupca.backends.arithmetic import PACKED, ROUNDING_NOISE
 from gpupca.backends.passes import Passes
-from gpupca.core.accuracy import CLEAR_OF_ERROR, dropped_tolerance
-from gpupca.core.matrix import Matrix
-from gpupca.core.options import Options
-from gpupca.core.survey import Spread, Survey
-from gpupca.core.tier import Tier
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.solvers.accuracy import CLEAR_OF_ERROR, dropped_tolerance
+from gpupca.solvers.survey import Spread, Survey
+from gpupca.solvers.tier import Tier
 
 # A mean whose square is within this many times the total variance need not be subtracted.
 SMALL_MEAN = 6.0

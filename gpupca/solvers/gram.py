@@ -4,13 +4,12 @@ import numpy as np
 
 from gpupca.backends import Array
 from gpupca.backends.passes import Passes
-from gpupca.core.accuracy import Rounding
-from gpupca.core.centring import double_centred
-from gpupca.core.columns import Columns
-from gpupca.core.matrix import Matrix
-from gpupca.core.options import Options
-from gpupca.core.tier import Tier
-from gpupca.solvers.orthonormal import orthonormalise, random_columns
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.moments.centring import double_centred
+from gpupca.moments.columns import Columns
+from gpupca.solvers.accuracy import Rounding
+from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
 from gpupca.solvers.outcome import (
     Failure,
     Outcome,
@@ -19,6 +18,7 @@ from gpupca.solvers.outcome import (
     pairs_of_matrix,
     usable_columns,
 )
+from gpupca.solvers.tier import Tier
 
 
 class FittedColumns:
@@ -36,26 +36,26 @@ class FittedColumns:
 
         They are as large as k rows of the data, so they stay on its device.
         """
-        matrix, wide = self.matrix, self.matrix.backend.wide
+        matrix, f64 = self.matrix, self.matrix.backend.f64
         if left.shape[1] == 0:
-            right = wide.zeros((matrix.width, 0))
+            right = f64.zeros((matrix.width, 0))
         else:
             if self.shift is not None:  # what the shift left of the mean must meet no trace of it
                 left = centred(left, mean_direction(matrix))
-            right = wide.put(
+            right = f64.put(
                 self.passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
             )
             right /= self.size
         if (missing := kept - left.shape[1]) > 0:
-            right = wide.xp.concat([right, random_columns(wide, matrix.width, missing, 0)], axis=1)
+            right = f64.xp.concat([right, random_columns(f64, matrix.width, missing, 0)], axis=1)
         # In order: each vector carries errors from the larger ones, which dwarf it.
-        return (orthonormalise(wide, right) if kept else right).T
+        return (orthonormalise(f64, right) if kept else right).T
 
 
 def mean_direction(matrix: Matrix) -> Array:
     """The unit vector, over weighted rows, that centring removes."""
-    wide, weights = matrix.backend.wide, matrix.weights
-    roots = wide.zeros((matrix.rows,)) + 1 if weights is None else wide.put(weights.roots)
+    f64, weights = matrix.backend.f64, matrix.weights
+    roots = f64.zeros((matrix.rows,)) + 1 if weights is None else f64.put(weights.roots)
     return roots / matrix.weight**0.5
 
 
@@ -64,7 +64,7 @@ def centred(block: Array, direction: Array) -> Array:
 
 
 def fit_gram(tier: Tier, options: Options) -> Outcome:
-    matrix, wide = tier.matrix, tier.matrix.backend.wide
+    matrix, f64 = tier.matrix, tier.matrix.backend.f64
     moments = tier.moments(diagonal=True)
     columns = usable_columns(matrix, moments, options)
     if columns is None:
@@ -72,19 +72,19 @@ def fit_gram(tier: Tier, options: Options) -> Outcome:
     fitted = FittedColumns(matrix, columns, tier.passes)
     squares = tier.passes.gram(matrix, fitted.shift, fitted.factors, columns.fitted_norms.max())
     tier.passes_made += 1
-    sizes, noise = wide.to_host(wide.xp.stack([squares.stated.sizes, squares.stated.noise]))
+    sizes, noise = f64.to_host(f64.xp.stack([squares.stated.sizes, squares.stated.noise]))
     if not np.isfinite(sizes.sum()):
         return Outcome(failure=Failure.RANGE)
     rounding = Rounding(squares.stated.bound, sizes, noise, np.zeros(matrix.rows), matrix.width)
     gram = squares.matrix
     del squares
     if options.center:
-        gram = double_centred(wide.xp, gram, mean_direction(matrix))
-    pairs, kept = pairs_of_matrix(wide, gram, columns, options)
+        gram = double_centred(f64.xp, gram, mean_direction(matrix))
+    pairs, kept = pairs_of_matrix(f64, gram, columns, options)
     del gram
 
     def components() -> Array:
         tier.passes_made += 1
         return fitted.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)
 
-    return judged(wide, pairs, kept, rounding, columns, options, "gram", components)
+    return judged(f64, pairs, kept, rounding, columns, options, "gram", components)

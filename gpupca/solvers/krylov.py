@@ -7,17 +7,16 @@ from functools import partial
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.backends.sparse import Sparse
-from gpupca.core.accuracy import allowed_errors
-from gpupca.core.columns import Columns
-from gpupca.core.matrix import Matrix
-from gpupca.core.memory import require
-from gpupca.core.model import Model
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options
-from gpupca.core.tier import Tier
-from gpupca.solvers.deflation import deflated_eigenpairs
-from gpupca.solvers.eigen import (
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
+from gpupca.data.options import Options
+from gpupca.data.sparse import Sparse
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
+from gpupca.solvers.accuracy import allowed_errors
+from gpupca.solvers.eigen.deflation import deflated_eigenpairs
+from gpupca.solvers.eigen.krylov import (
     MOST_PASSES,
     RANDOM_VECTORS,
     Eigenpairs,
@@ -37,6 +36,7 @@ from gpupca.solvers.outcome import (
     singular_values,
     usable_columns,
 )
+from gpupca.solvers.tier import Tier
 
 SAMPLE_SHARE = 32  # one row in this many makes the first guess
 SAMPLE_PASSES = 3

@@ -9,7 +9,13 @@ import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
 from gpupca.backends.arithmetic import PACKED
-from gpupca.core.accuracy import (
+from gpupca.data.matrix import Source
+from gpupca.data.options import Options
+from gpupca.model.counts import count_to_keep
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
+from gpupca.solvers.accuracy import (
     CLEAR_OF_ERROR,
     Rounding,
     allowed_errors,
@@ -17,14 +23,8 @@ from gpupca.core.accuracy import (
     in_range,
     meets_contract,
 )
-from gpupca.core.columns import Columns
-from gpupca.core.counts import count_to_keep
-from gpupca.core.matrix import Source
-from gpupca.core.model import Model
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options
-from gpupca.core.tier import Tier
-from gpupca.solvers.eigen import Eigenpairs, Tolerance, top_eigenpairs
+from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance, top_eigenpairs
+from gpupca.solvers.tier import Tier
 
 
 class Failure(Enum):

@@ -4,19 +4,19 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.passes import Passes
-from gpupca.core.columns import Columns, along, norm
-from gpupca.core.counts import count_to_keep
-from gpupca.core.matrix import Matrix
-from gpupca.core.memory import fits
-from gpupca.core.model import Model, overflow
-from gpupca.core.moments import Moments
-from gpupca.core.options import Options
-from gpupca.core.precision import FLOAT64
-from gpupca.core.tier import Tier
-from gpupca.core.triangle import Triangle, column_norms, dense_spans, extended
-from gpupca.solvers.graded import graded_svd
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits
+from gpupca.data.options import Options
+from gpupca.data.precision import FLOAT64
+from gpupca.model.counts import count_to_keep
+from gpupca.model.fitted import Model, overflow
+from gpupca.moments.columns import Columns, along, norm
+from gpupca.moments.moments import Moments
+from gpupca.moments.triangle import Triangle, column_norms, dense_spans, extended
+from gpupca.solvers.eigen.graded import graded_svd
 from gpupca.solvers.gram import FittedColumns, centred, mean_direction
 from gpupca.solvers.outcome import Outcome
+from gpupca.solvers.tier import Tier
 
 # Repeated rows round alike. On those, QR erred by up to 9 times eps and the root of the rows.
 QR_ERROR = 16
@@ -74,7 +74,7 @@ def _solve_root(
 
 def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
     """The triangle of the transpose gives the left vectors, as the Gram matrix would."""
-    wide, spans = matrix.backend.wide, dense_spans(matrix, matrix.width, matrix.rows)
+    f64, spans = matrix.backend.f64, dense_spans(matrix, matrix.width, matrix.rows)
     columns = _wide_columns(matrix, options, spans)
     _require_finite(columns, matrix)
     fitted, direction = FittedColumns(matrix, columns, passes), mean_direction(matrix)
@@ -82,13 +82,13 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
     for span in spans:
         block = passes.engine.dense(passes.columns(matrix, span, fitted.shift, fitted.factors))
         triangle = extended(
-            wide, triangle, (centred(block, direction) if options.center else block).T
+            f64, triangle, (centred(block, direction) if options.center else block).T
         )
-    values, left = wide.svd(triangle)
+    values, left = f64.svd(triangle)
     kept = count_to_keep(values, columns, options)
     # The transpose's triangle mixes the columns, and that of the rows themselves does not.
     is_graded = has_small_columns(columns, values, kept, SMALL_FOR_SVD)
-    if is_graded and fits(wide, DENSE_COPIES * matrix.rows * matrix.width):
+    if is_graded and fits(f64, DENSE_COPIES * matrix.rows * matrix.width):
         return solve_triangle(Triangle.of(matrix), options, matrix)
     components = fitted.components(left[:, : min(kept, columns.rank_bound)], kept)
     errors = _qr_error(columns), _svd_error(columns, values)
@@ -97,7 +97,7 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
 
 def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
     """Means and norms from whole columns, with no square that could overflow or vanish."""
-    engine, wide = matrix.backend.engine(Products.DOUBLE), matrix.backend.wide
+    engine, f64 = matrix.backend.engine(Products.DOUBLE), matrix.backend.f64
     direction, rows = mean_direction(matrix), slice(0, matrix.rows)
     weights = matrix.weights
     heaviest = 0 if weights is None else int(weights.backend.xp.argmax(weights.values))
@@ -105,11 +105,11 @@ def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Colum
     offsets, norms = [], []
     for span in spans:
         block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift[span], span))
-        offsets.append(wide.to_host(direction @ block / matrix.weight**0.5))
-        norms.append(column_norms(wide, centred(block, direction)))
+        offsets.append(f64.to_host(direction @ block / matrix.weight**0.5))
+        norms.append(column_norms(f64, centred(block, direction)))
     totals = matrix.weight, matrix.count, matrix.precision
     offset = np.concatenate(offsets)
-    return Columns.of(wide.to_host(shift), offset, np.concatenate(norms), *totals, options)
+    return Columns.of(f64.to_host(shift), offset, np.concatenate(norms), *totals, options)
 
 
 def _require_finite(columns: Columns, matrix: Matrix | None) -> None:

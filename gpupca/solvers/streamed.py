@@ -6,22 +6,22 @@ from itertools import chain
 from typing import Protocol
 
 from gpupca.backends import Backend
-from gpupca.backends.sparse import Sparse
-from gpupca.core.attempts import Attempt
-from gpupca.core.batches import no_batches
-from gpupca.core.matrix import Matrix
-from gpupca.core.memory import fits, too_large
-from gpupca.core.model import Model
-from gpupca.core.options import Options
-from gpupca.core.precision import Precision
-from gpupca.core.stream import Stream, Summary
-from gpupca.core.tier import Tier
-from gpupca.core.triangle import Triangle
+from gpupca.data.batches import no_batches
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits, too_large
+from gpupca.data.options import Options
+from gpupca.data.precision import Precision
+from gpupca.data.sparse import Sparse
+from gpupca.model.attempts import Attempt
+from gpupca.model.fitted import Model
+from gpupca.moments.stream import Stream, Summary
+from gpupca.moments.triangle import Triangle
 from gpupca.solvers.choose import entries_needed, route_fits
 from gpupca.solvers.covariance import solve_moments
 from gpupca.solvers.fit import finished, fit_matrix
 from gpupca.solvers.krylov import fit_krylov
 from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_triangle
+from gpupca.solvers.tier import Tier
 
 # Squares lose the digits of a component of small columns under this share of the largest.
 SMALL_FOR_SQUARES = 1e-5
@@ -59,18 +59,18 @@ def solve_stream(stream: Seen, options: Options) -> Model:
 def can_hold(matrix: Matrix, rows: int) -> bool:
     """Whether that many rows like these can be kept, and then solved as one matrix."""
     is_dense = not isinstance(matrix.backend, Sparse)
-    return is_dense and rows < matrix.width and fits(matrix.backend.wide, 16 * rows * matrix.width)
+    return is_dense and rows < matrix.width and fits(matrix.backend.f64, 16 * rows * matrix.width)
 
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
     """Why rows like these cannot be summarised in one pass, if they cannot."""
     route = "covariance" if matrix.precision.is_narrow else "qr"
-    wide, width = matrix.backend.wide, matrix.width
+    f64, width = matrix.backend.f64, matrix.width
     kept = options.most_components(width, width, width)
-    if route_fits(wide, route, width, width, kept):
+    if route_fits(f64, route, width, width, kept):
         return None
     return too_large(
-        wide,
+        f64,
         entries_needed(route, width, width, kept),
         f"One pass over batches of {width:,} columns",
         "Give PCA.fit a count as n_components and batches that can be read again, such as a list "

@@ -12,8 +12,8 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 
 from gpupca import LinearAutoencoder
+from gpupca.autoencoder.gradient import Gradient, Rule
 from gpupca.backends import HOST
-from gpupca.solvers.autoencoder.gradient import Gradient, Rule
 from tests.autoencoder.judge import KINDS, excess, loss_of
 from tests.support import hard_inputs
 from tests.support.reference import reference, with_deviations, with_spectrum

@@ -7,7 +7,7 @@ import sklearn.decomposition
 from threadpoolctl import threadpool_limits
 
 from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, LinearAutoencoder, Whitening
-from gpupca.core import memory
+from gpupca.data import memory
 from tests.support.reference import assert_contract, reference, with_deviations, with_spectrum
 
 dask = pytest.importorskip("dask")

@@ -1,6 +1,6 @@
 """The tile shapes of the kernels on each kind of card.
 
-They fit each card's shared memory and registers, which tests/devices/test_compile.py checks.
+They fit each card's shared memory and registers, which tests/backends/test_compile.py checks.
 They have not been tuned on a GPU.
 """
 

@@ -1,0 +1,135 @@
+"""The data as a gradient sees it: centred rows, in units that make their variance about 1."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.rows import ALL, ArrayReader
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits
+from gpupca.data.options import Options
+from gpupca.data.precision import FLOAT64, coarser
+from gpupca.model.fitted import overflow
+from gpupca.moments.columns import Columns, norm
+from gpupca.moments.moments import Moments
+from gpupca.moments.triangle import Triangle, column_norms, dense_spans
+from gpupca.solvers.outcome import usable_columns
+
+DOUBLE = Products.DOUBLE
+BY_WEIGHT = Options(ddof=0)
+# Up to this many columns a code, one QR of the rows is cheaper than reading them every epoch.
+COLUMNS_PER_CODE = 64
+# Below this share of the variance, a loss found by subtraction has lost too many digits.
+CANCELLED = 1e-5
+SMALLEST_UNIT, LARGEST_UNIT = 1e-295, 1e154
+
+
+def columns_of(matrix: Matrix) -> Columns:
+    """The column statistics, at any scale. NaN is refused."""
+    moments = Moments.of(matrix, diagonal=True)
+    columns = usable_columns(matrix, moments, BY_WEIGHT)
+    if columns is not None:
+        return columns
+    columns, f64 = moments.columns(BY_WEIGHT), matrix.backend.f64
+    mean, dense = f64.put(columns.mean), matrix.backend.engine(DOUBLE).dense
+    norms = (
+        column_norms(f64, dense(matrix.weighted_block(rows, DOUBLE, mean)))
+        for rows in dense_spans(matrix, matrix.rows, matrix.width)
+    )
+    return replace(columns, norms=reduce(np.hypot, norms))
+
+
+def joined(first: Columns, second: Columns) -> Columns:
+    """The statistics of both sets of rows, without squaring anything."""
+    weight, apart = first.weight + second.weight, second.mean_from(first)
+    between = apart * np.sqrt(first.weight * (second.weight / weight))
+    offset = first.mean_rest + apart * (second.weight / weight)
+    norms = np.hypot(np.hypot(first.norms, second.norms), between)
+    totals = weight, first.count + second.count, coarser(first.precision, second.precision)
+    return Columns.of(first.mean, offset, norms, *totals, BY_WEIGHT)
+
+
+def unit_of(columns: Columns) -> float:
+    """The root of the total variance, or 1 where there is none."""
+    unit = norm(columns.deviation) or 1.0
+    if not unit < LARGEST_UNIT:
+        raise overflow("The squared errors", "float64")
+    if unit < SMALLEST_UNIT:
+        raise ValueError(
+            f"The rows spread by only {unit:.1e}, where float64 gradients lose their digits. "
+            "Scale the data up."
+        )
+    return unit
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The matrix's weighted rows, less `centre` and times `factor`: X in the formulas."""
+
+    matrix: Matrix
+    centre: HostArray
+    deviation: HostArray
+    factor: float
+    centre_rest: HostArray | float = 0.0  # a small part of the centre, which is kept apart
+
+    @classmethod
+    def of(cls, matrix: Matrix, columns: Columns) -> "Rows":
+        """Rows for which `X.T @ X` estimates the covariance of the data that has these columns."""
+        factor = 1 / np.sqrt(matrix.weight) / unit_of(columns)
+        return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
+
+    @property
+    def backend(self) -> Backend:
+        return self.matrix.backend.f64
+
+    def condensed(self, codes: int) -> "Rows":
+        """A tall matrix's QR triangle: p rows that have the same loss and the same gradients."""
+        matrix, width = self.matrix, self.matrix.width
+        pays = 2 * width <= matrix.rows and width <= COLUMNS_PER_CODE * max(codes, 8)
+        if not (pays and fits(self.backend, 12 * width**2)):
+            return self
+        triangle = Matrix.of(Triangle.of(matrix).root(center=True), self.backend, FLOAT64)
+        return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
+
+    def batch(self, indices: HostArray) -> "Rows":
+        """These rows, scaled to stand for all of them."""
+        whole, chosen = self.matrix, self.matrix.chosen(indices)
+        part = replace(chosen, reader=ArrayReader(chosen.reader.read(ALL, ALL), whole.storage))
+        return replace(self, matrix=part, factor=self.factor * np.sqrt(whole.weight / part.weight))
+
+    def products(self, frame: Array) -> tuple[Array, Array]:
+        """`X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ frame`."""
+        matrix, xp, factor = self.matrix, self.backend.xp, float(self.factor)
+        # Sparse blocks stay sparse: the rest of their centre is taken off the products.
+        offset = matrix.backend.offset_for(self.centre, self.deviation)
+        shift = self.backend.put(offset) if offset.any() else None
+        rest = self.backend.put(self.centre - offset + self.centre_rest)
+        code_of_rest = rest @ frame
+
+        def terms(rows: slice) -> list[Array]:
+            block = matrix.weighted_block(rows, DOUBLE, shift)
+            roots = matrix.root_weights(rows, DOUBLE)
+            roots = 1.0 if roots is None else roots
+            codes = (block @ frame - roots * code_of_rest) * factor
+            return [codes.T @ block, xp.sum(roots * codes, axis=0), codes.T @ codes]
+
+        cross, sums, squares = matrix.total(terms, DOUBLE, frame.shape[1])
+        return (cross.T - rest[:, None] * sums) * factor, squares
+
+    def loss(self, frame: Array, total: float, kept: float) -> float:
+        """The squared distance to an orthonormal frame's span, which holds `kept` of `total`."""
+        if total - kept >= CANCELLED * total:
+            return total - kept
+        matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
+        dense, loss = matrix.backend.engine(DOUBLE).dense, self.backend.zeros(())
+        rest = self.backend.put(0 * self.centre + self.centre_rest)
+        for rows in dense_spans(matrix, matrix.rows, matrix.width):
+            block, roots = (
+                dense(matrix.weighted_block(rows, DOUBLE, centre)),
+                matrix.root_weights(rows, DOUBLE),
+            )
+            block = (block - (rest if roots is None else roots * rest)) * float(self.factor)
+            loss = loss + xp.sum((block - block @ frame @ frame.T) ** 2)
+        return float(loss)

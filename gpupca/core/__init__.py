@@ -1,1 +1,0 @@
-"""Centring, mergeable moments, error bounds, signs and rank, and the fitted model."""

@@ -1,0 +1,120 @@
+"""Iterables of batches, as opposed to one array."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from gpupca.backends import backend_of
+from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
+from gpupca.data.matrix import Matrix
+
+
+def _is_table(X: Any) -> bool:
+    is_known = is_array(X) or is_frame(X) or is_dask(X)
+    return is_known or hasattr(X, "__array__") or hasattr(X, "tocsr")  # any library's sparse matrix
+
+
+def _starts_with_data(batch: Any) -> bool:
+    return (
+        isinstance(batch, list | tuple) and bool(batch) and len(getattr(batch[0], "shape", ())) >= 2
+    )
+
+
+def refuse_mask(batch: Any, name: str) -> None:
+    """A fit must not pass over a mask beside the data, and cannot tell it from binary labels."""
+    if not _starts_with_data(batch) or len(batch[0].shape) == 2:
+        return
+    shape = tuple(batch[0].shape[:-1])
+    for item in batch[1:]:
+        if is_array(item) and tuple(item.shape) in (shape, (*shape, 1)):
+            xp = backend_of(item).xp
+            values = xp.astype(item, xp.float32)
+            if bool(xp.any(values == 0)) and bool(xp.all((values >= 0) & (values <= 1))):
+                raise ValueError(
+                    f"{name} has what looks like a mask beside its data, which would be ignored. "
+                    "Pass hidden[mask > 0], or call IncrementalPCA.partial_fit(hidden, "
+                    "sample_weight=mask). If those are labels, pass the data alone."
+                )
+
+
+def data_of(batch: Any) -> Any:
+    """A DataLoader's batch is a tuple or list, whose first item is the data."""
+    if _starts_with_data(batch):
+        return batch[0]
+    refuse_collated(batch, "A batch")
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a mapping with keys {list(batch)}. Pass the data of each, for example "
+            "(batch[key] for batch in batches)."
+        )
+    return batch
+
+
+def is_stream(X: Any) -> bool:
+    """A list is a stream if its items have two or more axes, and otherwise holds rows."""
+    if is_array(X):
+        return False
+    if isinstance(X, list | tuple):
+        return bool(X) and (
+            _starts_with_data(X) or _starts_with_data(X[0]) or isinstance(X[0], Mapping)
+        )
+    if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
+        raise TypeError(
+            f"Expected data, but got the text {X!r}. For files, pass gpupca.read(path)."
+        )
+    return isinstance(X, Iterable) and not isinstance(X, Mapping) and not _is_table(X)
+
+
+def one_batch(X: Any) -> Any:
+    """The data of a DataLoader's (data, labels). Several arrays of one width stay a stream."""
+    data = data_of(X)
+    shapes = [] if data is X else [tuple(getattr(item, "shape", ())) for item in X[1:]]
+    return X if any(len(s) >= 2 and s[-1] == data.shape[-1] for s in shapes) else data
+
+
+def refuse_stream(X: Any) -> None:
+    if is_stream(X):
+        raise TypeError(
+            "Expected one array, but got batches. Call this method on the data of each batch, or "
+            "join them into one array."
+        )
+
+
+def can_read_again(batches: Iterable[Any]) -> bool:
+    return not isinstance(batches, Iterator)
+
+
+def matrices(
+    batches: Iterable[Any], device: Any, check: Callable[[Any, Matrix], None]
+) -> Iterator[Matrix]:
+    """Each batch as a matrix, once `check` has seen it."""
+    refuse_mask(batches, "X")
+    for index, batch in enumerate(batches):
+        refuse_mask(batch, f"Batch {index}")
+        data = data_of(batch)
+        matrix = as_matrix(data, device=device, name=f"batch {index}")
+        check(data, matrix)
+        yield matrix
+
+
+class Mapped:
+    """A function of each batch, computed when it is read. It can be read as often as they can."""
+
+    def __init__(self, function: Callable[[Any], Any], batches: Iterable[Any]) -> None:
+        self._function, self._batches = function, batches
+
+    def __iter__(self) -> Iterator[Any]:
+        is_empty = True
+        for batch in self._batches:
+            is_empty = False
+            yield self._function(data_of(batch))
+        if is_empty:
+            raise no_batches()
+
+
+def mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterable[Any]:
+    results = Mapped(function, batches)
+    return results if can_read_again(batches) else iter(results)
+
+
+def no_batches() -> ValueError:
+    return ValueError("There were no batches. An iterator can be read only once: make a new one.")

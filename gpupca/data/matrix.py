@@ -1,0 +1,138 @@
+"""Data as the solvers see it: rows, with the caller's precision, library and column names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.rows import ALL, ArrayReader, Rows
+from gpupca.backends.weights import WeightTotals
+from gpupca.data.precision import Precision
+
+SMALL_ENTRIES = 100_000  # below this, narrow products save nothing
+LARGEST_WEIGHT = 1e100
+_JITTER = np.random.default_rng(0).random(2**16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix(Rows):
+    precision: Precision
+    home: Backend  # the caller's library and device, where results go
+    labels: Sequence[Any] | None = None
+    name: str = "X"
+
+    @classmethod
+    def of(cls, array: Array, backend: Backend, precision: Precision) -> "Matrix":
+        """An array that is known to be valid."""
+        reader, shape = ArrayReader(array, backend), tuple(array.shape)
+        return cls(reader, shape, backend, backend, precision=precision, home=backend)
+
+    @property
+    def is_small(self) -> bool:
+        return self.rows * self.width < SMALL_ENTRIES
+
+    @property
+    def weight(self) -> float:
+        return float(self.rows) if self.weights is None else self.checked_weights().weight
+
+    @property
+    def count(self) -> int:
+        """The rows that carry weight."""
+        return self.rows if self.weights is None else self.checked_weights().count
+
+    def checked_weights(self) -> WeightTotals:
+        """The totals of the weights, or the error that names a weight with no meaning."""
+        assert self.weights is not None
+        totals = self.weights.totals
+        if not (totals.least >= 0 and totals.most < np.inf) or np.isnan(totals.weight):
+            values = self.host_weights()
+            row = int(np.argmin(np.isfinite(values) & (values >= 0)))
+            place = self.place(row, 0).partition(", column")[0]
+            raise ValueError(
+                f"sample_weight is {values[row]} at {place}. Negative and non-finite weights have "
+                "no meaning: use 0 to leave a row out."
+            )
+        if totals.most >= LARGEST_WEIGHT:
+            raise ValueError("sample_weight is so large that sums would overflow. Scale it down.")
+        return totals
+
+    def host_weights(self) -> HostArray:
+        """Every row's weight. This copies them from their device, which no fit of a PCA does."""
+        weights = self.weights
+        return np.ones(self.rows) if weights is None else weights.backend.to_host(weights.values)
+
+    def read_back(self, vector: Array) -> HostArray:
+        """A float64 vector on `storage.f64`, on the host. The weights' totals travel with it."""
+        weights = self.weights
+        return self.storage.f64.to_host(vector) if weights is None else weights.read_beside(vector)
+
+    def parts(self) -> Iterator["Matrix"]:
+        yield self
+
+    def sample(self, size: int) -> "Matrix":
+        """Rows spread over the whole matrix and drawn by weight, the same ones every time."""
+        positions = (np.arange(size) + _JITTER[:size]) / size
+        if self.weights is None:
+            indices = (positions * self.rows).astype(np.int64)
+        else:
+            f64, reached = self.weights.backend, self.weights.running_sums
+            # Without the last sum, no weights can give an index past the end, however wrong.
+            wanted = f64.put(positions) * reached[-1]
+            indices = f64.xp.searchsorted(reached[:-1], wanted, side="right")
+        reader = ArrayReader(self.reader.take(indices), self.storage)
+        return replace(self, reader=reader, shape=(size, self.width), weights=None)
+
+    def peak(self) -> float:
+        """The largest magnitude among floats, whatever their weight, or NaN."""
+        storage = self.storage
+        blocks = (self.reader.read(rows, ALL) for rows in storage.spans(self.rows, self.width))
+        peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]
+        return storage.number(storage.largest(peaks)) if peaks else 0.0
+
+    def is_exact_as_floats(self) -> bool:
+        if not any(self.precision.long_integers):
+            return True
+        spans = self.storage.spans(self.rows, self.width)
+        return all(self.reader.rounded_off(rows, ALL) is None for rows in spans)
+
+    def refuse_non_finite(self) -> None:
+        """Raise, naming the first NaN or infinity in a row that carries weight."""
+        storage, xp, weights = self.storage, self.storage.xp, self.weights
+        for rows in storage.spans(self.rows, self.width):
+            found = storage.non_finite(self.reader.read(rows, ALL))
+            if found is None:
+                continue
+            bad_rows, bad_columns = found
+            if weights is not None:
+                counted = weights.backend.to_host(weights.values[rows])[bad_rows] > 0
+                bad_rows, bad_columns = bad_rows[counted], bad_columns[counted]
+            if len(bad_rows):
+                row, column = rows.start + int(bad_rows[0]), int(bad_columns[0])
+                entry = storage.dense(self.reader.read(slice(row, row + 1), ALL))
+                kind = "NaN" if bool(xp.isnan(entry[0, column])) else "infinity"
+                raise ValueError(
+                    f"Input {self.name} contains {kind} at {self.place(row, column)}. Remove or "
+                    "impute it, or in a fit give its row a sample_weight of 0."
+                )
+
+    def place(self, row: int, column: int) -> str:
+        index = tuple(map(int, np.unravel_index(row, self.shape[:-1])))
+        label = "" if self.labels is None else f" ({self.labels[column]!r})"
+        return f"row {index[0] if len(index) == 1 else index}, column {column}{label}"
+
+
+class Source(Protocol):
+    """Rows that can be read many times: one matrix, or batches."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def parts(self) -> Iterator[Matrix]: ...

@@ -1,0 +1,77 @@
+"""What the dtype of the input promises and permits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpupca.data.noise import NoiseLevels
+
+# Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
+# This share of the mean is far above that rounding, and far below a step of 1.
+INTEGER_NOISE = 2.0**-82
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A dtype in which data is stored. Integers and booleans count as float64."""
+
+    name: str
+    eps: float
+    smallest_normal: float
+    # Rounding noise, in units of eps: 16-bit values were rounded once, from wider arithmetic.
+    # Wider ones also carry the rounding of the arithmetic that made their spread.
+    noise_of_mean: float
+    noise_of_spread: float
+    # Whether each column holds 64-bit integers, which are exact. One entry stands for all.
+    long_integers: tuple[bool, ...] = (False,)
+
+    @property
+    def noise(self) -> NoiseLevels:
+        of_mean: Any = self.eps * self.noise_of_mean
+        if any(self.long_integers):
+            of_mean = np.where(self.long_integers, INTEGER_NOISE, of_mean)
+        return NoiseLevels(of_mean, self.eps * self.noise_of_spread, of_mean * self.smallest_normal)
+
+    def stored(self) -> dict[str, Any]:
+        exact = {"long_integers": list(self.long_integers)} if any(self.long_integers) else {}
+        return {"precision": self.name, **exact}
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.name != "float64"
+
+    @property
+    def result(self) -> str:
+        """The dtype of results."""
+        return "float32" if self.is_narrow else "float64"
+
+    @property
+    def rtol(self) -> float:
+        """The contract: a singular value `s[i]` is within `rtol * s[i] + atol * s[0]`."""
+        return 5e-5 if self.is_narrow else 5e-10
+
+    @property
+    def atol(self) -> float:
+        return 1e-7 if self.is_narrow else 1e-13
+
+
+FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)
+PRECISIONS = {
+    "float64": FLOAT64,
+    "float32": Precision("float32", 2.0**-23, 2.0**-126, 1.0, 4.0),
+    "float16": Precision("float16", 2.0**-10, 2.0**-14, 0.5, 0.5),
+    "bfloat16": Precision("bfloat16", 2.0**-7, 2.0**-126, 0.5, 0.5),
+}
+
+
+def coarser(first: Precision, second: Precision) -> Precision:
+    if first == second:
+        return first
+    in_both = np.logical_and(first.long_integers, second.long_integers).tolist()
+    return replace(first if first.eps >= second.eps else second, long_integers=tuple(in_both))
+
+
+def precision_from(stored: dict[str, Any]) -> Precision:
+    long_integers = tuple(stored.get("long_integers", [False]))
+    return replace(PRECISIONS[stored["precision"]], long_integers=long_integers)

@@ -1,0 +1,1 @@
+"""The fitted PCA, which never changes, and what it computes from rows."""

@@ -1,0 +1,44 @@
+"""The linear maps that fitted models apply to rows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpupca.backends import HostArray, Products
+from gpupca.backends.passes import Passes, PreparedMap
+from gpupca.model.device_cache import DeviceCache
+from gpupca.moments.columns import Columns
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The map `(x - centre) @ linear.T + bias`, in host float64, and its form on each device."""
+
+    linear: HostArray
+    centre: HostArray
+    deviation: HostArray  # of the columns that it is expected to meet
+    bias: HostArray | float = 0.0
+    _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
+
+    @classmethod
+    def about(cls, columns: Columns, linear: HostArray) -> "Affine":
+        """The map of rows about the centre of these columns."""
+        rest = columns.centre_rest
+        return cls(linear, columns.centre, columns.deviation, -linear @ rest if rest.any() else 0.0)
+
+    @classmethod
+    def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":
+        """The map from scores back to rows about this centre."""
+        zeros = np.zeros(linear.shape[1])
+        return cls(linear, zeros, zeros, centre)
+
+    def prepared(self, passes: Passes) -> PreparedMap:
+        return self._cache.get(passes.engine, passes.products, lambda: self._prepare(passes))
+
+    def _prepare(self, passes: Passes) -> PreparedMap:
+        """Whatever of the centre is not subtracted from the rows goes into the bias."""
+        shift = passes.engine.offset_for(self.centre, self.deviation).astype(passes.products.dtype)
+        is_small = np.linalg.norm(shift) <= 2 * np.linalg.norm(self.deviation)
+        if is_small and passes.products is not Products.DOUBLE:
+            shift = np.zeros_like(shift)
+        return passes.prepare(shift, self.linear, self.linear @ (shift - self.centre) + self.bias)

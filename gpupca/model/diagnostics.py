@@ -1,0 +1,102 @@
+"""What a model says of each row: how far it lies, how likely it is, and what is left of it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
+from gpupca.model.fitted import Model
+from gpupca.model.projection import map_rows
+from gpupca.moments.columns import norm
+
+DOUBLE = Products.DOUBLE
+
+
+def _squared_distance(
+    matrix: Matrix, model: Model, inside: HostArray, outside: float, constant: float = 0.0
+) -> Array:
+    """`constant` plus the squares of the scores times `inside` and of the rest times `outside`."""
+    xp = matrix.backend.f64.xp
+    with matrix.scope():
+        columns = model.columns
+        parts = columns.centre, columns.centre_rest, columns.scale, model.components, inside
+        centre, rest, scale, components, factors = (matrix.vector(part, DOUBLE) for part in parts)
+
+        def distance(block: Array) -> Array:
+            block = (block - rest) / scale
+            scores = block @ components.T
+            squares = xp.sum((scores * factors) ** 2, axis=1, keepdims=True)
+            if not outside:
+                return squares + constant
+            # Subtracting squared norms instead would cancel, for rows near the subspace.
+            left = (block - scores @ components) * outside
+            return squares + xp.sum(left**2, axis=1, keepdims=True) + constant
+
+        return map_rows(matrix, distance, 1, shift=centre)[..., 0]
+
+
+def reconstruction_error(matrix: Matrix, model: Model) -> Array:
+    return _squared_distance(matrix, model, np.zeros(model.size), 1.0)
+
+
+def hotelling_t2(matrix: Matrix, model: Model) -> Array:
+    return _squared_distance(matrix, model, model.whitening, 0.0)
+
+
+def _gaussian(model: Model) -> tuple[HostArray, float]:
+    """Probabilistic PCA's deviations along the components, and across them.
+
+    One that is 0, or only noise, is raised to the input's rounding, so the density is finite.
+    """
+    columns = model.columns
+    typical = norm(columns.noise) / np.sqrt(columns.divisor * columns.width)
+    floor = typical or columns.precision.eps
+    across = model.noise_deviation or floor
+    along = np.where(model.is_signal, model.deviations, np.maximum(model.deviations, floor))
+    return np.maximum(along, model.noise_deviation), float(across)
+
+
+def log_likelihood(matrix: Matrix, model: Model) -> Array:
+    along, across = _gaussian(model)
+    width, outside = model.columns.width, model.columns.width - model.size
+    log_volume = np.log(along).sum() + outside * np.log(across) + np.log(model.columns.scale).sum()
+    constant = float(width * np.log(2 * np.pi) + 2 * log_volume)
+    squares = _squared_distance(matrix, model, 1 / along, (outside > 0) / across, constant)
+    with matrix.home.scope():
+        return -0.5 * squares
+
+
+def mean_log_likelihood(matrix: Matrix, model: Model) -> float:
+    if matrix.count == 0:
+        raise ValueError("There is no row with a non-zero weight to score. Pass at least one.")
+    each = matrix.home.to_host(log_likelihood(matrix, model)).reshape(-1)
+    return float(np.average(each.astype(np.float64), weights=matrix.host_weights()))
+
+
+def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> Array:
+    """Probabilistic PCA's covariance in the data's own units, or its inverse."""
+    width, scale = model.columns.width, model.columns.scale
+    require(backend, 3 * width**2, "A p x p matrix", "Work with components_ instead.")
+    along, across = np.maximum(model.deviations, model.noise_deviation), model.noise_deviation
+    if inverse:
+        along, across = _gaussian(model)
+        along, across, scale = 1 / along, 1 / across, 1 / scale
+    rest = across * across if model.size < width else 0.0
+    scaled = backend.put(model.components * scale)
+    diagonal = backend.xp.eye(width, dtype=scaled.dtype, device=backend.device)
+    inside = (scaled.T * backend.put(along**2 - rest)) @ scaled
+    return inside + diagonal * backend.put(rest * scale**2)
+
+
+def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> Array:
+    with matrix.scope():
+        chosen, columns = model.components[list(indices)], model.columns
+        parts = columns.centre, chosen / columns.scale, chosen * columns.scale
+        centre, encoder, decoder = (matrix.vector(part, DOUBLE) for part in parts)
+
+        def without(block: Array) -> Array:
+            return block - ((block - centre) @ encoder.T) @ decoder
+
+        return map_rows(matrix, without, matrix.width, dtype)

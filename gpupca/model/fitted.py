@@ -1,0 +1,171 @@
+"""A fitted PCA: immutable, and in float64."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HOST, Array, HostArray, backend_of
+from gpupca.data.noise import erased_shares, is_noise
+from gpupca.model.affine import Affine
+from gpupca.model.attempts import Attempt
+from gpupca.model.counts import shares
+from gpupca.model.signs import sign_flips
+from gpupca.model.ties import are_tied, warn_of_tie
+from gpupca.moments.columns import Columns, norm
+
+
+@dataclass(frozen=True)
+class Model:
+    """It is on the host, except that large directions stay on their device until asked for."""
+
+    columns: Columns
+    directions: Array  # k x p, orthonormal
+    singular_values: HostArray
+    is_signal: HostArray  # False where a component's spread is only rounding noise
+    dropped_norm: float  # the root of the dropped singular values' summed squares
+    route: str
+    first_dropped: float = 0.0  # the next singular value, where the solver found it
+    attempts: tuple[Attempt, ...] = ()
+    hidden_column: int | None = None  # one that the input resolves, and the solver could not
+
+    @classmethod
+    def of(
+        cls,
+        columns: Columns,
+        components: Array,
+        singular_values: HostArray,
+        resolution: HostArray,
+        dropped_norm: float,
+        route: str,
+        noise: HostArray | None = None,
+    ) -> "Model":
+        """Apply the conventions. Under `resolution`, the solver cannot tell a value from 0.
+
+        `singular_values` may go on past the components. `noise` is `columns.noise_along` them.
+        """
+        backend, kept = backend_of(components), components.shape[0]
+        padded = np.append(singular_values, np.zeros(kept + 1))[: kept + 1]
+        padded[columns.rank_bound :] = 0
+        singular_values, first_dropped = padded[:kept], float(padded[kept])
+        noise = columns.noise_along(components) if noise is None else noise
+        is_signal, hidden = singular_values > np.maximum(noise, resolution), None
+        if not is_signal[: columns.rank_bound].all():
+            is_signal, hidden = _signal(columns, HOST.put(components), singular_values, resolution)
+        components = components * sign_flips(backend.xp, components)
+        components = np.ascontiguousarray(components) if backend is HOST else components
+        dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
+        fit = components, singular_values, is_signal, dropped_norm, route, first_dropped
+        return cls(columns, *fit, hidden_column=hidden)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Nothing that is on a device, or cached, is pickled."""
+        names = [field.name for field in fields(self) if field.name != "directions"]
+        return {name: getattr(self, name) for name in [*names, "components"]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, directions=state["components"])
+
+    @cached_property
+    def components(self) -> HostArray:
+        """The directions, on the host."""
+        return np.ascontiguousarray(HOST.put(self.directions))
+
+    @property
+    def size(self) -> int:
+        return len(self.singular_values)
+
+    @cached_property
+    def deviations(self) -> HostArray:
+        return np.asarray(self.singular_values / np.sqrt(self.columns.divisor))
+
+    @property
+    def variances(self) -> HostArray:
+        return self.deviations**2
+
+    @property
+    def shares(self) -> HostArray:
+        return shares(self.singular_values, self.columns)
+
+    @property
+    def noise_deviation(self) -> float:
+        """The root of the mean dropped variance."""
+        dropped = min(self.columns.samples, self.columns.width) - self.size
+        return float(dropped and self.dropped_norm / np.sqrt(self.columns.divisor * dropped))
+
+    @cached_property
+    def whitening(self) -> HostArray:
+        """What whitening multiplies each score by: 0 where there is only noise."""
+        self.refuse_hidden_column()
+        return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
+
+    def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
+        """The map from rows to scores, or back. It is made once, and keeps its form on devices."""
+        if (whiten, inverse) not in self._affines:
+            self._affines[whiten, inverse] = (self._decoder if inverse else self._encoder)(whiten)
+        return self._affines[whiten, inverse]
+
+    @cached_property
+    def _affines(self) -> dict[tuple[bool, bool], Affine]:
+        return {}
+
+    def _encoder(self, whiten: bool) -> Affine:
+        columns = self.columns
+        linear = self.components / columns.scale if columns.standardize else self.components
+        linear = linear * self.whitening[:, None] if whiten else linear
+        return Affine.about(columns, linear)
+
+    def _decoder(self, whiten: bool) -> Affine:
+        linear = self.components * self.columns.scale
+        linear = linear * self.deviations[:, None] if whiten else linear
+        return Affine.to_rows(linear.T, self.columns.centre)
+
+    def truncate(self, size: int) -> "Model":
+        return replace(
+            self,
+            directions=self.components[:size].copy(),
+            singular_values=self.singular_values[:size],
+            is_signal=self.is_signal[:size],
+            first_dropped=float(np.append(self.singular_values, self.first_dropped)[size]),
+            dropped_norm=norm(np.append(self.singular_values[size:], self.dropped_norm)),
+        )
+
+    def refuse_hidden_column(self) -> None:
+        """Refuse to whiten where that would erase a column which the input resolves."""
+        if self.hidden_column is not None and not self.is_signal.all():
+            raise ValueError(
+                f"Column {self.hidden_column} is too small beside the others for the {self.route} "
+                "route to resolve, so whitening would erase it. Pass standardize=True."
+            )
+
+    def warn_if_tied(self) -> None:
+        last = self.singular_values[-1] if self.size and self.is_signal[-1] else 0.0
+        if last and are_tied(last, self.first_dropped, self.columns.precision):
+            warn_of_tie(self.size, self.variances[-1])
+
+    def refuse_overflow(self) -> None:
+        dtype = self.columns.precision.result
+        largest = float(np.finfo(dtype).max)
+        deviation = max(self.deviations.max(initial=0), self.noise_deviation)
+        size = max(self.singular_values.max(initial=0), self.columns.scale.max())
+        if not (deviation <= np.sqrt(largest) and size <= largest):
+            raise overflow("The variances", dtype)
+
+
+def _signal(
+    columns: Columns, components: HostArray, values: HostArray, resolution: HostArray
+) -> tuple[HostArray, int | None]:
+    """Which components are more than noise, and a column that only the solver's error hides."""
+    unit = columns.total_norm or 1.0  # in which no square overflows
+    of_columns = columns.fitted_norms / unit, columns.noise / unit
+    is_resolved = values > resolution
+    is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, columns.count)
+    is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
+    lost = erased_shares(np, is_hidden * resolution / unit, components, *of_columns).sum(axis=0)
+    return is_signal, int(lost.argmax()) if lost.any() else None
+
+
+def overflow(what: str, dtype: str) -> ValueError:
+    wider = "" if dtype == "float64" else "convert it to float64, or "
+    return ValueError(f"{what} overflow {dtype}. The data is too large: {wider}scale it down.")

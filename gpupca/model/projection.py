@@ -1,0 +1,77 @@
+"""Functions of each row, computed block by block and returned where the rows came from."""
+
+from collections.abc import Callable
+from math import isfinite
+
+from gpupca.backends import Array, Products
+from gpupca.backends.passes import PassRefused
+from gpupca.backends.results import assemble, without_junk
+from gpupca.backends.rows import ALL
+from gpupca.backends.tiers import projection_passes
+from gpupca.data.matrix import Matrix
+from gpupca.model.affine import Affine
+from gpupca.model.fitted import overflow
+
+SCORE_TOLERANCE = 1e-5  # of the largest score
+
+
+def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
+    """Apply the map in the cheapest arithmetic whose error is then seen to be small enough."""
+    dtype, is_empty = matrix.precision.result, matrix.rows == 0 or affine.linear.size == 0
+    with matrix.scope():
+        for passes in projection_passes(matrix, "float64" if is_empty else dtype, matrix.is_small):
+            try:
+                prepared = affine.prepared(passes)
+                if prepared.is_zero:
+                    matrix.refuse_non_finite()  # the product cannot be relied on to show it
+                result, error = passes.project(matrix, prepared, normalize, dtype)
+            except PassRefused:
+                continue
+            if error <= SCORE_TOLERANCE:
+                return _returned(matrix, result)
+            del result
+        raise _refusal(matrix, dtype)
+
+
+def map_rows(
+    matrix: Matrix,
+    function: Callable[[Array], Array],
+    width: int,
+    dtype: str | None = None,
+    shift: Array | None = None,
+) -> Array:
+    """`function` of dense float64 blocks less `shift`, as one (..., width) array like the input.
+
+    Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
+    """
+    engine, f64 = matrix.backend.engine(Products.DOUBLE), matrix.backend.f64
+
+    def of_rows(rows: slice) -> tuple[Array, None]:
+        block = matrix.block(rows, Products.DOUBLE)
+        block = engine.dense(block) if shift is None else engine.dense(block) - shift
+        if shift is not None and (rest := matrix.reader.rounded_off(rows, ALL)) is not None:
+            block = block + engine.dense(engine.put(rest))
+        result = function(block)
+        return without_junk(matrix, rows, result, Products.DOUBLE, matrix.precision.result)[0], None
+
+    spans = f64.result_spans(matrix.rows, max(matrix.width, width))
+    dtype = dtype or matrix.precision.result
+    result, check = assemble(matrix, of_rows, spans, width, f64, dtype)
+    if not isfinite(check):
+        raise _refusal(matrix, dtype)
+    return _returned(matrix, result)
+
+
+def _returned(matrix: Matrix, result: Array) -> Array:
+    """In the caller's library, and with the caller's leading axes."""
+    result = matrix.home.put(result)
+    if len(matrix.shape) == 2:
+        return result
+    return matrix.home.xp.reshape(result, (*matrix.shape[:-1], result.shape[1]))
+
+
+def _refusal(matrix: Matrix, dtype: str) -> ValueError:
+    matrix.refuse_non_finite()
+    return overflow(
+        "The results", "float32" if dtype == "float64" and not matrix.home.has_float64 else dtype
+    )

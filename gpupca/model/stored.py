@@ -1,0 +1,74 @@
+"""Models and streams as the named values of a file. docs/file-format.md lists them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HOST, HostArray
+from gpupca.data.precision import precision_from
+from gpupca.model.attempts import attempts_from, stored_attempts
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
+from gpupca.moments.stream import Summary
+from gpupca.moments.triangle import Triangle
+
+_STATISTICS = ("mean", "norms", "weight", "count")
+_SETTINGS = ("center", "standardize", "ddof")
+_MODEL = ("singular_values", "is_signal", "dropped_norm", "route")
+_MOMENTS = ("weight", "count", "shift", "sums", "squares")
+_TRIANGLE = ("weight", "count", "shift", "factor")
+
+
+def _fields(holder: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(holder, name) for name in names}
+
+
+def stored_statistics(columns: Columns) -> dict[str, Any]:
+    rest = {"mean_rest": columns.mean_rest} if np.any(columns.mean_rest) else {}
+    return {**columns.precision.stored(), **_fields(columns, _STATISTICS), **rest}
+
+
+def statistics_from(stored: dict[str, Any], **settings: Any) -> Columns:
+    statistics = {name: stored[name] for name in _STATISTICS}
+    rest = stored.get("mean_rest", 0.0)
+    return Columns(precision=precision_from(stored), mean_rest=rest, **statistics, **settings)
+
+
+def _implied_scale(columns: Columns) -> HostArray:
+    """The scale of a standardised model whose file has none, as all files of version 1."""
+    size = np.maximum(np.abs(columns.mean), columns.precision.smallest_normal)
+    return columns.scale_above(columns.precision.eps / 2 * size)
+
+
+def stored_model(model: Model) -> dict[str, Any]:
+    columns = model.columns
+    stored = stored_statistics(columns) | _fields(columns, _SETTINGS)
+    stored |= _fields(model, ("components", *_MODEL)) | stored_attempts(model.attempts)
+    if columns.standardize and not np.array_equal(columns.scale, _implied_scale(columns)):
+        stored["scale"] = columns.scale
+    if model.hidden_column is not None:
+        stored["hidden_column"] = model.hidden_column
+    return stored
+
+
+def model_from(stored: dict[str, Any]) -> Model:
+    columns = statistics_from(stored, **{name: stored[name] for name in _SETTINGS})
+    if columns.standardize:
+        columns = replace(columns, stored_scale=stored.get("scale", _implied_scale(columns)))
+    fit = {name: stored[name] for name in _MODEL}
+    model = Model(columns, stored["components"], **fit, attempts=attempts_from(stored))
+    return replace(model, hidden_column=stored.get("hidden_column"))
+
+
+def stored_summary(summary: Summary) -> dict[str, Any]:
+    names = _TRIANGLE if isinstance(summary, Triangle) else _MOMENTS
+    return {**summary.precision.stored(), **_fields(summary.to(HOST), names)}
+
+
+def summary_from(stored: dict[str, Any]) -> Summary:
+    precision = precision_from(stored)
+    if "factor" in stored:
+        return Triangle(HOST, precision, **{name: stored[name] for name in _TRIANGLE})
+    return Moments(HOST, precision, **{name: stored[name] for name in _MOMENTS})

@@ -1,0 +1,26 @@
+"""The table that `summary()` returns."""
+
+from itertools import accumulate
+
+from gpupca.model.fitted import Model
+
+
+class Printable(str):
+    """Text that shows as its lines at a prompt, too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class SummaryTable(Printable):
+    @classmethod
+    def of(cls, model: Model) -> "SummaryTable":
+        lines = [
+            f"{'component':>9} {'deviation':>11} {'variance':>11} {'share':>8} {'cumulative':>10}"
+        ]
+        rows = zip(model.deviations, model.shares, accumulate(model.shares), strict=True)
+        for index, (deviation, share, reached) in enumerate(rows):
+            note = "" if model.is_signal[index] else "  rounding noise"
+            spread = f"{deviation:11.4g} {deviation**2:11.4g}"
+            lines.append(f"{index:9} {spread} {share:8.2%} {reached:10.2%}{note}")
+        return cls("\n".join(lines))

@@ -1,0 +1,136 @@
+"""Whitening maps from a full PCA: a diagonal plus a low rank, so wide data needs no p x p."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
+from gpupca.model.affine import Affine
+from gpupca.model.device_cache import DeviceCache
+from gpupca.model.fitted import Model
+from gpupca.model.projection import map_rows, project
+
+
+@dataclass(frozen=True)
+class Factored:
+    """The p x p matrix `diag(diagonal) + left @ right`."""
+
+    diagonal: HostArray
+    left: HostArray
+    right: HostArray
+
+    def scaled(self, rows: HostArray, columns: HostArray) -> "Factored":
+        return Factored(
+            rows * self.diagonal * columns, rows[:, None] * self.left, self.right * columns
+        )
+
+    def transposed(self) -> "Factored":
+        return Factored(self.diagonal, self.right.T, self.left.T)
+
+    @cached_property
+    def dense(self) -> HostArray:
+        size = len(self.diagonal)
+        require(HOST, 2 * size**2, "A p x p matrix", "Call transform, which does not form it.")
+        matrix = self.left @ self.right
+        matrix[np.diag_indices(size)] += self.diagonal
+        return np.asarray(matrix)
+
+
+def completed(components: HostArray) -> Factored:
+    """An orthogonal matrix whose first rows are these. A block reflection gives the others."""
+    count, width = components.shape
+    outer, cosines, inner = np.linalg.svd(components[:, :count])
+    turned = (outer @ inner).T @ components  # the same span, with a symmetric first block
+    turned[:, :count] += np.eye(count)
+    left = np.eye(width, 2 * count)
+    left[count:, count:] = -turned[:, count:].T @ (inner.T / (1 + cosines)) @ inner
+    return Factored(1.0 * (np.arange(width) >= count), left, np.vstack([components, turned]))
+
+
+@dataclass(frozen=True)
+class Whitener:
+    model: Model  # with every component
+    method: str
+    shrinkage: float
+
+    @cached_property
+    def _cache(self) -> DeviceCache:
+        return DeviceCache()
+
+    @cached_property
+    def _floor(self) -> float:
+        """The deviation that shrinkage gives a direction in which the rows did not vary."""
+        columns = self.model.columns
+        share = self.shrinkage * self.model.is_signal.any() / (columns.width * columns.divisor)
+        return float(np.sqrt(share) * columns.total_norm)
+
+    @cached_property
+    def _spectrum(self) -> tuple[HostArray, HostArray]:
+        """The components that are scaled one by one, and their shrunk deviations."""
+        model, floor = self.model, self._floor
+        apart = model.is_signal
+        if floor:  # shrinkage amplifies no noise, so even noise is scaled by its own spread
+            apart = apart | (model.deviations > model.columns.precision.rtol**0.5 * floor / 10)
+        deviations = np.hypot(np.sqrt(1 - self.shrinkage) * model.deviations[apart], floor)
+        return model.components[apart], deviations
+
+    def _powered(self, power: int) -> Factored:
+        """The rotation, with each direction times that power of its deviation, or 0 if it is 0."""
+        components, deviations = self._spectrum
+        count, width = components.shape
+        gains, rest = deviations**power, self._floor and self._floor**power
+        rest = rest if count < width else 0.0
+        if self.method == "zca":
+            return Factored(np.full(width, rest), components.T * (gains - rest), components)
+        if not rest:
+            return Factored(np.zeros(width), np.eye(width, count) * gains, components)
+        gains = np.append(gains, np.full(width - count, rest))
+        return completed(components).scaled(gains, np.ones(width))
+
+    @cached_property
+    def _forward(self) -> Factored:
+        scale = self.model.columns.scale
+        return self._powered(-1).scaled(np.ones_like(scale), 1 / scale)
+
+    @cached_property
+    def _backward(self) -> Factored:
+        scale = self.model.columns.scale
+        return self._powered(1).transposed().scaled(scale, np.ones_like(scale))
+
+    def affine(self, inverse: bool = False) -> Affine:
+        def make() -> Affine:
+            columns = self.model.columns
+            if inverse:
+                return Affine.to_rows(self._backward.dense, columns.centre)
+            return Affine.about(columns, self._forward.dense)
+
+        return self._cache.get(HOST, ("affine", inverse), make)
+
+    def apply(self, matrix: Matrix, inverse: bool = False) -> Array:
+        factored = self._backward if inverse else self._forward
+        if matrix.width <= 4 * len(factored.right):
+            return project(matrix, self.affine(inverse))
+        columns = self.model.columns
+        parts = (
+            columns.centre,
+            columns.centre_rest,
+            factored.diagonal,
+            factored.left,
+            factored.right,
+        )
+        with matrix.scope():
+            centre, rest, diagonal, left, right = self._cache.get(
+                matrix.backend.f64,
+                inverse,
+                lambda: [matrix.vector(p, Products.DOUBLE) for p in parts],
+            )
+
+            def mapped(block: Array) -> Array:
+                block = block if inverse else block - rest
+                result = block * diagonal + (block @ right.T) @ left.T
+                return result + centre if inverse else result
+
+            return map_rows(matrix, mapped, matrix.width, shift=None if inverse else centre)

@@ -1,0 +1,150 @@
+"""Each column's mean and spread, and what follows from them: scale, rounding noise, rank."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpupca.backends import Array, HostArray, backend_of
+from gpupca.data.noise import FLOAT32_EPS, column_noise, is_resolved, noise_along
+from gpupca.data.options import Options, sample_count
+from gpupca.data.precision import INTEGER_NOISE, Precision
+
+# A column that takes two neighbouring values deviates by at most half the step between them.
+LAST_BIT = 0.51
+
+
+def norm(values: HostArray) -> float:
+    """The Euclidean norm, safe from overflow and underflow."""
+    largest = float(np.abs(values).max(initial=0))
+    return largest and largest * float(np.linalg.norm(values / largest))
+
+
+def along(components: Array, sizes: HostArray) -> HostArray:
+    """The size, along each component, of independent errors with these sizes by column."""
+    backend, largest = backend_of(components), sizes.max() or 1.0
+    squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
+    return np.asarray(largest * np.sqrt(squares))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Host float64 statistics of the fitted rows."""
+
+    mean: HostArray
+    norms: HostArray  # of the weighted columns about their mean
+    weight: float
+    count: int  # rows that carry weight
+    precision: Precision
+    center: bool
+    standardize: bool
+    ddof: float
+    mean_rest: HostArray | float = 0.0  # what float64 rounds off the mean of long integers
+    stored_scale: HostArray | None = None  # from a file, whose components need just this scale
+
+    @classmethod
+    def of(
+        cls,
+        shift: HostArray,
+        offset: HostArray,
+        norms: HostArray,
+        weight: float,
+        count: int,
+        precision: Precision,
+        options: Options,
+    ) -> "Columns":
+        """The columns whose mean is `shift + offset`."""
+        settings, mean = (options.center, options.standardize, options.ddof), shift + offset
+        if not any(precision.long_integers):
+            return cls(mean, norms, weight, count, precision, *settings)
+        is_constant = norms < INTEGER_NOISE * np.abs(mean) * np.sqrt(weight)
+        norms, rest = np.where(is_constant, 0.0, norms), (shift - mean) + offset
+        return cls(mean, norms, weight, count, precision, *settings, rest)
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @property
+    def samples(self) -> int:
+        return sample_count(self.weight, self.count)
+
+    @property
+    def divisor(self) -> float:
+        return self.weight - self.ddof
+
+    @cached_property
+    def centre(self) -> HostArray:
+        return self.mean if self.center else np.zeros_like(self.mean)
+
+    @property
+    def centre_rest(self) -> HostArray:
+        """What is still to be subtracted from rows after `centre`."""
+        return np.zeros_like(self.mean) + self.center * self.mean_rest
+
+    def mean_from(self, other: "Columns") -> HostArray:
+        """This mean less the other's."""
+        return np.asarray((self.mean - other.mean) + (self.mean_rest - other.mean_rest))
+
+    @cached_property
+    def deviation(self) -> HostArray:
+        return np.asarray(self.norms / np.sqrt(self.divisor))
+
+    @cached_property
+    def scale(self) -> HostArray:
+        """What columns are divided by.
+
+        A constant may differ in the last bit of the arithmetic that made it, which is float32 or
+        float64. Such a column is made negligible, as its deviation would blow that rounding up.
+        """
+        if not self.standardize:
+            return np.ones_like(self.mean)
+        if self.stored_scale is not None:
+            return self.stored_scale
+        eps = min(self.precision.eps, FLOAT32_EPS)
+        size = np.maximum(np.abs(self.mean), self.precision.smallest_normal)
+        # Just under a power of two, the longer step above it counts.
+        step = np.ldexp(eps / 2, np.frexp(size * (1 + 4 * eps))[1])
+        step = np.where(self.precision.long_integers, 0.0, step)
+        return self.scale_above(LAST_BIT * step)
+
+    def scale_above(self, least: HostArray) -> HostArray:
+        """The deviations, except for columns that spread by no more than `least`."""
+        varies, size = self.norms > least * np.sqrt(self.weight), np.abs(self.mean)
+        return np.where(varies, self.deviation, np.where(self.norms > 0, np.maximum(size, 1), 1.0))
+
+    @cached_property
+    def noise(self) -> HostArray:
+        """The norm of each scaled column's rounding noise."""
+        root = np.sqrt(self.weight)
+        noise = column_noise(np, self.precision.noise, self.mean, self.norms / root)
+        return np.asarray(noise * root / self.scale)
+
+    @cached_property
+    def fitted_norms(self) -> HostArray:
+        """The norms of the columns as they are decomposed: about the centre, and scaled."""
+        norms = (
+            self.norms if self.center else np.hypot(self.norms, self.mean * np.sqrt(self.weight))
+        )
+        return np.asarray(norms / self.scale)
+
+    @cached_property
+    def total_norm(self) -> float:
+        return norm(self.fitted_norms)
+
+    @cached_property
+    def rank_bound(self) -> int:
+        """Past this many, singular values are exactly 0: there are too few rows or live columns."""
+        return min(self.count - self.center, int(np.count_nonzero(self.fitted_norms)))
+
+    @cached_property
+    def least_resolved(self) -> float:
+        """The smallest norm of a column that the input clearly resolves."""
+        norms = self.fitted_norms
+        return float(norms.min(initial=np.inf, where=is_resolved(norms, self.noise)))
+
+    def noise_along(self, components: Array) -> HostArray:
+        """The largest singular value that the input's rounding alone gives each direction."""
+        backend, largest = backend_of(components), self.noise.max() or 1.0
+        noise = noise_along(components, backend.put(self.noise / largest), self.count)
+        return np.asarray(largest * backend.to_host(noise))

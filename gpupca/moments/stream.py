@@ -1,0 +1,167 @@
+"""One exact pass over batches of any sizes, in memory that does not depend on the rows."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpupca.backends import HOST, Array, Backend, Products
+from gpupca.backends.rows import ALL
+from gpupca.backends.weights import Weights
+from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
+from gpupca.data.precision import Precision, coarser
+from gpupca.model.fitted import overflow
+from gpupca.moments.columns import norm
+from gpupca.moments.moments import Moments
+from gpupca.moments.triangle import Triangle
+
+Summary: TypeAlias = Moments | Triangle
+
+# Small batches are gathered until their products outweigh the fixed costs of a summary. Those
+# are the arithmetic of a few hundred rows and, on a card, its launches.
+LEAST_SUMMARISED, SUMMARY_LAUNCHES = 1024, 50
+MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES = 2**14, 2**22
+TAME = 1e15  # no variance of smaller values overflows float32
+
+
+def summarise(matrix: Matrix) -> Summary:
+    """One pass cannot move to a safer route afterwards, so it takes the safe one."""
+    with matrix.scope():
+        if matrix.precision.is_narrow:
+            return Moments.of(matrix)
+        return Triangle.of(matrix)
+
+
+def merge(first: Summary | None, second: Summary | None) -> Summary | None:
+    """The summary of both, on the first one's backend. None stands for no rows."""
+    if first is None or second is None:
+        return first or second
+    with first.backend.scope():
+        second = second.to(first.backend)
+        if isinstance(first, Triangle) and isinstance(second, Triangle):
+            return first.merge(second)
+        left, right = (s.moments() if isinstance(s, Triangle) else s for s in (first, second))
+        return left.merge(right)
+
+
+def _worth_summarising(matrix: Matrix) -> int:
+    """The rows from which a batch like this one is summarised, and not kept for later."""
+    f64, width = matrix.backend.f64, matrix.width
+    of_launches = f64.is_card * f64.costs.overhead(SUMMARY_LAUNCHES, 0)
+    hiding_launches = int(of_launches / (width**2 * f64.costs.double))
+    gathered = min(hiding_launches, MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES // width)
+    return max(LEAST_SUMMARISED, width, gathered)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A copy of a small batch, and those before it."""
+
+    rows: Array
+    weights: Array | None
+    precision: Precision
+    backend: Backend
+    earlier: "_Pending | None"
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The rows seen so far. It is immutable, so a batch that fails loses nothing."""
+
+    weight: float = 0.0
+    count: int = 0
+    _summary: Summary | None = None
+    _pending: _Pending | None = None
+    _pending_rows: int = 0
+
+    @classmethod
+    def of(cls, summary: Summary | None) -> "Stream":
+        return cls() if summary is None else cls(summary.weight, summary.count, summary)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pending, held = self._pending_matrix(), None
+        if pending is not None:
+            rows = HOST.put(pending.reader.read(ALL, ALL))
+            held = _Pending(
+                rows, pending.weights and pending.host_weights(), pending.precision, HOST, None
+            )
+        summary = self._summary and self._summary.to(HOST)
+        return Stream, (self.weight, self.count, summary, held, self._pending_rows)
+
+    def with_batch(self, matrix: Matrix) -> "Stream":
+        if matrix.count == 0:
+            return self
+        enough, f64 = _worth_summarising(matrix), matrix.backend.f64
+        with matrix.scope():
+            # Rows are kept for later as floats, which long integers may not fit.
+            is_large = matrix.rows >= enough or not matrix.is_exact_as_floats()
+            # Looking at rows on their way to a device spares waiting for their summary.
+            is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
+            if is_large or not is_tame:
+                with matrix.sharing(matrix.width) if matrix.precision.is_narrow else nullcontext():
+                    stream = self.flushed().with_summary(summarise(matrix))
+                return stream if is_tame else stream._checked(matrix)
+            engine, dtype = matrix.backend.engine(Products.DOUBLE), matrix.precision.result
+            rows = engine.dense(engine.put(matrix.reader.read(slice(0, matrix.rows), ALL)))
+            # The caller may reuse its buffer.
+            rows = f64.xp.astype(rows, f64.dtype(dtype), copy=True)
+            weights = matrix.weights and f64.put(matrix.weights.values)
+        stream = self.flushed() if self._pending and self._pending.backend is not f64 else self
+        stream = replace(
+            stream,
+            weight=self.weight + matrix.weight,
+            count=self.count + matrix.count,
+            _pending=_Pending(rows, weights, matrix.precision, f64, stream._pending),
+            _pending_rows=stream._pending_rows + matrix.rows,
+        )
+        return stream.flushed() if stream._pending_rows >= enough else stream
+
+    def _checked(self, latest: Matrix) -> "Stream":
+        """NaN, or a variance that overflows, would spoil the rows already seen for good."""
+        assert self._summary is not None
+        columns = self._summary.columns(Options(ddof=0))
+        dtype = columns.precision.result
+        if not (columns.deviation.max() ** 2 < np.finfo(dtype).max and norm(columns.norms) < 1e153):
+            latest.refuse_non_finite()
+            raise overflow("The variances", dtype)
+        return self
+
+    def with_summary(self, summary: Summary | None) -> "Stream":
+        """These rows too. The joint summary lives where the new one does."""
+        if summary is None:
+            return self
+        weight, count = self.weight + summary.weight, self.count + summary.count
+        joint = merge(summary, self._summary)
+        return replace(self, weight=weight, count=count, _summary=joint)
+
+    def _pending_matrix(self) -> Matrix | None:
+        batches, batch = [], self._pending
+        while batch is not None:
+            batches.append(batch)
+            batch = batch.earlier
+        if not batches:
+            return None
+        backend = batches[0].backend
+        precision = reduce(coarser, (batch.precision for batch in batches))
+        with backend.scope():
+            matrix = Matrix.of(backend.xp.concat([b.rows for b in batches]), backend, precision)
+            if all(batch.weights is None for batch in batches):
+                return matrix
+            ones = backend.zeros((matrix.rows,)) + 1
+            weights = [ones[: b.rows.shape[0]] if b.weights is None else b.weights for b in batches]
+            return replace(matrix, weights=Weights(backend.xp.concat(weights), backend))
+
+    def all_rows(self) -> Matrix | None:
+        """The rows themselves, while they are too few to have been summarised."""
+        return self._pending_matrix() if self._summary is None else None
+
+    def flushed(self) -> "Stream":
+        matrix = self._pending_matrix()
+        return self if matrix is None else Stream.of(self._summary).with_summary(summarise(matrix))
+
+    def summary(self) -> Summary | None:
+        """None until a row has been seen."""
+        return self.flushed()._summary

@@ -1,0 +1,1 @@
+"""Kernel PCA and MDS, which decompose an n x n matrix of kernels or distances."""

@@ -1,0 +1,145 @@
+"""Coordinates for the fitted rows, from the eigenpairs of a centred n x n matrix."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, HostArray
+from gpupca.data.matrix import Matrix
+from gpupca.data.precision import Precision, precision_from
+from gpupca.model.affine import Affine
+from gpupca.model.attempts import Attempt, attempts_from, stored_attempts
+from gpupca.model.fitted import overflow
+from gpupca.model.projection import map_rows
+from gpupca.model.signs import sign_flips
+from gpupca.model.ties import are_tied
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.pairs import Pairs, Pairwise
+
+_ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Immutable, on the host, in float64. A column without a positive eigenvalue is all zeros.
+
+    A new row is placed at `(features - centre) @ linear.T + bias`. Its features are its own
+    columns where the embedding is a PCA, and else its n entries of the matrix before centring.
+    """
+
+    precision: Precision
+    roots: HostArray  # of the k eigenvalues
+    vectors: HostArray  # n x k
+    linear: HostArray
+    centre: HostArray
+    deviation: HostArray
+    is_signal: HostArray  # False where a column is only the rounding noise of the input
+    is_tied: bool = False  # the last eigenvalue with the next. Only a fresh fit knows.
+    attempts: tuple[Attempt, ...] = ()
+    bias: HostArray | float = 0.0
+
+    @classmethod
+    def of_pairs(
+        cls,
+        precision: Precision,
+        values: HostArray,
+        vectors: HostArray,
+        resolution: float,
+        means: HostArray,
+        attempts: tuple[Attempt, ...],
+    ) -> "Embedding":
+        """From the eigenpairs above `resolution`, and the matrix's column means before centring.
+
+        There may be one more value than vectors, which shows whether the cut is through a tie.
+        """
+        count, roots = vectors.shape[1], np.sqrt(values[values > resolution])
+        is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
+        roots, vectors = roots[:count], vectors[:, : len(roots)]
+        vectors = vectors - vectors.mean(axis=0)
+        placing = (vectors / roots).T, means, np.zeros_like(means)
+        return cls(precision, roots, vectors, *placing, roots > 0, is_tied, attempts)
+
+    @property
+    def size(self) -> int:
+        return len(self.roots)
+
+    @property
+    def rank(self) -> int:
+        return int(np.count_nonzero(self.is_signal))
+
+    @property
+    def values(self) -> HostArray:
+        return self.roots**2
+
+    @property
+    def scores(self) -> HostArray:
+        return self.vectors * self.roots
+
+    @cached_property
+    def affine(self) -> Affine:
+        return Affine(self.linear, self.centre, self.deviation, self.bias)
+
+    def judged(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
+        """With the noise rule's verdict, which leaves the eigenvalues as they are.
+
+        `erases_noise` zeroes the other columns. Placing a row divides by their roots, which would
+        blow up the rounding of its entries where those were rounded before they were given.
+        """
+        kept = is_signal | (not erases_noise)
+        return replace(
+            self,
+            vectors=self.vectors * kept,
+            linear=self.linear * kept[:, None],
+            is_signal=is_signal,
+            is_tied=self.is_tied and bool(is_signal[-1]),
+        )
+
+    def finished(self, size: int | None) -> "Embedding":
+        """With the sign convention, and `size` columns, or else none after the last signal."""
+        dtype = self.precision.result
+        if not self.roots.max(initial=0) <= np.sqrt(np.finfo(dtype).max):
+            raise overflow("The eigenvalues", dtype)
+        if size is None:
+            size = int(np.flatnonzero(self.is_signal).max(initial=-1)) + 1
+        flips, extra = sign_flips(np, self.vectors.T), (0, max(size - self.size, 0))
+        return replace(
+            self,
+            roots=np.pad(self.roots[:size], extra),
+            vectors=np.pad((self.vectors * flips.T)[:, :size], ((0, 0), extra)),
+            linear=np.pad(np.ascontiguousarray(self.linear * flips)[:size], (extra, (0, 0))),
+            is_signal=np.pad(self.is_signal[:size], extra),
+            bias=np.pad((self.bias * flips[:, 0])[:size], extra),
+        )
+
+    def stored(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name) for name in (*_ARRAYS, "is_signal")}
+        bias = {"bias": self.bias} if np.any(self.bias) else {}
+        return {**self.precision.stored(), **arrays, **bias, **stored_attempts(self.attempts)}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Embedding":
+        arrays = {name: stored[name] for name in _ARRAYS}
+        return cls(
+            precision_from(stored),
+            **arrays,
+            is_signal=stored.get("is_signal", stored["roots"] > 0),
+            attempts=attempts_from(stored),
+            bias=stored.get("bias", 0.0),
+        )
+
+
+def project_pairs(
+    matrix: Matrix, kept: KeptRows, function: Pairwise, origin: HostArray | None, affine: Affine
+) -> Array:
+    """The affine map of each row's `function` with the kept rows, which is never held whole."""
+    f64 = matrix.backend.f64
+    with matrix.scope():
+        matrix.refuse_non_finite()  # a kernel can turn infinity into a number
+        pairs = Pairs(f64, kept.checked(), function, origin)
+        weights = f64.put(np.ascontiguousarray(affine.linear.T))
+        bias = f64.put(affine.linear @ affine.centre)
+        return map_rows(
+            matrix, lambda block: pairs.times(block, weights) - bias, len(affine.linear)
+        )

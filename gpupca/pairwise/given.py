@@ -1,0 +1,134 @@
+"""Distance and kernel matrices that a caller computed: checked, and read as tiles."""
+
+from math import frexp, hypot, ldexp, sqrt
+
+import array_api_extra as xpx
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.data.matrix import Matrix
+from gpupca.data.precision import PRECISIONS, Precision
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.tiles import Tiles, frobenius
+
+SINGLE_EPS = PRECISIONS["float32"].eps
+SYMMETRY = 1e-5  # scikit-learn's relative tolerance
+# Of about the largest distance. float32 distances by products come near it.
+LARGEST_DIAGONAL = 0.04
+
+
+def storage_noise(precision: Precision, size: int) -> float:
+    """How far rounding its entries can move a matrix's eigenvalues, over its Frobenius norm.
+
+    Independent errors mostly cancel. Those of repeated entries, and of arithmetic, do not.
+    """
+    independent = 4 * precision.noise_of_mean * precision.eps / sqrt(size)
+    return independent + min(precision.eps, SINGLE_EPS)
+
+
+def _first(backend: Backend, flags: Array, rows: slice, columns: slice) -> tuple[int, int]:
+    row, column = np.argwhere(backend.to_host(flags))[0]
+    return rows.start + int(row), columns.start + int(column)
+
+
+def largest_distance(matrix: Matrix) -> float:
+    """Refuse what is not finite, or is negative by more than rounding. Call it in the scope."""
+    storage, xp, every = matrix.storage, matrix.storage.xp, slice(0, matrix.width)
+    spans, extremes = storage.f64.spans(matrix.rows, matrix.width), [np.zeros(2)]
+
+    def read(rows: slice) -> Array:
+        block = storage.dense(matrix.reader.read(rows, every))
+        return storage.subtract(block, None, matrix.precision.result)
+
+    for block in map(read, spans):
+        extremes.append(storage.to_host(xp.stack([xp.min(block), xp.max(block)])))
+    lows, highs = np.array(extremes, np.float64).T
+    if not np.isfinite([lows, highs]).all():
+        matrix.refuse_non_finite()
+    least = -8 * matrix.precision.eps * float(highs.max())
+    if lows.min() < least:
+        rows = spans[int(np.argmax(lows < least)) - 1]
+        place = matrix.place(*_first(storage, read(rows) < least, rows, every))
+        raise ValueError(
+            f"Negative values in data: {matrix.name} has a negative distance at {place}. "
+            "Distances are 0 or more. For similarities, use KernelPCA(kernel='precomputed')."
+        )
+    return float(highs.max())
+
+
+def unit_near(size: float) -> float:
+    """A power of two to divide by, exactly, so that squares neither overflow nor vanish."""
+    return ldexp(1.0, max(frexp(size)[1] - 1, -1000))
+
+
+def distance_tiles(backend: Backend, kept: KeptRows, unit: float, matrix: Matrix | None) -> Tiles:
+    """`-(D / unit)**2 / 2`, with D symmetrised. It is checked if its `matrix` is given."""
+    xp, eps = backend.xp, kept.precision.eps
+
+    def tile(rows: slice, columns: slice) -> Array:
+        upper = kept.block(backend, rows, columns)
+        lower = kept.block(backend, columns, rows).T
+        distances = upper * (1 / unit)
+        if bool(xp.any(upper != lower)):
+            mirrored = lower * (1 / unit)
+            gaps, distances = xp.abs(distances - mirrored), (distances + mirrored) / 2
+            # Distances by products are rounded as their squares are.
+            uneven = gaps * distances > 256 * min(eps, SINGLE_EPS)
+            uneven &= gaps > max(SYMMETRY, 2 * eps) * distances
+            if matrix is not None and bool(xp.any(uneven)):
+                raise _asymmetric(matrix, *_first(backend, uneven, rows, columns))
+        if matrix is not None and rows == columns:
+            _check_diagonal(backend, matrix, distances, rows)
+        distances *= distances
+        distances *= -0.5
+        return distances
+
+    return Tiles(backend, kept.count, tile)
+
+
+def _check_diagonal(backend: Backend, matrix: Matrix, distances: Array, rows: slice) -> None:
+    far = backend.to_host(backend.xp.linalg.diagonal(distances)) > LARGEST_DIAGONAL
+    if far.any():
+        row = rows.start + int(far.argmax())
+        raise ValueError(
+            f"{matrix.name} is not 0 on its diagonal, at {matrix.place(row, row)}, but a point is "
+            "at distance 0 from itself. For similarities, use KernelPCA(kernel='precomputed')."
+        )
+
+
+def _asymmetric(matrix: Matrix, row: int, column: int) -> ValueError:
+    return ValueError(
+        f"Array must be symmetric, but {matrix.name} differs between {matrix.place(row, column)} "
+        f"and {matrix.place(column, row)}. If both are right, pass (X + X.T) / 2."
+    )
+
+
+def kernel_tiles(
+    backend: Backend, kept: KeptRows, matrix: Matrix
+) -> tuple[Tiles, HostArray, float]:
+    """The centred kernel, with the column means and the norm that it had before.
+
+    Only what centring leaves has to be symmetric.
+    """
+    xp, size, norm, peak = backend.xp, kept.count, 0.0, 0.0
+    of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
+    for rows in backend.spans(size, size):
+        block = kept.block(backend, rows)
+        of_rows = xpx.at(of_rows)[rows].set(xp.mean(block, axis=1))
+        of_columns += xp.sum(block, axis=0) / size
+        norm = hypot(norm, frobenius(backend, block))
+        peak = max(peak, float(xp.max(xp.abs(block))))
+    rest = of_rows - xp.mean(of_rows)
+    allowed = max(SYMMETRY, 4 * kept.precision.eps) * peak
+
+    def centred(rows: slice, columns: slice) -> Array:
+        return kept.block(backend, rows, columns) - of_columns[columns] - rest[rows][:, None]
+
+    def tile(rows: slice, columns: slice) -> Array:
+        upper, lower = centred(rows, columns), centred(columns, rows).T
+        gaps = xp.abs(upper - lower)
+        if float(xp.max(gaps)) > allowed:
+            raise _asymmetric(matrix, *_first(backend, gaps == xp.max(gaps), rows, columns))
+        return (upper + lower) / 2
+
+    return Tiles(backend, size, tile), backend.to_host(of_columns), norm

@@ -1,0 +1,185 @@
+"""Classical multidimensional scaling, and how well its coordinates fit the distances."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, Backend
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
+from gpupca.data.options import Options
+from gpupca.data.precision import FLOAT64
+from gpupca.model.projection import map_rows, project
+from gpupca.moments.columns import norm
+from gpupca.pairwise import spectral
+from gpupca.pairwise.embedding import Embedding, project_pairs
+from gpupca.pairwise.given import distance_tiles, largest_distance, storage_noise, unit_near
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.metrics import DISCRETE, Metric
+from gpupca.pairwise.noise import refuse_rounded_integers, signal_of_points
+from gpupca.pairwise.pairs import Pairs, Pairwise, Points, origin_of, squared_distances
+from gpupca.pairwise.tiles import Tiles
+from gpupca.solvers.fit import fit_matrix
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A fit. It keeps its input, so that what costs n x n work is measured only when it is read."""
+
+    embedding: Embedding
+    rows: KeptRows  # points, or with metric="precomputed" their distances
+    metric: Metric
+    unit: float = 1.0  # distances are divided by this before they are squared
+    noise: float = 0.0  # an eigenvalue within this of 0 is only rounding, in those units
+
+    def place(self, matrix: Matrix) -> Array:
+        """Gower's (1968) formula, which gives the fitted points their own coordinates."""
+        affine, f64 = self.embedding.affine, matrix.backend.f64
+        if self.metric.is_euclidean:
+            return project(matrix, affine)
+        if self.metric.name != "precomputed":
+            return project_pairs(matrix, self.rows, self._entries, None, affine)
+        with matrix.scope():
+            largest_distance(matrix)
+            centre, linear = f64.put(affine.centre), f64.put(affine.linear)
+
+            def scores(block: Array) -> Array:
+                return (-0.5 * (block / self.unit) ** 2 - centre) @ linear.T
+
+            return map_rows(matrix, scores, self.embedding.size)
+
+    @cached_property
+    def _measure(self) -> Metric:
+        return self.metric.measured_on(self.rows)
+
+    def _entries(self, left: Points, right: Points) -> Array:
+        return -0.5 * (self._measure(left, right) / self.unit) ** 2
+
+    def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
+        if self.metric.is_euclidean and self.unit < 1e-140:
+            raise ValueError("The squared distances vanish in float64. Scale the points toward 1.")
+        origin = origin_of(matrix) if self.metric.is_euclidean else None
+        return Pairs(matrix.backend.f64, self.rows, function, origin).tiles()
+
+    def _tiles(self, matrix: Matrix) -> Tiles:
+        """`-(D / unit)**2 / 2`."""
+        if self.metric.name == "precomputed":
+            return distance_tiles(matrix.backend.f64, self.rows, self.unit, None)
+        tiles = self._pairs(matrix, self._entries)
+        return tiles if self.metric.is_euclidean else tiles.keep()
+
+    def distances(self, device: Any) -> KeptRows:
+        if self.metric.name == "precomputed":
+            return self.rows
+        matrix, size = self.rows.matrix(device), self.rows.count
+        _require_distances(matrix.backend.f64, size)
+        with matrix.scope():
+            tiles = self._pairs(matrix, self._measure)
+            return KeptRows(tiles.dense(self.rows.precision.result), self.rows.precision)
+
+    def lowest_value(self, device: Any) -> float:
+        if self.metric.is_euclidean or self.embedding.rank == 0:
+            return 0.0
+        matrix, largest = self.rows.matrix(device), (self.embedding.roots[0] / self.unit) ** 2
+        with matrix.scope():
+            lowest = spectral.lowest_value(spectral.prepared(self._tiles(matrix), 1), largest)
+        return lowest * self.unit * self.unit if lowest < -self.noise else 0.0
+
+    def strain(self, device: Any) -> float:
+        matrix = self.rows.matrix(device)
+        f64 = matrix.backend.f64
+        if self.metric.is_euclidean and matrix.rows > matrix.width:
+            roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
+            return norm(roots[np.count_nonzero(self.embedding.roots) :] ** 2) / (
+                norm(roots**2) or 1.0
+            )
+        with matrix.scope():
+            tiles = self._tiles(matrix)
+            scores = f64.put(self.embedding.scores / self.unit)
+            halves = f64.put(tiles.means - tiles.means.mean() / 2)
+
+            def centred(rows: slice, columns: slice, tile: Array) -> Array:
+                return tile - halves[rows][:, None] - halves[columns]
+
+            def missed(rows: slice, columns: slice, tile: Array) -> Array:
+                return centred(rows, columns, tile) - scores[rows, :] @ scores[columns, :].T
+
+            return tiles.norm_of(missed) / (tiles.norm_of(centred) or 1.0)
+
+    def stress(self, device: Any) -> float:
+        matrix = self.rows.matrix(device)
+        f64, xp = matrix.backend.f64, matrix.backend.f64.xp
+        with matrix.scope():
+            tiles, scores = self._tiles(matrix), f64.put(self.embedding.scores / self.unit)
+
+            def missed(rows: slice, columns: slice, tile: Array) -> Array:
+                ends = Points(f64, scores[rows, :]), Points(f64, scores[columns, :])
+                return xp.sqrt(-2 * tile) - xp.sqrt(squared_distances(*ends))
+
+            total = tiles.size * float(-2 * tiles.means.sum())
+            return tiles.norm_of(missed) / (total**0.5 or 1.0)
+
+    def stored(self) -> dict[str, Any]:
+        sizes = {"unit": self.unit, "noise": self.noise}
+        metric = {"metric": self.metric.name, "metric_params": self.metric.parameters}
+        return {**self.embedding.stored(), **self.rows.stored("rows"), **metric, **sizes}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Scaling":
+        parts = Embedding.restored(stored), KeptRows.restored(stored, "rows")
+        metric = Metric(stored["metric"], stored["metric_params"])
+        return cls(*parts, metric, stored["unit"], stored["noise"])
+
+
+def _require_distances(backend: Backend, size: int) -> None:
+    what = f"The matrix of distances between {size:,} points"
+    require(backend, size**2, what, "Fit a sample of them, and place the rest with transform.")
+
+
+def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
+    """The fit, and a bound from above on its lowest eigenvalue, as a share of the largest."""
+    if metric.is_euclidean:
+        embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
+        return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
+    with matrix.scope():
+        if metric.name == "precomputed":
+            scaling, lowest = _fit_distances(matrix, KeptRows.of(matrix), metric, count)
+            is_signal = (scaling.embedding.roots / scaling.unit) ** 2 > scaling.noise
+            embedding = scaling.embedding.judged(is_signal, erases_noise=True)
+            return replace(scaling, embedding=embedding.finished(count)), lowest
+        matrix.refuse_non_finite()
+        refuse_rounded_integers(matrix)
+        points, f64 = KeptRows.of(matrix), matrix.backend.f64
+        _require_distances(f64, matrix.rows)
+        dense = Pairs(f64, points, metric.measured_on(points), None).tiles().dense()
+        name = f"the matrix of {getattr(metric.name, '__name__', metric.name)} distances"
+        distances = replace(Matrix.of(dense, f64, matrix.precision), name=name)
+        scaling, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
+        scaling = replace(scaling, rows=points)
+        embedding = scaling.embedding
+        if not (callable(metric.name) or metric.name in DISCRETE):  # those need not be smooth
+            pairs = Pairs(f64, points, scaling._entries, None)
+            embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
+    return replace(scaling, embedding=embedding.finished(count)), lowest
+
+
+def _fit_distances(
+    matrix: Matrix, distances: KeptRows, metric: Metric, count: int
+) -> tuple[Scaling, float]:
+    """As `fit_scaling`, before the embedding is judged and finished."""
+    wanted, precision = min(count, matrix.rows), matrix.precision
+    unit = unit_near(largest_distance(matrix))
+    tiles = spectral.prepared(distance_tiles(matrix.backend.f64, distances, unit, matrix), wanted)
+    resolution = spectral.ARITHMETIC_NOISE * tiles.norm
+    # Squaring a distance doubles its relative error.
+    noise = resolution + 2 * tiles.norm * storage_noise(precision, matrix.rows)
+    values, vectors, attempts = spectral.largest_pairs(
+        tiles, wanted, precision, resolution, Options(), None
+    )
+    embedding = Embedding.of_pairs(precision, values, vectors, resolution, tiles.means, attempts)
+    embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
+    lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
+    share = lowest / values[0] if lowest < -noise else 0.0
+    return Scaling(embedding, distances, metric, unit, noise), share

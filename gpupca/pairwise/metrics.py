@@ -1,0 +1,93 @@
+"""Distances other than the Euclidean one, by scikit-learn's names for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import pairwise_distances
+
+from gpupca.backends import HOST, Array, HostArray
+from gpupca.backends.host import Host
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.pairs import OUTSIDE_CODE, Points, squared_distances
+
+MANHATTAN = ("manhattan", "cityblock", "l1")
+BOOLEAN = ("dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+DISCRETE = (*BOOLEAN, "hamming", "matching")
+UNDEFINED = {
+    "braycurtis": "Rows of zeros have none",
+    "correlation": "Rows whose entries are all equal have none",
+    "dice": "Rows of zeros have none",
+    "seuclidean": "Columns that never change have no deviation to divide by",
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str | Callable[..., float]
+    parameters: dict[str, Any]
+
+    @property
+    def is_euclidean(self) -> bool:
+        return self.name in ("euclidean", "l2") and not self.parameters
+
+    def measured_on(self, points: KeptRows) -> "Metric":
+        """Two metrics scale by the data's spread, which must be that of the fitted rows."""
+        missing = {"seuclidean": "V", "mahalanobis": "VI"}.get(str(self.name))
+        if missing is None or missing in self.parameters:
+            return self
+        rows = points.block(HOST, slice(0, points.count))
+        if missing == "V":
+            return replace(self, parameters={**self.parameters, "V": rows.var(axis=0, ddof=1)})
+        covariance = np.atleast_2d(np.cov(rows.T))
+        deviations = np.sqrt(covariance.diagonal())
+        if (
+            not deviations.all()
+            or np.linalg.cond(covariance / deviations / deviations[:, None]) > 1e12
+        ):
+            raise ValueError(
+                "The covariance of X is singular, so it has no Mahalanobis distance. Drop the "
+                "dependent columns, or use the Euclidean distance after gpupca.Whitening."
+            )
+        return replace(self, parameters={**self.parameters, "VI": np.linalg.inv(covariance)})
+
+    def __call__(self, left: Points, right: Points) -> Array:
+        engine, xp = left.engine, left.engine.xp
+        if not self.parameters:
+            if self.is_euclidean:
+                return xp.sqrt(squared_distances(left, right))
+            if self.name == "cosine":
+                return _cosine(left, right)
+            if self.name == "sqeuclidean":
+                return squared_distances(left, right)
+            if self.name in MANHATTAN and not isinstance(engine, Host):
+                columns = range(left.rows.shape[1])
+                return sum(xp.abs(left.rows[:, j : j + 1] - right.rows[:, j]) for j in columns)
+        # SciPy's metrics take only dense rows, and some only booleans.
+        rows, others = (engine.to_host(engine.dense(points.rows)) for points in (left, right))
+        if self.name in BOOLEAN:
+            rows, others = rows != 0, others != 0
+        with OUTSIDE_CODE:
+            pair = rows, None if right is left else others
+            distances = pairwise_distances(*pair, self.name, **self.parameters)
+        self._refuse_undefined(distances)
+        return engine.put(distances)
+
+    def _refuse_undefined(self, distances: HostArray) -> None:
+        if not np.isfinite(distances).all():
+            cause = UNDEFINED.get(str(self.name), "It gave NaN or infinity")
+            raise ValueError(
+                f"The {getattr(self.name, '__name__', self.name)} distance is undefined between "
+                f"some rows of X. {cause}: leave those out, or choose another metric."
+            )
+
+
+def _cosine(left: Points, right: Points) -> Array:
+    """Half the squared distance between directions, which does not cancel as `1 - cos` does."""
+    engine, xp = left.engine, left.engine.xp
+    ours, theirs = left.directions(), right.directions()
+    distances = squared_distances(ours, theirs) / 2
+    # A zero row is at 1 from any other that has a direction.
+    ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))
+    return engine.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))

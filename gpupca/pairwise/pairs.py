@@ -1,0 +1,144 @@
+"""Products and distances between two blocks of rows, dense or sparse, in float64."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import array_api_extra as xpx
+import numpy as np
+import scipy.sparse
+
+from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends.host import Host
+from gpupca.data.matrix import Matrix
+from gpupca.data.sparse import Sparse
+from gpupca.moments.moments import typical_row
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.tiles import Tiles, tile_spans
+
+# A squared distance under this share of a squared length has lost too many digits by cancelling.
+CANCELLED = 2.0**-10
+MOST_DIFFERENCES = 2**20
+MOST_KEPT_ENTRIES = 2**22  # of rows that are converted once, and not for each tile
+
+# Tiles are made on several threads, and a caller's function may not expect that.
+OUTSIDE_CODE = threading.RLock()
+_SPARSE = Sparse(0)
+
+
+@dataclass(frozen=True)
+class Points:
+    """A float64 block, and a point near its rows about which they are multiplied."""
+
+    engine: Backend
+    rows: Array
+    origin: Array | None = None
+
+    @cached_property
+    def shifted(self) -> Array:
+        return self.engine.subtract(self.rows, self.origin, "float64")
+
+    @cached_property
+    def reach(self) -> Array:
+        """The squared distance of each row from the origin."""
+        return self.squared_lengths(self.shifted)
+
+    def squared_lengths(self, block: Array) -> Array:
+        if scipy.sparse.issparse(block):
+            return self.engine.column_squares(block.T)
+        return self.engine.xp.linalg.vecdot(block, block)
+
+    def on_host(self) -> Array:
+        return self.rows if scipy.sparse.issparse(self.rows) else self.engine.to_host(self.rows)
+
+    def directions(self) -> "Points":
+        """Rows of length 1, or 0. The origin is taken to be one of those already."""
+        engine, xp = self.engine, self.engine.xp
+        largest = engine.dense(xp.max(abs(self.rows), axis=1))
+        rows = engine.scale(self.rows, 1 / xp.where(largest > 0, largest, 1.0)[:, None])
+        squares = self.squared_lengths(rows)
+        lengths = xp.sqrt(xp.where(squares > 0, squares, 1.0))
+        return Points(engine, engine.scale(rows, 1 / lengths[:, None]), self.origin)
+
+
+Pairwise = Callable[[Points, Points], Array]
+
+
+def products(left: Points, right: Points) -> Array:
+    """Of the rows about their origin."""
+    return left.engine.dense(left.shifted @ right.shifted.T)
+
+
+def squared_distances(left: Points, right: Points) -> Array:
+    """By one matrix product, and again by differences for the few pairs where that cancels."""
+    engine, xp = left.engine, left.engine.xp
+    lengths = left.reach[:, None]
+    squares = engine.dense((-2 * left.shifted) @ right.shifted.T)
+    squares += lengths
+    squares += right.reach
+    cancelled = squares < CANCELLED * lengths
+    if bool(xp.any(cancelled)):
+        exact = xp.concat(list(_by_differences(left, right, cancelled)))
+        squares = xpx.at(squares)[cancelled].set(exact)
+    return squares
+
+
+def _by_differences(left: Points, right: Points, chosen: Array) -> Iterator[Array]:
+    engine, xp = left.engine, left.engine.xp
+    (places,) = xp.nonzero(xp.reshape(chosen, (-1,)))
+    count, step = places.shape[0], max(MOST_DIFFERENCES // left.rows.shape[1], 1)
+    for start in range(0, count, step):
+        some = places[start : min(start + step, count)]
+        ours = engine.take_rows(left.rows, some // chosen.shape[1])
+        yield left.squared_lengths(ours - engine.take_rows(right.rows, some % chosen.shape[1]))
+
+
+def origin_of(matrix: Matrix) -> HostArray:
+    """A point among the rows, which one far row does not move."""
+    with matrix.scope():
+        return matrix.storage.f64.to_host(typical_row(matrix))
+
+
+class Pairs:
+    """A function of pairs of rows, between the kept rows themselves or from others to them."""
+
+    def __init__(
+        self, backend: Backend, kept: KeptRows, function: Pairwise, origin: HostArray | None
+    ) -> None:
+        self.backend, self.kept, self.function = backend, kept, function
+        self.origin = None if origin is None else backend.put(origin)
+        self.is_sparse = kept.is_sparse and isinstance(backend, Host)
+        self.engine = _SPARSE if self.is_sparse else backend
+        self.width = 1 if self.is_sparse else kept.width
+        self._points: dict[tuple[int, int], Points] = {}
+
+    def points(self, span: slice) -> Points:
+        if (found := self._points.get((span.start, span.stop))) is not None:
+            return found
+        if self.is_sparse:
+            points = Points(self.engine, self.kept.array[span].astype(np.float64), self.origin)
+        else:
+            points = Points(self.engine, self.kept.block(self.backend, span), self.origin)
+        if self.kept.count * self.width <= MOST_KEPT_ENTRIES:
+            self._points[span.start, span.stop] = points
+        return points
+
+    def tile(self, rows: slice, columns: slice) -> Array:
+        left = self.points(rows)
+        return self.function(left, left if rows == columns else self.points(columns))
+
+    def tiles(self) -> Tiles:
+        return Tiles(self.backend, self.kept.count, self.tile, self.width)
+
+    def times(self, block: Array, weights: Array) -> Array:
+        """`function(block, kept) @ weights` for a dense block, a tile at a time."""
+        backend, results = self.backend, []
+        for rows in tile_spans(backend, block.shape[0], self.width):
+            dense = block[rows, :]
+            new = scipy.sparse.csr_array(HOST.put(dense)) if self.is_sparse else dense
+            left = Points(self.engine, new, self.origin)
+            spans = tile_spans(backend, self.kept.count, self.width)
+            parts = (self.function(left, self.points(span)) @ weights[span, :] for span in spans)
+            results.append(sum(parts, next(parts)))
+        return backend.xp.concat(results)

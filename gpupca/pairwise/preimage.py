@@ -1,0 +1,90 @@
+"""Pre-images by kernel ridge regression of the rows on their scores (Bakir et al. 2004)."""
+
+from dataclasses import dataclass
+
+import array_api_extra as xpx
+import numpy as np
+
+from gpupca.backends import Array, HostArray
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits, require
+from gpupca.data.precision import FLOAT64
+from gpupca.model.affine import Affine
+from gpupca.pairwise.embedding import project_pairs
+from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
+from gpupca.pairwise.kernels import Kernel
+from gpupca.pairwise.pairs import Pairs
+from gpupca.pairwise.tiles import Tiles, frobenius
+
+ITERATED_RESIDUAL = 1e-11
+WORST_RESIDUAL = 1e-5
+MOST_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class PreImage:
+    kernel: Kernel
+    scores: HostArray  # n x k
+    coefficients: HostArray  # n x p
+
+    def rows(self, matrix: Matrix) -> Array:
+        zeros = np.zeros(len(self.scores))
+        affine = Affine(self.coefficients.T, zeros, zeros)
+        return project_pairs(matrix, KeptRows(self.scores, FLOAT64), self.kernel, None, affine)
+
+
+def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
+    f64, size, scores = matrix.backend.f64, matrix.rows, model.embedding.scores
+    remedy = "Fit fewer rows, or pass fit_inverse_transform=False."
+    if model.embedding.size == 0:
+        raise ValueError(
+            "The rows differ only by rounding, so there is no component to learn pre-images from. "
+            "Pass fit_inverse_transform=False."
+        )
+    require(f64, 8 * size * matrix.width, "Learning pre-images", remedy)
+    with matrix.scope():
+        tiles = Pairs(f64, KeptRows(f64.put(scores), FLOAT64), model.kernel, None).tiles()
+        require_finite_kernel(tiles.keep(8 * size * matrix.width).norm)
+        targets = model.rows.block(f64, slice(0, size))
+        is_dense = size <= f64.largest_dense and fits(f64, 3 * size**2)
+        solution = (_solved if is_dense else _iterated)(tiles, alpha, targets)
+        residual = frobenius(f64, tiles.times(solution) + alpha * solution - targets)
+        if not residual <= WORST_RESIDUAL * frobenius(f64, targets):
+            raise ValueError(
+                f"Pre-images cannot be learned with alpha={alpha:g}: the kernel of the scores is "
+                "too near singular. Pass a larger alpha."
+            )
+        return PreImage(model.kernel, scores, f64.to_host(solution))
+
+
+def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
+    backend, system = tiles.backend, tiles.dense()
+    for span in tiles.spans:
+        side = span.stop - span.start
+        ridge = alpha * backend.xp.eye(side, dtype=system.dtype, device=backend.device)
+        system = xpx.at(system)[span, span].add(ridge)
+    try:
+        return backend.xp.linalg.solve(system, targets)
+    except (np.linalg.LinAlgError, RuntimeError) as error:
+        if "LinAlgError" not in type(error).__name__:  # torch has a class of its own
+            raise
+        return 0 * targets
+
+
+def _iterated(tiles: Tiles, alpha: float, targets: Array) -> Array:
+    """Conjugate gradients on each column, which need only products with the tiles."""
+    xp = tiles.backend.xp
+    solution, residual, direction = 0 * targets, targets, targets
+    squares = xp.sum(targets * targets, axis=0)
+    goal = ITERATED_RESIDUAL**2 * squares
+    for _ in range(MOST_STEPS):
+        live = squares > goal
+        if not bool(xp.any(live)):
+            break
+        image = tiles.times(direction) + alpha * direction
+        step = xp.where(live, squares / xp.sum(direction * image, axis=0), 0.0)
+        solution, residual = solution + step * direction, residual - step * image
+        before, squares = squares, xp.sum(residual * residual, axis=0)
+        direction = residual + xp.where(live, squares / before, 0.0) * direction
+    return solution

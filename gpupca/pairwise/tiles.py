@@ -1,0 +1,132 @@
+"""A symmetric n x n matrix as its upper tiles: kept while they fit, and else made again."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import combinations_with_replacement
+from math import hypot, inf, sqrt
+from typing import Any
+
+import array_api_extra as xpx
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.host import Host
+from gpupca.data import memory
+
+HOST_SIDE = 256  # a tile and its temporaries stay in cache
+DEVICE_SIDE = 4096  # enough work to hide the launches
+MOST_ROW_ENTRIES = 2**24  # in the rows that one side of a tile is made from
+
+Tile = Callable[[slice, slice], Array]
+
+
+def tile_spans(backend: Backend, size: int, width: int = 1) -> list[slice]:
+    side = HOST_SIDE if isinstance(backend, Host) else DEVICE_SIDE
+    side = min(side, max(MOST_ROW_ENTRIES // width, 16))
+    if size > side:  # equal sides waste no storage, and matrix kernels prefer multiples of 8
+        side = -(-size // (-(-size // side) * 8)) * 8
+    return [slice(start, min(start + side, size)) for start in range(0, size, side)]
+
+
+def frobenius(backend: Backend, block: Array) -> float:
+    """The root of the summed squares, safe from overflow and underflow."""
+    flat = backend.xp.reshape(block, (-1,))
+    norm = sqrt(float(flat @ flat))
+    if 1e-140 < norm < inf:
+        return norm
+    largest = float(backend.xp.max(backend.xp.abs(flat)))
+    return largest and largest * sqrt(float((flat / largest) @ (flat / largest)))
+
+
+class Tiles:
+    """`tile(rows, columns)` gives entries of `dtype` on `backend`, from rows `width` wide."""
+
+    def __init__(
+        self, backend: Backend, size: int, tile: Tile, width: int = 1, dtype: str = "float64"
+    ) -> None:
+        self.backend, self.size, self._tile, self.dtype = backend, size, tile, dtype
+        self.spans = tile_spans(backend, size, width)
+        self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
+        self._kept: dict[int, Array] = {}
+        self._store = backend.zeros((0, 0, 0))
+        self.passes = 0  # over all the tiles, so far
+
+    def keep(self, reserved: int = 0) -> "Tiles":
+        """Keep tiles in half the memory that is left after `reserved` float64 entries."""
+        entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
+        side = self.spans[0].stop
+        count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
+        if not self.backend.is_mutable:  # Each tile is then kept as it was made.
+            self._store = self.backend.zeros((count, 0, 0))
+            return self
+        # One allocation gets large pages, where many small ones would fault page by page.
+        self._store = self.backend.zeros((count, side, side), self.dtype)
+        return self
+
+    def _at(self, number: int) -> Array:
+        tile = self._kept.get(number)
+        if tile is None:
+            row, column = self._places[number]
+            tile = self._tile(self.spans[row], self.spans[column])
+            if number < self._store.shape[0] and not self.backend.is_mutable:
+                self._kept[number] = tile
+            elif number < self._store.shape[0]:
+                place = number, slice(0, tile.shape[0]), slice(0, tile.shape[1])
+                self._store[place] = tile
+                self._kept[number] = self._store[place]
+        return tile
+
+    def _shared(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
+        """`work` on each worker's share of the tiles, each given with its row and column."""
+
+        def of_share(share: Iterable[slice]) -> Any:
+            return work((*self._places[one.start], self._at(one.start)) for one in share)
+
+        self.passes += 1
+        ones = [slice(number, number + 1) for number in range(len(self._places))]
+        return self.backend.share_out(of_share, ones, 0)
+
+    def times(self, vectors: Array) -> Array:
+        """The product in float64: sums in a narrower dtype run over only one tile."""
+        pieces = [self.backend.put(vectors[span, :], self.dtype) for span in self.spans]
+
+        def multiply(tiles: Iterable[tuple[int, int, Array]]) -> Array:
+            sums = [self.backend.zeros(piece.shape) for piece in pieces]
+            for row, column, tile in tiles:
+                sums[row] += tile @ pieces[column]
+                if row != column:
+                    sums[column] += tile.T @ pieces[row]
+            return self.backend.xp.concat(sums)
+
+        first, *others = self._shared(multiply)
+        return sum(others, first)
+
+    def norm_of(self, function: Callable[[slice, slice, Array], Array]) -> float:
+        """The Frobenius norm of the symmetric matrix that `function` makes of each tile."""
+
+        def norms(tiles: Iterable[tuple[int, int, Array]]) -> float:
+            total = 0.0
+            for row, column, tile in tiles:
+                part = frobenius(self.backend, function(self.spans[row], self.spans[column], tile))
+                total = hypot(total, part, part if row != column else 0.0)
+            return total
+
+        return hypot(*self._shared(norms))
+
+    @cached_property
+    def norm(self) -> float:
+        return self.norm_of(lambda rows, columns, tile: tile)
+
+    @cached_property
+    def means(self) -> HostArray:
+        """Of each row, and so of each column."""
+        sums = self.times(self.backend.zeros((self.size, 1)) + 1)
+        return np.asarray(self.backend.to_host(sums)[:, 0] / self.size)
+
+    def dense(self, dtype: str = "float64") -> Array:
+        matrix = self.backend.zeros((self.size, self.size), dtype)
+        for number, (row, column) in enumerate(self._places):
+            tile = self.backend.put(self._at(number), dtype)
+            matrix = xpx.at(matrix)[self.spans[column], self.spans[row]].set(tile.T)
+            matrix = xpx.at(matrix)[self.spans[row], self.spans[column]].set(tile)
+        return matrix

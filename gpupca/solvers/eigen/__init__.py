@@ -1,0 +1,1 @@
+"""Decompositions of matrices and symmetric operators, which know nothing of rows."""

@@ -1,0 +1,61 @@
+"""A growing orthonormal Krylov basis, and a symmetric operator's projection onto it."""
+
+from collections.abc import Callable
+
+import array_api_extra as xpx
+import numpy as np
+
+from gpupca.backends import Array, Backend
+from gpupca.solvers.eigen.orthonormal import orthonormalise
+
+
+class Basis:
+    """Block Lanczos with full reorthogonalisation.
+
+    For the basis Q, `apply(Q) = Q @ projected + rest @ last`: of all the products, only the
+    latest block's has a part outside the basis.
+    """
+
+    def __init__(
+        self, backend: Backend, apply: Callable[[Array], Array], start: Array, capacity: int
+    ) -> None:
+        self.backend, self.apply = backend, apply
+        self._rows = backend.zeros((capacity, start.shape[0]))
+        self.length = 0
+        self.projected = backend.zeros((0, 0))
+        self._append(orthonormalise(backend, start), backend.zeros((start.shape[1], 0)))
+
+    @property
+    def rows(self) -> Array:
+        return self._rows[: self.length, :]
+
+    def _append(self, fresh: Array, coupling: Array) -> None:
+        xp, before, width = self.backend.xp, self.length, fresh.shape[1]
+        self.length += width
+        self._rows = xpx.at(self._rows)[before : self.length, :].set(fresh.T)
+        images = self.apply(fresh)
+        inside = self.rows @ images
+        self.projected = xp.concat([xp.concat([self.projected, coupling]), inside], axis=1)
+        self.rest = images - self.rows.T @ inside
+        self.last = self.backend.put(np.eye(width, self.length, before))
+
+    def extend(self, noise: Array, size: float) -> None:
+        """Add the next block. `noise`, at the rounding of products of that `size`, gives a
+        direction to a column of the rest that has vanished.
+        """
+        room = min(noise.shape[0] - self.length, noise.shape[1])
+        fresh = (self.rest / size + 2.0**-52 * noise)[:, :room]
+        fresh = orthonormalise(self.backend, fresh)
+        for _ in range(2):
+            inside = self.rows @ fresh
+            fresh = orthonormalise(self.backend, fresh - self.rows.T @ inside)
+            if self.backend.number(self.backend.xp.sum(inside**2)) < 0.5:
+                break  # little cancelled, so nothing of the basis is left
+        self._append(fresh, (fresh.T @ self.rest) @ self.last)
+
+    def restart(self, mix: Array) -> None:
+        """Keep only these combinations of the basis."""
+        kept = mix.T @ self.rows
+        self.length = kept.shape[0]
+        self._rows = xpx.at(self._rows)[: self.length, :].set(kept)
+        self.projected, self.last = mix.T @ self.projected @ mix, self.last @ mix

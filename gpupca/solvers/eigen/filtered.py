@@ -1,0 +1,121 @@
+"""The top eigenpairs of a formed scatter matrix, from products, Choleskys and one small `eigh`.
+
+This is Chebyshev-filtered subspace iteration (Zhou, Saad, Tiago and Chelikowsky 2006). Block
+Krylov needs fewer products, but a growing eigensolve at each step, and beside that a product with
+a formed matrix costs little.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.base import rounded_up
+from gpupca.backends.costs import Costs
+from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
+
+# The block is wider than the count by a quarter, or by this, so that the last pair converges.
+LEAST_EXTRA = 24
+# How much the top eigenvector may outgrow the rest of a column, which a Cholesky still undoes.
+MOST_GROWTH = 1e6
+# Under this share of the largest eigenvalue, a residual or an eigenvalue may be only rounding.
+RESOLUTION = 2.0**-46
+# These took variances 1/i, 1/i**2 and language-model states to the contract of float32 input.
+USUAL_PRODUCTS, USUAL_ROUNDS = 16, 7
+ROUND_LAUNCHES, PRODUCT_LAUNCHES = 14, 5
+THIN_PRODUCT = 1.5  # the price of a multiply-add with few vectors, over that in a large product
+# The first rounds' values are too rough to foretell how many products are left.
+ROUGH_ROUNDS = 3
+
+
+def filtered_width(count: int, size: int) -> int:
+    return min(size, rounded_up(count + max(count // 4, LEAST_EXTRA), 16))
+
+
+def product_seconds(costs: Costs, size: int, width: int) -> float:
+    of_entry = max(THIN_PRODUCT * width * costs.double, 8 * costs.byte)
+    return size**2 * of_entry + costs.overhead(PRODUCT_LAUNCHES, 0)
+
+
+def filtered_seconds(costs: Costs, size: int, count: int) -> float:
+    width = filtered_width(count, size)
+    one_round = (4 * size + 3 * width) * width**2 * THIN_PRODUCT * costs.double + costs.overhead(
+        ROUND_LAUNCHES, 1
+    )
+    products = USUAL_PRODUCTS * product_seconds(costs, size, width)
+    return products + USUAL_ROUNDS * one_round + costs.eigh(width)
+
+
+def filtered_eigenpairs(
+    backend: Backend,
+    matrix: Array,
+    trace: float,
+    count: int,
+    tolerance: Callable[[HostArray], HostArray],
+    most_products: int,
+) -> tuple[HostArray, Array] | None:
+    """Values from the largest down and their vectors, of which the first `count` have converged.
+
+    `matrix` is positive semi-definite, and `trace` is about its trace. The result is None where
+    the pairs go past the rank, or would take more than `most_products`.
+    """
+    xp, size = backend.xp, matrix.shape[0]
+    times = partial(backend.square_product, matrix)
+    block = times(random_columns(backend, size, filtered_width(count, size), 0)) / trace
+    products, rounds, is_safe = 1, 0, False
+
+    def measured(values: Array, residuals: Array) -> tuple[HostArray, HostArray, float]:
+        """The values and residual norms over the trace, and the worst norm over its tolerance."""
+        read = backend.to_host(xp.stack([values, backend.row_norms(residuals.T)]))
+        return read[0], read[1], float(np.max(read[1][:count] / tolerance(read[0])[:count]))
+
+    while products < most_products:
+        if is_safe:
+            basis = xp.linalg.qr(block)[0]
+        else:
+            basis = block @ backend.inverse_of_upper(backend.cholesky(block.T @ block))
+        image = times(basis) / trace
+        projected = basis.T @ image
+        products += 1
+        # What leaks out of the block foretells the residual of a Ritz vector, with no `eigh`.
+        values, leaks, excess = measured(xp.linalg.diagonal(projected), image - basis @ projected)
+        if not np.isfinite(leaks).all():
+            if is_safe:
+                return None
+            is_safe = True  # the Cholesky failed, so this round is made again by Householder QR
+            continue
+        rounds, is_safe = rounds + 1, False
+        if excess <= 1:
+            basis = orthonormalise(backend, basis)
+            image = times(basis) / trace
+            ritz_values, mix = xp.linalg.eigh(basis.T @ image)
+            ritz_values, mix = xp.flip(ritz_values), xp.flip(mix, axis=1)
+            basis, image = basis @ mix, image @ mix
+            values, leaks, excess = measured(ritz_values, image - basis * ritz_values)
+            if excess <= 1:
+                return values * trace, basis
+            products += 1
+
+        cut, top, last = float(values.min()), float((values + leaks).max()), values[:count].min()
+        if not min(cut, tolerance(values)[:count].min()) > RESOLUTION * top:
+            return None
+        needed = math.log(3 * excess) / _growth_rate(last, cut)
+        if rounds > ROUGH_ROUNDS and products + needed > most_products:
+            return None
+        # Columns that are already free of the top eigenvector can stand more of its growth.
+        impurity = min(max(100 * float((leaks / values)[values.argmax()]), 1e-13), 1)
+        bearable = math.log(MOST_GROWTH / impurity) / _growth_rate(top, cut)
+        degree = max(1, min(math.ceil(needed), int(bearable), 4 * rounds))
+        # The Chebyshev polynomial that is small from 0 to the cut, and grows fastest past it.
+        before, block = basis, image * (2 / cut) - basis
+        for _ in range(degree - 1):
+            before, block = block, times(block) * (4 / cut / trace) - 2 * block - before
+        products += degree - 1
+    return None
+
+
+def _growth_rate(value: float, cut: float) -> float:
+    """The logarithm of the factor by which each degree of the filter amplifies that eigenvalue."""
+    return math.acosh(max(2 * value / cut - 1, 1 + 1e-6))

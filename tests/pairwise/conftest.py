@@ -1,0 +1,23 @@
+import pytest
+
+from gpupca.backends import HOST
+from gpupca.data import memory
+from gpupca.pairwise import tiles
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Several tiles, the last one ragged, even for a few rows."""
+    monkeypatch.setattr(tiles, "HOST_SIDE", 32)
+    monkeypatch.setattr(tiles, "DEVICE_SIDE", 32)
+
+
+@pytest.fixture
+def free_memory(monkeypatch):
+    """A function that sets the bytes that the host appears to have free."""
+
+    def limit(size):
+        monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+        monkeypatch.setattr(type(HOST), "free_memory", lambda self: size)
+
+    return limit
