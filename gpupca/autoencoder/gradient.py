@@ -16,7 +16,8 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.solvers.eigen.orthonormal import orthonormalise, unit_columns
+from gpupca.backends.norms import unit_vectors
+from gpupca.solvers.eigen.orthonormal import orthonormalise
 
 # In units of the total deviation. Less spread than this is rounding, and moves no weight.
 RESOLUTION = 1e-13
@@ -51,7 +52,7 @@ def orthonormal(backend: Backend, columns: Array) -> Array:
 def normalised(backend: Backend, decoder: Array, rule: Rule) -> Array:
     """A decoder with the same span, and so the same loss."""
     if not rule.is_orthonormal:
-        decoder = unit_columns(backend, decoder)
+        decoder = unit_vectors(backend.xp, decoder, 0)[0]
         gram = backend.to_host(decoder.T @ decoder)
         try:
             np.linalg.cholesky(gram - np.eye(len(gram)) / WORST_MIXING**2)

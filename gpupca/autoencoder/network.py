@@ -7,10 +7,11 @@ import numpy as np
 
 from gpupca.autoencoder.gradient import RESOLUTION, Rule
 from gpupca.backends import HOST, HostArray
+from gpupca.backends.norms import norm
 from gpupca.model.affine import Affine
 from gpupca.model.fitted import Model
 from gpupca.model.signs import sign_flips
-from gpupca.moments.columns import Columns, norm
+from gpupca.moments.columns import Columns
 from gpupca.solvers.eigen.orthonormal import orthonormalise
 
 # A running covariance keeps the rounding of its first step, which was taken in random axes.

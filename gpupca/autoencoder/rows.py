@@ -6,15 +6,15 @@ from functools import reduce
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.backends.rows import ALL, ArrayReader
+from gpupca.backends.norms import column_norms, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits
 from gpupca.data.options import Options
-from gpupca.data.precision import FLOAT64, coarser
-from gpupca.model.fitted import overflow
-from gpupca.moments.columns import Columns, norm
+from gpupca.data.precision import FLOAT64, coarser, overflow
+from gpupca.moments.centring import pooled
+from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle, column_norms, dense_spans
+from gpupca.moments.triangle import Triangle
 from gpupca.solvers.outcome import usable_columns
 
 DOUBLE = Products.DOUBLE
@@ -33,19 +33,15 @@ def columns_of(matrix: Matrix) -> Columns:
     if columns is not None:
         return columns
     columns, f64 = moments.columns(BY_WEIGHT), matrix.backend.f64
-    mean, dense = f64.put(columns.mean), matrix.backend.engine(DOUBLE).dense
-    norms = (
-        column_norms(f64, dense(matrix.weighted_block(rows, DOUBLE, mean)))
-        for rows in dense_spans(matrix, matrix.rows, matrix.width)
-    )
+    mean = f64.put(columns.mean)
+    norms = (column_norms(matrix.weighted_block(rows, mean)) for rows in matrix.dense_spans())
     return replace(columns, norms=reduce(np.hypot, norms))
 
 
 def joined(first: Columns, second: Columns) -> Columns:
     """The statistics of both sets of rows, without squaring anything."""
-    weight, apart = first.weight + second.weight, second.mean_from(first)
-    between = apart * np.sqrt(first.weight * (second.weight / weight))
-    offset = first.mean_rest + apart * (second.weight / weight)
+    step, between = pooled(first.weight, second.weight, second.mean_from(first))
+    weight, offset = first.weight + second.weight, first.mean_rest + step
     norms = np.hypot(np.hypot(first.norms, second.norms), between)
     totals = weight, first.count + second.count, coarser(first.precision, second.precision)
     return Columns.of(first.mean, offset, norms, *totals, BY_WEIGHT)
@@ -65,7 +61,7 @@ def unit_of(columns: Columns) -> float:
 
 
 @dataclass(frozen=True)
-class Rows:
+class UnitRows:
     """The matrix's weighted rows, less `centre` and times `factor`: X in the formulas."""
 
     matrix: Matrix
@@ -75,7 +71,7 @@ class Rows:
     centre_rest: HostArray | float = 0.0  # a small part of the centre, which is kept apart
 
     @classmethod
-    def of(cls, matrix: Matrix, columns: Columns) -> "Rows":
+    def of(cls, matrix: Matrix, columns: Columns) -> "UnitRows":
         """Rows for which `X.T @ X` estimates the covariance of the data that has these columns."""
         factor = 1 / np.sqrt(matrix.weight) / unit_of(columns)
         return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
@@ -84,7 +80,7 @@ class Rows:
     def backend(self) -> Backend:
         return self.matrix.backend.f64
 
-    def condensed(self, codes: int) -> "Rows":
+    def condensed(self, codes: int) -> "UnitRows":
         """A tall matrix's QR triangle: p rows that have the same loss and the same gradients."""
         matrix, width = self.matrix, self.matrix.width
         pays = 2 * width <= matrix.rows and width <= COLUMNS_PER_CODE * max(codes, 8)
@@ -93,41 +89,32 @@ class Rows:
         triangle = Matrix.of(Triangle.of(matrix).root(center=True), self.backend, FLOAT64)
         return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
 
-    def batch(self, indices: HostArray) -> "Rows":
+    def batch(self, indices: HostArray) -> "UnitRows":
         """These rows, scaled to stand for all of them."""
         whole, chosen = self.matrix, self.matrix.chosen(indices)
-        part = replace(chosen, reader=ArrayReader(chosen.reader.read(ALL, ALL), whole.storage))
+        part = replace(chosen, reader=whole.rows_at(indices).reader)
         return replace(self, matrix=part, factor=self.factor * np.sqrt(whole.weight / part.weight))
 
     def products(self, frame: Array) -> tuple[Array, Array]:
         """`X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ frame`."""
-        matrix, xp, factor = self.matrix, self.backend.xp, float(self.factor)
-        # Sparse blocks stay sparse: the rest of their centre is taken off the products.
-        offset = matrix.backend.offset_for(self.centre, self.deviation)
-        shift = self.backend.put(offset) if offset.any() else None
+        passes, frame = self.matrix.float64_passes(), frame * float(self.factor)
+        # Sparse blocks stay sparse, so the rest of their centre is taken off the products.
+        offset = passes.shift_for(self.centre, self.deviation)
+        shift = offset if offset.any() else None
         rest = self.backend.put(self.centre - offset + self.centre_rest)
-        code_of_rest = rest @ frame
-
-        def terms(rows: slice) -> list[Array]:
-            block = matrix.weighted_block(rows, DOUBLE, shift)
-            roots = matrix.root_weights(rows, DOUBLE)
-            roots = 1.0 if roots is None else roots
-            codes = (block @ frame - roots * code_of_rest) * factor
-            return [codes.T @ block, xp.sum(roots * codes, axis=0), codes.T @ codes]
-
-        cross, sums, squares = matrix.total(terms, DOUBLE, frame.shape[1])
-        return (cross.T - rest[:, None] * sums) * factor, squares
+        cross, sums, squares = passes.score_products(self.matrix, shift, frame, rest @ frame, True)
+        return (cross - rest[:, None] * sums) * float(self.factor), squares
 
     def loss(self, frame: Array, total: float, kept: float) -> float:
         """The squared distance to an orthonormal frame's span, which holds `kept` of `total`."""
         if total - kept >= CANCELLED * total:
             return total - kept
         matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
-        dense, loss = matrix.backend.engine(DOUBLE).dense, self.backend.zeros(())
+        loss = self.backend.zeros(())
         rest = self.backend.put(0 * self.centre + self.centre_rest)
-        for rows in dense_spans(matrix, matrix.rows, matrix.width):
+        for rows in matrix.dense_spans():
             block, roots = (
-                dense(matrix.weighted_block(rows, DOUBLE, centre)),
+                matrix.weighted_block(rows, centre),
                 matrix.root_weights(rows, DOUBLE),
             )
             block = (block - (rest if roots is None else roots * rest)) * float(self.factor)

@@ -6,11 +6,12 @@ import numpy as np
 
 from gpupca.autoencoder.gradient import RESOLUTION, Gradient, Rule, frame_of, normalised
 from gpupca.autoencoder.network import Network
-from gpupca.autoencoder.rows import Rows, columns_of, joined, unit_of
+from gpupca.autoencoder.rows import UnitRows, columns_of, joined, unit_of
 from gpupca.backends import HOST, Array, Backend
+from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
-from gpupca.moments.columns import Columns, norm
+from gpupca.moments.columns import Columns
 from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
 
 PROMISED_EXCESS = 1e-3  # of the least loss
@@ -39,7 +40,7 @@ class Training:
 @dataclass(frozen=True)
 class _Weights:
     decoder: Array
-    spread: Array  # as `Network.spread`, in the units of `Rows`
+    spread: Array  # as `Network.spread`, in the units of `UnitRows`
 
     @classmethod
     def random(cls, backend: Backend, width: int, rule: Rule) -> "_Weights":
@@ -56,7 +57,7 @@ class _Weights:
 class _Descent:
     """The best weights so far, with their gradient over all the rows, and each epoch's loss."""
 
-    def __init__(self, rows: Rows, total: float, rule: Rule, schedule: Schedule) -> None:
+    def __init__(self, rows: UnitRows, total: float, rule: Rule, schedule: Schedule) -> None:
         self.rows, self.total, self.rule, self.schedule = rows, total, rule, schedule
         self.backend = rows.backend
         self.gradient, loss = self._measure(_Weights.random(self.backend, rows.matrix.width, rule))
@@ -102,7 +103,7 @@ class _Descent:
 def train(matrix: Matrix, rule: Rule, schedule: Schedule) -> Training:
     with matrix.scope():
         columns = columns_of(matrix)
-        rows, unit = Rows.of(matrix, columns), unit_of(columns)
+        rows, unit = UnitRows.of(matrix, columns), unit_of(columns)
         total = (norm(columns.deviation) / unit) ** 2
         descent = _Descent(rows.condensed(rule.codes), total, rule, schedule)
         if schedule.batch_size is not None and schedule.batch_size < matrix.count:
@@ -130,7 +131,7 @@ def _full_batch_epochs(descent: _Descent) -> bool:
     return False
 
 
-def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
+def _mini_batch_epochs(descent: _Descent, rows: UnitRows, batch_size: int) -> None:
     """Shuffled batches, until their noise is larger than what is left to gain."""
     matrix, rule = rows.matrix, descent.rule
     counted = np.flatnonzero(matrix.host_weights())
@@ -149,7 +150,7 @@ def _mini_batch_epochs(descent: _Descent, rows: Rows, batch_size: int) -> None:
 
 
 def _noisy_step(
-    batch: Rows, weights: _Weights, share: float, rule: Rule
+    batch: UnitRows, weights: _Weights, share: float, rule: Rule
 ) -> tuple[_Weights, Array, float]:
     """The weights after a step on a batch that is `share` of the rows seen.
 
@@ -189,7 +190,7 @@ def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple
         # About this point, the batch's spread includes what the mean's move adds to earlier rows.
         apart = own.mean_from(network.columns if network else own) * np.sqrt(1 - share)
         batch = replace(
-            Rows.of(matrix, columns), centre=own.mean, centre_rest=own.mean_rest - apart
+            UnitRows.of(matrix, columns), centre=own.mean, centre_rest=own.mean_rest - apart
         )
         if network is None:
             weights = _Weights.random(backend, matrix.width, rule)

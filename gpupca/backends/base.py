@@ -12,6 +12,7 @@ from array_api_compat import is_writeable_array
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.costs import CPU, Costs
 from gpupca.backends.host_memory import available_memory
+from gpupca.backends.lookup import backend_of, restore
 
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -31,6 +32,7 @@ class Backend:
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768
     takes_whole_spectrum = 512  # below this size a dense eigensolve beats an iterative one
     is_card = False
+    tile_side = 4096  # A tile of an n x n matrix has enough work to hide its launches.
     is_mutable = True  # whether its arrays can be written into
     copy_traffic = 0  # how often a converted block crosses the memory bus: here it stays in cache
 
@@ -39,8 +41,6 @@ class Backend:
         self.device = device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from gpupca.backends import restore
-
         return restore, (self.xp.__name__, self.name)
 
     @property
@@ -51,14 +51,12 @@ class Backend:
     def has_float64(self) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
-    @cached_property
+    @property
     def f64(self) -> "Backend":
-        """Where float64 work is done: here, or on the host if this device has no float64."""
-        from gpupca.backends.host import HOST
+        """The backend that does this one's float64 work. It is another if this has no float64."""
+        return self
 
-        return self if self.has_float64 else HOST
-
-    def engine(self, products: Products) -> "Backend":
+    def for_products(self, products: Products) -> "Backend":
         return self.f64 if products is Products.DOUBLE else self
 
     @property
@@ -115,8 +113,6 @@ class Backend:
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array of any backend, here. It may share memory with the original."""
-        from gpupca.backends import backend_of
-
         origin = backend_of(array)
         if origin is not self:
             array = origin.to_host(array)
@@ -133,9 +129,6 @@ class Backend:
 
     def take_rows(self, array: Array, indices: Array) -> Array:
         return self.xp.take(array, self.put(indices), axis=0)
-
-    def dense(self, block: Array) -> Array:
-        return block
 
     def smallest(self, block: Array, count: int) -> Array:
         """The columns of each row's `count` smallest entries, in any order."""
@@ -200,10 +193,6 @@ class Backend:
     def sparing_threads(self) -> AbstractContextManager[Any]:
         """Held over small algebra that comes just before a pass."""
         return nullcontext()
-
-    def offset_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
-        """What to subtract from blocks that have this mean."""
-        return mean
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         block = self.xp.astype(block, self.dtype(dtype), copy=False)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpupca.backends.arithmetic import FLOAT32_BOUND, TENSOR_CORE_BOUND, ErrorBound
 from gpupca.backends.base import Backend, HostArray
+from gpupca.backends.lookup import is_out_of_memory
 
 
 class Inaccurate(Exception):
@@ -35,7 +36,7 @@ class Checks:
 
     def condemn(self, backend: Backend, name: str, error: Exception) -> str:
         """Record that this code failed. A lack of memory says nothing of it, and is raised."""
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        if is_out_of_memory(error):
             raise error
         cause = str(error).strip().rpartition("\n")[2]
         if not isinstance(error, Inaccurate):

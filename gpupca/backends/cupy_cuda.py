@@ -173,6 +173,10 @@ def on_device(index: int) -> Backend:
     return CuPy(index)
 
 
+def of_array(array: Array) -> Backend:
+    return on_device(array.device.id)
+
+
 def named(name: str) -> Backend | None:
     """The backend of "cuda" or "cuda:1", or None if CuPy has no such device."""
     kind, _, number = name.partition(":")

@@ -25,6 +25,7 @@ WORTH_A_WAKING = 5 * 10**6  # and where it makes a part of the result
 
 class Host(Backend):
     has_float64 = True
+    tile_side = 256  # A tile and its temporaries stay in cache.
 
     def __init__(self) -> None:
         super().__init__(np, "cpu")
@@ -189,10 +190,11 @@ class Host(Backend):
         """Long columns are reduced in slices first, as the rounding of equal terms adds up."""
         rows = max(QR_ROWS, 8 * matrix.shape[1])
         if len(matrix) > 2 * rows:
-            parts = (
-                np.linalg.qr(stack, mode="r") for stack in slices(np, matrix, rows, len(matrix))
-            )
+            parts = map(self._short_triangle, slices(np, matrix, rows, len(matrix)))
             matrix = np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
+        return self._short_triangle(matrix)
+
+    def _short_triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
 
 
@@ -207,3 +209,7 @@ def _small_slices(block: Array, columns: int) -> Array:
 
 
 HOST = Host()
+
+
+def of_array(array: Array) -> Backend:
+    return HOST

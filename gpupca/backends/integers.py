@@ -1,7 +1,5 @@
 """What converting 64-bit integers to float64 rounds off, which must be kept under a large mean."""
 
-import scipy.sparse
-
 from gpupca.backends.base import Array, Backend
 
 LONG_INTEGERS = ("int64", "uint64")
@@ -11,12 +9,10 @@ LOW_PART = 2**11  # Without its last 11 bits, every 64-bit integer is a float64.
 
 def rounded_off(backend: Backend, block: Array) -> Array | None:
     """`block - float64(block)` exactly, or None where that is all zeros."""
-    if scipy.sparse.issparse(block):
-        rest = rounded_off(backend, block.data)
-        parts = rest, block.indices, block.indptr
-        return None if rest is None else type(block)(parts, block.shape)
     xp = backend.xp
-    if 0 in block.shape or max(float(xp.max(block)), -float(xp.min(block))) < LARGEST_EXACT:
+    if backend.dtype_name(block) not in LONG_INTEGERS or 0 in block.shape:
+        return None
+    if max(float(xp.max(block)), -float(xp.min(block))) < LARGEST_EXACT:
         return None
     low = block % LOW_PART
     return backend.to_f64(low) - (backend.to_f64(block) - backend.to_f64(block - low))

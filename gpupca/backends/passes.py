@@ -4,7 +4,7 @@ In the formulas, Y is the n x p matrix of the rows, less a shift, each times the
 its weight, and each column times its factor where there are factors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from gpupca.backends.arithmetic import (
     ErrorBound,
     Products,
 )
-from gpupca.backends.base import Array, Backend, HostArray, even_spans
-from gpupca.backends.results import assemble, unit_rows, without_junk
-from gpupca.backends.rows import Rows
+from gpupca.backends.base import THIN, Array, Backend, HostArray, even_spans
+from gpupca.backends.norms import unit_vectors
+from gpupca.backends.results import assemble, without_junk
+from gpupca.backends.rows import ALL, Rows
+from gpupca.backends.totals import Total
 
 # Smaller values have no float32 square, so lengths are known only to within this.
 LEAST_LENGTH = 2.0**-63
@@ -48,7 +50,7 @@ class Squares:
 
     matrix: Array
     stated: Stated
-    sums: Array | None = None
+    sums: Array = None
 
 
 @dataclass(frozen=True)
@@ -67,29 +69,94 @@ class Passes:
     """The passes of one backend in one arithmetic. Vectors may come from any backend."""
 
     def __init__(self, backend: Backend, products: Products) -> None:
-        self.backend, self.products = backend, products
-        self.engine = backend.engine(products)
+        self.backend, self.products = backend.for_products(products), products
         self.bound = _BOUNDS.get(products, FLOAT32_BOUND)
 
     def seconds(self, rows: Rows, multiply_adds: float) -> float:
         """The price of a pass that spends this many multiply-adds on each entry."""
-        costs = self.engine.costs
+        costs = self.backend.costs
         of_entry = multiply_adds * costs.multiply_add(self.products)
         of_entry += self.bytes_moved(rows) * costs.byte + rows.is_sent * 4 * costs.sent_byte
         return rows.rows * rows.width * of_entry + costs.overhead(self.launches(rows), 0)
 
+    def square_seconds(self, rows: Rows) -> float:
+        """Return the price of the smaller of `Y.T @ Y` and `Y @ Y.T`."""
+        return self.seconds(rows, min(rows.rows, rows.width) / 2)
+
     def launches(self, rows: Rows) -> int:
         length, width = sorted((rows.rows, rows.width), reverse=True)
-        return BLOCK_LAUNCHES * -(-length // self.engine.block_rows(length, width, width))
+        return BLOCK_LAUNCHES * -(-length // self.backend.block_rows(length, width, width))
 
     def bytes_moved(self, rows: Rows) -> float:
         """For each entry: it is read, and unless it is multiplied as stored, copied."""
         if self.products is Products.STORED:
             return 4
-        return 4 + self.engine.copy_traffic * (8 if self.products is Products.DOUBLE else 4)
+        return 4 + self.backend.copy_traffic * (8 if self.products is Products.DOUBLE else 4)
 
-    def _vector(self, values: Array | None) -> Array | None:
-        return None if values is None else self.engine.put(values, self.products.dtype)
+    def shift_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
+        """Return how much of this mean to subtract from the blocks themselves."""
+        return mean
+
+    def sharing(self, rows: Rows, result_rows: int, transposed: bool = False) -> Any:
+        """Return a context to hold over a task whose main work is a pass with such a result."""
+        return self.backend.sharing(*self._layout(rows, result_rows, transposed))
+
+    def vector(self, values: Array | None) -> Any:
+        """Return values from any backend, ready for arithmetic with the blocks."""
+        return None if values is None else self.backend.put(values, self.products.dtype)
+
+    def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
+        return self.backend.spans(length, width, result_rows)
+
+    def _layout(
+        self, rows: Rows, result_rows: int, transposed: bool = False
+    ) -> tuple[list[slice], int]:
+        """Return the spans of the rows or of the columns, and the bytes that a worker may need."""
+        length, width = (rows.width, rows.rows) if transposed else (rows.rows, rows.width)
+        longest = min(length, self.backend.block_rows(length, width, result_rows))
+        return self._spans(rows, length, width, result_rows), 8 * width * (
+            longest + 2 * result_rows
+        )
+
+    def _summed(
+        self, terms: Callable[[slice], list[Array]], spans: list[slice], workspace: int
+    ) -> list[Array]:
+        """Return the float64 sums of the terms of all the spans, which the workers share."""
+
+        def add_up(share: Iterable[slice]) -> Total:
+            total = Total(self.backend)
+            for span in share:
+                total.add(terms(span))
+            return total
+
+        return Total.result(*self.backend.share_out(add_up, spans, workspace))
+
+    # Sparse data replaces these four steps, and `_spans`.
+
+    def _read(self, rows: Rows, span: slice, shift: Array | None, columns: slice = ALL) -> Array:
+        return rows.block(span, self.products, shift, columns)
+
+    def _scaled(self, block: Array, factors: Array) -> Array:
+        return self.backend.scale(block, factors)
+
+    def _sums_and_squares(self, block: Array, roots: Array | None, diagonal: bool) -> list[Array]:
+        backend = self.backend
+        if roots is not None:
+            block, roots = backend.weighted(block, roots)
+        square = backend.column_squares if diagonal else backend.symmetric_product
+        return [backend.column_sums(block, roots), square(block)]
+
+    def _symmetric_product(self, block: Array) -> Array:
+        return self.backend.symmetric_product(block)
+
+    def _weighted(
+        self, rows: Rows, span: slice, shift: Array | None, columns: slice = ALL
+    ) -> Array:
+        block, roots = (
+            self._read(rows, span, shift, columns),
+            rows.root_weights(span, self.products),
+        )
+        return block if roots is None else self._scaled(block, roots)
 
     def _with_statement(self, matrix: Array, sums: Array | None = None) -> Squares:
         xp = self.backend.f64.xp
@@ -98,8 +165,8 @@ class Passes:
 
     def _joined(self, piece: Callable[[slice], Array], spans: list[slice]) -> Array:
         """The pieces of all the spans, in order. Each worker's share is a run of them."""
-        shares = self.engine.share_out(lambda share: [piece(span) for span in share], spans, 0)
-        return self.engine.xp.concat([each for share in shares for each in share])
+        shares = self.backend.share_out(lambda share: [piece(span) for span in share], spans, 0)
+        return self.backend.xp.concat([each for share in shares for each in share])
 
     # Moments
 
@@ -108,46 +175,56 @@ class Passes:
 
         `reach` is about the largest magnitude in each column of Y. Only float16 needs it.
         """
-        return self._sums_and_squares(rows, shift, diagonal=False)
+        shift, whole = self.vector(shift), rows.reader.whole
+        spans, workspace = self._layout(rows, rows.width)
+        is_unchanged = (
+            shift is None and rows.weights is None and rows.reader.dtype == self.products.dtype
+        )
+        is_here = whole is not None and rows.storage is self.backend
+        if is_unchanged and is_here and rows.width > 4 * THIN and self.backend.is_contiguous(whole):
+            spans = self.backend.longer(spans)
+
+        def terms(span: slice) -> list[Array]:
+            block = self._read(rows, span, shift)
+            return self._sums_and_squares(block, rows.root_weights(span, self.products), False)
+
+        sums, squares = self._summed(terms, spans, workspace)
+        return self._with_statement(squares, sums)
 
     def column_moments(self, rows: Rows, shift: Array | None) -> Squares:
         """The same sums, and only the diagonal of `Y.T @ Y`."""
-        return self._sums_and_squares(rows, shift, diagonal=True)
-
-    def _sums_and_squares(self, rows: Rows, shift: Array | None, diagonal: bool) -> Squares:
-        engine, products, shift = self.engine, self.products, self._vector(shift)
-        square = engine.column_squares if diagonal else engine.symmetric_product
+        shift = self.vector(shift)
 
         def terms(span: slice) -> list[Array]:
-            block, roots = rows.block(span, products, shift), rows.root_weights(span, products)
-            if roots is not None:
-                block, roots = engine.weighted(block, roots)
-            return [engine.column_sums(block, roots), square(block)]
+            block = self._read(rows, span, shift)
+            return self._sums_and_squares(block, rows.root_weights(span, self.products), True)
 
-        result_rows = 1 if diagonal else rows.width
-        sums, squares = rows.total(terms, products, result_rows, unchanged=shift is None)
+        sums, squares = self._summed(terms, *self._layout(rows, 1))
         return self._with_statement(squares, sums)
 
     def gram(self, rows: Rows, shift: Array | None, factors: Array | None, reach: float) -> Squares:
         """`Y @ Y.T`, where no entry of Y is larger than `reach`."""
-        shift, factors = self._vector(shift), self._vector(factors)
+        shift, factors = self.vector(shift), self.vector(factors)
 
         def terms(span: slice) -> list[Array]:
-            return [self.engine.symmetric_product(self.columns(rows, span, shift, factors).T)]
+            return [self._symmetric_product(self._columns(rows, span, shift, factors).T)]
 
-        return self._with_statement(*rows.total(terms, self.products, rows.rows, transposed=True))
+        return self._with_statement(*self._summed(terms, *self._layout(rows, rows.rows, True)))
 
-    def columns(self, rows: Rows, span: slice, shift: Array | None, factors: Array | None) -> Array:
-        """These whole columns of Y, for a shift and factors that are on the engine already."""
-        shift = None if shift is None else shift[span]
-        block = rows.weighted_block(slice(0, rows.rows), self.products, shift, span)
-        return block if factors is None else self.engine.scale(block, factors[span])
+    def _columns(
+        self, rows: Rows, span: slice, shift: Array | None, factors: Array | None
+    ) -> Array:
+        """Return these whole columns of Y."""
+        block = self._weighted(
+            rows, slice(0, rows.rows), None if shift is None else shift[span], span
+        )
+        return block if factors is None else self._scaled(block, factors[span])
 
     def row_lengths(self, rows: Rows, shift: Array | None) -> Array:
         """The length of each shifted row, without its weight."""
-        engine, shift = self.engine, self._vector(shift)
-        spans = engine.spans(rows.rows, rows.width)
-        return self._joined(lambda s: engine.row_norms(rows.block(s, self.products, shift)), spans)
+        backend, shift = self.backend, self.vector(shift)
+        spans = backend.spans(rows.rows, rows.width)
+        return self._joined(lambda s: backend.row_norms(rows.block(s, self.products, shift)), spans)
 
     # Products with a few vectors
 
@@ -155,9 +232,9 @@ class Passes:
         self, rows: Rows, shift: Array | None, factors: Array | None, left: Array
     ) -> Array:
         """`Y.T @ left`, p x k in the dtype of the products."""
-        shift, factors, left = map(self._vector, (shift, factors, left))
-        spans = self.engine.spans(rows.width, rows.rows, 64)
-        return self._joined(lambda span: self.columns(rows, span, shift, factors).T @ left, spans)
+        shift, factors, left = map(self.vector, (shift, factors, left))
+        spans = self._spans(rows, rows.width, rows.rows, 2 * THIN)
+        return self._joined(lambda span: self._columns(rows, span, shift, factors).T @ left, spans)
 
     def scatter_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, vectors: Array, offsets: Array
@@ -166,21 +243,31 @@ class Passes:
 
         The offsets take out of the scores what the shift left of the mean.
         """
-        engine, products, f64 = self.engine, self.products, self.backend.f64
         if factors is not None:
-            factors = f64.put(factors)[:, None]
-            vectors = f64.put(vectors) * factors
-        shift, sent, offsets = map(self._vector, (shift, vectors, offsets))
+            factors = self.backend.f64.put(factors)[:, None]
+            vectors = self.backend.f64.put(vectors) * factors
+        images, sums = self.score_products(rows, shift, vectors, offsets)
+        return (images if factors is None else images * factors), sums
+
+    def score_products(
+        self, rows: Rows, shift: Array | None, vectors: Array, offsets: Array, squares: bool = False
+    ) -> list[Array]:
+        """Return `scatter_product` without factors, and then `Z.T @ Z` if `squares` is true."""
+        backend, (shift, vectors, offsets) = (
+            self.backend,
+            map(self.vector, (shift, vectors, offsets)),
+        )
 
         def terms(span: slice) -> list[Array]:
-            block = rows.weighted_block(span, products, shift)
-            roots = rows.root_weights(span, products)
-            scores = engine.product(block, sent) - (offsets if roots is None else roots * offsets)
-            sums = engine.xp.sum(scores if roots is None else roots * scores, axis=0)
-            return [engine.transposed_product(block, scores), sums]
+            block, roots = self._weighted(rows, span, shift), rows.root_weights(span, self.products)
+            scores = backend.product(block, vectors) - (
+                offsets if roots is None else roots * offsets
+            )
+            sums = backend.xp.sum(scores if roots is None else roots * scores, axis=0)
+            found = [backend.transposed_product(block, scores), sums]
+            return [*found, scores.T @ scores] if squares else found
 
-        images, sums = rows.total(terms, products, vectors.shape[1])
-        return (images if factors is None else images * factors), sums
+        return self._summed(terms, *self._layout(rows, vectors.shape[1]))
 
     # Projection
 
@@ -188,16 +275,16 @@ class Passes:
         """Send `(x - shift) @ linear.T + bias` to the device, where it may be kept."""
         gain = float(np.sqrt(np.einsum("ij,ij->i", linear, linear).max(initial=0)))
         return PreparedMap(
-            shift=self._vector(shift) if shift.any() else None,
+            shift=self.vector(shift) if shift.any() else None,
             linear=self._prepared_linear(linear),
-            bias=self._vector(bias),
+            bias=self.vector(bias),
             width=len(linear),
             gain=max(gain, LEAST_LENGTH),
             is_zero=not linear.any(),
         )
 
     def _prepared_linear(self, linear: HostArray) -> Any:
-        return self.engine.put(linear, self.products.dtype).T
+        return self.backend.put(linear, self.products.dtype).T
 
     def project(
         self, rows: Rows, prepared: PreparedMap, normalize: bool, dtype: str
@@ -206,21 +293,21 @@ class Passes:
 
         The error is not finite if a result is not. It is 0 for float64 products.
         """
-        xp, is_narrow = self.engine.xp, self.products is not Products.DOUBLE
+        xp, is_narrow = self.backend.xp, self.products is not Products.DOUBLE
 
         def mapped(span: slice) -> tuple[Array, Array | None]:
             scores, lengths = self._scores(rows, span, prepared)
             scores, is_junk = without_junk(rows, span, scores, self.products, dtype)
             if normalize and prepared.width:
-                scores, norms = unit_rows(xp, scores)
-                lengths = lengths / norms if is_narrow else None
+                scores, norms = unit_vectors(xp, scores, 1)
+                lengths = lengths / xp.where(norms > 0, norms, 1.0) if is_narrow else None
             if is_junk is not None and is_narrow:
                 lengths = xp.where(is_junk, 0.0, lengths)
             return scores, lengths
 
         spans = self._projection_spans(rows, prepared.width)
         with self.backend.sharing(spans, 0):
-            result, reach = assemble(rows, mapped, spans, prepared.width, self.engine, dtype)
+            result, reach = assemble(rows, mapped, spans, prepared.width, self.backend, dtype)
         return result, self._score_error(prepared, reach)
 
     def _score_error(self, prepared: PreparedMap, reach: float) -> float:
@@ -228,18 +315,18 @@ class Passes:
         return reach and self.bound.of_scores * self.bound.unit * prepared.gain * reach
 
     def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
-        return self.engine.result_spans(rows.rows, max(rows.width, width))
+        return self.backend.result_spans(rows.rows, max(rows.width, width))
 
     def _scores(self, rows: Rows, span: slice, prepared: PreparedMap) -> tuple[Array, Any]:
         """The map of these rows, and under narrow products the lengths of the shifted rows."""
-        engine, linear = self.engine, prepared.linear
-        block = rows.block(span, self.products, prepared.shift)
+        backend, linear = self.backend, prepared.linear
+        block = self._read(rows, span, prepared.shift)
         if self.products is Products.DOUBLE or rows.width <= SCORE_COLUMNS:
-            scores = engine.product(block, linear)
+            scores = backend.product(block, linear)
         else:
             parts = even_spans(rows.width, -(-rows.width // SCORE_COLUMNS))
-            scores = sum(engine.to_f64(block[:, part] @ linear[part, :]) for part in parts)
+            scores = sum(backend.to_f64(block[:, part] @ linear[part, :]) for part in parts)
         scores += prepared.bias
         if self.products is Products.DOUBLE:
             return scores, None
-        return scores, engine.row_norms(block) + LEAST_LENGTH
+        return scores, backend.row_norms(block) + LEAST_LENGTH

@@ -215,6 +215,10 @@ def on_device(device: torch.device) -> Backend:
     return TorchCuda(device) if device.type == "cuda" else Torch(device)
 
 
+def of_array(array: Array) -> Backend:
+    return on_device(array.device)
+
+
 def named(name: str) -> Backend | None:
     """The backend of a device such as "cuda:1" or "mps", or None if torch has no such device."""
     device = torch.device(name)

@@ -1,15 +1,14 @@
 """What a pass reads: weighted rows, a block at a time, on the device that computes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Protocol, Self
 
 from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import THIN, Array, Backend
+from gpupca.backends.base import Array, Backend
 from gpupca.backends.integers import LONG_INTEGERS, rounded_off
-from gpupca.backends.totals import Total
 from gpupca.backends.weights import Weights
 
 ALL = slice(None)
@@ -35,7 +34,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class ArrayReader:
-    """Reads an array of shape (..., p) in any memory order, or a sparse matrix."""
+    """Reads an array of shape (..., p) in any memory order."""
 
     array: Array
     backend: Backend
@@ -57,8 +56,7 @@ class ArrayReader:
     def rounded_off(self, rows: slice, columns: slice) -> Array | None:
         if self.dtype not in LONG_INTEGERS:
             return None
-        engine = self.backend.engine(Products.DOUBLE)
-        return rounded_off(engine, engine.put(self.read(rows, columns)))
+        return rounded_off(self.backend.f64, self.backend.f64.put(self.read(rows, columns)))
 
     def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
         """Flattening all of a strided array would copy it, so flatten only these rows."""
@@ -142,79 +140,28 @@ class Rows:
         shape = (indices.shape[0], self.width)
         return replace(self, reader=reader, shape=shape, weights=weights and weights.take(indices))
 
-    def vector(self, values: Array, products: Products) -> Array:
-        """Values from any backend, ready for arithmetic with the blocks."""
-        return self.backend.engine(products).put(values, products.dtype)
-
     def block(
         self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
     ) -> Array:
         """These rows, less `shift`, in the arithmetic of `products`. Never write into it."""
-        engine = self.backend.engine(products)
-        block = engine.put(self.reader.read(rows, columns))
+        backend = self.backend.for_products(products)
+        block = backend.put(self.reader.read(rows, columns))
         if products is Products.STORED:
             return block
-        block = engine.subtract(block, shift, products.dtype)
+        block = backend.subtract(block, shift, products.dtype)
         rest = None if shift is None else self.reader.rounded_off(rows, columns)
-        return block if rest is None else block + engine.put(rest)
+        return block if rest is None else block + backend.put(rest)
 
     def root_weights(self, rows: slice, products: Products) -> Array | None:
         """The square roots of these rows' weights, as a column."""
-        return self.weights and self.vector(self.weights.roots[rows][:, None], products)
+        backend = self.backend.for_products(products)
+        return self.weights and backend.put(self.weights.roots[rows][:, None], products.dtype)
 
-    def weighted_block(
-        self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
-    ) -> Array:
-        """A block whose rows are multiplied by the square roots of their weights."""
-        block = self.block(rows, products, shift, columns)
-        roots = self.root_weights(rows, products)
-        return block if roots is None else self.backend.engine(products).scale(block, roots)
-
-    def total(
-        self,
-        terms: Callable[[slice], Sequence[Array]],
-        products: Products,
-        result_rows: int = 1,
-        transposed: bool = False,
-        unchanged: bool = False,
-    ) -> list[Array]:
-        """The float64 sums of `terms` over spans of the rows, or of the columns if `transposed`.
-
-        `unchanged` says that `terms` multiplies blocks as they are read.
-        """
-        engine = self.backend.engine(products)
-        spans, workspace = self._layout(engine, result_rows, transposed)
-        if unchanged and result_rows > 4 * THIN and self._reads_views(engine, products):
-            spans = engine.longer(spans)
-
-        def add_up(share: Iterable[slice]) -> Total:
-            total = Total(engine)
-            for span in share:
-                total.add(terms(span))
-            return total
-
-        first, *others = engine.share_out(add_up, spans, workspace)
-        for other in others:
-            first.add(other.sums)
-        return list(first.result())
-
-    def _reads_views(self, engine: Backend, products: Products) -> bool:
-        array = self.reader.whole
-        if engine is not self.storage or array is None or self.weights is not None:
-            return False
-        return engine.is_contiguous(array) and self.reader.dtype == products.dtype
-
-    def _layout(
-        self, engine: Backend, result_rows: int, transposed: bool
-    ) -> tuple[list[slice], int]:
-        """The spans of a pass, and the bytes that one worker may need."""
-        length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
-        rows = min(length, engine.block_rows(length, width, result_rows))
-        return engine.spans(length, width, result_rows), 8 * width * (rows + 2 * result_rows)
-
-    def sharing(self, result_rows: int, transposed: bool = False) -> AbstractContextManager[Any]:
-        """Hold this over a task whose main work is `total` with these arguments."""
-        return self.backend.sharing(*self._layout(self.backend, result_rows, transposed))
+    def weighted_block(self, rows: slice, shift: Array | None, columns: slice = ALL) -> Array:
+        """Return a float64 block whose rows are multiplied by the square roots of their weights."""
+        block = self.block(rows, Products.DOUBLE, shift, columns)
+        roots = self.root_weights(rows, Products.DOUBLE)
+        return block if roots is None else self.backend.f64.scale(block, roots)
 
 
 @contextmanager

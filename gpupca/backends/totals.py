@@ -28,8 +28,10 @@ class Total:
                 added = after - before  # Knuth's two-sum recovers what the addition rounded off
                 self._errors[index] += (before - (after - added)) + (term - added)
 
-    def result(self) -> list[Array]:
-        """The sums in float64, on the backend's `f64`."""
+    def result(self, *others: "Total") -> list[Array]:
+        """Return the sums, with those of other workers, in float64 on the backend's `f64`."""
+        for other in others:
+            self.add(other.sums)
         if self.backend.has_float64:
             return self.sums
         f64 = self.backend.f64

@@ -6,6 +6,7 @@ from typing import Any
 from gpupca.backends import backend_of
 from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
 from gpupca.data.matrix import Matrix
+from gpupca.data.schema import Schema
 
 
 def _is_table(X: Any) -> bool:
@@ -83,17 +84,25 @@ def can_read_again(batches: Iterable[Any]) -> bool:
     return not isinstance(batches, Iterator)
 
 
-def matrices(
-    batches: Iterable[Any], device: Any, check: Callable[[Any, Matrix], None]
-) -> Iterator[Matrix]:
-    """Each batch as a matrix, once `check` has seen it."""
-    refuse_mask(batches, "X")
-    for index, batch in enumerate(batches):
-        refuse_mask(batch, f"Batch {index}")
-        data = data_of(batch)
-        matrix = as_matrix(data, device=device, name=f"batch {index}")
-        check(data, matrix)
-        yield matrix
+class Batches:
+    """The batches of a fit as matrices, each with the columns of the first."""
+
+    def __init__(self, batches: Iterable[Any], device: Any, owner: str) -> None:
+        refuse_mask(batches, "X")
+        self._batches, self._device, self._owner = batches, device, owner
+        self.can_read_again = can_read_again(batches)
+        self.schema: Schema | None = None
+
+    def __iter__(self) -> Iterator[Matrix]:
+        for index, batch in enumerate(self._batches):
+            refuse_mask(batch, f"Batch {index}")
+            data = data_of(batch)
+            matrix = as_matrix(data, device=self._device, name=f"batch {index}")
+            named = self._batches if hasattr(self._batches, "feature_names") else data
+            schema = Schema.of(named, matrix)
+            self.schema = self.schema or schema
+            self.schema.check(schema, self._owner, matrix.name)
+            yield matrix
 
 
 class Mapped:

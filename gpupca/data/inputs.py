@@ -1,7 +1,6 @@
 """Turning what a caller passes into a `Matrix`, or refusing it with the cause."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -18,7 +17,7 @@ from gpupca.backends.weights import Weights
 from gpupca.data.frames import FrameReader
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.data.sparse import Sparse
+from gpupca.data.sparse import SparseMatrix, SparseReader
 
 _AS_FLOAT64 = ("int", "uint", "bool", "longdouble")
 
@@ -45,12 +44,12 @@ def as_matrix(
     device: Any = None,
     differentiable: bool = False,
     name: str = "X",
-    locate: Callable[[Matrix], Matrix] = lambda matrix: matrix,
+    **placing: Any,
 ) -> Matrix:
     """Check X's type and shape, reading none of its values where they are already numbers.
 
     A tensor is detached unless `differentiable`. NaN and infinity show later, in the products.
-    `locate` places a chunk in the larger array that errors should speak of.
+    `placing` has the `origin` and `labels` of a chunk, for errors that speak of a larger array.
     """
     if is_dask(X) or (isinstance(X, list | tuple) and X and is_dask(X[0])):
         raise TypeError(
@@ -69,7 +68,7 @@ def as_matrix(
         keeps_gradient = differentiable and getattr(X, "requires_grad", False)
         if backend is not matrix.backend and not keeps_gradient:
             matrix = replace(matrix, backend=backend)
-    matrix = locate(matrix)
+    matrix = replace(matrix, **placing) if placing else matrix
     if sample_weight is not None:
         matrix = _weighted(matrix, sample_weight)
     if np.ma.isMaskedArray(X):
@@ -132,9 +131,8 @@ def _sparse_matrix(X: Any, name: str) -> Matrix:
         raise ValueError(f"Sparse {name} has shape {X.shape}. Reshape your data to two axes.")
     precision = _precision(HOST.dtype_name(X), name)
     X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
-    backend = Sparse(X.nnz)
-    reader = ArrayReader(X, backend)
-    return Matrix(reader, X.shape, backend, backend, precision=precision, home=HOST, name=name)
+    reader = SparseReader(X, HOST)
+    return SparseMatrix(reader, X.shape, HOST, HOST, precision=precision, home=HOST, name=name)
 
 
 def _frame_matrix(frame: Any, name: str) -> Matrix:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.passes import Passes
 from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.backends.weights import WeightTotals
 from gpupca.data.precision import Precision
@@ -22,6 +23,8 @@ class Matrix(Rows):
     home: Backend  # the caller's library and device, where results go
     labels: Sequence[Any] | None = None
     name: str = "X"
+    origin: tuple[int, ...] | None = None  # A chunk starts here, in the array that errors name.
+    is_sparse = False
 
     @classmethod
     def of(cls, array: Array, backend: Backend, precision: Precision) -> "Matrix":
@@ -71,6 +74,24 @@ class Matrix(Rows):
     def parts(self) -> Iterator["Matrix"]:
         yield self
 
+    def float64_passes(self) -> Passes:
+        return Passes(self.backend, Products.DOUBLE)
+
+    def narrow_passes(self) -> list[Passes]:
+        """Return the passes in less than float64 that the device offers for these rows."""
+        backend = self.backend
+        kernels = [] if backend.kernels is None else backend.kernels.passes_for(self)
+        return [*kernels, *(Passes(backend, p) for p in backend.narrow_products(self.reader.dtype))]
+
+    def dense_spans(self, transposed: bool = False) -> list[slice]:
+        """Return spans of the rows, or of the columns, that are short enough to hold in float64."""
+        length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
+        return self.backend.f64.spans(length, width, min(length, width))
+
+    def rows_at(self, indices: Array) -> "Matrix":
+        """Return this matrix with a copy of those rows to read. Its shape is left to the caller."""
+        return replace(self, reader=ArrayReader(self.reader.take(indices), self.storage))
+
     def sample(self, size: int) -> "Matrix":
         """Rows spread over the whole matrix and drawn by weight, the same ones every time."""
         positions = (np.arange(size) + _JITTER[:size]) / size
@@ -81,8 +102,7 @@ class Matrix(Rows):
             # Without the last sum, no weights can give an index past the end, however wrong.
             wanted = f64.put(positions) * reached[-1]
             indices = f64.xp.searchsorted(reached[:-1], wanted, side="right")
-        reader = ArrayReader(self.reader.take(indices), self.storage)
-        return replace(self, reader=reader, shape=(size, self.width), weights=None)
+        return replace(self.rows_at(indices), shape=(size, self.width), weights=None)
 
     def peak(self) -> float:
         """The largest magnitude among floats, whatever their weight, or NaN."""
@@ -99,26 +119,26 @@ class Matrix(Rows):
 
     def refuse_non_finite(self) -> None:
         """Raise, naming the first NaN or infinity in a row that carries weight."""
-        storage, xp, weights = self.storage, self.storage.xp, self.weights
-        for rows in storage.spans(self.rows, self.width):
-            found = storage.non_finite(self.reader.read(rows, ALL))
-            if found is None:
-                continue
-            bad_rows, bad_columns = found
-            if weights is not None:
-                counted = weights.backend.to_host(weights.values[rows])[bad_rows] > 0
-                bad_rows, bad_columns = bad_rows[counted], bad_columns[counted]
-            if len(bad_rows):
-                row, column = rows.start + int(bad_rows[0]), int(bad_columns[0])
-                entry = storage.dense(self.reader.read(slice(row, row + 1), ALL))
-                kind = "NaN" if bool(xp.isnan(entry[0, column])) else "infinity"
+        weights = None
+        for bad_rows, bad_columns in self._non_finite():
+            weights = self.host_weights() if weights is None else weights
+            if len(counted := np.flatnonzero(weights[bad_rows] > 0)):
+                row, column = int(bad_rows[counted[0]]), int(bad_columns[counted[0]])
+                entry = self.reader.read(slice(row, row + 1), ALL)[0, column]
+                kind = "NaN" if bool(self.storage.xp.isnan(entry)) else "infinity"
                 raise ValueError(
                     f"Input {self.name} contains {kind} at {self.place(row, column)}. Remove or "
                     "impute it, or in a fit give its row a sample_weight of 0."
                 )
 
+    def _non_finite(self) -> Iterator[tuple[HostArray, HostArray]]:
+        """Yield the rows and columns of NaN and infinite entries, in order."""
+        for rows in self.storage.spans(self.rows, self.width):
+            if (found := self.storage.non_finite(self.reader.read(rows, ALL))) is not None:
+                yield rows.start + found[0], found[1]
+
     def place(self, row: int, column: int) -> str:
-        index = tuple(map(int, np.unravel_index(row, self.shape[:-1])))
+        index = tuple(np.add(np.unravel_index(row, self.shape[:-1]), self.origin or 0).tolist())
         label = "" if self.labels is None else f" ({self.labels[column]!r})"
         return f"row {index[0] if len(index) == 1 else index}, column {column}{label}"
 
@@ -129,10 +149,6 @@ class Source(Protocol):
     @property
     def width(self) -> int: ...
 
-    @property
-    def precision(self) -> Precision: ...
-
-    @property
-    def backend(self) -> Backend: ...
+    def float64_passes(self) -> Passes: ...
 
     def parts(self) -> Iterator[Matrix]: ...

@@ -65,6 +65,11 @@ PRECISIONS = {
 }
 
 
+def overflow(what: str, dtype: str) -> ValueError:
+    wider = "" if dtype == "float64" else "convert it to float64, or "
+    return ValueError(f"{what} overflow {dtype}. The data is too large: {wider}scale it down.")
+
+
 def coarser(first: Precision, second: Precision) -> Precision:
     if first == second:
         return first

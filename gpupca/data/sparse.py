@@ -1,106 +1,151 @@
-"""SciPy sparse matrices: their blocks stay sparse, and their products are dense."""
+"""SciPy sparse matrices, whose passes keep them sparse. Other code reads dense blocks of them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import PRODUCT_ROWS, Array, Backend, HostArray, even_spans
-from gpupca.backends.host import HOST, Host
+from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.backends.base import PRODUCT_ROWS, even_spans
+from gpupca.backends.integers import rounded_off
+from gpupca.backends.passes import Passes
+from gpupca.backends.rows import ALL, ArrayReader, Rows
+from gpupca.data.matrix import Matrix
 
-STORED_PER_BLOCK = 2**21
-MOST_BLOCKS = 16  # slicing across the compressed axis reads every index, so keep it rare
+ENTRIES_PER_BLOCK = 2**21  # Such a block takes 24 MB in float64.
+MOST_BLOCKS = 16  # Slicing across the compressed axis reads every index, so it is kept rare.
+# These are the measured prices of a multiply-add, in those of a large dense float32 product.
+PRICE_WITH_DENSE, PRICE_WITH_SPARSE = 30, 300
 
 
-class Sparse(Host):
-    """The backend of one sparse matrix, whose density sizes its blocks."""
+@dataclass(frozen=True)
+class SparseReader(ArrayReader):
+    """Reads a CSR or CSC array."""
 
-    def __init__(self, stored: int) -> None:
-        super().__init__()
-        self.stored = stored
+    whole = None
 
-    @property
-    def f64(self) -> Backend:
-        return HOST
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self.array[rows, columns].toarray()
 
-    def engine(self, products: Products) -> Backend:
-        return self
+    def take(self, indices: Array) -> Array:
+        return self.array[indices].toarray()
 
-    def narrow_products(self, stored: str) -> list[Products]:
-        return []  # sparse products wait on memory, and their sums are long
 
-    def is_contiguous(self, array: Array) -> bool:
-        return False
+class SparseMatrix(Matrix):
+    is_sparse = True
 
-    def put(self, array: Array, dtype: str | None = None) -> Array:
-        return array if scipy.sparse.issparse(array) else HOST.put(array, dtype)
+    def float64_passes(self) -> Passes:
+        return SparsePasses(self.backend, Products.DOUBLE)
 
-    def dense(self, block: Array) -> Array:
-        return block.toarray()
+    def narrow_passes(self) -> list[Passes]:
+        return []  # Sparse products wait on memory, so narrow ones would gain little.
 
-    def peak(self, block: Array) -> Array:
-        return np.abs(block.data).max(initial=0)
+    def rows_at(self, indices: Array) -> "SparseMatrix":
+        return replace(self, reader=SparseReader(sparse_array(self)[indices], HOST))
 
-    def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
-        entries = block.tocoo()
-        return tuple(axis[~np.isfinite(entries.data)] for axis in entries.coords)
+    def peak(self) -> float:
+        return float(np.abs(sparse_array(self).data).max(initial=0))
 
-    def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
-        return even_spans(rows, min(MOST_BLOCKS, -(-self.stored // STORED_PER_BLOCK)))
+    def is_exact_as_floats(self) -> bool:
+        return _rounded_off(sparse_array(self)) is None
 
-    def offset_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
+    def _non_finite(self) -> Iterator[tuple[HostArray, HostArray]]:
+        if not np.isfinite(sparse_array(self).data).all():
+            entries = sparse_array(self).tocsr().tocoo()
+            is_bad = ~np.isfinite(entries.data)
+            yield entries.row[is_bad], entries.col[is_bad]
+
+
+class SparsePasses(Passes):
+    """The generic loops, over sparse float64 blocks."""
+
+    def seconds(self, rows: Rows, multiply_adds: float) -> float:
+        return float(
+            PRICE_WITH_DENSE * self.backend.costs.single * sparse_array(rows).nnz * multiply_adds
+        )
+
+    def square_seconds(self, rows: Rows) -> float:
+        side, other = sorted((rows.rows, rows.width))
+        multiply_adds = sparse_array(rows).nnz ** 2 / other + side**2
+        return float(PRICE_WITH_SPARSE * self.backend.costs.single * multiply_adds)
+
+    def shift_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
         # Only a column that is mostly filled already can have a mean this far above its spread.
         return np.where(np.abs(mean) > 2 * deviation, mean, 0)
 
-    def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
-        block = block.astype(dtype, copy=False)
-        if shift is None or not shift.any():
-            return block
-        ones = scipy.sparse.csr_array(np.ones((block.shape[0], 1)))
-        return block - ones @ scipy.sparse.csr_array(shift[None, :])
+    def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
+        return even_spans(
+            length, min(MOST_BLOCKS, -(-sparse_array(rows).nnz // ENTRIES_PER_BLOCK)) or 1
+        )
 
-    def scale(self, block: Array, factors: Array) -> Array:
-        factors = np.atleast_2d(factors)
+    def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
+        return self._spans(rows, rows.rows, rows.width, width)
+
+    def _read(self, rows: Rows, span: slice, shift: Array | None, columns: slice = ALL) -> Array:
+        return shifted(sparse_array(rows)[span, columns], shift)
+
+    def _scaled(self, block: Array, factors: Array) -> Array:
         # A sparse diagonal holds no zeros, so a factor of 0 erases even NaN.
         diagonal = scipy.sparse.diags_array(factors.ravel(), format="csr")
         diagonal.eliminate_zeros()
-        return diagonal @ block if factors.shape == (block.shape[0], 1) else block @ diagonal
+        return diagonal @ block if factors.ndim == 2 else block @ diagonal
 
-    weighted = Backend.weighted
+    def _sums_and_squares(self, block: Array, roots: Array | None, diagonal: bool) -> list[Array]:
+        block = block if roots is None else self._scaled(block, roots)
+        roots = np.ones(block.shape[0]) if roots is None else roots[:, 0]
+        runs = list(_short_columns(block))
+        sums = sum(roots[span] @ run for span, run in runs)
+        if diagonal:
+            return [sums, sum(run.multiply(run).sum(axis=0) for _, run in runs)]
+        return [sums, _summed_squares(runs)]
 
-    def column_sums(self, block: Array, factors: Array | None = None) -> Array:
-        factors = np.ones(block.shape[0]) if factors is None else factors[:, 0]
-        return sum(factors[rows] @ part for rows, part in _short_columns(block))
+    def _symmetric_product(self, block: Array) -> Array:
+        return _summed_squares(list(_short_columns(block)))
 
-    def column_squares(self, block: Array) -> Array:
-        return self.column_sums(block.multiply(block))
 
-    def symmetric_product(self, block: Array) -> Array:
-        products = (part.T @ part for _, part in _short_columns(block))
-        total = next(products).toarray()
-        for product in products:
-            if 8 * product.nnz > total.size:
-                total += product.toarray()
-            else:
-                entries = product.tocoo()
-                total[entries.coords] += entries.data
-        return total
+def shifted(block: Array, shift: HostArray | None) -> Array:
+    """Return a sparse block less `shift`, in float64. Only the shifted columns are filled."""
+    result = block.astype(np.float64, copy=False)
+    if shift is None or not shift.any():
+        return result
+    ones = scipy.sparse.csr_array(np.ones((block.shape[0], 1)))
+    result, rest = result - ones @ scipy.sparse.csr_array(shift[None, :]), _rounded_off(block)
+    return result if rest is None else result + rest
+
+
+def sparse_array(rows: Rows) -> Array:
+    assert isinstance(rows.reader, SparseReader)
+    return rows.reader.array
+
+
+def _rounded_off(block: Array) -> Array | None:
+    rest = rounded_off(HOST, block.data)
+    return None if rest is None else type(block)((rest, block.indices, block.indptr), block.shape)
 
 
 def _short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]:
-    """Runs of rows in which no column has many entries, since SciPy adds those one by one."""
-    length = block.shape[0]
-    longest = _longest_column(block) if min(length, block.nnz) > PRODUCT_ROWS else 0
+    """Yield runs of rows in which no column has many entries, since SciPy adds those one by one."""
+    length = longest = min(block.shape[0], block.nnz)
+    if length > PRODUCT_ROWS:
+        is_csc = block.format == "csc"
+        longest = (np.diff(block.indptr) if is_csc else np.bincount(block.indices)).max()
     if longest <= PRODUCT_ROWS:
-        yield slice(start, start + length), block
+        yield slice(start, start + block.shape[0]), block
         return
     # A little room makes it likely that no run has to be cut again.
     block, count = block.tocsr(), -(-longest * 5 // (4 * PRODUCT_ROWS))
-    for rows in even_spans(length, count):
+    for rows in even_spans(block.shape[0], count):
         yield from _short_columns(block[rows], start + rows.start)
 
 
-def _longest_column(block: Array) -> int:
-    counts = np.diff(block.indptr) if block.format == "csc" else np.bincount(block.tocsr().indices)
-    return int(counts.max())
+def _summed_squares(runs: list[tuple[slice, Array]]) -> Array:
+    products = (run.T @ run for _, run in runs)
+    total = next(products).toarray()
+    for product in products:
+        if 8 * product.nnz > total.size:  # Adding by index costs about 8 times as much an entry.
+            total += product.toarray()
+        else:
+            entries = product.tocoo()
+            total[entries.coords] += entries.data
+    return total

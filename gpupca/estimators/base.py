@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
-from gpupca.data.batches import refuse_stream
-from gpupca.data.inputs import as_matrix
+from gpupca.data.batches import is_stream, refuse_stream
+from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
+from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
+from gpupca.estimators import storage
 from gpupca.estimators.attributes import settle_edits
 from gpupca.estimators.identity import identity_of
-from gpupca.model.fitted import overflow
 
 # What a file holds of a fit: host arrays, and values that JSON can hold.
 Stored = dict[str, Any]
@@ -139,6 +141,31 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             )
         return matrix
 
+    def _by_rows(
+        self,
+        X: Any,
+        function: Callable[[Matrix], Array],
+        read: Callable[["Estimator", Any], Matrix] = _read,
+        sample_weight: Any = None,
+    ) -> Array:
+        """Return `function` of X's rows. Dask data gives a lazy result."""
+        if not is_dask(X):
+            return function(
+                read(self, X) if sample_weight is None else self._read(X, sample_weight)
+            )
+        from gpupca.estimators.dask_input import dask_rows
+
+        return dask_rows(self, X, None, sample_weight, read)[0].map(function)
+
+    def _refuse_lazy_table(self, X: Any) -> None:
+        if not (is_dask(X) or is_stream(X)):
+            return
+        if (kind := _get_output_config("transform", self)["dense"]) != "default":
+            raise ValueError(
+                f"A {kind} table of scores would compute lazy data whole. Use "
+                "set_output(transform='default'), and convert each batch or the Dask result."
+            )
+
     def _expose(self, values: HostArray, dtype: str) -> Array:
         """Fitted values, in the library and on the device of the data.
 
@@ -155,9 +182,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and the fit to one safetensors file, which `gpupca.load` reads."""
-        from gpupca.estimators.storage import save
-
-        save(self, path)
+        storage.save(self, path)
 
     def _stored(self) -> Stored:
         raise NotImplementedError

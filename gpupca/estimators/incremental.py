@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 from sklearn.exceptions import NotFittedError
 from sklearn.utils._param_validation import Interval
 
-from gpupca.backends import HOST, Array, restore
+from gpupca.backends import HOST, Array
+from gpupca.backends.lookup import restore
 from gpupca.data.batches import is_stream, one_batch, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.matrix import Matrix
@@ -84,22 +85,22 @@ class IncrementalPCA(PCABase):
             self.__dict__ = fresh.__dict__
             return self
         stream = Stream()
-        schemas: list[Schema] = []
         if is_stream(X):
-            batches = self._batches(X, sample_weight, schemas)
+            for matrix in (batches := self._batches(X, sample_weight)):
+                stream = _extended(stream, matrix, options)
+            schema = batches.schema
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
-            batches, schemas = matrix.parts(), [schema]
-        for matrix in batches:
-            is_all = not is_stream(X) and can_hold(matrix, matrix.rows)
-            stream = stream.with_batch(matrix) if is_all else _extended(stream, matrix, options)
+            is_held = can_hold(matrix, matrix.rows)
+            stream = stream.with_batch(matrix) if is_held else _extended(stream, matrix, options)
         model = solve_stream(stream, options)
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
         with (identity := identity_of(self)).lock:
             tracked = TrackedStream().advanced(stream, identity.numbered(stream.count))
-            self._advance(tracked, schemas[0], matrix)
+            assert schema is not None
+            self._advance(tracked, schema, matrix)
             self._keep(model)
         return self
 
@@ -118,8 +119,9 @@ class IncrementalPCA(PCABase):
 
     def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
         from gpupca.distributed.dask_fit import summarise_chunks
+        from gpupca.estimators.dask_input import dask_rows
 
-        rows, schema = self._dask_rows(X, y, sample_weight)
+        rows, schema = dask_rows(self, X, y, sample_weight)
         self._agreed(schema)
         _extended(Stream(), rows.empty, self._options())  # These refuse before a pass is spent.
         found = summarise_chunks(rows)

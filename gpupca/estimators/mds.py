@@ -87,7 +87,7 @@ class ClassicalMDS(Embedder):
 
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:
-            _refuse_sparse(X)
+            _refuse_sparse(scipy.sparse.issparse(X))
             _refuse_condensed(X)
         matrix, schema = self._read_all(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
@@ -124,7 +124,7 @@ class ClassicalMDS(Embedder):
 
     def _place(self, matrix: Matrix) -> Array:
         if self._scaling.metric.name == "precomputed":
-            _refuse_sparse(matrix.reader.read(slice(0, 1), slice(0, 1)))
+            _refuse_sparse(matrix.is_sparse)
         return self._scaling.place(matrix)
 
     def _measured(self, measure: Callable[[Scaling, Any], float]) -> float:
@@ -165,8 +165,8 @@ class ClassicalMDS(Embedder):
         self._keep(Scaling.restored(stored))
 
 
-def _refuse_sparse(X: Any) -> None:
-    if scipy.sparse.issparse(X):
+def _refuse_sparse(is_sparse: bool) -> None:
+    if is_sparse:
         raise TypeError(
             "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
             "X.toarray(), or for a graph scipy.sparse.csgraph.shortest_path(X, directed=False)."

@@ -8,10 +8,9 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import HOST, Backend, HostArray
-from gpupca.data.batches import can_read_again, data_of, is_stream, refuse_mask
+from gpupca.data.batches import data_of, is_stream, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.options import Options
-from gpupca.data.schema import Schema
 from gpupca.estimators.base import Stored
 from gpupca.estimators.pca_base import PCABase
 from gpupca.model.fitted import Model
@@ -135,16 +134,15 @@ class PCA(PCABase):
         home: Backend
         if is_dask(X):
             from gpupca.distributed.dask_fit import fit_chunks
+            from gpupca.estimators.dask_input import dask_rows
 
-            rows, schema = self._dask_rows(X, y, sample_weight)
-            fitted = fit_chunks(rows, options)
-            model, home, device_name = fitted.value, HOST, fitted.device
+            rows, schema = dask_rows(self, X, y, sample_weight)
+            (model, device_name), home = fit_chunks(rows, options), HOST
         elif is_stream(X):
-            schemas: list[Schema] = []
-            model, matrix = fit_batches(
-                lambda: self._batches(X, sample_weight, schemas), can_read_again(X), options
-            )
-            schema, home, device_name = schemas[0], matrix.home, matrix.backend.name
+            batches = self._batches(X, sample_weight)
+            model, matrix = fit_batches(batches, options)
+            assert batches.schema is not None
+            schema, home, device_name = batches.schema, matrix.home, matrix.backend.name
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
             model, home, device_name = fit_matrix(matrix, options), matrix.home, matrix.backend.name

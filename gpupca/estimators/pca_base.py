@@ -1,7 +1,6 @@
 """The attributes and methods of a fitted PCA, however it was fitted."""
 
 import copy
-from collections.abc import Iterator
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -10,24 +9,23 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.data.batches import can_read_again, is_stream, mapped, matrices
+from gpupca.data.batches import Batches, can_read_again, is_stream, mapped
 from gpupca.data.inputs import is_array, is_dask
-from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
+from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
-from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
 from gpupca.model import diagnostics
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
-from gpupca.model.fitted import Model, overflow
+from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.table import SummaryTable
 
 
-class PCABase(Explains, TakesDask):
+class PCABase(Explains, Estimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_components": [
             Interval(Integral, 0, None, closed="left"),
@@ -71,21 +69,13 @@ class PCABase(Explains, TakesDask):
             count = int(count) if isinstance(count, Integral) else float(count)
         return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
 
-    def _batches(self, X: Any, sample_weight: Any, schemas: list[Schema]) -> Iterator[Matrix]:
-        """X's batches, each checked against the first, whose schema is put in `schemas`."""
+    def _batches(self, X: Any, sample_weight: Any) -> Batches:
         if sample_weight is not None:
             raise ValueError(
                 "sample_weight cannot go with an iterable of batches. Pass each batch with its "
                 "weights to IncrementalPCA.partial_fit."
             )
-
-        def check(data: Any, matrix: Matrix) -> None:
-            schema = Schema.of(X if hasattr(X, "feature_names") else data, matrix)
-            if not schemas:
-                schemas.append(schema)
-            schemas[0].check(schema, type(self).__name__, matrix.name)
-
-        return matrices(X, self.device, check)
+        return Batches(X, self.device, type(self).__name__)
 
     # Attributes
 
@@ -261,10 +251,11 @@ class PCABase(Explains, TakesDask):
         """The mean log-likelihood of the rows."""
         if is_dask(X):
             from gpupca.distributed.dask_fit import score_chunks
+            from gpupca.estimators.dask_input import dask_rows
 
-            rows, _ = self._dask_rows(X, y, sample_weight)
-            self._on_client()._read(rows.outline)
-            return score_chunks(rows, self._model)
+            return score_chunks(
+                dask_rows(self, X, y, sample_weight, Estimator._read)[0], self._model
+            )
         matrix = self._read(X, sample_weight)
         refuse_mask_as_y(y, matrix)
         return diagnostics.mean_log_likelihood(matrix, self._model)

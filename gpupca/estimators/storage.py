@@ -9,7 +9,6 @@ import numpy as np
 
 from gpupca.backends import HOST
 from gpupca.data.schema import Schema
-from gpupca.estimators.base import Estimator
 from gpupca.io import model_file
 
 # A file can name only these classes.
@@ -23,7 +22,7 @@ MODULES = {
 }
 
 
-def save(estimator: Estimator, path: str | os.PathLike[str]) -> None:
+def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     schema, stored = estimator._fitted_schema(), estimator._stored()
     kind: Any = next(
         kind for kind in type(estimator).__mro__ if kind.__module__.startswith("gpupca.")

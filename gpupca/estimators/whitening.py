@@ -13,7 +13,6 @@ from gpupca.data.batches import refuse_stream
 from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
-from gpupca.estimators.dask_input import TakesDask
 from gpupca.estimators.explains import Explains
 from gpupca.estimators.pca import PCA
 from gpupca.model.affine import Affine
@@ -29,7 +28,7 @@ class _SpanningPCA(PCA):
         return replace(super()._options(), counts_repeats=False)
 
 
-class Whitening(Explains, TakesDask):
+class Whitening(Explains, Estimator):
     """A linear map that gives the rows the identity as their covariance. It keeps all p columns.
 
     Parameters

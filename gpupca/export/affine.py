@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray, backend_of
+from gpupca.backends.norms import norm
 from gpupca.estimators.naming import described
 from gpupca.model.affine import Affine
-from gpupca.moments.columns import norm
 
 # Libraries leave a very short row unnormalised: scikit-learn's float32 limit is 1e-6.
 SAFE_LENGTHS = (2.0**-6, 2.0**20)

@@ -1,13 +1,36 @@
 """The linear maps that fitted models apply to rows."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gpupca.backends import HostArray, Products
+from gpupca.backends import Backend, HostArray, Products
 from gpupca.backends.passes import Passes, PreparedMap
-from gpupca.model.device_cache import DeviceCache
 from gpupca.moments.columns import Columns
+
+T = TypeVar("T")
+
+
+class DeviceCache:
+    """Holds what has been sent to each device, so that a repeated call uploads nothing."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceCache, ()  # A copy starts empty, as its process may not have the devices.
+
+    def get(self, backend: Backend, name: Hashable, make: Callable[[], T]) -> T:
+        key = type(backend), backend.xp.__name__, backend.name, backend.has_float64, name
+        found: T | None = self._kept.get(key)
+        if found is None:
+            with backend.lasting() as may_keep:
+                found = make()
+            if may_keep:
+                self._kept[key] = found
+        return found
 
 
 @dataclass(frozen=True)
@@ -33,11 +56,13 @@ class Affine:
         return cls(linear, zeros, zeros, centre)
 
     def prepared(self, passes: Passes) -> PreparedMap:
-        return self._cache.get(passes.engine, passes.products, lambda: self._prepare(passes))
+        return self._cache.get(
+            passes.backend, (type(passes).__name__, passes.products), lambda: self._prepare(passes)
+        )
 
     def _prepare(self, passes: Passes) -> PreparedMap:
         """Whatever of the centre is not subtracted from the rows goes into the bias."""
-        shift = passes.engine.offset_for(self.centre, self.deviation).astype(passes.products.dtype)
+        shift = passes.shift_for(self.centre, self.deviation).astype(passes.products.dtype)
         is_small = np.linalg.norm(shift) <= 2 * np.linalg.norm(self.deviation)
         if is_small and passes.products is not Products.DOUBLE:
             shift = np.zeros_like(shift)

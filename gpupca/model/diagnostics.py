@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
 from gpupca.model.fitted import Model
 from gpupca.model.projection import map_rows
-from gpupca.moments.columns import norm
-
-DOUBLE = Products.DOUBLE
 
 
 def _squared_distance(
@@ -22,7 +20,7 @@ def _squared_distance(
     with matrix.scope():
         columns = model.columns
         parts = columns.centre, columns.centre_rest, columns.scale, model.components, inside
-        centre, rest, scale, components, factors = (matrix.vector(part, DOUBLE) for part in parts)
+        centre, rest, scale, components, factors = (matrix.backend.f64.put(part) for part in parts)
 
         def distance(block: Array) -> Array:
             block = (block - rest) / scale
@@ -94,7 +92,7 @@ def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> 
     with matrix.scope():
         chosen, columns = model.components[list(indices)], model.columns
         parts = columns.centre, chosen / columns.scale, chosen * columns.scale
-        centre, encoder, decoder = (matrix.vector(part, DOUBLE) for part in parts)
+        centre, encoder, decoder = (matrix.backend.f64.put(part) for part in parts)
 
         def without(block: Array) -> Array:
             return block - ((block - centre) @ encoder.T) @ decoder

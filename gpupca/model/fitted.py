@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
+from gpupca.backends.norms import norm
 from gpupca.data.noise import erased_shares, is_noise
+from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
 from gpupca.model.counts import shares
 from gpupca.model.signs import sign_flips
 from gpupca.model.ties import are_tied, warn_of_tie
-from gpupca.moments.columns import Columns, norm
+from gpupca.moments.columns import Columns
 
 
 @dataclass(frozen=True)
@@ -164,8 +166,3 @@ def _signal(
     is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
     lost = erased_shares(np, is_hidden * resolution / unit, components, *of_columns).sum(axis=0)
     return is_signal, int(lost.argmax()) if lost.any() else None
-
-
-def overflow(what: str, dtype: str) -> ValueError:
-    wider = "" if dtype == "float64" else "convert it to float64, or "
-    return ValueError(f"{what} overflow {dtype}. The data is too large: {wider}scale it down.")

@@ -1,16 +1,14 @@
 """Functions of each row, computed block by block and returned where the rows came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import isfinite
 
 from gpupca.backends import Array, Products
-from gpupca.backends.passes import PassRefused
+from gpupca.backends.passes import Passes, PassRefused
 from gpupca.backends.results import assemble, without_junk
-from gpupca.backends.rows import ALL
-from gpupca.backends.tiers import projection_passes
 from gpupca.data.matrix import Matrix
+from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
-from gpupca.model.fitted import overflow
 
 SCORE_TOLERANCE = 1e-5  # of the largest score
 
@@ -19,7 +17,7 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
     """Apply the map in the cheapest arithmetic whose error is then seen to be small enough."""
     dtype, is_empty = matrix.precision.result, matrix.rows == 0 or affine.linear.size == 0
     with matrix.scope():
-        for passes in projection_passes(matrix, "float64" if is_empty else dtype, matrix.is_small):
+        for passes in _passes_to_try(matrix, "float64" if is_empty else dtype):
             try:
                 prepared = affine.prepared(passes)
                 if prepared.is_zero:
@@ -33,6 +31,18 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
         raise _refusal(matrix, dtype)
 
 
+def _passes_to_try(matrix: Matrix, dtype: str) -> Iterator[Passes]:
+    backend = matrix.backend
+    if dtype != "float64" and not matrix.is_sparse:
+        if backend.kernels is not None and backend.kernels.passes_for(matrix):
+            yield backend.kernels.split
+        # On small input, float32 loops save less than the check of their error costs.
+        is_worthwhile = not (matrix.is_small and backend.has_float64)
+        if is_worthwhile and Products.SINGLE in backend.narrow_products("float32"):
+            yield Passes(backend, Products.SINGLE)
+    yield matrix.float64_passes()
+
+
 def map_rows(
     matrix: Matrix,
     function: Callable[[Array], Array],
@@ -44,14 +54,10 @@ def map_rows(
 
     Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
     """
-    engine, f64 = matrix.backend.engine(Products.DOUBLE), matrix.backend.f64
+    f64 = matrix.backend.f64
 
     def of_rows(rows: slice) -> tuple[Array, None]:
-        block = matrix.block(rows, Products.DOUBLE)
-        block = engine.dense(block) if shift is None else engine.dense(block) - shift
-        if shift is not None and (rest := matrix.reader.rounded_off(rows, ALL)) is not None:
-            block = block + engine.dense(engine.put(rest))
-        result = function(block)
+        result = function(matrix.block(rows, Products.DOUBLE, shift))
         return without_junk(matrix, rows, result, Products.DOUBLE, matrix.precision.result)[0], None
 
     spans = f64.result_spans(matrix.rows, max(matrix.width, width))

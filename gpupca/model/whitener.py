@@ -5,11 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.backends import HOST, Array, HostArray
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
-from gpupca.model.affine import Affine
-from gpupca.model.device_cache import DeviceCache
+from gpupca.model.affine import Affine, DeviceCache
 from gpupca.model.fitted import Model
 from gpupca.model.projection import map_rows, project
 
@@ -125,7 +124,7 @@ class Whitener:
             centre, rest, diagonal, left, right = self._cache.get(
                 matrix.backend.f64,
                 inverse,
-                lambda: [matrix.vector(p, Products.DOUBLE) for p in parts],
+                lambda: [matrix.backend.f64.put(p) for p in parts],
             )
 
             def mapped(block: Array) -> Array:

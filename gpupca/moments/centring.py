@@ -1,20 +1,20 @@
-"""Centring sums of products, without the rows."""
+"""Centring and pooling sums of products, without the rows."""
 
 from typing import Any
 
 
-def recentring(xp: Any, sums: Any, weight: Any, step: Any) -> tuple[Any, Any]:
-    """Factors of what adding `step` to every row adds to the rows' summed outer products.
+def pooled(first_weight: Any, second_weight: Any, apart: Any) -> tuple[Any, Any]:
+    """Pool two sets of rows, of which the second's mean is `apart` (..., p) from the first's.
 
-    `sums` (..., p) and `weight` are the rows' weighted sum and total weight. The change is
-    `left.mT @ right`, for the (..., 2, p) factors returned; `step = -sums / weight` centres.
+    The joint mean is the first's plus the first result. The joint scatter matrix is the sum of
+    both sets' own, plus the outer square of the second result (Chan, Golub and LeVeque 1979).
     """
-    halfway = sums + step * (weight / 2)
-    return xp.stack([step, halfway], axis=-2), xp.stack([halfway, step], axis=-2)
+    share = second_weight / (first_weight + second_weight)
+    return apart * share, apart * (first_weight * share) ** 0.5
 
 
 def double_centred(xp: Any, matrix: Any, direction: Any) -> Any:
-    """`H @ matrix @ H` for `H = I - direction direction^T`, a unit vector, without forming H."""
+    """Return `H @ matrix @ H` without forming H, which is `I` less a unit vector's outer square."""
     of_rows, of_columns = matrix @ direction, direction @ matrix
     half = direction * (xp.sum(direction * of_rows) / 2)
     left, right = xp.stack([direction, half - of_rows]), xp.stack([half - of_columns, direction])

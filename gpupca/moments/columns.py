@@ -6,18 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import Array, HostArray, backend_of
+from gpupca.backends.norms import norm
 from gpupca.data.noise import FLOAT32_EPS, column_noise, is_resolved, noise_along
 from gpupca.data.options import Options, sample_count
 from gpupca.data.precision import INTEGER_NOISE, Precision
 
 # A column that takes two neighbouring values deviates by at most half the step between them.
 LAST_BIT = 0.51
-
-
-def norm(values: HostArray) -> float:
-    """The Euclidean norm, safe from overflow and underflow."""
-    largest = float(np.abs(values).max(initial=0))
-    return largest and largest * float(np.linalg.norm(values / largest))
 
 
 def along(components: Array, sizes: HostArray) -> HostArray:

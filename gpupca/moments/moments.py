@@ -9,13 +9,11 @@ from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.arithmetic import FLOAT64_BOUND, ErrorBound
 from gpupca.backends.passes import Squares, Stated
 from gpupca.backends.rows import ALL
-from gpupca.backends.tiers import float64_passes
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser
-from gpupca.moments.centring import recentring
+from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
-from gpupca.solvers.accuracy import Rounding
 
 
 def typical_row(matrix: Matrix) -> Array:
@@ -27,7 +25,7 @@ def typical_row(matrix: Matrix) -> Array:
     # What the medians miss the mean by is rounded too, so more columns need a larger sample.
     size = min(max(matrix.rows // 32, 15), 255, max(2**22 // matrix.width, 15)) | 1
     storage, f64 = matrix.storage, matrix.storage.f64
-    rows = storage.dense(matrix.sample(size).reader.read(slice(0, size), ALL))
+    rows = matrix.sample(size).reader.read(slice(0, size), ALL)
     sorter = storage if matrix.precision.is_narrow else f64
     return f64.put(sorter.medians(sorter.put(rows, matrix.precision.result)), "float64")
 
@@ -52,16 +50,19 @@ class Moments:
     def of(cls, matrix: Matrix, diagonal: bool = False) -> "Moments":
         """One pass in float64."""
         with matrix.scope():
-            passes, shift = float64_passes(matrix.backend), typical_row(matrix)
+            passes, shift = matrix.float64_passes(), typical_row(matrix)
             found = (passes.column_moments if diagonal else passes.moments)(matrix, shift)
-            return replace(cls.of_squares(matrix, shift, found), stated=None)
+            return replace(cls.of_parts(matrix, shift, [found]), stated=None)
 
     @classmethod
-    def of_squares(cls, matrix: Matrix, shift: Array | None, found: Squares) -> "Moments":
-        f64 = matrix.backend.f64
+    def of_parts(cls, matrix: Matrix, shift: Array | None, parts: list[Squares]) -> "Moments":
+        """Add up a pass. The first part states the rounding, as any other is far more exact."""
+        f64, (first, *others) = matrix.backend.f64, parts
         shift = f64.zeros((matrix.width,)) if shift is None else f64.put(shift)
+        sums = sum((part.sums for part in others), first.sums)
+        squares = sum((part.matrix for part in others), first.matrix)
         totals = matrix.precision, matrix.weight, matrix.count
-        return cls(f64, *totals, shift, found.sums, found.matrix, found.stated)
+        return cls(f64, *totals, shift, sums, squares, first.stated)
 
     @property
     def bound(self) -> ErrorBound:
@@ -76,42 +77,39 @@ class Moments:
         shift, sums, squares = map(backend.put, (self.shift, self.sums, self.squares))
         return replace(self, backend=backend, shift=shift, sums=sums, squares=squares)
 
-    def correction(self, step: Array) -> tuple[Array, Array]:
-        """Factors whose product `left.T @ right` is what adding `step` to the rows adds."""
-        return recentring(self.backend.xp, self.sums, self.weight, step)
-
-    def step_to_centre(self, center: bool) -> Array:
-        return -self.sums / self.weight if center else self.shift
-
     def scatter(self, center: bool) -> Array:
-        """The summed outer products about the mean, or about the origin."""
-        left, right = self.correction(self.step_to_centre(center))
-        scatter = left.T @ right
-        scatter += self.squares
-        return scatter
+        """Return the summed outer products about the mean, or about the origin."""
+        root = self.weight**0.5
+        added = [] if center else [self.shift * root + self.sums / root]
+        return self._plus_outer_squares(added, [self.sums / root])
 
     def merge(self, other: "Moments") -> "Moments":
-        """The moments of both sets of rows, shifted to their common mean as float64 has it.
+        """Return the moments of both sets of rows, shifted to their mean as float64 has it.
 
         The sums keep what that rounds off, which a running mean would lose.
         """
-        xp, other = self.backend.xp, other.to(self.backend)
-        weight = self.weight + other.weight
-        offset = self.sums + other.sums + other.weight * (other.shift - self.shift)
-        shift = self.shift + offset / weight
-        steps = self.shift - shift, other.shift - shift
-        factors = self.correction(steps[0]), other.correction(steps[1])
-        left, right = (xp.concat(pair) for pair in zip(*factors, strict=True))
-        squares = xp.sum(left * right, axis=0) if self.squares.ndim == 1 else left.T @ right
-        squares += self.squares
+        other, weight = other.to(self.backend), self.weight + other.weight
+        offset = self.sums / self.weight
+        apart = (other.shift - self.shift) + (other.sums / other.weight - offset)
+        step, between = pooled(self.weight, other.weight, apart)
+        shift = self.shift + (offset + step)
+        sums = ((self.shift - shift) + (offset + step)) * weight
+        removed = [part.sums / part.weight**0.5 for part in (self, other)]
+        squares = self._plus_outer_squares([between, sums / weight**0.5], removed)
         squares += other.squares
-        sums = (self.sums + self.weight * steps[0]) + (other.sums + other.weight * steps[1])
-        precision = coarser(self.precision, other.precision)
-        count = self.count + other.count
-        return Moments(self.backend, precision, weight, count, shift, sums, squares)
+        totals = coarser(self.precision, other.precision), weight, self.count + other.count
+        return Moments(self.backend, *totals, shift, sums, squares)
+
+    def _plus_outer_squares(self, added: list[Array], removed: list[Array]) -> Array:
+        xp = self.backend.xp
+        left, right = xp.stack([*added, *removed]), xp.stack([*added, *(-v for v in removed)])
+        result = xp.sum(left * right, axis=0) if self.squares.ndim == 1 else left.T @ right
+        result += self.squares
+        return result
 
     @cached_property
-    def _read_back(self) -> HostArray:
+    def read_back(self) -> HostArray:
+        """The shift, the sums, the diagonal, and any stated sizes and noise, in one transfer."""
         stated = [] if self.stated is None else [self.stated.sizes, self.stated.noise]
         return self.backend.to_host(
             self.backend.xp.stack([self.shift, self.sums, self.diagonal, *stated])
@@ -119,15 +117,8 @@ class Moments:
 
     def on_host(self) -> tuple[HostArray, HostArray, HostArray]:
         """The shift, the sums and the diagonal, which are read from the device only once."""
-        shift, sums, diagonal = self._read_back[:3]
+        shift, sums, diagonal = self.read_back[:3]
         return shift, sums, diagonal
-
-    def rounding(self, columns: Columns) -> Rounding:
-        """What the error estimate needs of these products, for the columns as they are scaled."""
-        _, sums, diagonal = self.on_host()
-        sizes, noise = (diagonal, 0 * sums) if self.stated is None else self._read_back[3:]
-        offset, scale = sums / np.sqrt(self.weight), columns.scale
-        return Rounding(self.bound, sizes / scale**2, noise / scale, offset / scale, self.count)
 
     def columns(self, options: Options) -> Columns:
         shift, sums, diagonal = self.on_host()

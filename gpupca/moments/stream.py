@@ -7,14 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend, Products
+from gpupca.backends import HOST, Array, Backend
+from gpupca.backends.norms import norm
 from gpupca.backends.rows import ALL
 from gpupca.backends.weights import Weights
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision, coarser
-from gpupca.model.fitted import overflow
-from gpupca.moments.columns import norm
+from gpupca.data.precision import Precision, coarser, overflow
 from gpupca.moments.moments import Moments
 from gpupca.moments.triangle import Triangle
 
@@ -101,11 +100,14 @@ class Stream:
             # Looking at rows on their way to a device spares waiting for their summary.
             is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
-                with matrix.sharing(matrix.width) if matrix.precision.is_narrow else nullcontext():
+                sharing = matrix.float64_passes().sharing(matrix, matrix.width)
+                with sharing if matrix.precision.is_narrow else nullcontext():
                     stream = self.flushed().with_summary(summarise(matrix))
                 return stream if is_tame else stream._checked(matrix)
-            engine, dtype = matrix.backend.engine(Products.DOUBLE), matrix.precision.result
-            rows = engine.dense(engine.put(matrix.reader.read(slice(0, matrix.rows), ALL)))
+            rows, dtype = (
+                f64.put(matrix.reader.read(slice(0, matrix.rows), ALL)),
+                matrix.precision.result,
+            )
             # The caller may reuse its buffer.
             rows = f64.xp.astype(rows, f64.dtype(dtype), copy=True)
             weights = matrix.weights and f64.put(matrix.weights.values)

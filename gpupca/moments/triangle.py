@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, Products
+from gpupca.backends.norms import column_norms
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser
+from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments, typical_row
 
@@ -16,19 +18,6 @@ def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
     if triangle is not None and block.shape[0] > 2 * block.shape[1]:
         block = backend.triangle(block)
     return backend.triangle(block if triangle is None else backend.xp.concat([triangle, block]))
-
-
-def column_norms(backend: Backend, array: Array) -> HostArray:
-    """Safe from overflow and underflow."""
-    xp = backend.xp
-    largest = xp.max(xp.abs(array), axis=0)
-    largest = xp.where(largest > 0, largest, 1.0)
-    return backend.to_host(largest * xp.linalg.vector_norm(array / largest, axis=0))
-
-
-def dense_spans(matrix: Matrix, length: int, width: int) -> list[slice]:
-    """Spans short enough to be made dense, in float64."""
-    return matrix.backend.f64.spans(length, width, min(length, width))
 
 
 @dataclass(frozen=True)
@@ -47,11 +36,11 @@ class Triangle:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Triangle":
-        engine, f64 = matrix.backend.engine(Products.DOUBLE), matrix.backend.f64
+        f64 = matrix.backend.f64
         shift = f64.put(typical_row(matrix))
         factor = f64.zeros((1, matrix.width + 1))  # so that even one row leaves a centred part
-        for rows in dense_spans(matrix, matrix.rows, matrix.width):
-            block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift))
+        for rows in matrix.dense_spans():
+            block = matrix.weighted_block(rows, shift)
             roots = matrix.root_weights(rows, Products.DOUBLE)
             first = f64.zeros((block.shape[0], 1)) + 1 if roots is None else roots
             factor = extended(f64, factor, f64.xp.concat([first, block], axis=1))
@@ -79,8 +68,8 @@ class Triangle:
     def merge(self, other: "Triangle") -> "Triangle":
         other = other.to(self.backend)
         weight = self.weight + other.weight
-        other_offset = other.offset + (other.shift - self.shift)
-        shift = self.shift + (self.weight * self.offset + other.weight * other_offset) / weight
+        apart = (other.shift - self.shift) + (other.offset - self.offset)
+        shift = self.shift + (self.offset + pooled(self.weight, other.weight, apart)[0])
         factor = extended(self.backend, self.shifted(shift), other.shifted(shift))
         precision = coarser(self.precision, other.precision)
         return Triangle(self.backend, precision, weight, self.count + other.count, shift, factor)
@@ -92,5 +81,5 @@ class Triangle:
 
     def columns(self, options: Options) -> Columns:
         shift, offset = HOST.put(self.backend.xp.stack([self.shift, self.offset]))
-        norms = column_norms(self.backend, self.root(center=True))
+        norms = column_norms(self.root(center=True))
         return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, widen
-from gpupca.nn.moments import Batch, Moments, centre
+from gpupca.nn.moments import Centred, Statistics, centre
 from gpupca.nn.running import RunningMoments
 from gpupca.nn.runtime import checked_weights
 
@@ -37,7 +37,7 @@ class AffineLayer(RunningMoments):
             self._undo_casts()
             self._solve()
 
-    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
+    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
         raise NotImplementedError
 
     def _running_matrix(self) -> Tensor:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gpupca.nn.inputs import narrow
-from gpupca.nn.moments import Batch
+from gpupca.nn.moments import Centred
 
-_BATCH_FIELDS = len(Batch._fields)
+_BATCH_FIELDS = len(Centred._fields)
 
 
 class FitFunction(torch.autograd.Function):
@@ -20,7 +20,7 @@ class FitFunction(torch.autograd.Function):
     generate_vmap_rule = True
 
     @classmethod
-    def run(cls, batch: Batch, fit: tuple[Any, ...]) -> Any:
+    def run(cls, batch: Centred, fit: tuple[Any, ...]) -> Any:
         return cls.apply(batch.rows, batch, fit)  # type: ignore[no-untyped-call]
 
     @staticmethod
@@ -33,11 +33,11 @@ class FitFunction(torch.autograd.Function):
         ctx.others = [None if isinstance(each, Tensor) else each for each in fields]
 
 
-def restore(ctx: Any) -> tuple[Batch, list[Any]]:
+def restore(ctx: Any) -> tuple[Centred, list[Any]]:
     """The batch of a `FitFunction`, and the fields of its fit."""
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
     fields = [other if tensor is None else tensor for tensor, other in pairs]
-    return Batch(*fields[:_BATCH_FIELDS]), fields[_BATCH_FIELDS:]
+    return Centred(*fields[:_BATCH_FIELDS]), fields[_BATCH_FIELDS:]
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm(left, right) if total.ndim == 2 else total.add_(left @ right)
 
 
-def gradients(grad_rows: Tensor, batch: Batch) -> tuple[Tensor | None, ...]:
+def gradients(grad_rows: Tensor, batch: Centred) -> tuple[Tensor | None, ...]:
     """What the `backward` of a `FitFunction` returns."""
     grad_rows = narrow(grad_rows, batch.rows)
     if torch.is_grad_enabled():

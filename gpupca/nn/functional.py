@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpupca.nn import eigh
 from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
-from gpupca.nn.moments import Batch, centre
+from gpupca.nn.moments import Centred, centre
 from gpupca.nn.principal import project, signed, solve_axes, solve_wide_axes
 from gpupca.nn.runtime import range_guard
 from gpupca.nn.zca import solve_zca, whiten_batch
@@ -72,7 +72,7 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     return whiten_batch(batch, solve_zca(moments, eps, batch.rounding()))
 
 
-def _centred(x: Tensor) -> Batch:
+def _centred(x: Tensor) -> Centred:
     check_rows(x)
     check_enough_rows(x.shape[-2])
     return centre(x)

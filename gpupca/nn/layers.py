@@ -6,7 +6,7 @@ from torch import Tensor
 from gpupca.nn.affine import AffineLayer
 from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
 from gpupca.nn.inputs import check_count, check_eps
-from gpupca.nn.moments import Batch, Moments
+from gpupca.nn.moments import Centred, Statistics
 from gpupca.nn.principal import scores_of, signed, solve_axes
 from gpupca.nn.runtime import warn_of_few_rows
 from gpupca.nn.zca import solve_zca, whiten_batch
@@ -54,7 +54,7 @@ class PCA(AffineLayer):
         options = f"whiten={self.whiten}, momentum={self.momentum}, sync={self.sync}"
         return f"{self.num_features}, {self.n_components}, {options}"
 
-    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
+    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
         axes = solve_axes(moments, self.n_components, batch.rounding())
         kept, reference = axes.components(), self.sign_reference
         kept.mul_(follow_signs(kept, axes.values, batch.total, reference, self._sign_history))
@@ -113,7 +113,7 @@ class Whitening(AffineLayer):
         options = f"momentum={self.momentum}, group_size={self.group_size}, sync={self.sync}"
         return f"{self.num_features}, eps={self.eps}, {options}"
 
-    def _fit_and_map(self, batch: Batch, moments: Moments) -> Tensor:
+    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
         warn_of_few_rows(batch.total, self.group_size, self._warned)
         return whiten_batch(batch, solve_zca(moments, self.eps, batch.rounding()))
 

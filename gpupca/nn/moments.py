@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.moments.centring import recentring
+from gpupca.moments.centring import pooled
 from gpupca.nn.inputs import widen
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 
 
-class Moments(NamedTuple):
+class Statistics(NamedTuple):
     """Total weight (), mean (..., p) and covariance (..., p, p) with ddof 1, outside autograd."""
 
     weight: Tensor
@@ -24,7 +23,7 @@ class Moments(NamedTuple):
         return self.covariance.diagonal(0, -2, -1)
 
 
-class Batch(NamedTuple):
+class Centred(NamedTuple):
     """The input `rows` (..., n, p), and in float64 outside autograd, those rows less their mean.
 
     `weights` is (n, 1), `total` their sum, and `freedom` what the covariance divides by. With
@@ -43,10 +42,10 @@ class Batch(NamedTuple):
         """That of the input's dtype."""
         return ROUNDINGS[self.rows.dtype]
 
-    def moments(self) -> Moments:
+    def moments(self) -> Statistics:
         """The moments of the rows."""
         scatter = self.summed(self.weighted(self.centred).mT @ self.centred)
-        return Moments(self.total, self.mean, scatter.div_(self.freedom))
+        return Statistics(self.total, self.mean, scatter.div_(self.freedom))
 
     def weighted(self, rows: Tensor) -> Tensor:
         """Each row times its weight."""
@@ -62,7 +61,7 @@ class Batch(NamedTuple):
         return grad - self.weighted(self.summed(grad.sum(-2, keepdim=True)) / total)
 
 
-def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -> Batch:
+def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -> Centred:
     """Centre `rows` (..., n, p). Those of weight 0 must be finite."""
     n, centred = rows.shape[-2], widen(rows.detach(), copy=True)
     total, mean = _subtract_mean(centred, weights, sync)
@@ -70,7 +69,7 @@ def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -
         # The sum was no wider than the rows, and its rounding would pass for a constant's spread.
         mean = mean + _subtract_mean(centred, weights, sync)[1]
     freedom = _freedom(total) if sync or weights is not None else centred.new_full((), n - 1)
-    return Batch(rows, centred, mean, weights, total, freedom, sync)
+    return Centred(rows, centred, mean, weights, total, freedom, sync)
 
 
 def _subtract_mean(rows: Tensor, weights: Tensor | None, sync: bool) -> tuple[Tensor, Tensor]:
@@ -91,19 +90,14 @@ def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
     return rows if weights is None else rows * weights
 
 
-def pool(first: Moments, second: Moments) -> Moments:
+def pool(first: Statistics, second: Statistics) -> Statistics:
     """The moments of two sets of rows together."""
     weight = first.weight + second.weight
-    mean = first.mean.lerp(second.mean, second.weight / weight)
-    scatter = _scatter_about(mean, first) + _scatter_about(mean, second)
-    return Moments(weight, mean, scatter / _freedom(weight))
-
-
-def _scatter_about(point: Tensor, part: Moments) -> Tensor:
-    left, right = recentring(xp, torch.zeros_like(point), part.weight, part.mean - point)
-    own = torch.where(part.weight > 0, _freedom(part.weight), 0) * part.covariance
-    scatter: Tensor = own + left.mT @ right
-    return scatter
+    step, between = pooled(first.weight, second.weight, second.mean - first.mean)
+    scatter = between.unsqueeze(-1) * between.unsqueeze(-2)
+    for part in (first, second):
+        scatter += torch.where(part.weight > 0, _freedom(part.weight), 0) * part.covariance
+    return Statistics(weight, first.mean + step, scatter / _freedom(weight))
 
 
 def _freedom(weight: Tensor) -> Tensor:

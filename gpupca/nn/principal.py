@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.model.signs import sign_flips
@@ -10,7 +11,7 @@ from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.inputs import narrow, widen
 from gpupca.nn.inverse_root import gains_of, slopes_of
-from gpupca.nn.moments import Batch, Moments
+from gpupca.nn.moments import Centred, Statistics
 from gpupca.nn.rounding import Rounding
 
 # Relative gaps. Arithmetic breaks a float64 tie by many roundings, while 16-bit roundings average
@@ -44,14 +45,14 @@ class Axes(NamedTuple):
         return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
 
-def solve_axes(moments: Moments, k: int, rounding: Rounding) -> Axes:
+def solve_axes(moments: Statistics, k: int, rounding: Rounding) -> Axes:
     """The axes of a covariance, with whatever signs the solver gave them."""
     spectrum = eigh.solve(moments.covariance)
     noise = rounding.is_noise(spectrum, moments.weight, moments.mean, moments.variances())
     return _ordered(spectrum, noise, k)
 
 
-def solve_wide_axes(batch: Batch, k: int) -> Axes:
+def solve_wide_axes(batch: Centred, k: int) -> Axes:
     """As `solve_axes`, in a basis that spans the rows, so that nothing p x p is formed."""
     rows = batch.centred / batch.freedom.sqrt()
     basis, inside = torch.linalg.qr(
@@ -67,28 +68,14 @@ def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
     return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
 
 
-class _Torch:
-    """What `sign_flips` needs of the array API, whose general wrappers slow a small batch by 2%."""
-
-    abs, max, argmax, int8 = torch.abs, torch.amax, torch.argmax, torch.int8
-
-    @staticmethod
-    def astype(x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x.to(dtype)
-
-    @staticmethod
-    def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-        return x.gather(axis, indices)
-
-
 def signed(axes: Axes, failed: Tensor) -> Axes:
     """Give the components the estimators' signs. `failed` (..., 1) is 0, or NaN to spoil them."""
     kept = axes.components()
-    kept.mul_(sign_flips(_Torch, kept).add_(failed.unsqueeze(-1)))
+    kept.mul_(sign_flips(xp, kept).add_(failed.unsqueeze(-1)))
     return axes
 
 
-def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
+def project(batch: Centred, axes: Axes) -> tuple[Tensor, ...]:
     """Mean, components, variances and scores, with gradients through the solve that gave `axes`.
 
     The batch must have neither `sync` nor weights.
@@ -96,7 +83,7 @@ def project(batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
     return tuple(_Project.run(batch, axes))
 
 
-def scores_of(batch: Batch, axes: Axes) -> Tensor:
+def scores_of(batch: Centred, axes: Axes) -> Tensor:
     """The scores of `project` alone, for any batch."""
     scores: Tensor = _Scores.run(batch, axes)
     return scores
@@ -104,7 +91,7 @@ def scores_of(batch: Batch, axes: Axes) -> Tensor:
 
 class _Scores(FitFunction):
     @staticmethod
-    def forward(rows: Tensor, batch: Batch, axes: Axes) -> Tensor:
+    def forward(rows: Tensor, batch: Centred, axes: Axes) -> Tensor:
         return _scores(batch, axes)
 
     @staticmethod
@@ -114,7 +101,7 @@ class _Scores(FitFunction):
 
 class _Project(FitFunction):
     @staticmethod
-    def forward(rows: Tensor, batch: Batch, axes: Axes) -> tuple[Tensor, ...]:
+    def forward(rows: Tensor, batch: Centred, axes: Axes) -> tuple[Tensor, ...]:
         fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
         return *[narrow(part, rows, copy=True) for part in fit], _scores(batch, axes)
 
@@ -123,7 +110,7 @@ class _Project(FitFunction):
         return _backward(ctx, *grads)
 
 
-def _scores(batch: Batch, axes: Axes) -> Tensor:
+def _scores(batch: Centred, axes: Axes) -> Tensor:
     matrix = axes.components().mT
     return narrow(batch.centred @ (matrix * axes.gains() if axes.whiten else matrix), batch.rows)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpupca.nn.buffers import Float64Buffers
-from gpupca.nn.moments import Moments, pool
+from gpupca.nn.moments import Statistics, pool
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 from gpupca.nn.runtime import is_recomputing, operator
 
@@ -49,14 +49,14 @@ class RunningMoments(Float64Buffers):
         """As `reset_running_stats`, under the name that initialisers look for."""
         self.reset_running_stats()
 
-    def _running_moments(self) -> Moments:
+    def _running_moments(self) -> Statistics:
         mean = self.running_mean.view(self.running_covariance.shape[:-1])
-        return Moments(self.num_rows_tracked, mean, self.running_covariance)
+        return Statistics(self.num_rows_tracked, mean, self.running_covariance)
 
     def _running_rounding(self) -> Rounding:
         return Rounding(*self.input_rounding.unbind())
 
-    def _track(self, batch: Moments, dtype: torch.dtype) -> None:
+    def _track(self, batch: Statistics, dtype: torch.dtype) -> None:
         track_moments(
             *batch,
             dtype,
@@ -89,7 +89,9 @@ def track_moments(
         return
     old_mean = running_mean.view_as(mean)
     if momentum is None:
-        both = pool(Moments(rows, old_mean, running_covariance), Moments(weight, mean, covariance))
+        both = pool(
+            Statistics(rows, old_mean, running_covariance), Statistics(weight, mean, covariance)
+        )
         old_mean.copy_(both.mean)
         running_covariance.copy_(both.covariance)
     else:

@@ -8,7 +8,7 @@ from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, add_product, gradients, restore
 from gpupca.nn.inputs import narrow, widen
 from gpupca.nn.inverse_root import gains_of, slopes_of
-from gpupca.nn.moments import Batch, Moments
+from gpupca.nn.moments import Centred, Statistics
 from gpupca.nn.rounding import Rounding
 
 
@@ -21,7 +21,7 @@ class InverseRoot(NamedTuple):
     noise: Tensor | None
 
 
-def solve_zca(moments: Moments, eps: float, rounding: Rounding) -> InverseRoot:
+def solve_zca(moments: Statistics, eps: float, rounding: Rounding) -> InverseRoot:
     """The whitening matrix; with `eps=0`, it sends directions of mere rounding to 0."""
     spectrum, noise = eigh.solve(moments.covariance), None
     if eps == 0:
@@ -31,7 +31,7 @@ def solve_zca(moments: Moments, eps: float, rounding: Rounding) -> InverseRoot:
     return InverseRoot(matrix, values, vectors, noise)
 
 
-def whiten_batch(batch: Batch, root: InverseRoot) -> Tensor:
+def whiten_batch(batch: Centred, root: InverseRoot) -> Tensor:
     """The rows whitened by `root`, with gradients through the solve that gave it.
 
     For wide rows X, `root` may be that of the smaller XX', since X f(X'X) equals f(XX') X.
@@ -42,7 +42,7 @@ def whiten_batch(batch: Batch, root: InverseRoot) -> Tensor:
 
 class _Whiten(FitFunction):
     @staticmethod
-    def forward(rows: Tensor, batch: Batch, root: InverseRoot) -> Tensor:
+    def forward(rows: Tensor, batch: Centred, root: InverseRoot) -> Tensor:
         centred, matrix = batch.centred, root.matrix
         return narrow(matrix @ centred if _is_wide(batch, root) else centred @ matrix, rows)
 
@@ -55,11 +55,11 @@ class _Whiten(FitFunction):
         return gradients(_to_rows(batch, root, batch.centred, grad), batch)
 
 
-def _is_wide(batch: Batch, root: InverseRoot) -> bool:
+def _is_wide(batch: Centred, root: InverseRoot) -> bool:
     return root.matrix.shape[-1] < batch.centred.shape[-1]
 
 
-def _to_rows(batch: Batch, root: InverseRoot, centred: Tensor, grad: Tensor) -> Tensor:
+def _to_rows(batch: Centred, root: InverseRoot, centred: Tensor, grad: Tensor) -> Tensor:
     matrix, values, vectors, noise = root
     rotated = (vectors @ batch.summed(centred.mT @ grad) @ vectors.mT).mul_(
         slopes_of(values, noise)

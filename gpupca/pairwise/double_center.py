@@ -6,7 +6,7 @@ from gpupca.backends import Array, Products
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
-from gpupca.model.fitted import overflow
+from gpupca.data.precision import overflow
 from gpupca.moments.centring import double_centred
 
 
@@ -35,7 +35,7 @@ def double_center(M: Any) -> Array:
     size, f64 = matrix.width, matrix.backend.f64
     require(f64, 3 * size**2, f"Centring a {size:,} x {size:,} matrix", "Pass a smaller one.")
     with matrix.scope():
-        values = matrix.backend.dense(matrix.block(slice(0, size), Products.DOUBLE))
+        values = matrix.block(slice(0, size), Products.DOUBLE)
         direction = f64.zeros((size,)) + size**-0.5
         # Centring removes any constant, and rounds less once a large one has gone.
         centred = double_centred(f64.xp, values - values[0, 0], direction)

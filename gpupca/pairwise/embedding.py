@@ -8,10 +8,9 @@ import numpy as np
 
 from gpupca.backends import Array, HostArray
 from gpupca.data.matrix import Matrix
-from gpupca.data.precision import Precision, precision_from
+from gpupca.data.precision import Precision, overflow, precision_from
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt, attempts_from, stored_attempts
-from gpupca.model.fitted import overflow
 from gpupca.model.projection import map_rows
 from gpupca.model.signs import sign_flips
 from gpupca.model.ties import are_tied

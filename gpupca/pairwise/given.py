@@ -6,10 +6,11 @@ import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS, Precision
 from gpupca.pairwise.kept_rows import KeptRows
-from gpupca.pairwise.tiles import Tiles, frobenius
+from gpupca.pairwise.tiles import Tiles
 
 SINGLE_EPS = PRECISIONS["float32"].eps
 SYMMETRY = 1e-5  # scikit-learn's relative tolerance
@@ -37,8 +38,7 @@ def largest_distance(matrix: Matrix) -> float:
     spans, extremes = storage.f64.spans(matrix.rows, matrix.width), [np.zeros(2)]
 
     def read(rows: slice) -> Array:
-        block = storage.dense(matrix.reader.read(rows, every))
-        return storage.subtract(block, None, matrix.precision.result)
+        return storage.subtract(matrix.reader.read(rows, every), None, matrix.precision.result)
 
     for block in map(read, spans):
         extremes.append(storage.to_host(xp.stack([xp.min(block), xp.max(block)])))
@@ -110,13 +110,13 @@ def kernel_tiles(
 
     Only what centring leaves has to be symmetric.
     """
-    xp, size, norm, peak = backend.xp, kept.count, 0.0, 0.0
+    xp, size, total, peak = backend.xp, kept.count, 0.0, 0.0
     of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
     for rows in backend.spans(size, size):
         block = kept.block(backend, rows)
         of_rows = xpx.at(of_rows)[rows].set(xp.mean(block, axis=1))
         of_columns += xp.sum(block, axis=0) / size
-        norm = hypot(norm, frobenius(backend, block))
+        total = hypot(total, norm(block))
         peak = max(peak, float(xp.max(xp.abs(block))))
     rest = of_rows - xp.mean(of_rows)
     allowed = max(SYMMETRY, 4 * kept.precision.eps) * peak
@@ -131,4 +131,4 @@ def kernel_tiles(
             raise _asymmetric(matrix, *_first(backend, gaps == xp.max(gaps), rows, columns))
         return (upper + lower) / 2
 
-    return Tiles(backend, size, tile), backend.to_host(of_columns), norm
+    return Tiles(backend, size, tile), backend.to_host(of_columns), total

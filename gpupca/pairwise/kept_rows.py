@@ -12,6 +12,7 @@ from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits
 from gpupca.data.precision import PRECISIONS, Precision
+from gpupca.data.sparse import sparse_array
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
@@ -20,12 +21,12 @@ def _checksum(matrix: Matrix) -> HostArray:
     """A sum for each column, in which the rows' magnitudes and signs count by their places."""
     f64 = matrix.backend.f64
 
-    def terms(rows: slice) -> list[Array]:
-        block = matrix.block(rows, Products.DOUBLE)
-        return [f64.put(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)]
-
     with matrix.scope():
-        return f64.to_host(matrix.total(terms, Products.DOUBLE)[0])
+        total = f64.zeros((matrix.width,))
+        for rows in f64.spans(matrix.rows, matrix.width):
+            block = matrix.block(rows, Products.DOUBLE)
+            total += f64.put(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)
+        return f64.to_host(total)
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class KeptRows:
     @classmethod
     def of(cls, matrix: Matrix, copy: bool = True) -> "KeptRows":
         """Where a copy would not fit in memory, the rows are kept by reference."""
+        if matrix.is_sparse:
+            return cls(scipy.sparse.csr_array(sparse_array(matrix), copy=copy), matrix.precision)
         array, storage = matrix.reader.read(slice(0, matrix.rows), ALL), matrix.storage
-        if scipy.sparse.issparse(array):
-            array = scipy.sparse.csr_array(array, copy=copy)
-        elif copy and fits(storage, 2 * matrix.rows * matrix.width):
+        if copy and fits(storage, 2 * matrix.rows * matrix.width):
             with matrix.scope():
                 array = storage.xp.asarray(array, copy=True)
         elif copy:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends import Array, HostArray
 from gpupca.backends.arithmetic import SMALLEST_NORMAL, UNIT
-from gpupca.backends.host import Host
+from gpupca.backends.base import PRODUCT_ROWS
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision
@@ -109,8 +109,8 @@ def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[
     """From tiles that are rounded to float32 once made, or else the attempts that fell short."""
     f64, precision, size = pairs.backend, request.precision, pairs.kept.count
     exact = pairs.tiles()
-    # Only the host's tiles are short enough for float32 sums.
-    suits = precision.is_narrow and isinstance(f64, Host) and request.count <= MOST_IN_FLOAT32
+    is_short = f64.tile_side <= PRODUCT_ROWS  # A longer float32 sum would err by more.
+    suits = precision.is_narrow and is_short and request.count <= MOST_IN_FLOAT32
     if not (suits and spectral.prefers_krylov(exact, request.count, request.options)):
         return None, []
     level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))

@@ -32,7 +32,7 @@ class Kernel:
         return origin
 
     def __call__(self, left: Points, right: Points) -> Array:
-        xp = left.engine.xp
+        xp = left.backend.xp
         if callable(self.name):
             return self._called(left, right)
         if self.name == "linear":
@@ -49,14 +49,14 @@ class Kernel:
 
     def _polynomial(self, left: Points, right: Points) -> Array:
         """With an origin, `(base + steps) ** degree` less its value there, `base ** degree`."""
-        engine, xp, origin = left.engine, left.engine.xp, left.origin
+        backend, xp, origin = left.backend, left.backend.xp, left.origin
         steps = products(left, right)
         if origin is None:
             return (self.gamma * steps + self.coef0) ** self.degree
         steps = self.gamma * (steps + (left.shifted @ origin)[:, None] + right.shifted @ origin)
-        base = self.gamma * engine.to_host(origin @ origin) + self.coef0
+        base = self.gamma * backend.to_host(origin @ origin) + self.coef0
         at_origin = float(base**self.degree)
-        if engine.to_host(xp.max(xp.abs(steps))) < abs(base) / 2:
+        if backend.to_host(xp.max(xp.abs(steps))) < abs(base) / 2:
             return at_origin * xp.expm1(self.degree * xp.log1p(steps / float(base)))
         return (steps + float(base)) ** self.degree - at_origin
 
@@ -66,4 +66,4 @@ class Kernel:
             values = pairwise_kernels(
                 rows, others, self.name, n_jobs=self.jobs, **self.parameters or {}
             )
-        return left.engine.put(values, "float64")
+        return left.backend.put(values, "float64")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend
+from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64
 from gpupca.model.projection import map_rows, project
-from gpupca.moments.columns import norm
 from gpupca.pairwise import spectral
 from gpupca.pairwise.embedding import Embedding, project_pairs
 from gpupca.pairwise.given import distance_tiles, largest_distance, storage_noise, unit_near

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.metrics import pairwise_distances
 
 from gpupca.backends import HOST, Array, HostArray
-from gpupca.backends.host import Host
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.pairs import OUTSIDE_CODE, Points, squared_distances
 
@@ -53,7 +52,7 @@ class Metric:
         return replace(self, parameters={**self.parameters, "VI": np.linalg.inv(covariance)})
 
     def __call__(self, left: Points, right: Points) -> Array:
-        engine, xp = left.engine, left.engine.xp
+        backend, xp = left.backend, left.backend.xp
         if not self.parameters:
             if self.is_euclidean:
                 return xp.sqrt(squared_distances(left, right))
@@ -61,18 +60,18 @@ class Metric:
                 return _cosine(left, right)
             if self.name == "sqeuclidean":
                 return squared_distances(left, right)
-            if self.name in MANHATTAN and not isinstance(engine, Host):
+            if self.name in MANHATTAN and xp is not np:  # On the host, SciPy is faster.
                 columns = range(left.rows.shape[1])
                 return sum(xp.abs(left.rows[:, j : j + 1] - right.rows[:, j]) for j in columns)
         # SciPy's metrics take only dense rows, and some only booleans.
-        rows, others = (engine.to_host(engine.dense(points.rows)) for points in (left, right))
+        rows, others = (backend.to_host(points.dense(points.rows)) for points in (left, right))
         if self.name in BOOLEAN:
             rows, others = rows != 0, others != 0
         with OUTSIDE_CODE:
             pair = rows, None if right is left else others
             distances = pairwise_distances(*pair, self.name, **self.parameters)
         self._refuse_undefined(distances)
-        return engine.put(distances)
+        return backend.put(distances)
 
     def _refuse_undefined(self, distances: HostArray) -> None:
         if not np.isfinite(distances).all():
@@ -85,9 +84,9 @@ class Metric:
 
 def _cosine(left: Points, right: Points) -> Array:
     """Half the squared distance between directions, which does not cancel as `1 - cos` does."""
-    engine, xp = left.engine, left.engine.xp
+    backend, xp = left.backend, left.backend.xp
     ours, theirs = left.directions(), right.directions()
     distances = squared_distances(ours, theirs) / 2
     # A zero row is at 1 from any other that has a direction.
     ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))
-    return engine.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))
+    return backend.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))

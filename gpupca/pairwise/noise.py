@@ -3,12 +3,11 @@
 import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
+from gpupca.backends.norms import column_norms, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.noise import column_noise
 from gpupca.data.options import Options
-from gpupca.moments.columns import norm
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import column_norms
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.pairs import Pairs
 
@@ -24,9 +23,8 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     if embedding.size == 0:
         return embedding.is_signal
     f64, levels, sample = pairs.backend, matrix.precision.noise, matrix.sample(MOVED_ROWS)
-    engine = sample.backend.engine(Products.DOUBLE)
-    rows = HOST.put(engine.dense(sample.block(slice(0, MOVED_ROWS), Products.DOUBLE)))
-    deviations = column_norms(HOST, rows - rows.mean(axis=0)) / MOVED_ROWS**0.5
+    rows = HOST.put(sample.block(slice(0, MOVED_ROWS), Products.DOUBLE))
+    deviations = column_norms(rows - rows.mean(axis=0)) / MOVED_ROWS**0.5
     noise = column_noise(np, levels, rows, deviations)
     # A zero or a small entry was not moved as far as the others, and a cosine would show it.
     noise = np.minimum(noise, (levels.of_mean + levels.of_spread) * np.abs(rows))
@@ -37,7 +35,7 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     # The columns that carry noise, counted as `noise_along` does for a direction through them all.
     sizes = noise.max(axis=0)
     edge = matrix.rows**0.5 + sizes.sum() / (norm(sizes) or 1.0)
-    return np.asarray(embedding.roots > edge * column_norms(HOST, moves) / MOVED_ROWS**0.5)
+    return np.asarray(embedding.roots > edge * column_norms(moves) / MOVED_ROWS**0.5)
 
 
 def refuse_rounded_integers(matrix: Matrix) -> None:

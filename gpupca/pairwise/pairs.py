@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import array_api_extra as xpx
 import numpy as np
 import scipy.sparse
+from sklearn.preprocessing import normalize
 
 from gpupca.backends import HOST, Array, Backend, HostArray
-from gpupca.backends.host import Host
+from gpupca.backends.norms import unit_vectors
 from gpupca.data.matrix import Matrix
-from gpupca.data.sparse import Sparse
+from gpupca.data.sparse import shifted
 from gpupca.moments.moments import typical_row
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.tiles import Tiles, tile_spans
@@ -24,20 +25,19 @@ MOST_KEPT_ENTRIES = 2**22  # of rows that are converted once, and not for each t
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
-_SPARSE = Sparse(0)
 
 
 @dataclass(frozen=True)
 class Points:
     """A float64 block, and a point near its rows about which they are multiplied."""
 
-    engine: Backend
+    backend: Backend
     rows: Array
     origin: Array | None = None
 
     @cached_property
     def shifted(self) -> Array:
-        return self.engine.subtract(self.rows, self.origin, "float64")
+        return self.backend.subtract(self.rows, self.origin, "float64")
 
     @cached_property
     def reach(self) -> Array:
@@ -45,21 +45,37 @@ class Points:
         return self.squared_lengths(self.shifted)
 
     def squared_lengths(self, block: Array) -> Array:
-        if scipy.sparse.issparse(block):
-            return self.engine.column_squares(block.T)
-        return self.engine.xp.linalg.vecdot(block, block)
+        return self.backend.xp.linalg.vecdot(block, block)
+
+    def dense(self, block: Array) -> Array:
+        return block
 
     def on_host(self) -> Array:
-        return self.rows if scipy.sparse.issparse(self.rows) else self.engine.to_host(self.rows)
+        return self.backend.to_host(self.rows)
 
     def directions(self) -> "Points":
-        """Rows of length 1, or 0. The origin is taken to be one of those already."""
-        engine, xp = self.engine, self.engine.xp
-        largest = engine.dense(xp.max(abs(self.rows), axis=1))
-        rows = engine.scale(self.rows, 1 / xp.where(largest > 0, largest, 1.0)[:, None])
-        squares = self.squared_lengths(rows)
-        lengths = xp.sqrt(xp.where(squares > 0, squares, 1.0))
-        return Points(engine, engine.scale(rows, 1 / lengths[:, None]), self.origin)
+        """Return the rows at length 1, or 0. The origin is taken to be one of those already."""
+        return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
+
+
+class SparsePoints(Points):
+    """The same for a CSR block, on the host."""
+
+    @cached_property
+    def shifted(self) -> Array:
+        return shifted(self.rows, self.origin)
+
+    def squared_lengths(self, block: Array) -> Array:
+        return block.multiply(block).sum(axis=1)
+
+    def dense(self, block: Array) -> Array:
+        return block.toarray()
+
+    def on_host(self) -> Array:
+        return self.rows
+
+    def directions(self) -> Points:
+        return replace(self, rows=normalize(normalize(self.rows, "max")))
 
 
 Pairwise = Callable[[Points, Points], Array]
@@ -67,14 +83,14 @@ Pairwise = Callable[[Points, Points], Array]
 
 def products(left: Points, right: Points) -> Array:
     """Of the rows about their origin."""
-    return left.engine.dense(left.shifted @ right.shifted.T)
+    return left.dense(left.shifted @ right.shifted.T)
 
 
 def squared_distances(left: Points, right: Points) -> Array:
     """By one matrix product, and again by differences for the few pairs where that cancels."""
-    engine, xp = left.engine, left.engine.xp
+    xp = left.backend.xp
     lengths = left.reach[:, None]
-    squares = engine.dense((-2 * left.shifted) @ right.shifted.T)
+    squares = left.dense((-2 * left.shifted) @ right.shifted.T)
     squares += lengths
     squares += right.reach
     cancelled = squares < CANCELLED * lengths
@@ -85,13 +101,13 @@ def squared_distances(left: Points, right: Points) -> Array:
 
 
 def _by_differences(left: Points, right: Points, chosen: Array) -> Iterator[Array]:
-    engine, xp = left.engine, left.engine.xp
+    backend, xp = left.backend, left.backend.xp
     (places,) = xp.nonzero(xp.reshape(chosen, (-1,)))
     count, step = places.shape[0], max(MOST_DIFFERENCES // left.rows.shape[1], 1)
     for start in range(0, count, step):
         some = places[start : min(start + step, count)]
-        ours = engine.take_rows(left.rows, some // chosen.shape[1])
-        yield left.squared_lengths(ours - engine.take_rows(right.rows, some % chosen.shape[1]))
+        ours = backend.take_rows(left.rows, some // chosen.shape[1])
+        yield left.squared_lengths(ours - backend.take_rows(right.rows, some % chosen.shape[1]))
 
 
 def origin_of(matrix: Matrix) -> HostArray:
@@ -108,18 +124,18 @@ class Pairs:
     ) -> None:
         self.backend, self.kept, self.function = backend, kept, function
         self.origin = None if origin is None else backend.put(origin)
-        self.is_sparse = kept.is_sparse and isinstance(backend, Host)
-        self.engine = _SPARSE if self.is_sparse else backend
+        self.is_sparse = kept.is_sparse and backend.xp is np
         self.width = 1 if self.is_sparse else kept.width
         self._points: dict[tuple[int, int], Points] = {}
 
     def points(self, span: slice) -> Points:
         if (found := self._points.get((span.start, span.stop))) is not None:
             return found
+        points: Points
         if self.is_sparse:
-            points = Points(self.engine, self.kept.array[span].astype(np.float64), self.origin)
+            points = SparsePoints(HOST, self.kept.array[span].astype(np.float64), self.origin)
         else:
-            points = Points(self.engine, self.kept.block(self.backend, span), self.origin)
+            points = Points(self.backend, self.kept.block(self.backend, span), self.origin)
         if self.kept.count * self.width <= MOST_KEPT_ENTRIES:
             self._points[span.start, span.stop] = points
         return points
@@ -135,9 +151,9 @@ class Pairs:
         """`function(block, kept) @ weights` for a dense block, a tile at a time."""
         backend, results = self.backend, []
         for rows in tile_spans(backend, block.shape[0], self.width):
-            dense = block[rows, :]
-            new = scipy.sparse.csr_array(HOST.put(dense)) if self.is_sparse else dense
-            left = Points(self.engine, new, self.origin)
+            left = Points(backend, block[rows, :], self.origin)
+            if self.is_sparse:
+                left = SparsePoints(HOST, scipy.sparse.csr_array(HOST.put(left.rows)), self.origin)
             spans = tile_spans(backend, self.kept.count, self.width)
             parts = (self.function(left, self.points(span)) @ weights[span, :] for span in spans)
             results.append(sum(parts, next(parts)))

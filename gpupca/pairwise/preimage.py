@@ -6,6 +6,7 @@ import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, HostArray
+from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits, require
 from gpupca.data.precision import FLOAT64
@@ -15,7 +16,7 @@ from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
 from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.pairs import Pairs
-from gpupca.pairwise.tiles import Tiles, frobenius
+from gpupca.pairwise.tiles import Tiles
 
 ITERATED_RESIDUAL = 1e-11
 WORST_RESIDUAL = 1e-5
@@ -49,8 +50,8 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
         targets = model.rows.block(f64, slice(0, size))
         is_dense = size <= f64.largest_dense and fits(f64, 3 * size**2)
         solution = (_solved if is_dense else _iterated)(tiles, alpha, targets)
-        residual = frobenius(f64, tiles.times(solution) + alpha * solution - targets)
-        if not residual <= WORST_RESIDUAL * frobenius(f64, targets):
+        residual = norm(tiles.times(solution) + alpha * solution - targets)
+        if not residual <= WORST_RESIDUAL * norm(targets):
             raise ValueError(
                 f"Pre-images cannot be learned with alpha={alpha:g}: the kernel of the scores is "
                 "too near singular. Pass a larger alpha."

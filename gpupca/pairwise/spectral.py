@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, HostArray
+from gpupca.backends import Array, HostArray
+from gpupca.backends.norms import unit_vectors
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits, too_large
 from gpupca.data.options import Options
@@ -25,7 +26,6 @@ from gpupca.solvers.eigen.krylov import (
     krylov_eigenpairs,
     krylov_entries,
 )
-from gpupca.solvers.eigen.orthonormal import unit_columns
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.outcome import Failure
 
@@ -165,7 +165,7 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     placing = affine.linear, affine.centre, affine.deviation
     is_tied = count_kept == count and is_signal[-1]
     is_tied = is_tied and are_tied(roots[-1], model.first_dropped, matrix.precision)
-    vectors = unit_columns(HOST, _float64_scores(matrix, affine))
+    vectors = unit_vectors(np, _float64_scores(matrix, affine), 0)[0]
     record = bool(is_tied), model.attempts, affine.bias
     return Embedding(matrix.precision, roots, vectors, *placing, is_signal, *record)
 

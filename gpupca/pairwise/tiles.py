@@ -3,39 +3,25 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import combinations_with_replacement
-from math import hypot, inf, sqrt
+from math import hypot
 from typing import Any
 
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.host import Host
+from gpupca.backends import Array, Backend, HostArray, norms
 from gpupca.data import memory
 
-HOST_SIDE = 256  # a tile and its temporaries stay in cache
-DEVICE_SIDE = 4096  # enough work to hide the launches
 MOST_ROW_ENTRIES = 2**24  # in the rows that one side of a tile is made from
 
 Tile = Callable[[slice, slice], Array]
 
 
 def tile_spans(backend: Backend, size: int, width: int = 1) -> list[slice]:
-    side = HOST_SIDE if isinstance(backend, Host) else DEVICE_SIDE
-    side = min(side, max(MOST_ROW_ENTRIES // width, 16))
+    side = min(backend.tile_side, max(MOST_ROW_ENTRIES // width, 16))
     if size > side:  # equal sides waste no storage, and matrix kernels prefer multiples of 8
         side = -(-size // (-(-size // side) * 8)) * 8
     return [slice(start, min(start + side, size)) for start in range(0, size, side)]
-
-
-def frobenius(backend: Backend, block: Array) -> float:
-    """The root of the summed squares, safe from overflow and underflow."""
-    flat = backend.xp.reshape(block, (-1,))
-    norm = sqrt(float(flat @ flat))
-    if 1e-140 < norm < inf:
-        return norm
-    largest = float(backend.xp.max(backend.xp.abs(flat)))
-    return largest and largest * sqrt(float((flat / largest) @ (flat / largest)))
 
 
 class Tiles:
@@ -104,14 +90,14 @@ class Tiles:
     def norm_of(self, function: Callable[[slice, slice, Array], Array]) -> float:
         """The Frobenius norm of the symmetric matrix that `function` makes of each tile."""
 
-        def norms(tiles: Iterable[tuple[int, int, Array]]) -> float:
+        def of_share(tiles: Iterable[tuple[int, int, Array]]) -> float:
             total = 0.0
             for row, column, tile in tiles:
-                part = frobenius(self.backend, function(self.spans[row], self.spans[column], tile))
+                part = norms.norm(function(self.spans[row], self.spans[column], tile))
                 total = hypot(total, part, part if row != column else 0.0)
             return total
 
-        return hypot(*self._shared(norms))
+        return hypot(*self._shared(of_share))
 
     @cached_property
     def norm(self) -> float:

@@ -90,7 +90,7 @@ def _first_rows(matrix: Matrix, count: int) -> HostArray:
         raise ValueError("There are no rows to draw. Pass at least one.")
     with matrix.scope():
         block = matrix.block(slice(0, min(count, matrix.rows)), Products.DOUBLE)
-        rows = np.asarray(HOST.put(matrix.backend.dense(block)))
+        rows = np.asarray(HOST.put(block))
         if not np.isfinite(rows).all():
             matrix.refuse_non_finite()
     return rows

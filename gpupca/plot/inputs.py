@@ -63,7 +63,7 @@ def host_columns(matrix: Matrix, columns: Sequence[int]) -> HostArray:
             matrix.block(slice(0, matrix.rows), Products.DOUBLE, columns=slice(index, index + 1))
             for index in columns
         ]
-        values = np.hstack([HOST.put(matrix.backend.dense(block)) for block in blocks])
+        values = np.hstack([HOST.put(block) for block in blocks])
         if not np.isfinite(values).all():
             matrix.refuse_non_finite()
     return values

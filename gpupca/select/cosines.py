@@ -1,6 +1,7 @@
 """Nearest rows by cosine, at many widths of the same vectors."""
 
 from gpupca.backends import Array, Backend
+from gpupca.backends.norms import unit_vectors
 from gpupca.data.memory import fits
 
 _BLOCK_ENTRIES = 2**21
@@ -12,7 +13,7 @@ class Cosines:
 
     def __init__(self, backend: Backend, queries: Array, rows: Array, reused: bool) -> None:
         self.backend = backend
-        self.queries, self.rows = _directions(backend, queries), _directions(backend, rows)
+        self.queries, self.rows = (unit_vectors(backend.xp, a, 1)[0] for a in (queries, rows))
         self._blocks = blocks_of(queries.shape[0], rows.shape[0])
         self._sums: list[Array] = [0.0] * len(self._blocks)
         self._summed = 0  # columns
@@ -45,14 +46,6 @@ class Cosines:
             products *= factors
             found.append(self.backend.smallest(products, count))
         return xp.concat(found)
-
-
-def _directions(backend: Backend, rows: Array) -> Array:
-    xp = backend.xp
-    largest = xp.max(xp.abs(rows), axis=1, keepdims=True)
-    rows = rows / xp.where(largest > 0, largest, 1.0)  # so that no square overflows or vanishes
-    norms = backend.row_norms(rows)
-    return rows / xp.where(norms > 0, norms, 1.0)[:, None]
 
 
 def blocks_of(length: int, entries_each: int) -> list[slice]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.norms import norm
 from gpupca.model.diagnostics import reconstruction_error
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import norm
 from gpupca.select.arguments import as_count
 from gpupca.select.curve import Curve
 from gpupca.select.sample import Sample

@@ -1,19 +1,18 @@
 """A seeded sample of rows, which bounds what a measurement costs however large the input is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.data.batches import is_stream, matrices
+from gpupca.data.batches import Batches, is_stream
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
-from gpupca.data.schema import Schema
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.select.arguments import as_count
@@ -74,18 +73,8 @@ def _parts(X: Any) -> Iterable[Matrix]:
     if is_dask(X):
         from gpupca.distributed.dask_rows import DaskRows
 
-        return _batches(chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
-    return _batches(X) if is_stream(X) else [as_matrix(X)]
-
-
-def _batches(X: Any) -> Iterator[Matrix]:
-    first: dict[str, Schema] = {}
-
-    def check(data: Any, matrix: Matrix) -> None:
-        schema = Schema.of(data, matrix)
-        first.setdefault("schema", schema).check(schema, "gpupca.select", matrix.name)
-
-    return matrices(X, None, check)
+        X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
+    return Batches(X, None, "gpupca.select") if is_stream(X) else [as_matrix(X)]
 
 
 class _Reservoir:
@@ -109,8 +98,7 @@ class _Reservoir:
         entries = _COPIES * min(self._held, self.size) * matrix.width
         require(self.backend, entries, "The sample", "Pass a smaller max_rows.")
         taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
-        block = matrix.storage.dense(taken.block(slice(0, len(chosen)), Products.DOUBLE))
-        block = self.backend.put(block)
+        block = self.backend.put(taken.block(slice(0, len(chosen)), Products.DOUBLE))
         if self.backend.non_finite(block) is not None:
             matrix.refuse_non_finite()
         self.precision = coarser(self.precision, matrix.precision)

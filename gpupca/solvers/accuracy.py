@@ -8,6 +8,7 @@ from gpupca.backends import HostArray
 from gpupca.backends.arithmetic import NOISE_DEVIATIONS, SMALLEST_NORMAL, UNIT, ErrorBound
 from gpupca.data.options import Options
 from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
 
 # A variance of this many times its error is surely not rounding, whatever `tol` allows.
 CLEAR_OF_ERROR = 1000
@@ -23,6 +24,14 @@ class Rounding:
     offset: HostArray  # the shifted column sums over the root of the weight, which centring removes
     terms: int  # in each sum
     mean_squares: float = 0.0  # what a mean that `sizes` leave out added to the products
+
+    @classmethod
+    def of(cls, moments: Moments, columns: Columns) -> "Rounding":
+        """Describe these products, for the columns as they are scaled."""
+        _, sums, diagonal, *stated = moments.read_back
+        (sizes, noise), scale = stated or (diagonal, 0 * sums), columns.scale
+        offset = sums / np.sqrt(moments.weight)
+        return cls(moments.bound, sizes / scale**2, noise / scale, offset / scale, moments.count)
 
     def without_noise(self) -> "Rounding":
         return replace(self, noise=0 * self.noise)

@@ -7,23 +7,17 @@ from gpupca.backends import Backend
 from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import NARROW_PRODUCT_COLUMNS
 from gpupca.backends.passes import Passes
-from gpupca.backends.tiers import float64_passes, narrow_passes
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits, too_large
 from gpupca.data.options import Options
-from gpupca.data.sparse import Sparse
-from gpupca.solvers.eigen.krylov import (
-    MOST_PASSES,
-    block_size,
-    eigen_prices,
-    krylov_entries,
-    krylov_step_seconds,
-)
+from gpupca.solvers.eigen.choose import eigen_prices
+from gpupca.solvers.eigen.krylov import MOST_PASSES, block_size, krylov_entries, krylov_step_seconds
 from gpupca.solvers.forecast import Forecast
 from gpupca.solvers.survey import survey, survey_seconds
 from gpupca.solvers.tier import Tier
 
-SPARSE_COST = 30  # of one multiply-add in a sparse product, in dense float32 ones
+# An iteration is worth taking for a count of components up to one in this many columns.
+COLUMNS_PER_COMPONENT = 20
 NAMED_PASSES = 60  # that a caller who names the Krylov route is given at least
 # Krylov goes first if it can afford the usual passes. A share is found by several solves, and
 # up to FEW components start from a good guess.
@@ -50,7 +44,9 @@ def entries_needed(route: str, rows: int, width: int, kept: int) -> int:
 
 def route_fits(backend: Backend, route: str, rows: int, width: int, kept: int) -> bool:
     side = {"covariance": width, "gram": rows, "qr": min(rows, width)}.get(route, 0)
-    solvable = side <= backend.largest_dense or (route != "qr" and 20 * kept <= side)
+    solvable = side <= backend.largest_dense or (
+        route != "qr" and COLUMNS_PER_COMPONENT * kept <= side
+    )
     return solvable and fits(backend, entries_needed(route, rows, width, kept))
 
 
@@ -67,7 +63,7 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     options.check_size(matrix.weight, matrix.count, width)
     kept = options.most_components(matrix.weight, matrix.count, width)
     square = "covariance" if rows >= width else "gram"
-    if matrix.is_small and kept <= rows and not isinstance(matrix.backend, Sparse):
+    if matrix.is_small and kept <= rows and not matrix.is_sparse:
         routes = [square, "qr"] if matrix.precision.is_narrow else ["qr"]
         return Plan([(route, Tier(matrix)) for route in routes])
 
@@ -92,7 +88,7 @@ def choose(matrix: Matrix, options: Options) -> Plan:
         affordable = max(affordable, NAMED_PASSES)
     elif affordable >= (SHARE_PASSES if is_share else FEW_PASSES if kept <= FEW else USUAL_PASSES):
         routes.insert(0, "krylov")
-    elif isinstance(matrix.backend, Sparse) and 10 * least <= min(rows, width):
+    elif matrix.is_sparse and 10 * least <= min(rows, width):
         routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR
         affordable = NAMED_PASSES
     routes = [r for r in dict.fromkeys(routes) if route_fits(f64, r, rows, width, least)]
@@ -111,8 +107,8 @@ def _worthwhile_passes(matrix: Matrix, options: Options) -> list[Passes]:
     side = min(matrix.rows, matrix.width)
     if matrix.is_small or side < NARROW_PRODUCT_COLUMNS or not matrix.precision.is_narrow:
         return []
-    bar = float64_passes(matrix.backend).seconds(matrix, side / 2) - survey_seconds(matrix, options)
-    prices = {passes: passes.seconds(matrix, side / 2) for passes in narrow_passes(matrix)}
+    bar = matrix.float64_passes().square_seconds(matrix) - survey_seconds(matrix, options)
+    prices = {passes: passes.square_seconds(matrix) for passes in matrix.narrow_passes()}
     return sorted((passes for passes in prices if prices[passes] < bar), key=prices.__getitem__)
 
 
@@ -122,11 +118,7 @@ def _affordable_passes(
     """The Krylov passes that cost as much as forming and solving the smaller square matrix."""
     (side, other), f64 = sorted((matrix.rows, matrix.width)), matrix.backend.f64
     block = block_size(count, matrix.width, options.oversamples)
-    square, one_pass = of_square.seconds(matrix, side / 2), of_krylov.seconds(matrix, 2 * block)
-    if isinstance(matrix.backend, Sparse):
-        stored, multiply_add = matrix.backend.stored, SPARSE_COST * f64.costs.single
-        square = 10 * multiply_add * (stored**2 / other + side**2)
-        one_pass = multiply_add * stored * 2 * block
+    square, one_pass = of_square.square_seconds(matrix), of_krylov.seconds(matrix, 2 * block)
     square += min(eigen_prices(f64, side, count).values())
     one_pass += krylov_step_seconds(f64.costs, matrix.width, block)
     size = 4 * side * other

@@ -3,23 +3,33 @@
 from gpupca.data.options import Options
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
+from gpupca.solvers.accuracy import Rounding
 from gpupca.solvers.outcome import Outcome, judged, out_of_range, pairs_of_matrix, usable_columns
 from gpupca.solvers.tier import Tier
 
 
 def fit_covariance(tier: Tier, options: Options) -> Outcome:
-    moments = tier.moments()
+    # Shift the rows near to their mean, so that centring their products will cancel few digits.
+    shift = tier.chosen_shift()
+
+    # Multiply them. Any heavy rows are a second part, in float64.
+    parts = [passes.moments(rows, shift, tier.reach) for rows, passes in tier.parts()]
+    moments = Moments.of_parts(tier.matrix, shift, parts)
+    del parts
     columns = usable_columns(tier.source, moments, options)
-    return (
-        out_of_range(tier, moments) if columns is None else solve_moments(moments, columns, options)
-    )
+    if columns is None:
+        return out_of_range(tier, moments)
+    return solve_moments(moments, columns, options)
 
 
 def solve_moments(moments: Moments, columns: Columns, options: Options) -> Outcome:
-    backend = moments.backend
-    scatter = moments.scatter(options.center)
+    """Finish the route. A stream, which has its moments already, starts here."""
+    # Solve the centred and scaled products, in float64.
+    backend, scatter = moments.backend, moments.scatter(options.center)
     if options.standardize:
         scale = backend.put(columns.scale)
         scatter = scatter / scale / scale[:, None]
     pairs, kept = pairs_of_matrix(backend, scatter, columns, options)
-    return judged(backend, pairs, kept, moments.rounding(columns), columns, options, "covariance")
+
+    # Judge the result by the rounding that the pass stated.
+    return judged(pairs, kept, Rounding.of(moments, columns), columns, options, "covariance")

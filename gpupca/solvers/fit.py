@@ -1,9 +1,8 @@
 """Take the cheapest route, and move to a safer one until the result is within the contract."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,26 +18,21 @@ from gpupca.model.counts import most_likely_count
 from gpupca.model.fitted import Model
 from gpupca.solvers.choose import choose
 from gpupca.solvers.covariance import fit_covariance
-from gpupca.solvers.eigen.krylov import NotConverged, block_size
+from gpupca.solvers.eigen.krylov import block_size
 from gpupca.solvers.gram import fit_gram
 from gpupca.solvers.krylov import fit_krylov
-from gpupca.solvers.outcome import Failure, Outcome
+from gpupca.solvers.outcome import Failure
 from gpupca.solvers.qr import fit_qr
-from gpupca.solvers.tier import Tier
+
+DIRECT_ROUTES = {"covariance": fit_covariance, "gram": fit_gram, "qr": fit_qr}
 
 
 def fit_matrix(matrix: Matrix, options: Options) -> Model:
     with matrix.scope():
         plan = choose(matrix, options)
-        solvers: dict[str, Callable[[Tier, Options], Outcome]] = {
-            "krylov": partial(fit_krylov, passes=plan.passes),
-            "covariance": fit_covariance,
-            "gram": fit_gram,
-            "qr": fit_qr,
-        }
         attempts: list[Attempt] = []
         ruled_out: set[Products] = set()  # arithmetic that fails one route would fail the next
-        best, slow_route = None, None
+        best, slow_route, last_route = None, None, plan.steps[-1][0]
         for route, tier in plan.steps:
             # QR never squares the data, and Krylov can find float64 components in stages.
             outdoes_squares = route == "qr" or (
@@ -48,18 +42,18 @@ def fit_matrix(matrix: Matrix, options: Options) -> Model:
                 continue
             try:
                 with _sharing(matrix, route, options):
-                    outcome = solvers[route](tier, options)
+                    if route == "krylov":
+                        outcome = fit_krylov(tier, options, plan.passes, route != last_route)
+                    else:
+                        outcome = DIRECT_ROUTES[route](tier, options)
             except PassRefused as refusal:
                 attempts.append(tier.attempt(route, str(refusal)))
                 continue
-            except NotConverged:
-                if route == plan.steps[-1][0]:
-                    raise
-                outcome, slow_route = Outcome(failure=Failure.SLOW), route
             best = outcome.model or best
-            attempts.append(tier.attempt(route, outcome.failure.value if outcome.failure else ""))
+            attempts.append(tier.attempt(route, outcome.reason))
             if outcome.failure is None:
                 break
+            slow_route = route if outcome.failure is Failure.SLOW else slow_route
             ruled_out |= outcome.failure.rules_out(tier.products)
         return finished(best, options, attempts)
 
@@ -73,7 +67,11 @@ def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextMan
     else:
         side = matrix.rows if route == "gram" else matrix.width
         is_small = side <= LARGEST_SERIAL_EIGH and route != "qr"
-    return matrix.sharing(side, transposed=route == "gram") if is_small else nullcontext()
+    return (
+        matrix.float64_passes().sharing(matrix, side, route == "gram")
+        if is_small
+        else nullcontext()
+    )
 
 
 def finished(model: Model | None, options: Options, attempts: Sequence[Attempt]) -> Model:

@@ -26,10 +26,9 @@ class FittedColumns:
 
     def __init__(self, matrix: Matrix, columns: Columns, passes: Passes) -> None:
         self.matrix, self.passes, self.size = matrix, passes, columns.total_norm or 1.0
-        offset = passes.engine.offset_for(columns.centre, columns.deviation)
-        products = passes.products
-        self.shift = matrix.vector(offset, products) if columns.center else None
-        self.factors = matrix.vector(1 / columns.scale, products) if columns.standardize else None
+        offset = passes.shift_for(columns.centre, columns.deviation)
+        self.shift = passes.vector(offset if columns.center else None)
+        self.factors = passes.vector(1 / columns.scale if columns.standardize else None)
 
     def components(self, left: Array, kept: int) -> Array:
         """The right singular vectors that go with these left ones, made up to `kept`.
@@ -65,7 +64,7 @@ def centred(block: Array, direction: Array) -> Array:
 
 def fit_gram(tier: Tier, options: Options) -> Outcome:
     matrix, f64 = tier.matrix, tier.matrix.backend.f64
-    moments = tier.moments(diagonal=True)
+    moments = tier.column_moments()
     columns = usable_columns(matrix, moments, options)
     if columns is None:
         return out_of_range(tier, moments)
@@ -87,4 +86,4 @@ def fit_gram(tier: Tier, options: Options) -> Outcome:
         tier.passes_made += 1
         return fitted.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)
 
-    return judged(f64, pairs, kept, rounding, columns, options, "gram", components)
+    return judged(pairs, kept, rounding, columns, options, "gram", components)

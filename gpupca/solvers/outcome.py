@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.arithmetic import PACKED
 from gpupca.data.matrix import Source
 from gpupca.data.options import Options
@@ -23,7 +23,8 @@ from gpupca.solvers.accuracy import (
     in_range,
     meets_contract,
 )
-from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance, top_eigenpairs
+from gpupca.solvers.eigen.choose import top_eigenpairs
+from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance
 from gpupca.solvers.tier import Tier
 
 
@@ -54,6 +55,10 @@ class Outcome:
 
     model: Model | None = None
     failure: Failure | None = None
+
+    @property
+    def reason(self) -> str:
+        return self.failure.value if self.failure else ""
 
 
 def usable_columns(source: Source, moments: Moments, options: Options) -> Columns | None:
@@ -115,7 +120,6 @@ def pairs_of_matrix(
 
 
 def judged(
-    backend: Backend,
     pairs: Eigenpairs,
     kept: int,
     rounding: Rounding,
@@ -127,7 +131,7 @@ def judged(
     """The model, if the estimated errors allow it. By default the vectors are its components."""
     # Past a margin after the cut, one bound serves for all the dropped directions.
     values = np.maximum(pairs.values[: 2 * kept + 64], 0)
-    vectors = backend.to_host(pairs.vectors[:, : len(values)])
+    vectors = HOST.put(pairs.vectors[:, : len(values)])
     errors = rounding.errors(values, vectors, kept)
     always_enough = rounding.bound.dtype == "float64" and columns.precision.is_narrow
     if not (always_enough or meets_contract(values, errors, kept, columns, options)):

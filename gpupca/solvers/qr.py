@@ -3,16 +3,17 @@
 import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends.norms import column_norms, norm
 from gpupca.backends.passes import Passes
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits
 from gpupca.data.options import Options
-from gpupca.data.precision import FLOAT64
+from gpupca.data.precision import FLOAT64, overflow
 from gpupca.model.counts import count_to_keep
-from gpupca.model.fitted import Model, overflow
-from gpupca.moments.columns import Columns, along, norm
+from gpupca.model.fitted import Model
+from gpupca.moments.columns import Columns, along
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle, column_norms, dense_spans, extended
+from gpupca.moments.triangle import Triangle, extended
 from gpupca.solvers.eigen.graded import graded_svd
 from gpupca.solvers.gram import FittedColumns, centred, mean_direction
 from gpupca.solvers.outcome import Outcome
@@ -74,13 +75,13 @@ def _solve_root(
 
 def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
     """The triangle of the transpose gives the left vectors, as the Gram matrix would."""
-    f64, spans = matrix.backend.f64, dense_spans(matrix, matrix.width, matrix.rows)
+    f64, spans = matrix.backend.f64, matrix.dense_spans(transposed=True)
     columns = _wide_columns(matrix, options, spans)
     _require_finite(columns, matrix)
     fitted, direction = FittedColumns(matrix, columns, passes), mean_direction(matrix)
-    triangle = None
+    triangle, centre, scale = None, f64.put(columns.centre), f64.put(columns.scale)
     for span in spans:
-        block = passes.engine.dense(passes.columns(matrix, span, fitted.shift, fitted.factors))
+        block = matrix.weighted_block(slice(0, matrix.rows), centre[span], span) / scale[span]
         triangle = extended(
             f64, triangle, (centred(block, direction) if options.center else block).T
         )
@@ -97,16 +98,16 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
 
 def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
     """Means and norms from whole columns, with no square that could overflow or vanish."""
-    engine, f64 = matrix.backend.engine(Products.DOUBLE), matrix.backend.f64
+    f64 = matrix.backend.f64
     direction, rows = mean_direction(matrix), slice(0, matrix.rows)
     weights = matrix.weights
     heaviest = 0 if weights is None else int(weights.backend.xp.argmax(weights.values))
-    shift = engine.dense(matrix.block(slice(heaviest, heaviest + 1), Products.DOUBLE))[0, :]
+    shift = matrix.block(slice(heaviest, heaviest + 1), Products.DOUBLE)[0, :]
     offsets, norms = [], []
     for span in spans:
-        block = engine.dense(matrix.weighted_block(rows, Products.DOUBLE, shift[span], span))
+        block = matrix.weighted_block(rows, shift[span], span)
         offsets.append(f64.to_host(direction @ block / matrix.weight**0.5))
-        norms.append(column_norms(f64, centred(block, direction)))
+        norms.append(column_norms(centred(block, direction)))
     totals = matrix.weight, matrix.count, matrix.precision
     offset = np.concatenate(offsets)
     return Columns.of(f64.to_host(shift), offset, np.concatenate(norms), *totals, options)

@@ -1,17 +1,15 @@
 """Fitting batches: in one pass where p x p fits, and by reading them again where it does not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Protocol
 
-from gpupca.backends import Backend
-from gpupca.data.batches import no_batches
+from gpupca.backends.passes import Passes
+from gpupca.data.batches import Batches, no_batches
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits, too_large
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision
-from gpupca.data.sparse import Sparse
 from gpupca.model.attempts import Attempt
 from gpupca.model.fitted import Model
 from gpupca.moments.stream import Stream, Summary
@@ -58,8 +56,8 @@ def solve_stream(stream: Seen, options: Options) -> Model:
 
 def can_hold(matrix: Matrix, rows: int) -> bool:
     """Whether that many rows like these can be kept, and then solved as one matrix."""
-    is_dense = not isinstance(matrix.backend, Sparse)
-    return is_dense and rows < matrix.width and fits(matrix.backend.f64, 16 * rows * matrix.width)
+    is_few = not matrix.is_sparse and rows < matrix.width
+    return is_few and fits(matrix.backend.f64, 16 * rows * matrix.width)
 
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
@@ -80,15 +78,17 @@ def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
 
 @dataclass
 class _Rereadable:
-    read: Callable[[], Iterator[Matrix]]
+    batches: Batches
     width: int
-    precision: Precision
-    backend: Backend
+    passes: Passes
     first_rows: int | None = None  # in the first complete pass
+
+    def float64_passes(self) -> Passes:
+        return self.passes
 
     def parts(self) -> Iterator[Matrix]:
         rows = 0
-        for matrix in self.read():
+        for matrix in self.batches:
             rows += matrix.rows
             if matrix.count:
                 yield matrix
@@ -101,27 +101,25 @@ class _Rereadable:
             )
 
 
-def fit_batches(
-    read: Callable[[], Iterator[Matrix]], rereadable: bool, options: Options
-) -> tuple[Model, Matrix]:
+def fit_batches(batches: Batches, options: Options) -> tuple[Model, Matrix]:
     """The model, and the first batch, which says where results belong."""
-    batches = read()
-    first = next(batches, None)
+    matrices = iter(batches)
+    first = next(matrices, None)
     if first is None:
         raise no_batches()
     refusal = one_pass_refusal(first, options)
-    if refusal is not None and not rereadable:
+    if refusal is not None and not batches.can_read_again:
         raise refusal
     stream = Stream()
     # Each batch is added before the next is read, which may reuse its memory.
-    for matrix in chain([first], batches):
+    for matrix in chain([first], matrices):
         if refusal is not None and not can_hold(matrix, stream.count + matrix.rows):
             break
         stream = stream.with_batch(matrix)
     else:
         return solve_stream(stream, options), first
     del stream
-    tier = Tier(_Rereadable(read, first.width, first.precision, first.backend))
+    tier = Tier(_Rereadable(batches, first.width, first.float64_passes()))
     with first.scope():
         model = fit_krylov(tier, options).model
         return finished(model, options, [tier.attempt("krylov")]), first

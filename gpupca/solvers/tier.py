@@ -1,27 +1,28 @@
 """One arithmetic applied to one source of rows, with its heavy rows apart in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import TypeVar
 
 from gpupca.backends import Array, Products
 from gpupca.backends.passes import Passes
-from gpupca.backends.rows import Rows
-from gpupca.backends.tiers import float64_passes, row_lengths
 from gpupca.backends.weights import Weights
 from gpupca.data.matrix import Matrix, Source
 from gpupca.model.attempts import Attempt
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import Moments, typical_row
+
+T = TypeVar("T")
 
 
 @dataclass
 class Tier:
-    """By default all is float64. Narrow passes need one matrix, and what a sample says of it."""
+    """By default all is float64. Narrow passes need one matrix, and what a survey says of it."""
 
     source: Source
     narrow: Passes | None = None
     shift: Array | None = None
-    reach: Array | None = None  # about the largest magnitude in each shifted, weighted column
+    reach: Array | None = None  # This is about the largest magnitude in each shifted column.
     heavy_rows: int = 0
     passes_made: int = 0
 
@@ -32,7 +33,7 @@ class Tier:
 
     @property
     def passes(self) -> Passes:
-        return self.narrow or float64_passes(self.source.backend)
+        return self.narrow or self.source.float64_passes()
 
     @property
     def products(self) -> Products:
@@ -41,27 +42,42 @@ class Tier:
     def attempt(self, route: str, failure: str = "") -> Attempt:
         return Attempt(route, self.products.value, self.passes_made, self.heavy_rows, failure)
 
-    def parts(self) -> Iterator[tuple[Rows, Passes]]:
-        """Make one pass: the rows in parts whose products add up, each with its own passes."""
+    def chosen_shift(self) -> Array | None:
+        """Return what to subtract from the rows. A survey may have found that nothing need be."""
+        return typical_row(self.matrix) if self.narrow is None else self.shift
+
+    def parts(self) -> Iterator[tuple[Matrix, Passes]]:
+        """Make one pass: yield the rows in parts whose products add up, each with its passes."""
         if self.heavy_rows:
-            yield from zip(
-                self._apart, (self.passes, float64_passes(self.source.backend)), strict=True
-            )
+            yield from zip(self._apart, (self.passes, self.source.float64_passes()), strict=True)
         else:
             for part in self.source.parts():
-                yield part, self.narrow or float64_passes(part.backend)
+                yield part, self.narrow or part.float64_passes()
         self.passes_made += 1
 
+    def reduce(self, function: Callable[[Matrix, Passes], T], combine: Callable[[T, T], T]) -> T:
+        """Make one pass, and combine what `function` gives for each part."""
+        return reduce(combine, (function(rows, passes) for rows, passes in self.parts()))
+
+    def column_moments(self) -> Moments:
+        """Make one pass for the sums of the columns and of their squares."""
+        if self.narrow is None:
+            return self.reduce(_column_moments, Moments.merge)
+        parts = [passes.column_moments(rows, self.shift) for rows, passes in self.parts()]
+        return Moments.of_parts(self.matrix, self.shift, parts)
+
     @cached_property
-    def _apart(self) -> tuple[Rows, Rows]:
-        """All the rows with the heavy ones at weight 0, and then the heavy ones.
+    def _apart(self) -> tuple[Matrix, Matrix]:
+        """Return all the rows with the heavy ones at weight 0, and then the heavy ones.
 
         Taking a set number of the longest rows, where a threshold would do, needs no wait for
         the device. The error estimate holds whichever rows are taken.
         """
-        matrix = self.matrix
+        matrix, passes = self.matrix, self.passes
         f64, xp, weights = matrix.storage.f64, matrix.storage.f64.xp, matrix.weights
-        lengths = f64.put(row_lengths(matrix, self.shift, self.passes))
+        # Rows on the host are measured there, so that they are not sent twice.
+        passes = Passes(matrix.storage, Products.SINGLE) if matrix.is_sent else passes
+        lengths = f64.put(passes.row_lengths(replace(matrix, backend=passes.backend), self.shift))
         self.passes_made += 1
         if weights is not None:
             lengths = xp.where(weights.values > 0, lengths, -1.0)
@@ -72,20 +88,6 @@ class Tier:
         light = light if weights is None else light * weights.values
         return replace(matrix, weights=Weights(light, f64)), matrix.chosen(heavy)
 
-    def moments(self, diagonal: bool = False) -> Moments:
-        """The moments of all the rows, with the whole p x p matrix or only its diagonal."""
-        if self.narrow is None:
-            self.passes_made += 1
-            return reduce(
-                Moments.merge, (Moments.of(part, diagonal) for part in self.source.parts())
-            )
-        light, *heavy = (
-            passes.column_moments(rows, self.shift)
-            if diagonal
-            else passes.moments(rows, self.shift, self.reach)
-            for rows, passes in self.parts()
-        )
-        for part in heavy:  # the statement stays the light rows', beside which float64 is exact
-            assert light.sums is not None
-            light = replace(light, matrix=light.matrix + part.matrix, sums=light.sums + part.sums)
-        return Moments.of_squares(self.matrix, self.shift, light)
+
+def _column_moments(rows: Matrix, passes: Passes) -> Moments:
+    return Moments.of(rows, diagonal=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gpupca.backends import HOST, backend_on
-from gpupca.backends.finding import MODULES
+from gpupca.backends.lookup import GPU_LIBRARIES
 
 PROGRAM = """
 import numpy as np
@@ -55,7 +55,7 @@ def card(monkeypatch):
     monkeypatch.setattr(
         "gpupca.backends.pytorch.named", lambda name: card if name == "cuda" else None
     )
-    monkeypatch.delitem(MODULES, "cupy")
+    monkeypatch.delitem(GPU_LIBRARIES, "cupy")
     return card
 
 

@@ -1,15 +1,15 @@
 import pytest
 
-from gpupca.backends import HOST
+from gpupca.backends import HOST, Backend
+from gpupca.backends.host import Host
 from gpupca.data import memory
-from gpupca.pairwise import tiles
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Several tiles, the last one ragged, even for a few rows."""
-    monkeypatch.setattr(tiles, "HOST_SIDE", 32)
-    monkeypatch.setattr(tiles, "DEVICE_SIDE", 32)
+    monkeypatch.setattr(Host, "tile_side", 32)
+    monkeypatch.setattr(Backend, "tile_side", 32)
 
 
 @pytest.fixture

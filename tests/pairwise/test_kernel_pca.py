@@ -184,7 +184,7 @@ def test_equal_rows_have_no_components(library, kernel):
 
 
 def test_a_kernel_that_does_not_fit_is_computed_in_blocks(free_memory, small_tiles, monkeypatch):
-    monkeypatch.setattr("gpupca.pairwise.tiles.HOST_SIDE", 128)
+    monkeypatch.setattr("gpupca.backends.host.Host.tile_side", 128)
     X = points(1500)[:, :2]
     settings = {"kernel": "rbf", "gamma": 0.05, "fit_inverse_transform": True, "alpha": 10}
     whole = sklearn.decomposition.KernelPCA(2, **settings).fit(X)

@@ -128,7 +128,7 @@ class KernelPasses(Passes):
     def _workspace(self, rows: Rows, share: float) -> float:
         return max(share * rows.rows * rows.width * ITEMSIZES[rows.reader.dtype], SMALL_WORKSPACE)
 
-    def _spans(self, rows: Rows, bytes_each: float, transposed: bool = False) -> list[slice]:
+    def _card_spans(self, rows: Rows, bytes_each: float, transposed: bool = False) -> list[slice]:
         """Spans of the rows, or of the columns, for a pass that needs that many bytes an entry."""
         length, entries = rows.width if transposed else rows.rows, rows.rows * rows.width
         if rows.is_sent or rows.reader.whole is None:
@@ -158,7 +158,7 @@ class KernelPasses(Passes):
 
     def moments(self, rows: Rows, shift: Array | None, reach: Array | None = None) -> Squares:
         with self._checked("moments", rows, shift):
-            spans = self._spans(rows, self.packed_bytes)
+            spans = self._card_spans(rows, self.packed_bytes)
             blocks = self._row_blocks(rows, spans, shift)
             if self.products is not Products.STORED:
                 return self._packed_product(rows, blocks, spans, self._tensor(reach))
@@ -171,7 +171,7 @@ class KernelPasses(Passes):
 
     def gram(self, rows: Rows, shift: Array | None, factors: Array | None, reach: float) -> Squares:
         with self._checked("gram", rows, shift, factors):
-            spans = self._spans(rows, self.packed_bytes, transposed=True)
+            spans = self._card_spans(rows, self.packed_bytes, transposed=True)
             # This reach is a true bound, so it needs no room for a larger value.
             reaches = self._tensor(self.card.zeros((rows.rows,)) + reach / 2**10)
             blocks = self._column_blocks(rows, spans, shift, factors)
@@ -206,14 +206,14 @@ class KernelPasses(Passes):
 
     def column_moments(self, rows: Rows, shift: Array | None) -> Squares:
         with self._checked("column_moments", rows, shift):
-            blocks = self._row_blocks(rows, self._spans(rows, 0), shift)
+            blocks = self._row_blocks(rows, self._card_spans(rows, 0), shift)
             sums, squares = _added(reading.column_sums(block, self.shapes) for block in blocks)
             return self._with_statement(*map(self.card.from_tensor, (squares, sums)))
 
     def row_lengths(self, rows: Rows, shift: Array | None) -> Array:
         rows = replace(rows, weights=None)
         with self._checked("row_lengths", rows, shift):
-            blocks = self._row_blocks(rows, self._spans(rows, 0), shift)
+            blocks = self._row_blocks(rows, self._card_spans(rows, 0), shift)
             lengths = torch.cat([reading.row_lengths(block, self.shapes) for block in blocks])
             return self.card.from_tensor(lengths)
 
@@ -224,7 +224,7 @@ class KernelPasses(Passes):
     ) -> Array:
         with self._checked("transposed_product", rows, shift, factors, left.shape[1]):
             vectors = SplitVectors.of(self._tensor(left, "float64"), self.shapes)
-            spans = self._spans(rows, 4 * left.shape[1] / rows.rows, transposed=True)
+            spans = self._card_spans(rows, 4 * left.shape[1] / rows.rows, transposed=True)
             blocks = self._column_blocks(rows, spans, shift, factors)
             pieces = [multiply(block, vectors, None, self.shapes)[0] for block in blocks]
             return self.card.from_tensor(torch.cat(pieces))
@@ -238,7 +238,7 @@ class KernelPasses(Passes):
             images = offsets.new_zeros((width, count), dtype=torch.float64)
             sums = torch.zeros_like(images[0])
             # A row has its scores four times over, and each share of the rows has an image.
-            spans = self._spans(rows, 16 * count / width + 4 * count / LONGEST_SUM)
+            spans = self._card_spans(rows, 16 * count / width + 4 * count / LONGEST_SUM)
             for block in self._row_blocks(rows, spans, shift, factors):
                 scores, _ = multiply(block, right, None, self.shapes)
                 roots = block.row_factors
@@ -282,7 +282,7 @@ class KernelPasses(Passes):
 
     def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
         shares = -(-rows.width // LONGEST_SUM)
-        return self._spans(rows, 4 * width * (shares + 2) / rows.width)
+        return self._card_spans(rows, 4 * width * (shares + 2) / rows.width)
 
     def _scores(self, rows: Rows, span: slice, prepared: PreparedMap) -> tuple[Array, Array]:
         scores, extremes = self._mapped(rows, span, prepared)

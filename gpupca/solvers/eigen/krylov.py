@@ -1,8 +1,7 @@
-"""The algebraically largest eigenpairs of a symmetric operator: dense, or by an iteration."""
+"""The algebraically largest eigenpairs of a symmetric operator, by block Krylov."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -10,12 +9,6 @@ from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.base import rounded_up
 from gpupca.backends.costs import Costs
 from gpupca.solvers.eigen.basis import Basis
-from gpupca.solvers.eigen.filtered import (
-    filtered_eigenpairs,
-    filtered_seconds,
-    filtered_width,
-    product_seconds,
-)
 from gpupca.solvers.eigen.orthonormal import random_columns
 
 # Given Ritz values from the largest down, the residual norm that each may have.
@@ -70,45 +63,6 @@ def krylov_step_seconds(costs: Costs, size: int, block: int) -> float:
     """The price of a usual step without its product, when the basis has about five blocks."""
     of_basis = 50 * size * block**2 * costs.double
     return of_basis + costs.eigh(5 * block) + costs.overhead(STEP_LAUNCHES, STEP_WAITS)
-
-
-def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
-    """The seconds in which each way that applies finds `count` pairs of a formed matrix."""
-    costs, block = backend.costs, block_size(count, size)
-    prices = {"dense": costs.eigh(size)} if size <= backend.largest_dense else {}
-    if 2 * filtered_width(count, size) <= size:
-        prices["filtered"] = filtered_seconds(costs, size, count)
-    if USUAL_STEPS * block <= size or not prices:
-        step = product_seconds(costs, size, block) + krylov_step_seconds(costs, size, block)
-        prices["krylov"] = USUAL_STEPS * step
-    return prices
-
-
-def top_eigenpairs(
-    backend: Backend, matrix: Array, trace: float, count: int, tolerance: Tolerance
-) -> Eigenpairs:
-    """At least `count` pairs of a positive semi-definite float64 matrix, by the cheapest way.
-
-    An iteration gives way to the dense solver once it would cost as much.
-    """
-    size = matrix.shape[0]
-    block, prices = block_size(count, size), eigen_prices(backend, size, count)
-    way, dense = min(prices, key=prices.__getitem__), prices.get("dense")
-    if way == "filtered" and trace > 0:
-        one_product = product_seconds(backend.costs, size, filtered_width(count, size))
-        most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
-        if found := filtered_eigenpairs(backend, matrix, trace, count, tolerance, most):
-            return Eigenpairs(*found, are_exact=False)
-    if way == "krylov" or dense is None:
-        passes = MOST_PASSES if dense is None else size // block
-        try:
-            return krylov_eigenpairs(
-                backend, partial(backend.square_product, matrix), size, count, tolerance, passes
-            )
-        except NotConverged:
-            if dense is None:
-                raise
-    return Eigenpairs(*backend.eigh(matrix, block))
 
 
 def krylov_eigenpairs(

@@ -25,14 +25,6 @@ def _drawn_columns(size: int, count: int, seed: int) -> Array:
 _kept_columns = lru_cache(maxsize=2)(_drawn_columns)
 
 
-def unit_columns(backend: Backend, columns: Array) -> Array:
-    """Columns of length 1, or 0, whatever their scale."""
-    xp = backend.xp
-    largest = xp.max(xp.abs(columns), axis=0)
-    columns = columns / xp.where(largest > 0, largest, 1.0)
-    return columns / xp.where(largest > 0, xp.linalg.vector_norm(columns, axis=0), 1.0)
-
-
 def orthonormalise(backend: Backend, columns: Array) -> Array:
     """The Q of a QR decomposition: by Cholesky, which is much faster, where that is accurate."""
     xp = backend.xp

@@ -1,0 +1,128 @@
+"""Finding the backend of an array, or of a device's name.
+
+Each library has a module with `of_array` and `named`. It is loaded only when it is needed, as the
+library may be absent or broken.
+"""
+
+import re
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import array_api_compat as compat
+import numpy as np
+
+if TYPE_CHECKING:
+    from gpupca.backends.base import Backend
+
+GPU_LIBRARIES = {"torch": "pytorch", "cupy": "cupy_cuda"}
+_RECOGNISERS = {
+    "host": lambda array: isinstance(array, np.ndarray | np.generic),
+    "pytorch": compat.is_torch_array,
+    "cupy_cuda": compat.is_cupy_array,
+    "jax_arrays": compat.is_jax_array,
+}
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    return import_module(f"gpupca.backends.{name}")
+
+
+def backend_of(array: Any) -> "Backend":
+    """Return the backend that an array lives in."""
+    for name, recognises in _RECOGNISERS.items():
+        if recognises(array):
+            return _module(name).of_array(array)  # type: ignore[no-any-return]
+    return _module("generic").of_array(array)  # type: ignore[no-any-return]
+
+
+def backend_on(device: Any, storage: "Backend | None" = None) -> "Backend":
+    """Return the backend that the `device` parameter names, for rows that are in `storage`."""
+    host: Backend = _module("host").HOST
+    storage = storage or host
+    if device is None:
+        return storage
+    name = str(device)
+    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:\d+)?", name):
+        raise ValueError(
+            f"device={name!r} is not known. Use None, 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
+        )
+    if name == "auto":
+        return storage if storage is not host else _find("cuda") or _find("mps") or host
+    if name in (storage.name, storage.name.partition(":")[0]):
+        return storage
+    if found := host if name == "cpu" else _find(name):
+        return found
+    causes = ", and ".join(f"{library} {_look_up(library, name)}" for library in GPU_LIBRARIES)
+    raise ValueError(
+        f"device={name!r} is not available: {causes}. "
+        "Use device='auto' to take a GPU only where there is one that works."
+    )
+
+
+def restore(namespace: str, name: str) -> "Backend":
+    """Return a pickled backend, or the host where its library or device is absent."""
+    library, host = namespace.removeprefix("array_api_compat."), backend_on(None)
+    if library in GPU_LIBRARIES:
+        return _find(name, [library]) or _find("cpu", [library]) or host
+    if library == "numpy" or find_spec(library.partition(".")[0]) is None:
+        return host
+    xp = import_module(namespace)
+    devices = (d for d in xp.__array_namespace_info__().devices() if str(d) == name)
+    return next((backend_of(xp.zeros((), device=device)) for device in devices), host)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Tell a lack of memory, which may pass, from a fault. torch and CuPy each have a class."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def _find(name: str, libraries: list[str] | None = None) -> "Backend | None":
+    # A library that is already loaded starts sooner.
+    libraries = libraries or sorted(GPU_LIBRARIES, key=lambda library: library not in sys.modules)
+    results = (_look_up(library, name) for library in libraries)
+    return next((result for result in results if not isinstance(result, str)), None)
+
+
+def _look_up(library: str, name: str) -> "Backend | str":
+    """Return the backend of that device in `library`, or say why there is none."""
+    module = _load(library)
+    if isinstance(module, str):
+        return module
+    try:
+        backend: Backend | None = module.named(name)
+        if backend is None:
+            return "has no such device"
+        return (_trial_failure(backend) if backend.is_card else None) or backend
+    except Exception as error:  # Each library has its own errors for a driver that fails.
+        return _failure(error)
+
+
+@cache
+def _load(library: str) -> ModuleType | str:
+    try:
+        return _module(GPU_LIBRARIES[library]) if find_spec(library) else "is not installed"
+    except Exception as error:  # A CUDA library that does not load raises one of several types.
+        return _failure(error)
+
+
+@cache
+def _trial_failure(card: "Backend") -> str | None:
+    """Say why the card cannot compute. cuBLAS and cuSOLVER load only when they are first used."""
+    try:
+        with card.scope():
+            matrix = card.from_host(np.eye(2))
+            card.number(card.xp.linalg.eigh(matrix @ matrix + 1)[0][0])
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise  # The card may have room later, so this verdict is not kept.
+        return _failure(error)
+    return None
+
+
+def _failure(error: Exception) -> str:
+    return f"fails with {type(error).__name__} ({' '.join(str(error).split())})"

@@ -1,0 +1,37 @@
+"""Euclidean lengths that neither overflow nor vanish, in any array library."""
+
+from math import inf, sqrt
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.backends.lookup import backend_of
+
+SAFE_NORM = 1e-140  # Above this, no square that matters has vanished in float64.
+
+
+def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
+    """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays so."""
+    largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
+    is_zero = largest == 0
+    scaled = array / xp.where(is_zero, 1.0, largest)
+    relative = xp.where(is_zero, 1.0, xp.linalg.vector_norm(scaled, axis=axis, keepdims=True))
+    return scaled / relative, xp.squeeze(largest * relative, axis=axis)
+
+
+def column_norms(array: Array) -> Any:
+    """Return the length of each column, on the host."""
+    backend = backend_of(array)
+    return backend.to_host(unit_vectors(backend.xp, array, 0)[1])
+
+
+def norm(array: Array) -> float:
+    """Return the root of the summed squares of a float64 array."""
+    backend = backend_of(array)
+    flat = backend.xp.reshape(array, (-1,))
+    with np.errstate(all="ignore"):
+        plain = sqrt(float(flat @ flat))
+        if SAFE_NORM < plain < inf or flat.shape[0] == 0:
+            return plain
+        return float(unit_vectors(backend.xp, flat, 0)[1])

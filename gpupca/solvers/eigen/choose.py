@@ -1,0 +1,60 @@
+"""The largest eigenpairs of a formed scatter matrix, by whichever solver is cheapest."""
+
+from functools import partial
+
+from gpupca.backends import Array, Backend
+from gpupca.solvers.eigen.filtered import (
+    filtered_eigenpairs,
+    filtered_seconds,
+    filtered_width,
+    product_seconds,
+)
+from gpupca.solvers.eigen.krylov import (
+    MOST_PASSES,
+    USUAL_STEPS,
+    Eigenpairs,
+    NotConverged,
+    Tolerance,
+    block_size,
+    krylov_eigenpairs,
+    krylov_step_seconds,
+)
+
+
+def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
+    """The seconds in which each way that applies finds `count` pairs of a formed matrix."""
+    costs, block = backend.costs, block_size(count, size)
+    prices = {"dense": costs.eigh(size)} if size <= backend.largest_dense else {}
+    if 2 * filtered_width(count, size) <= size:
+        prices["filtered"] = filtered_seconds(costs, size, count)
+    if USUAL_STEPS * block <= size or not prices:
+        step = product_seconds(costs, size, block) + krylov_step_seconds(costs, size, block)
+        prices["krylov"] = USUAL_STEPS * step
+    return prices
+
+
+def top_eigenpairs(
+    backend: Backend, matrix: Array, trace: float, count: int, tolerance: Tolerance
+) -> Eigenpairs:
+    """At least `count` pairs of a positive semi-definite float64 matrix, by the cheapest way.
+
+    An iteration gives way to the dense solver once it would cost as much.
+    """
+    size = matrix.shape[0]
+    block, prices = block_size(count, size), eigen_prices(backend, size, count)
+    way, dense = min(prices, key=prices.__getitem__), prices.get("dense")
+    if way == "filtered" and trace > 0:
+        one_product = product_seconds(backend.costs, size, filtered_width(count, size))
+        most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
+        if found := filtered_eigenpairs(backend, matrix, trace, count, tolerance, most):
+            return Eigenpairs(*found, are_exact=False)
+    if way == "krylov" or dense is None:
+        passes = MOST_PASSES if dense is None else size // block
+        try:
+            return krylov_eigenpairs(
+                backend, partial(backend.square_product, matrix), size, count, tolerance, passes
+            )
+        except NotConverged:
+            if dense is None:
+                raise
+    return Eigenpairs(*backend.eigh(matrix, block))
