@@ -6,6 +6,19 @@ LONG_INTEGERS = ("int64", "uint64")
 LARGEST_EXACT = 2.0**53
 LOW_PART = 2**11  # Without its last 11 bits, every 64-bit integer is a float64.
 
+# Rounding to float64 blurs large integers whose range is under this share of their size.
+LEAST_RANGE = 2.0**-26
+
+
+def refuse_blurred(least: int, largest: int, place: str) -> None:
+    """Refuse integers with these extremes if converting them to float64 would blur them."""
+    size = max(largest, -least)
+    if size > LARGEST_EXACT and 0 < largest - least < LEAST_RANGE * size:
+        raise ValueError(
+            f"{place} holds integers from {least} to {largest}, which float64 cannot tell apart "
+            f"accurately. Subtract {least} from them, or pass them in a pandas DataFrame."
+        )
+
 
 def rounded_off(backend: Backend, block: Array) -> Array | None:
     """`block - float64(block)` exactly, or None where that is all zeros."""

@@ -1,7 +1,10 @@
 """Iterables of batches, as opposed to one array."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from gpupca.backends import backend_of
 from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
@@ -24,17 +27,30 @@ def refuse_mask(batch: Any, name: str) -> None:
     """A fit must not pass over a mask beside the data, and cannot tell it from binary labels."""
     if not _starts_with_data(batch) or len(batch[0].shape) == 2:
         return
-    shape = tuple(batch[0].shape[:-1])
-    for item in batch[1:]:
-        if is_array(item) and tuple(item.shape) in (shape, (*shape, 1)):
-            xp = backend_of(item).xp
-            values = xp.astype(item, xp.float32)
-            if bool(xp.any(values == 0)) and bool(xp.all((values >= 0) & (values <= 1))):
-                raise ValueError(
-                    f"{name} has what looks like a mask beside its data, which would be ignored. "
-                    "Pass hidden[mask > 0], or call IncrementalPCA.partial_fit(hidden, "
-                    "sample_weight=mask). If those are labels, pass the data alone."
-                )
+    if any(_may_be_mask(item, tuple(batch[0].shape)) for item in batch[1:]):
+        raise ValueError(
+            f"{name} has what looks like a mask beside its data, which would be ignored. Pass the "
+            "rows that it keeps, or call IncrementalPCA.partial_fit(hidden, sample_weight=mask). "
+            "If those are labels, pass the data alone."
+        )
+
+
+def _may_be_mask(item: Any, shape: tuple[int, ...]) -> bool:
+    """Tell whether an item has a mask's shape, and holds 0 beside shares or beside -inf."""
+    if isinstance(item, Mapping):
+        return any(_may_be_mask(value, shape) for value in item.values())
+    with suppress(ValueError, TypeError):  # Ragged lists and text are no mask.
+        item = np.asarray(item, np.float32) if isinstance(item, list) else item
+    if not is_array(item) or tuple(item.shape) not in (shape[:-1], (*shape[:-1], 1), shape):
+        return False
+    xp = backend_of(item).xp
+    values = xp.astype(item, xp.float32)
+    is_share = (
+        (values >= 0) & (values <= 1) if item.shape != shape else (values == 0) | (values == 1)
+    )
+    return bool(xp.any(values == 0) & xp.all(is_share)) or bool(
+        xp.any(values <= -1e4) & xp.all((values == 0) | (values <= -1e4))
+    )
 
 
 def data_of(batch: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, HostArray, backend_of, backend_on
-from gpupca.backends.integers import LONG_INTEGERS
+from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS, refuse_blurred
 from gpupca.backends.rows import ArrayReader
 from gpupca.backends.weights import Weights
 from gpupca.data.frames import FrameReader
@@ -118,11 +118,17 @@ def _from_sequence(X: Any, name: str) -> Any:
     if is_list and any(map(np.ma.isMaskedArray, X)):
         return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
     try:
-        return np.asarray(X)
+        array = np.asarray(X)
     except ValueError as error:
         raise ValueError(
             f"The rows of {name} differ in length. Give every row the same columns. ({error})"
         ) from None
+    if is_list and array.dtype == np.float64 and array.ndim == 2:
+        for index in np.flatnonzero(np.abs(array[0]) > LARGEST_EXACT):
+            if all(isinstance(row[index], int | np.integer) for row in X):
+                column = [int(row[index]) for row in X]
+                refuse_blurred(min(column), max(column), f"Column {index} of {name}")
+    return array
 
 
 def _sparse_matrix(X: Any, name: str) -> Matrix:

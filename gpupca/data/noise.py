@@ -7,7 +7,9 @@ axes, and has no branch on values. Spreads may be deviations or norms, if all ar
 
 from typing import Any, NamedTuple
 
-FLOAT32_EPS = 2.0**-23
+# A column that takes two neighbouring values deviates by at most half the step between them.
+LAST_BIT = 0.51
+SMALLEST_FLOAT = 5e-324
 # A column whose spread is this many times its noise is clearly resolved by the input.
 CLEARLY_RESOLVED = 16
 # A column is lost with this share of its variance. It is saved by the components that hold at
@@ -23,14 +25,15 @@ class NoiseLevels(NamedTuple):
     floor: Any  # Subnormal numbers are no closer together than the smallest normal ones.
 
 
+def power_below(xp: Any, mean: Any, deviation: Any) -> Any:
+    """Return the power of two whose product with `eps` is the step between a column's values."""
+    return xp.exp2(xp.floor(xp.log2(xp.abs(mean) + deviation + SMALLEST_FLOAT)))
+
+
 def column_noise(xp: Any, levels: NoiseLevels, mean: Any, deviation: Any) -> Any:
-    """The deviation (..., p) that rounding gives each column."""
-    size = xp.abs(mean)
-    # A constant rounds to a constant, so rounding to 16 bits explains only part of a spread. The
-    # rounding of the float32 arithmetic before it can explain all of one.
-    most = xp.maximum(deviation / 2, FLOAT32_EPS * size)
-    of_mean = xp.minimum(levels.of_mean * size + levels.floor, most)
-    return xp.hypot(of_mean, levels.of_spread * deviation)
+    """Return the deviation (..., p) that rounding gives each column."""
+    of_steps = (levels.of_mean * power_below(xp, mean, deviation)).clip(min=levels.floor)
+    return xp.hypot(of_steps, levels.of_spread * deviation)
 
 
 def noise_along(directions: Any, noise: Any, rows: Any) -> Any:

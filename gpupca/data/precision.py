@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.data.noise import NoiseLevels
+from gpupca.data.noise import LAST_BIT, NoiseLevels
 
 # Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
 # This share of the mean is far above that rounding, and far below a step of 1.
@@ -60,8 +60,8 @@ FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)
 PRECISIONS = {
     "float64": FLOAT64,
     "float32": Precision("float32", 2.0**-23, 2.0**-126, 1.0, 4.0),
-    "float16": Precision("float16", 2.0**-10, 2.0**-14, 0.5, 0.5),
-    "bfloat16": Precision("bfloat16", 2.0**-7, 2.0**-126, 0.5, 0.5),
+    "float16": Precision("float16", 2.0**-10, 2.0**-14, LAST_BIT, 0.5),
+    "bfloat16": Precision("bfloat16", 2.0**-7, 2.0**-126, LAST_BIT, 0.5),
 }
 
 

@@ -9,6 +9,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -87,7 +89,11 @@ class TrackedStream:
 
     def merged(self, other: "TrackedStream", backend: Backend) -> "TrackedStream":
         """The rows of both streams, each row once. New rows are merged on `backend`."""
-        chosen = parts_to_add([self.runs, other.runs])
+        names = set(map(itemgetter(0), chain(*self.runs)))
+        # The usual merge, of strangers, must stay quick however many have gone before.
+        are_strangers = names.isdisjoint(map(itemgetter(0), chain(*other.runs)))
+        join = tuple if are_strangers else joined
+        chosen = [(True, True)] * 2 if are_strangers else parts_to_add([self.runs, other.runs])
         if chosen is None:
             raise ValueError(
                 "The two models have some rows in common, mixed with different ones, so those "
@@ -97,13 +103,13 @@ class TrackedStream:
         for stream, (inherited, recent) in zip((self, other), chosen, strict=True):
             if inherited:
                 summary = merge(result.inherited, stream.inherited)
-                runs = joined(result.inherited_runs + stream.inherited_runs)
+                runs = join(result.inherited_runs + stream.inherited_runs)
                 result = replace(result, inherited=summary, inherited_runs=runs)
-            if recent:
+            if recent and stream.recent.count:
                 rows = stream.recent
                 if stream is not self and (summary := rows.summary()):
                     rows = result.recent.with_summary(summary.to(backend))
-                runs = joined(result.recent_runs + stream.recent_runs)
+                runs = join(result.recent_runs + stream.recent_runs)
                 result = replace(result, recent=rows, recent_runs=runs)
         return result
 

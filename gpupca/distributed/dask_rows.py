@@ -11,6 +11,7 @@ import numpy as np
 from dask.delayed import delayed
 
 from gpupca.backends import Array
+from gpupca.backends.integers import refuse_blurred
 from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
@@ -35,7 +36,9 @@ class DaskRows:
     @classmethod
     def of(cls, X: Any, sample_weight: Any = None, device: Any = None) -> "DaskRows":
         frame = X._meta if hasattr(type(X), "columns") else None
-        array = _as_array(X if frame is None else X.astype(_common_dtype(frame)), "X")
+        array = _as_array(
+            X if frame is None else X.map_partitions(_converted, _common_dtype(frame)), "X"
+        )
         if np.isnan(array.shape[-1:]).any():
             raise ValueError(
                 "X has an unknown number of columns. Call X.compute_chunk_sizes() first."
@@ -134,6 +137,13 @@ def _common_dtype(frame: Any) -> str:
             )
     kinds = {str(dtype) for dtype in frame.dtypes}
     return kinds.pop() if kinds in ({"int64"}, {"uint64"}) else as_matrix(frame).precision.name
+
+
+def _converted(part: Any, dtype: str) -> Any:
+    for label, column in part.items():
+        if dtype == "float64" and column.dtype.kind in "iu" and column.count():
+            refuse_blurred(int(column.min()), int(column.max()), f"Column {label!r} of X")
+    return part.astype(dtype)
 
 
 def _is_sparse(array: Any) -> bool:

@@ -7,12 +7,9 @@ import numpy as np
 
 from gpupca.backends import Array, HostArray, backend_of
 from gpupca.backends.norms import norm
-from gpupca.data.noise import FLOAT32_EPS, column_noise, is_resolved, noise_along
+from gpupca.data.noise import LAST_BIT, column_noise, is_resolved, noise_along, power_below
 from gpupca.data.options import Options, sample_count
 from gpupca.data.precision import INTEGER_NOISE, Precision
-
-# A column that takes two neighbouring values deviates by at most half the step between them.
-LAST_BIT = 0.51
 
 
 def along(components: Array, sizes: HostArray) -> HostArray:
@@ -89,19 +86,17 @@ class Columns:
     def scale(self) -> HostArray:
         """What columns are divided by.
 
-        A constant may differ in the last bit of the arithmetic that made it, which is float32 or
-        float64. Such a column is made negligible, as its deviation would blow that rounding up.
+        A constant may differ in its last bit. Such a column is made negligible, as its deviation
+        would blow that rounding up.
         """
         if not self.standardize:
             return np.ones_like(self.mean)
         if self.stored_scale is not None:
             return self.stored_scale
-        eps = min(self.precision.eps, FLOAT32_EPS)
-        size = np.maximum(np.abs(self.mean), self.precision.smallest_normal)
-        # Just under a power of two, the longer step above it counts.
-        step = np.ldexp(eps / 2, np.frexp(size * (1 + 4 * eps))[1])
-        step = np.where(self.precision.long_integers, 0.0, step)
-        return self.scale_above(LAST_BIT * step)
+        precision = self.precision
+        size = power_below(np, self.mean, self.norms / np.sqrt(self.weight))
+        step = precision.eps * np.maximum(size, precision.smallest_normal)
+        return self.scale_above(np.where(precision.long_integers, 0.0, LAST_BIT * step))
 
     def scale_above(self, least: HostArray) -> HostArray:
         """The deviations, except for columns that spread by no more than `least`."""

@@ -60,6 +60,7 @@ class Scaling:
     def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
         if self.metric.is_euclidean and self.unit < 1e-140:
             raise ValueError("The squared distances vanish in float64. Scale the points toward 1.")
+        refuse_rounded_integers(matrix)
         origin = origin_of(matrix) if self.metric.is_euclidean else None
         return Pairs(matrix.backend.f64, self.rows, function, origin).tiles()
 
@@ -91,6 +92,7 @@ class Scaling:
         matrix = self.rows.matrix(device)
         f64 = matrix.backend.f64
         if self.metric.is_euclidean and matrix.rows > matrix.width:
+            refuse_rounded_integers(matrix)
             roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
             return norm(roots[np.count_nonzero(self.embedding.roots) :] ** 2) / (
                 norm(roots**2) or 1.0

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
+from gpupca.backends.integers import LARGEST_EXACT
 from gpupca.backends.norms import column_norms, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.noise import column_noise
@@ -40,10 +41,11 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
 
 def refuse_rounded_integers(matrix: Matrix) -> None:
     """Pairs are computed from the rows as float64, which must hold their differences."""
-    if matrix.is_exact_as_floats():
+    if not any(matrix.precision.long_integers):
         return
     columns = Moments.of(matrix, diagonal=True).columns(Options(ddof=0))
-    steps = np.spacing(np.abs(columns.mean)) * matrix.precision.long_integers * (columns.norms > 0)
+    is_rounded = (np.abs(columns.mean) >= LARGEST_EXACT) & matrix.precision.long_integers
+    steps = np.spacing(np.abs(columns.mean)) * is_rounded * (columns.norms > 0)
     if steps.max() > matrix.precision.rtol * norm(columns.deviation):
         raise ValueError(
             f"Column {int(steps.argmax())} of {matrix.name} holds integers too large for float64 "

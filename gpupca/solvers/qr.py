@@ -23,7 +23,7 @@ from gpupca.solvers.tier import Tier
 QR_ERROR = 16
 # An ordinary SVD errs by a little of the largest value, so under this share of that, a component
 # of small columns has lost digits that the triangle still holds.
-SMALL_FOR_SVD = 1e-6
+SMALL_FOR_SVD = 1e-9
 DENSE_COPIES = 8  # of wide rows, while their triangle is made and solved
 
 

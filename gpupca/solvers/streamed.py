@@ -22,7 +22,7 @@ from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_tri
 from gpupca.solvers.tier import Tier
 
 # Squares lose the digits of a component of small columns under this share of the largest.
-SMALL_FOR_SQUARES = 1e-5
+SMALL_FOR_SQUARES = 2e-6
 
 
 def solve_summary(summary: Summary | None, options: Options) -> Model:

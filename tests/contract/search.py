@@ -8,6 +8,7 @@ Each check gives its worst error as a multiple of what the contract allows, so 1
 import sys
 import warnings
 
+import ml_dtypes
 import numpy as np
 import scipy.sparse
 from scipy.spatial.distance import cdist
@@ -51,14 +52,15 @@ def expected_of(case, center=True, standardize=False):
 
 
 def may_standardize(case):
-    """A column that differs only in the last bits of float32 or float64 is a constant."""
+    """A column that differs only in its last bit is a constant."""
     X = case.X if case.weights is None else case.X[case.weights > 0]
-    if X.dtype.name not in ("float32", "float64"):
+    if X.dtype.kind in "iub":
         return np.abs(X.astype(np.float64)).max() < 2**53
     X = X.astype(np.float64)
     weights = None if case.weights is None else case.weights[case.weights > 0]
     spread = np.sqrt(np.average((X - np.average(X, 0, weights)) ** 2, 0, weights))
-    least = np.finfo(case.X.dtype).eps * np.abs(X).max(axis=0)
+    limits = ml_dtypes.finfo(case.X.dtype)
+    least = float(limits.eps) * np.maximum(np.abs(X).max(axis=0), float(limits.tiny))
     return bool(np.all((np.ptp(X, axis=0) == 0) | (spread > least)))
 
 
@@ -134,7 +136,10 @@ def check_whitening(rng):
     centred = rows - expected.mean - expected.mean_rest
     variances = (shares * centred**2).sum(axis=0)
     eps = 2.0 ** -{"float16": 10, "bfloat16": 7, "float32": 23}.get(case.X.dtype.name, 52)
-    is_resolved = variances > (100 * eps * np.abs(rows[weights > 0]).max(axis=0)) ** 2
+    least = 2.0**-14 * (case.X.dtype == np.float16)  # Smaller values are no finer.
+    is_resolved = (
+        variances > (100 * eps * np.abs(rows[weights > 0]).max(axis=0, initial=least)) ** 2
+    )
     held = (((shares * white).T @ centred) ** 2).sum(axis=0)
     return worst if np.all(held[is_resolved] > 0.9 * variances[is_resolved]) else np.inf
 

@@ -176,5 +176,9 @@ def test_a_mask_beside_the_data_is_not_ignored(dtype):
             PCA(2).fit(given)
     with pytest.raises(ValueError, match="sample_weight=mask"):
         IncrementalPCA(2).partial_fit((hidden, mask))
+    additive = np.where(mask, 0, -np.inf)
+    for beside in [mask.tolist(), {"attention_mask": mask}, additive, np.dstack([mask] * 6)]:
+        with pytest.raises(ValueError, match="sample_weight=mask"):
+            PCA(2).fit(iter([(hidden, beside)]))
     labels = np.arange(mask.size).reshape(mask.shape) % 7
     assert_contract(PCA(2).fit(iter([(hidden, labels), (hidden[:0], mask[:0])])), X)

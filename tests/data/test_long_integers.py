@@ -69,6 +69,16 @@ def test_dask():
     assert_contract(PCA().fit(frames.from_pandas(pd.DataFrame(X), 3)), SMALL)
 
 
+def test_integers_that_must_become_floats_are_refused():
+    frames = pytest.importorskip("dask.dataframe")
+    for given in (frames.from_pandas(FORMS["pandas"], 2), [[big, 0.5] for big in X[:, 0].tolist()]):
+        with pytest.raises(ValueError, match=r"Column .* Subtract"):
+            PCA().fit(given)
+    for given in (X, FORMS["pandas"]):
+        with pytest.raises(ValueError, match="Subtract"):
+            _ = ClassicalMDS(3).fit(given).stress_
+
+
 def test_a_constant_has_no_variance():
     pca = PCA(standardize=True).fit(np.array_split(np.full((3000, 3), BASE), 7))
     assert not pca.explained_variance_.any()

@@ -69,6 +69,11 @@ def test_rounds_of_copies_that_are_merged_in_a_tree(copied):
     assert_holds(model, X)
 
 
+def test_a_stranger_with_no_recent_rows(copied):
+    other = copied(IncrementalPCA(3).fit(X[100:]))
+    assert_holds(started().merge(other).merge(IncrementalPCA(3).partial_fit(X[:0])), X)
+
+
 def test_the_same_values_given_twice_count_twice():
     assert_holds(started().merge(started()), np.vstack([X[:100]] * 2))
 

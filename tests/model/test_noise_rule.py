@@ -125,7 +125,7 @@ def test_a_small_column_is_not_lost_among_the_noise_of_large_ones():
     assert lost.var() < 0.05 * X[:, 0].astype(float).var()
 
 
-COARSE = [(np.float16, 2019, 3), (np.float16, 2019, 2), (BFLOAT16, 250, 3), (np.float32, 16e6, 3)]
+COARSE = [(np.float16, 2019, 3), (BFLOAT16, 250, 3), (np.float32, 16e6, 3)]
 
 
 @pytest.mark.parametrize(("dtype", "first", "values"), COARSE)
@@ -148,6 +148,19 @@ def test_a_sum_of_shares_is_a_constant():
     X = np.column_stack([normal(1000, 2), shares.sum(axis=1)])
     assert np.ptp(X[:, 2]) > 0
     assert Whitening().fit(X).rank_ == 2
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize(("dtype", "mean"), [(BFLOAT16, 300), (BFLOAT16, 511), (np.float16, 3000)])
+def test_coarse_rounding_under_a_large_mean_adds_no_rank(dtype, mean, standardize):
+    X = (3 * normal(1000, 3) @ normal(3, 20, seed=1) + mean).astype(dtype)
+    assert PCA(standardize=standardize).fit(X).rank_ == 3
+
+
+@pytest.mark.parametrize("values", [(0, 6e-8), (0.9995, 1)])
+def test_a_float16_column_that_differs_in_its_last_bit_is_noise(values):
+    X = np.column_stack([normal(900, 2), np.resize([*values, values[1]], 900)]).astype(np.float16)
+    assert Whitening().fit(X).rank_ == Whitening(standardize=True).fit(X).rank_ == 2
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])

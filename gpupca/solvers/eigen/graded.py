@@ -17,9 +17,15 @@ def graded_svd(matrix: HostArray) -> tuple[HostArray, HostArray]:
     It is LAPACK's preconditioned Jacobi method (Drmač and Veselić 2008), for tall matrices.
     """
     is_wide = matrix.shape[0] < matrix.shape[1]
-    # The options ask for pivoting of rows and columns, and for no value to be dropped.
+    # The options ask for pivoting of rows and columns, for one side's vectors, and for all values.
     values, left, right, work, _, _ = lapack.dgejsv(
-        matrix.T if is_wide else matrix, joba=2, jobu=0, jobv=0, jobr=0, jobt=0, jobp=0
+        matrix.T if is_wide else matrix,
+        joba=2,
+        jobu=0 if is_wide else 3,
+        jobv=3 if is_wide else 0,
+        jobr=0,
+        jobt=0,
+        jobp=0,
     )
     values = values * (work[0] / work[1])
     return values, _uncorrelated(matrix, values, left) if is_wide else right
