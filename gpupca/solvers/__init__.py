@@ -1,1 +1,1 @@
-"""One file a route, and the function that chooses between them."""
+"""The routes of a fit, one to a file, with the choice between them and their error estimate."""

@@ -7,23 +7,26 @@ import numpy as np
 from gpupca.backends import HostArray
 from gpupca.backends.arithmetic import NOISE_DEVIATIONS, SMALLEST_NORMAL, UNIT, ErrorBound
 from gpupca.data.options import Options
+from gpupca.data.precision import PRECISIONS
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
 
-# A variance of this many times its error is surely not rounding, whatever `tol` allows.
+# A variance counts as resolved at this many times its error, whatever `tol` allows. The figure was
+# chosen so that whitening is right to 0.1% even if the whole estimated error occurs.
 CLEAR_OF_ERROR = 1000
+SOLVER_ERROR = 4 * UNIT["float64"]  # LAPACK's eigenvalues err by about this share of the largest.
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """What a pass stated of the terms that it multiplied, from which their error follows."""
+    """What a pass stated about its products. docs/accuracy.md derives the errors from this."""
 
     bound: ErrorBound
-    sizes: HostArray  # of each column: its summed squares, before centring
-    noise: HostArray  # of each column: the largest deviation with which it was rounded at random
-    offset: HostArray  # the shifted column sums over the root of the weight, which centring removes
-    terms: int  # in each sum
-    mean_squares: float = 0.0  # what a mean that `sizes` leave out added to the products
+    sizes: HostArray  # (p,): These are the columns' summed squares, before centring.
+    noise: HostArray  # (p,): No entry was rounded at random with a larger deviation.
+    offset: HostArray  # (p,): Centring subtracts this vector's outer square.
+    terms: int  # Each sum has this many.
+    mean_squares: float = 0.0  # A mean that `sizes` leave out added this to the products.
 
     @classmethod
     def of(cls, moments: Moments, columns: Columns) -> "Rounding":
@@ -37,9 +40,9 @@ class Rounding:
         return replace(self, noise=0 * self.noise)
 
     def errors(self, values: HostArray, vectors: HostArray, kept: int) -> HostArray:
-        """The error of each eigenvalue, and a last entry for the directions not among `vectors`.
+        """Return the error of each eigenvalue, and last that of any direction outside `vectors`.
 
-        For a kept one, it also covers the angle of its vector, times the gap to its neighbour.
+        The error of a kept value also covers its vector's angle, times the gap to its neighbour.
         """
         bound, shares = self.bound, vectors**2
         offsets = (self.offset @ vectors) ** 2
@@ -47,7 +50,7 @@ class Rounding:
         uncentred = np.append(values, values[-1]) + offsets
         spreads = np.append(self.sizes @ shares, self.sizes.max())
         errors = bound.unit * (bound.of_columns * spreads + bound.of_value * uncentred)
-        errors += 4 * UNIT["float64"] * values[0] + self.terms * SMALLEST_NORMAL[bound.dtype]
+        errors += SOLVER_ERROR * values[0] + self.terms * SMALLEST_NORMAL[bound.dtype]
         if self.noise.any():
             errors += self._of_noise(values, shares, np.sqrt(uncentred), min(kept, len(values)))
         return np.asarray(errors)
@@ -55,7 +58,7 @@ class Rounding:
     def _of_noise(
         self, values: HostArray, shares: HostArray, lengths: HostArray, kept: int
     ) -> HostArray:
-        """The part of `errors` that comes from rounding the entries at random.
+        """Return the part of `errors` that comes from rounding the entries at random.
 
         Their errors are independent. So to first order, in the axes of the eigenvectors, entry
         (i, j) has a deviation of at most `lengths[i] * noise[j] + lengths[j] * noise[i]`.
@@ -81,21 +84,20 @@ class Rounding:
         return np.asarray(errors)
 
     def dropped_error(self, dropped: float, total: float) -> float:
-        """The error of the total less the kept eigenvalues, where that came to `dropped`."""
+        """Return the error of `dropped`, which is the total less the kept eigenvalues."""
         bound, uncentred = self.bound, np.sqrt(dropped + self.offset @ self.offset)
         of_products = bound.of_trace * self.sizes.sum() + bound.of_value * self.mean_squares
         of_noise = 2 * NOISE_DEVIATIONS * self.noise.max() * uncentred
-        of_solver = 4 * UNIT["float64"] * total
-        return float(bound.unit * of_products + of_noise + of_solver)
+        return float(bound.unit * of_products + of_noise + SOLVER_ERROR * total)
 
 
 def dropped_tolerance(options: Options) -> float:
-    """The relative error allowed in the variance that the components leave out."""
-    return max(1e-4, options.tol)
+    """Return the relative error allowed in the dropped variance: that of a float32 variance."""
+    return max(2 * PRECISIONS["float32"].rtol, options.tol)
 
 
 def allowed_errors(singular_values: HostArray, columns: Columns, options: Options) -> HostArray:
-    """The contract, for each singular value."""
+    """Return the error that the contract allows in each singular value."""
     precision = columns.precision
     return np.asarray(
         options.rtol(precision) * singular_values + precision.atol * singular_values[0]
@@ -105,7 +107,7 @@ def allowed_errors(singular_values: HostArray, columns: Columns, options: Option
 def in_range(
     sums: HostArray, diagonal: HostArray, dtype: str, columns: Columns, options: Options
 ) -> bool:
-    """Whether squares in that dtype neither overflowed, nor vanished where it matters.
+    """Tell whether squares in that dtype neither overflowed nor vanished where it matters.
 
     A column whose squares vanished looks constant. In narrow products that is harmless while the
     other columns hold every kept component and more, as the error estimate covers underflow.
@@ -128,8 +130,8 @@ def in_range(
 def meets_contract(
     values: HostArray, errors: HostArray, kept: int, columns: Columns, options: Options
 ) -> bool:
-    """Whether every kept eigenvalue is accurate, and no dropped one could displace or turn one."""
-    if columns.width - columns.rank_bound > 1:  # tied exact zeros, in any directions
+    """Tell whether each kept eigenvalue is accurate, and no dropped one could displace it."""
+    if columns.width - columns.rank_bound > 1:  # Any directions serve for tied zeros.
         kept = min(kept, columns.rank_bound)
     if kept == 0:
         return True

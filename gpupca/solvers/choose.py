@@ -1,4 +1,4 @@
-"""Which routes to take, in which order and arithmetic, by the device's own costs."""
+"""Choosing the routes of a fit, their order and their arithmetic, by the device's prices."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,53 +13,61 @@ from gpupca.data.options import Options
 from gpupca.solvers.eigen.choose import eigen_prices
 from gpupca.solvers.eigen.krylov import MOST_PASSES, block_size, krylov_entries, krylov_step_seconds
 from gpupca.solvers.forecast import Forecast
+from gpupca.solvers.outcome import FIRST_COUNT
 from gpupca.solvers.survey import survey, survey_seconds
 from gpupca.solvers.tier import Tier
 
-# An iteration is worth taking for a count of components up to one in this many columns.
+# A matrix that is too large for a dense solver is iterated on, for up to one component in so many
+# columns. Past that, the iteration's basis would be nearly as large as the matrix.
 COLUMNS_PER_COMPONENT = 20
-NAMED_PASSES = 60  # that a caller who names the Krylov route is given at least
-# Krylov goes first if it can afford the usual passes. A share is found by several solves, and
-# up to FEW components start from a good guess.
-USUAL_PASSES, SHARE_PASSES, FEW_PASSES, FEW = 7, 40, 5, 4
+NAMED_PASSES = 60  # A caller who names Krylov gets these. A flat spectrum took 16 to 22.
+# Krylov goes first if it can afford the passes that it usually needs. Variances 1/i took 7, and
+# took 5 for a few components, which start from a good guess. A share needs several solves.
+USUAL_PASSES, FEW_PASSES, SHARE_PASSES = 7, 5, 40
+FEW_COMPONENTS = 4
+# For up to one component in so many, deflation was chosen over making a sparse matrix dense for QR.
+COLUMNS_PER_DEFLATED = 10
 # A card's memory is scarce. Where a square matrix would take more than this share of a large
-# input's size, Krylov goes first even at up to this many times the price.
+# input's size, which is the limit in docs/gpu.md, Krylov goes first even at this premium.
 LARGE_BYTES, MEMORY_SHARE, MEMORY_PREMIUM = 2**30, 0.15, 3
+# With LAPACK's workspace, a route holds about so many copies of its square and of the components.
+SQUARE_COPIES, COMPONENT_COPIES = {"covariance": 7, "gram": 7, "qr": 12}, 5
 
 
 @dataclass(frozen=True)
 class Plan:
-    # The routes are "krylov", "covariance", "gram" and "qr". The cheapest step comes first.
-    steps: list[tuple[str, Tier]]
-    passes: int = MOST_PASSES  # after which Krylov has cost as much as the next route
+    steps: list[tuple[str, Tier]]  # Each is a route and its arithmetic. The cheapest is first.
+    passes: int = MOST_PASSES  # After these, Krylov has cost as much as the next route.
+
+
+def _side(route: str, rows: int, width: int) -> int:
+    """Return the side of the square matrix that a route forms."""
+    return {"covariance": width, "gram": rows, "qr": min(rows, width), "krylov": 0}[route]
 
 
 def entries_needed(route: str, rows: int, width: int, kept: int) -> int:
-    """The float64 entries that a route holds at its peak, with the model's components."""
+    """Return the float64 entries that a route holds at its peak, with the model's components."""
     if route == "krylov":
         return krylov_entries(width, block_size(kept, width))
-    side = {"covariance": width, "gram": rows, "qr": min(rows, width)}[route]
-    return (12 if route == "qr" else 7) * side**2 + 5 * kept * width
+    return SQUARE_COPIES[route] * _side(route, rows, width) ** 2 + COMPONENT_COPIES * kept * width
 
 
 def route_fits(backend: Backend, route: str, rows: int, width: int, kept: int) -> bool:
-    side = {"covariance": width, "gram": rows, "qr": min(rows, width)}.get(route, 0)
-    solvable = side <= backend.largest_dense or (
-        route != "qr" and COLUMNS_PER_COMPONENT * kept <= side
-    )
-    return solvable and fits(backend, entries_needed(route, rows, width, kept))
+    side = _side(route, rows, width)
+    can_iterate = route != "qr" and COLUMNS_PER_COMPONENT * kept <= side
+    is_solvable = side <= backend.largest_dense or can_iterate
+    return is_solvable and fits(backend, entries_needed(route, rows, width, kept))
 
 
 def choose(matrix: Matrix, options: Options) -> Plan:
-    """Call it in the matrix's scope. It refuses what cannot be fitted to so few rows."""
+    """Plan a fit, or refuse one that has too few rows or too little memory. Call it in scope."""
     rows, width, f64 = matrix.rows, matrix.width, matrix.backend.f64
     offered = _worthwhile_passes(matrix, options)
     # The survey comes first, as the totals of the weights are read back with it.
-    for_float16 = any(passes.products in PACKED for passes in offered)
     surveyed = None
     if offered:
         with matrix.storage.sparing_threads():
-            surveyed = survey(matrix, options, for_float16)
+            surveyed = survey(matrix, options, any(p.products in PACKED for p in offered))
     options.check_size(matrix.weight, matrix.count, width)
     kept = options.most_components(matrix.weight, matrix.count, width)
     square = "covariance" if rows >= width else "gram"
@@ -75,21 +83,18 @@ def choose(matrix: Matrix, options: Options) -> Plan:
         return [*filter(None, found), Tier(matrix)]
 
     is_share = isinstance(options.n_components, float)
-    least = min(kept, 32) if is_share else kept
+    least = min(kept, FIRST_COUNT) if is_share else kept
     first_passes = tiers_of(square)[0].passes, tiers_of("krylov")[0].passes
     affordable = _affordable_passes(matrix, least, options, *first_passes)
+    usual = FEW_PASSES if kept <= FEW_COMPONENTS else USUAL_PASSES
     routes = [square, "qr"]
-    if options.route == "qr":
-        routes = ["qr", square]
-    elif options.route in ("covariance", "gram"):
+    if options.route != "auto":
         routes.insert(0, options.route)
-    elif options.route == "krylov":
-        routes.insert(0, "krylov")
         affordable = max(affordable, NAMED_PASSES)
-    elif affordable >= (SHARE_PASSES if is_share else FEW_PASSES if kept <= FEW else USUAL_PASSES):
+    elif affordable >= (SHARE_PASSES if is_share else usual):
         routes.insert(0, "krylov")
-    elif matrix.is_sparse and 10 * least <= min(rows, width):
-        routes.insert(1, "krylov")  # it can deflate, which is cheaper than dense blocks for QR
+    elif matrix.is_sparse and COLUMNS_PER_DEFLATED * least <= min(rows, width):
+        routes.insert(1, "krylov")
         affordable = NAMED_PASSES
     routes = [r for r in dict.fromkeys(routes) if route_fits(f64, r, rows, width, least)]
     if not {"covariance", "gram", "qr"} & set(routes):
@@ -103,7 +108,7 @@ def choose(matrix: Matrix, options: Options) -> Plan:
 
 
 def _worthwhile_passes(matrix: Matrix, options: Options) -> list[Passes]:
-    """The narrow passes that save more over float64 than a survey costs, cheapest first."""
+    """Return the narrow passes that save more over float64 than a survey costs, by price."""
     side = min(matrix.rows, matrix.width)
     if matrix.is_small or side < NARROW_PRODUCT_COLUMNS or not matrix.precision.is_narrow:
         return []
@@ -115,13 +120,13 @@ def _worthwhile_passes(matrix: Matrix, options: Options) -> list[Passes]:
 def _affordable_passes(
     matrix: Matrix, count: int, options: Options, of_square: Passes, of_krylov: Passes
 ) -> int:
-    """The Krylov passes that cost as much as forming and solving the smaller square matrix."""
+    """Return the Krylov passes that cost as much as forming and solving the square matrix."""
     (side, other), f64 = sorted((matrix.rows, matrix.width)), matrix.backend.f64
     block = block_size(count, matrix.width, options.oversamples)
     square, one_pass = of_square.square_seconds(matrix), of_krylov.seconds(matrix, 2 * block)
     square += min(eigen_prices(f64, side, count).values())
     one_pass += krylov_step_seconds(f64.costs, matrix.width, block)
-    size = 4 * side * other
-    if f64.is_card and size >= LARGE_BYTES and 3 * 8 * side**2 > MEMORY_SHARE * size:
+    size, of_square_route = 4 * side * other, 3 * 8 * side**2  # Both are in bytes.
+    if f64.is_card and size >= LARGE_BYTES and of_square_route > MEMORY_SHARE * size:
         square *= MEMORY_PREMIUM
     return int(square / one_pass)

@@ -31,7 +31,7 @@ def fit_matrix(matrix: Matrix, options: Options) -> Model:
     with matrix.scope():
         plan = choose(matrix, options)
         attempts: list[Attempt] = []
-        ruled_out: set[Products] = set()  # arithmetic that fails one route would fail the next
+        ruled_out: set[Products] = set()  # What fails on one route would fail on the next.
         best, slow_route, last_route = None, None, plan.steps[-1][0]
         for route, tier in plan.steps:
             # QR never squares the data, and Krylov can find float64 components in stages.
@@ -59,7 +59,7 @@ def fit_matrix(matrix: Matrix, options: Options) -> Model:
 
 
 def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextManager[Any]:
-    """A route whose own algebra is small leaves the threads to its passes over the data."""
+    """Keep the threads for the passes over the data, if the route's own algebra is small."""
     if route == "krylov":
         kept = options.most_components(matrix.weight, matrix.count, matrix.width)
         side = block_size(kept, matrix.width)
@@ -67,15 +67,12 @@ def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextMan
     else:
         side = matrix.rows if route == "gram" else matrix.width
         is_small = side <= LARGEST_SERIAL_EIGH and route != "qr"
-    return (
-        matrix.float64_passes().sharing(matrix, side, route == "gram")
-        if is_small
-        else nullcontext()
-    )
+    passes = matrix.float64_passes()
+    return passes.sharing(matrix, side, route == "gram") if is_small else nullcontext()
 
 
 def finished(model: Model | None, options: Options, attempts: Sequence[Attempt]) -> Model:
-    """The last steps of every fit. No model means that no route that fits was accurate enough."""
+    """Record the attempts and choose k for "mle". Without a model, every route has failed."""
     if model is None:
         raise ValueError(
             "The squares of the data overflow or vanish in float64, and the QR route, which needs "

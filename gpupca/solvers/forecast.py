@@ -1,4 +1,4 @@
-"""Foretelling from a survey which arithmetic will pass the error estimate, so none is wasted."""
+"""Predicting from a survey which arithmetic the error estimate will accept, to waste no pass."""
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from gpupca.solvers.accuracy import CLEAR_OF_ERROR, dropped_tolerance
 from gpupca.solvers.survey import Spread, Survey
 from gpupca.solvers.tier import Tier
 
+# These constants were fitted to the estimate's verdicts. A wrong one costs time, never accuracy.
 # A mean whose square is within this many times the total variance need not be subtracted.
 SMALL_MEAN = 6.0
 # Some component has about this many times the usual share of a mean that is not subtracted.
 MEAN_ALIGNMENT = 6
-# The largest of all rows' entries, over the sample's. A normal's grows from 3.7 to 5 deviations.
+# All the rows reach this much further than the sample: a normal column, from 3.7 to 5 deviations.
 PEAK_GROWTH = 1.35
-# What the estimate charges for random rounding, in deviations of a typical column's noise. The
-# angles decide it. This foretold its verdict on white noise, variances 1/i and real embeddings.
+# The estimate charges about this many deviations of a column's random rounding, for the angles.
+# That predicted its verdict on white noise, on variances 1/i and on real embeddings.
 ANGLE_DEVIATIONS = 11
 # A sample overstates the dropped variance by up to this factor, unless the spectrum has a cliff.
 OVERSTATED = 2
@@ -31,7 +32,7 @@ class Forecast:
         self.is_16_bit = matrix.precision.name != "float32"
 
     def tier(self, route: str, passes: Passes) -> Tier | None:
-        """How those passes would take that route, or None if they are expected to fail."""
+        """Return how those passes would take that route, or None if they are expected to fail."""
         survey, products = self.survey, passes.products
         heavy_rows = 0 if route == "gram" else survey.heavy_rows
         if not self._applies(route, products, heavy_rows):
@@ -67,7 +68,7 @@ class Forecast:
         return True
 
     def _is_enough(self, passes: Passes, spread: Spread, keeps_mean: bool) -> bool:
-        """The error estimate, for a typical column and the foretold variances."""
+        """Apply the error estimate to a typical column and to the predicted variances."""
         matrix, survey, bound = self.matrix, self.survey, passes.bound
         mean_square = survey.shift_square if keeps_mean else 0.0
         trace = spread.trace + mean_square

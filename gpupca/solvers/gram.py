@@ -22,7 +22,7 @@ from gpupca.solvers.tier import Tier
 
 
 class FittedColumns:
-    """The shift and factors that make the rows centred and scaled, as nearly as `passes` allow."""
+    """The shift and the factors with which `passes` centre and scale the rows."""
 
     def __init__(self, matrix: Matrix, columns: Columns, passes: Passes) -> None:
         self.matrix, self.passes, self.size = matrix, passes, columns.total_norm or 1.0
@@ -31,7 +31,7 @@ class FittedColumns:
         self.factors = passes.vector(1 / columns.scale if columns.standardize else None)
 
     def components(self, left: Array, kept: int) -> Array:
-        """The right singular vectors that go with these left ones, made up to `kept`.
+        """Return `kept` components (k, p), of which the first go with these left singular vectors.
 
         They are as large as k rows of the data, so they stay on its device.
         """
@@ -39,7 +39,7 @@ class FittedColumns:
         if left.shape[1] == 0:
             right = f64.zeros((matrix.width, 0))
         else:
-            if self.shift is not None:  # what the shift left of the mean must meet no trace of it
+            if self.shift is not None:  # This cancels whatever the shift left of the mean.
                 left = centred(left, mean_direction(matrix))
             right = f64.put(
                 self.passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
@@ -47,12 +47,12 @@ class FittedColumns:
             right /= self.size
         if (missing := kept - left.shape[1]) > 0:
             right = f64.xp.concat([right, random_columns(f64, matrix.width, missing, 0)], axis=1)
-        # In order: each vector carries errors from the larger ones, which dwarf it.
+        # Each vector carries errors along the larger ones, which orthonormalising in order removes.
         return (orthonormalise(f64, right) if kept else right).T
 
 
 def mean_direction(matrix: Matrix) -> Array:
-    """The unit vector, over weighted rows, that centring removes."""
+    """Return the unit vector (n,) that centring removes from the weighted rows."""
     f64, weights = matrix.backend.f64, matrix.weights
     roots = f64.zeros((matrix.rows,)) + 1 if weights is None else f64.put(weights.roots)
     return roots / matrix.weight**0.5
@@ -64,11 +64,14 @@ def centred(block: Array, direction: Array) -> Array:
 
 def fit_gram(tier: Tier, options: Options) -> Outcome:
     matrix, f64 = tier.matrix, tier.matrix.backend.f64
+    # Shift and scale the columns, by their statistics from a first pass.
     moments = tier.column_moments()
     columns = usable_columns(matrix, moments, options)
     if columns is None:
         return out_of_range(tier, moments)
     fitted = FittedColumns(matrix, columns, tier.passes)
+
+    # Multiply the rows by each other.
     squares = tier.passes.gram(matrix, fitted.shift, fitted.factors, columns.fitted_norms.max())
     tier.passes_made += 1
     sizes, noise = f64.to_host(f64.xp.stack([squares.stated.sizes, squares.stated.noise]))
@@ -77,11 +80,14 @@ def fit_gram(tier: Tier, options: Options) -> Outcome:
     rounding = Rounding(squares.stated.bound, sizes, noise, np.zeros(matrix.rows), matrix.width)
     gram = squares.matrix
     del squares
+
+    # Solve the centred products.
     if options.center:
         gram = double_centred(f64.xp, gram, mean_direction(matrix))
     pairs, kept = pairs_of_matrix(f64, gram, columns, options)
     del gram
 
+    # Judge the result. Only one that is accepted is worth the last pass, for its components.
     def components() -> Array:
         tier.passes_made += 1
         return fitted.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)

@@ -40,9 +40,14 @@ from gpupca.solvers.outcome import (
 )
 from gpupca.solvers.tier import Tier
 
-SAMPLE_SHARE = 32  # one row in this many makes the first guess
-SAMPLE_PASSES = 3
-LONG_VECTORS = 2048  # from here, keeping them orthogonal outweighs a sparse product
+# A first guess comes from one row in 32, so its passes cost a tenth of one over all the rows. It
+# was chosen to have at most 32 MB of float32, and is skipped with under 128 rows for each vector.
+GUESS_SHARE, GUESS_PASSES = 32, 3
+MOST_GUESS_ROWS, MOST_GUESS_ENTRIES, GUESS_ROWS_PER_VECTOR = 2**16, 2**23, 128
+# From this many columns, keeping vectors orthogonal costs more than a sparse product. A block is
+# then only one vector for every 8 components.
+LONG_VECTORS, COMPONENTS_PER_VECTOR = 2048, 8
+DEFLATED_RESOLUTION = 1e-12  # Deflation resolves this share of the largest singular value.
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ def _solve(
         what = f"Finding {count} components of {width} columns"
         require(backend, krylov_entries(width, block), what, "Ask for fewer components.")
         if is_cheap and options.passes is None:
-            block = min(block, block_size(count // 8, width))
+            block = min(block, block_size(count // COMPONENTS_PER_VECTOR, width))
         guess = _guess(tier, scatter, options, count, block) if apply is product else None
         return krylov_eigenpairs(
             backend, apply, width, count, tolerance, options.passes or passes, block=block,
@@ -143,28 +148,28 @@ def _solve(
     values = singular_values(pairs.values)
     dropped = max(columns.total_norm**2 - float(np.sum(values[:kept] ** 2)), 0)
     components = backend.to_host(pairs.vectors[:, :kept]).T
-    resolution = np.full(kept, 10 * columns.precision.atol * values[0])
+    resolution = np.full(kept, DEFLATED_RESOLUTION * values[0])
     model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov")
     return Outcome(model, None if is_complete(model, rounding, options) else Failure.UNRESOLVED)
 
 
 def _guess(tier: Tier, scatter: Scatter, options: Options, count: int, block: int) -> Array | None:
-    """Rough components of a sample of the rows, which save passes over all of them."""
+    """Return rough components of a sample of the rows, which save passes over all of them."""
     source = tier.source
     if not isinstance(source, Matrix) or block < count + RANDOM_VECTORS:
         return None
-    size = min(source.rows // SAMPLE_SHARE, 2**16, 2**23 // source.width)
-    if size < 128 * block:
+    size = min(source.rows // GUESS_SHARE, MOST_GUESS_ROWS, MOST_GUESS_ENTRIES // source.width)
+    if size < GUESS_ROWS_PER_VECTOR * block:
         return None
     product = partial(scatter.times, Tier(source.sample(size), tier.narrow))
     return krylov_eigenpairs(
-        scatter.backend, product, source.width, count, lambda values: 0 * values, SAMPLE_PASSES,
+        scatter.backend, product, source.width, count, lambda values: 0 * values, GUESS_PASSES,
         block=block, seed=options.seed + 1, settle=True,
     ).vectors  # fmt: skip
 
 
 def _symmetric_enough(pairs: Eigenpairs, kept: int, columns: Columns, options: Options) -> bool:
-    """The true operator is symmetric, so what is not measures the rounding of long sums."""
+    """Tell whether the products' asymmetry, which is all rounding, is within the contract."""
     roots = singular_values(pairs.values)
     assert pairs.asymmetry is not None
     turns: HostArray = pairs.asymmetry[:, :kept] / (roots[:, None] + roots[:kept])

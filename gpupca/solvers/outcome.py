@@ -1,4 +1,4 @@
-"""From the eigenpairs of squared data to a model, with a verdict on its accuracy."""
+"""Turning the eigenpairs of a scatter or Gram matrix into a model, and judging its accuracy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +27,10 @@ from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance
 from gpupca.solvers.tier import Tier
 
+FIRST_COUNT = 32  # A share of the variance is sought among so many components, then twice as many.
+# Errors are estimated one by one for twice the kept pairs and these. One bound serves the rest.
+EXTRA_JUDGED = 64
+
 
 class Failure(Enum):
     """Why a fit moves on, in the words that its user sees."""
@@ -39,7 +43,7 @@ class Failure(Enum):
     SLOW = "the iteration had cost as much as the next route"
 
     def rules_out(self, products: Products) -> set[Products]:
-        """The arithmetic that would fail in the same way, once `products` has."""
+        """Return the arithmetic that would fail in the same way, once `products` has."""
         if self is Failure.SLOW:
             return set()
         if self is Failure.FLOAT16_RANGE:
@@ -51,7 +55,7 @@ class Failure(Enum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A model that comes with a failure is within the contract, but a safer route tells more."""
+    """A route's result. If it has both fields, the model is kept unless a safer route succeeds."""
 
     model: Model | None = None
     failure: Failure | None = None
@@ -62,7 +66,7 @@ class Outcome:
 
 
 def usable_columns(source: Source, moments: Moments, options: Options) -> Columns | None:
-    """The column statistics, unless the squares left their dtype's range. NaN is refused."""
+    """Return the column statistics, or None if the squares left their range. NaN is refused."""
     _, sums, diagonal = moments.on_host()
     if not np.isfinite(sums).all():
         for part in source.parts():
@@ -72,7 +76,7 @@ def usable_columns(source: Source, moments: Moments, options: Options) -> Column
 
 
 def out_of_range(tier: Tier, moments: Moments) -> Outcome:
-    """The outcome of moments that have no usable columns."""
+    """Name the failure of moments for which `usable_columns` gave None."""
     _, sums, diagonal = moments.on_host()
     overflowed = np.isfinite(sums).all() and not np.isfinite(diagonal).all()
     was_packed = tier.products in PACKED and moments.squares.ndim == 2
@@ -84,7 +88,7 @@ def singular_values(values: HostArray) -> HostArray:
 
 
 def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
-    """Half the contract goes to the iteration, which leaves half for rounding."""
+    """Allow an iteration half of the contract's error, which leaves half for rounding."""
 
     def tolerance(values: HostArray) -> HostArray:
         roots = singular_values(values)
@@ -96,10 +100,14 @@ def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
 def enough_pairs(
     solve: Callable[[int], Eigenpairs], size: int, at_once: bool, columns: Columns, options: Options
 ) -> tuple[Eigenpairs, int]:
-    """The eigenpairs, and how many to keep. A share takes all `at_once`, or more and more."""
+    """Return enough eigenpairs from `solve`, and how many of them to keep.
+
+    A share of the variance has no known count. It is solved for all the pairs if `at_once` is
+    true, and otherwise for twice as many each time until they hold that share.
+    """
     count = options.most_components(columns.weight, columns.count, columns.width)
     if isinstance(options.n_components, float) and not at_once:
-        count = min(count, 32)
+        count = min(count, FIRST_COUNT)
     count = min(max(count, 1), size)
     while True:
         pairs = solve(count)
@@ -113,7 +121,7 @@ def enough_pairs(
 def pairs_of_matrix(
     backend: Backend, matrix: Array, columns: Columns, options: Options
 ) -> tuple[Eigenpairs, int]:
-    """`enough_pairs` of a formed scatter or Gram matrix."""
+    """Return `enough_pairs` of a scatter or Gram matrix that has been formed."""
     size, tolerance = matrix.shape[0], contract_tolerance(columns, options)
     solve = partial(top_eigenpairs, backend, matrix, columns.total_norm**2, tolerance=tolerance)
     return enough_pairs(solve, size, size <= backend.largest_dense, columns, options)
@@ -128,11 +136,11 @@ def judged(
     route: str,
     components_of: Callable[[], Array] | None = None,
 ) -> Outcome:
-    """The model, if the estimated errors allow it. By default the vectors are its components."""
-    # Past a margin after the cut, one bound serves for all the dropped directions.
-    values = np.maximum(pairs.values[: 2 * kept + 64], 0)
+    """Make the model if its estimated errors allow. By default the vectors are its components."""
+    values = np.maximum(pairs.values[: 2 * kept + EXTRA_JUDGED], 0)
     vectors = HOST.put(pairs.vectors[:, : len(values)])
     errors = rounding.errors(values, vectors, kept)
+    # Float64 products of narrower input are accepted, though QR may still be asked to do better.
     always_enough = rounding.bound.dtype == "float64" and columns.precision.is_narrow
     if not (always_enough or meets_contract(values, errors, kept, columns, options)):
         errors = rounding.without_noise().errors(values, vectors, kept)
@@ -158,7 +166,7 @@ def judged(
 
 
 def is_complete(model: Model, rounding: Rounding, options: Options) -> bool:
-    """Whether no column is hidden, and the dropped variance is known within the contract.
+    """Tell whether no column is hidden, and the dropped variance is known within the contract.
 
     That variance is the total less the kept, so it has the errors of both.
     """

@@ -24,7 +24,9 @@ QR_ERROR = 16
 # An ordinary SVD errs by a little of the largest value, so under this share of that, a component
 # of small columns has lost digits that the triangle still holds.
 SMALL_FOR_SVD = 1e-9
-DENSE_COPIES = 8  # of wide rows, while their triangle is made and solved
+# An SVD errs by this many eps of the largest value. On wide rows that grows with p.
+SVD_ERROR, SVD_ERROR_PER_ROOT_COLUMN = 16, 4
+DENSE_COPIES = 8  # Wide rows are held about so many times while their own triangle is solved.
 
 
 def fit_qr(tier: Tier, options: Options) -> Outcome:
@@ -44,7 +46,7 @@ def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None =
 
 
 def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -> Model:
-    """Moments hold each column's own digits, which a root of their correlations keeps."""
+    """Solve moments through a root of their correlations, which keeps small columns' digits."""
     backend, norms = moments.backend, columns.fitted_norms
     sizes = backend.put(np.where(norms > 0, norms, 1.0) * columns.scale)
     values, vectors = backend.eigh(moments.scatter(options.center) / sizes / sizes[:, None])
@@ -54,7 +56,7 @@ def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -
 
 
 def has_small_columns(columns: Columns, values: HostArray, kept: int, share: float) -> bool:
-    """Whether a kept component, and a resolved column, are under that share of the largest."""
+    """Tell whether a kept component and a resolved column are under that share of the largest."""
     last = values[: min(kept, columns.rank_bound)].min(initial=np.inf)
     return bool(max(last, columns.least_resolved) < share * values.max(initial=0))
 
@@ -62,7 +64,7 @@ def has_small_columns(columns: Columns, values: HostArray, kept: int, share: flo
 def _solve_root(
     backend: Backend, root: Array, columns: Columns, options: Options, error: float, route: str
 ) -> Model:
-    """The model from a matrix with the rows' SVD. `error` is that of its columns, relatively."""
+    """Solve a matrix that has the rows' SVD, and whose columns have this relative `error`."""
     missing = options.most_components(columns.weight, columns.count, columns.width) - root.shape[0]
     if missing > 0:
         root = backend.xp.concat([root, backend.zeros((missing, columns.width))])
@@ -74,7 +76,7 @@ def _solve_root(
 
 
 def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
-    """The triangle of the transpose gives the left vectors, as the Gram matrix would."""
+    """Fit wide rows by the triangle of their transpose, which gives the left singular vectors."""
     f64, spans = matrix.backend.f64, matrix.dense_spans(transposed=True)
     columns = _wide_columns(matrix, options, spans)
     _require_finite(columns, matrix)
@@ -82,9 +84,8 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
     triangle, centre, scale = None, f64.put(columns.centre), f64.put(columns.scale)
     for span in spans:
         block = matrix.weighted_block(slice(0, matrix.rows), centre[span], span) / scale[span]
-        triangle = extended(
-            f64, triangle, (centred(block, direction) if options.center else block).T
-        )
+        block = centred(block, direction) if options.center else block
+        triangle = extended(f64, triangle, block.T)
     values, left = f64.svd(triangle)
     kept = count_to_keep(values, columns, options)
     # The transpose's triangle mixes the columns, and that of the rows themselves does not.
@@ -97,7 +98,7 @@ def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
 
 
 def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
-    """Means and norms from whole columns, with no square that could overflow or vanish."""
+    """Find the means and norms from whole columns, with no square that could overflow or vanish."""
     f64 = matrix.backend.f64
     direction, rows = mean_direction(matrix), slice(0, matrix.rows)
     weights = matrix.weights
@@ -125,7 +126,8 @@ def _qr_error(columns: Columns) -> float:
 
 
 def _svd_error(columns: Columns, values: HostArray) -> float:
-    growth = max(16, 4 * np.sqrt(columns.width) * (columns.count < columns.width))
+    is_wide = columns.count < columns.width
+    growth = max(SVD_ERROR, SVD_ERROR_PER_ROOT_COLUMN * np.sqrt(columns.width) * is_wide)
     return float(growth * FLOAT64.eps * values[0])
 
 
@@ -137,7 +139,7 @@ def _model(
     of_whole: float,
     route: str,
 ) -> Model:
-    """A value is resolved above its errors: a share of each column, and one of the whole."""
+    """Make the model. A value errs by the share `of_columns` of its columns, plus `of_whole`."""
     resolution = along(components, of_columns * columns.fitted_norms) + of_whole
     dropped_norm = norm(values[components.shape[0] :])
     return Model.of(columns, components, values, resolution, dropped_norm, route)

@@ -23,6 +23,7 @@ from gpupca.solvers.tier import Tier
 
 # Squares lose the digits of a component of small columns under this share of the largest.
 SMALL_FOR_SQUARES = 2e-6
+HELD_COPIES = 16  # Wide rows that are held, joined and solved take about so many float64 copies.
 
 
 def solve_summary(summary: Summary | None, options: Options) -> Model:
@@ -49,19 +50,19 @@ class Seen(Protocol):
 
 
 def solve_stream(stream: Seen, options: Options) -> Model:
-    """Rows that are still held can take every route, and few wide ones need no p x p matrix."""
+    """Solve a stream. Rows that it still holds are fitted as one matrix, which needs no p x p."""
     rows = stream.all_rows()
     return solve_summary(stream.summary(), options) if rows is None else fit_matrix(rows, options)
 
 
 def can_hold(matrix: Matrix, rows: int) -> bool:
-    """Whether that many rows like these can be kept, and then solved as one matrix."""
+    """Tell whether that many rows like these can be kept, and then solved as one matrix."""
     is_few = not matrix.is_sparse and rows < matrix.width
-    return is_few and fits(matrix.backend.f64, 16 * rows * matrix.width)
+    return is_few and fits(matrix.backend.f64, HELD_COPIES * rows * matrix.width)
 
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
-    """Why rows like these cannot be summarised in one pass, if they cannot."""
+    """Return the error for rows like these if one pass cannot summarise them, and else None."""
     route = "covariance" if matrix.precision.is_narrow else "qr"
     f64, width = matrix.backend.f64, matrix.width
     kept = options.most_components(width, width, width)
@@ -81,7 +82,7 @@ class _Rereadable:
     batches: Batches
     width: int
     passes: Passes
-    first_rows: int | None = None  # in the first complete pass
+    first_rows: int | None = None  # The first complete pass gave so many.
 
     def float64_passes(self) -> Passes:
         return self.passes
@@ -102,7 +103,7 @@ class _Rereadable:
 
 
 def fit_batches(batches: Batches, options: Options) -> tuple[Model, Matrix]:
-    """The model, and the first batch, which says where results belong."""
+    """Return the model, and the first batch, whose library and device the results take."""
     matrices = iter(batches)
     first = next(matrices, None)
     if first is None:

@@ -14,28 +14,30 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.moments.moments import typical_row
 
-# One row in this many is sampled, within these limits. Of wider rows, only some columns are.
+# One row in this many is sampled, so that a survey costs a few percent of a pass. Of rows with
+# more than MOST_COLUMNS, only some columns are read.
 SAMPLE_SHARE, LEAST_ROWS, MOST_ROWS = 32, 128, 4096
 MOST_ENTRIES, MOST_COLUMNS = 2**22, 2**14
-LAUNCHES = 60  # array operations, about, in a survey
+LAUNCHES = 60  # A survey makes about this many array operations.
 
 # A row is heavy from this many times the median length. Language models' first tokens are at 40.
 HEAVY_LENGTH = 3.0
-# Heavy rows go apart if they add this share to the others' variance, and are at most this share.
+# Heavy rows go apart if they add this share to the others' variance, and are at most this share
+# of the rows. With more of them, float64 for all the rows would cost little more.
 HEAVY_VARIANCE, MOST_HEAVY = 0.5, 0.25
 
-PIVOTS = 16  # rows whose distance from the span of those before them is measured
-RIDGE = 1e-5  # outweighs the rounding of the sample's float32 products
-# The last kept variance over the mean dropped one. It is 1 for white noise, and 3 to 6 for
-# embeddings at k = 64 or 128.
+PIVOTS = 16  # The dropped variance is judged from the median of this many rows.
+RIDGE = 1e-5  # This outweighs the rounding of the sample's float32 products.
+# The last kept variance is about this many times the mean dropped one. The ratio is 1 for white
+# noise, and 3 to 6 for embeddings at k = 64 or 128.
 LAST_OVER_DROPPED = 2.5
 
 # From this share of the components, the fit depends on the very end of the spectrum.
 TAIL = 0.75
 # That end is judged from this many rows a column, in which the least variance seems about halved.
 TAIL_ROWS, TAIL_SHRINKAGE = 4, 0.5
-LEAST_TAIL_ROWS = 32  # a column, under which that sample would cost too much of a pass
-# The least variance that float32 products resolve to 1e-4, over the variance of its columns.
+LEAST_TAIL_ROWS = 32  # With fewer rows a column, that sample would cost too much of a pass.
+# Float32 products resolve a variance to 1e-4 down to this share of its columns' variance.
 LEAST_RESOLVED = FLOAT32_BOUND.of_columns * FLOAT32_BOUND.unit / 1e-4
 
 
@@ -43,26 +45,30 @@ LEAST_RESOLVED = FLOAT32_BOUND.of_columns * FLOAT32_BOUND.unit / 1e-4
 class Spread:
     """The size of some of the sampled rows, about the shift."""
 
-    trace: float  # their summed squares, over the number of all the sampled rows
-    peak: float  # the root mean square of the columns' largest magnitudes
+    trace: float  # Their summed squares are divided by the number of all the sampled rows.
+    peak: float  # This is the root mean square of the columns' largest magnitudes.
 
 
 @dataclass(frozen=True)
 class Survey:
-    """The variances are those of the columns as they are decomposed, so after any standardising."""
+    """What a sample showed. Its variances are those of the columns after any standardising.
+
+    `reach` is about each shifted column's largest magnitude, and is found only for float16.
+    `dropped` is the variance outside the kept components, and `last` that of the last kept one.
+    """
 
     shift: Array
     shift_square: float
-    reach: Array | None  # about each shifted column's largest magnitude, where float16 needs it
-    heavy_rows: int  # how many to multiply apart
+    reach: Array | None
+    heavy_rows: int
     light: Spread
     every: Spread
-    dropped: float  # the variance outside the kept components
-    last: float  # the variance of the last kept component
+    dropped: float
+    last: float
 
 
 def survey_seconds(matrix: Matrix, options: Options) -> float:
-    """The price of a survey, which is infinite where no affordable sample could tell."""
+    """Return the price of a survey, which is infinite where no affordable sample could tell."""
     costs, kept = matrix.storage.costs, _kept(matrix, options)
     factored, length = kept + 2 * PIVOTS, min(matrix.width, MOST_COLUMNS)
     if kept > TAIL * min(matrix.rows, matrix.width):
@@ -82,6 +88,7 @@ def survey(matrix: Matrix, options: Options, for_float16: bool) -> Survey:
     size = min(size, MOST_ROWS, MOST_ENTRIES * stride // matrix.width)
     size = min(max(size, TAIL_ROWS * side if wants_tail else kept + 2 * PIVOTS), matrix.rows)
 
+    # Measure the sample on its device.
     shift = typical_row(matrix)
     centre = storage.put(shift, "float32")[::stride]
     rows = matrix.sample(size).reader.read(ALL, slice(None, None, stride))
@@ -103,6 +110,7 @@ def survey(matrix: Matrix, options: Options, for_float16: bool) -> Survey:
     found = f64.xp.concat([finding, f64.put(xp.stack(sums), "float64")])
     finding, light_rows, light_trace, trace, shift_square, *peaks = matrix.read_back(found)
 
+    # Scale the measures up to all the rows and columns, on the host.
     light_trace, trace = light_trace * stride / size, trace * stride / size
     if wants_tail:
         last = finding * LEAST_RESOLVED / TAIL_SHRINKAGE * light_trace / side
@@ -114,7 +122,7 @@ def survey(matrix: Matrix, options: Options, for_float16: bool) -> Survey:
         last = LAST_OVER_DROPPED * dropped / (side - kept)
     heavy, heavy_rows = size - light_rows, 0
     if trace > (1 + HEAVY_VARIANCE) * light_trace and heavy <= MOST_HEAVY * size:
-        # Two standard deviations more than the sample had, so that none is likely to be left.
+        # Taking two standard deviations more than the sample had is likely to leave none.
         heavy_rows = int((heavy + 2 * np.sqrt(heavy) + 2) / size * matrix.count) + 1
         heavy_rows = min(heavy_rows, matrix.rows - 1)
     light_peak, peak = np.sqrt(np.divide(peaks or [0, 0], rows.shape[1]))
@@ -123,7 +131,7 @@ def survey(matrix: Matrix, options: Options, for_float16: bool) -> Survey:
 
 
 def _kept(matrix: Matrix, options: Options) -> int:
-    """The components that a fit keeps, from the shape alone. A share counts as none."""
+    """Count the components that a fit keeps, from the shape alone. A share counts as none."""
     side = min(matrix.rows, matrix.width)
     if isinstance(options.n_components, float):
         return 0
@@ -131,7 +139,7 @@ def _kept(matrix: Matrix, options: Options) -> int:
 
 
 def _factor_diagonal(backend: Backend, rows: Array, ridge: float) -> Array:
-    """The diagonal of the Cholesky factor of `rows @ rows.T`, with its own times `1 + ridge`."""
+    """Multiply the diagonal of `rows @ rows.T` by `1 + ridge`, and return its Cholesky pivots."""
     f64 = backend.f64
     gram, places = f64.put(rows @ rows.T, "float64"), f64.arange(rows.shape[0])
     gram = f64.xp.where(places[:, None] == places, gram * (1 + ridge), gram)
@@ -139,7 +147,7 @@ def _factor_diagonal(backend: Backend, rows: Array, ridge: float) -> Array:
 
 
 def _residual_variance(backend: Backend, rows: Array, kept: int, side: int) -> Array:
-    """About the variance that `kept` components leave out, as a vector of one entry.
+    """Estimate the variance that `kept` components leave out, as a vector of one entry.
 
     It is a row's squared distance from the span of a few more than `kept` others, and those
     distances are the diagonal of the Cholesky factor of the rows' products.
@@ -155,19 +163,19 @@ def _residual_variance(backend: Backend, rows: Array, kept: int, side: int) -> A
 
 
 def _resolves_every_direction(backend: Backend, rows: Array) -> Array:
-    """A vector of one entry: 1 if every direction has a variance that float32 resolves, or 0."""
+    """Return [1] if float32 resolves the variance of every direction, and else [0]."""
     xp = backend.f64.xp
     diagonal = _factor_diagonal(backend, rows.T, -TAIL_SHRINKAGE * LEAST_RESOLVED)
     return xp.astype(xp.all(diagonal > 0, keepdims=True), xp.float64)
 
 
 def _with_room(backend: Backend, peaks: Array, width: int, options: Options) -> Array:
-    """A column that is small in the sample may be large elsewhere, so it gets the usual reach.
+    """Give the usual reach to a column that is small in the sample, as it may be large elsewhere.
 
     Standardising needs all the bits of a small column, so there only a constant one does.
     """
     xp = backend.xp
-    if peaks.shape[0] < width:  # only some of the columns were sampled
+    if peaks.shape[0] < width:  # Only some of the columns were sampled.
         return backend.zeros((width,), "float32") + xp.max(peaks)
     usual = xp.mean(peaks)
     return xp.where(peaks > (0 if options.standardize else usual), peaks, usual)

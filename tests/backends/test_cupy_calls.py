@@ -16,6 +16,8 @@ from numpy.testing import assert_allclose
 from gpupca.backends import Products
 from gpupca.backends.checks import CHECKS
 from gpupca.backends.rows import ArrayReader, Rows
+from gpupca.data.matrix import Matrix
+from gpupca.data.precision import PRECISIONS
 from tests.support import tensor_cores
 
 DTYPES = {"CUDA_R_16F": np.float16, "CUDA_R_16BF": ml_dtypes.bfloat16, "CUDA_R_32F": np.float32}
@@ -150,6 +152,7 @@ def test_cublas_serves_where_torch_cannot_reach_the_card(backend):
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         pytest.skip("torch has CUDA here")
-    offered = rows_of(backend, np.ones((64, 32), np.float16)).narrow_passes()
+    rows = np.ones((64, 32), np.float16).view(DeviceArray)
+    offered = Matrix.of(rows, backend, PRECISIONS["float16"]).narrow_passes()
     assert [passes.products for passes in offered] == [Products.STORED, Products.SINGLE]
     assert backend.kernels is None

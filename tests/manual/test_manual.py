@@ -16,6 +16,7 @@ import gpupca
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "dinov2_patches"]
+WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
 EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
 
 
@@ -51,10 +52,18 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_docstring_examples(path):
+    if path.parent.name == "nn":
+        pytest.importorskip("torch")
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    results = doctest.testmod(importlib.import_module(name))
+    assert (results.failed, results.attempted) == (0, path.read_text().count(">>> "))
+
+
 @pytest.mark.parametrize("name", gpupca.__all__)
-def test_docstring_examples(name):
-    module = importlib.import_module(getattr(gpupca, name).__module__)
-    assert doctest.testmod(module).failed == 0
+def test_a_public_name_has_an_example(name):
+    assert ">>> " in getattr(gpupca, name).__doc__
 
 
 def test_the_reference_lists_every_public_name():

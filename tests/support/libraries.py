@@ -102,7 +102,6 @@ def ignore_launches(monkeypatch):
 LIBRARIES = {
     "numpy": lambda name, _: Library(name, np.asarray, np.asarray),
     "torch": lambda name, _: pytorch(name, "cpu"),
-    "strict": lambda name, _: strict(name, "CPU_DEVICE"),
     "strict-device1": lambda name, _: strict(name, "device1"),
     "strict-no_float64": lambda name, _: strict(name, "no_float64"),
     "jax": lambda name, _: jax(name, x64=False),

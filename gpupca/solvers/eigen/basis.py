@@ -6,14 +6,15 @@ import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, Backend
+from gpupca.data.precision import FLOAT64
 from gpupca.solvers.eigen.orthonormal import orthonormalise
 
 
 class Basis:
     """Block Lanczos with full reorthogonalisation.
 
-    For the basis Q, `apply(Q) = Q @ projected + rest @ last`: of all the products, only the
-    latest block's has a part outside the basis.
+    For the basis Q, `apply(Q) = Q @ projected + rest @ last`. That is because only the latest
+    block's product has a part outside the basis.
     """
 
     def __init__(
@@ -40,17 +41,18 @@ class Basis:
         self.last = self.backend.put(np.eye(width, self.length, before))
 
     def extend(self, noise: Array, size: float) -> None:
-        """Add the next block. `noise`, at the rounding of products of that `size`, gives a
-        direction to a column of the rest that has vanished.
+        """Add the next block, for an operator whose largest eigenvalue is about `size`.
+
+        A trace of `noise` gives a direction to any column of the rest that has vanished.
         """
         room = min(noise.shape[0] - self.length, noise.shape[1])
-        fresh = (self.rest / size + 2.0**-52 * noise)[:, :room]
+        fresh = (self.rest / size + FLOAT64.eps * noise)[:, :room]
         fresh = orthonormalise(self.backend, fresh)
         for _ in range(2):
             inside = self.rows @ fresh
             fresh = orthonormalise(self.backend, fresh - self.rows.T @ inside)
             if self.backend.number(self.backend.xp.sum(inside**2)) < 0.5:
-                break  # little cancelled, so nothing of the basis is left
+                break  # Little cancelled, so nothing of the basis is left.
         self._append(fresh, (fresh.T @ self.rest) @ self.last)
 
     def restart(self, mix: Array) -> None:

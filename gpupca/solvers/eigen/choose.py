@@ -22,7 +22,7 @@ from gpupca.solvers.eigen.krylov import (
 
 
 def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
-    """The seconds in which each way that applies finds `count` pairs of a formed matrix."""
+    """Return the seconds in which each solver that applies would find `count` pairs."""
     costs, block = backend.costs, block_size(count, size)
     prices = {"dense": costs.eigh(size)} if size <= backend.largest_dense else {}
     if 2 * filtered_width(count, size) <= size:
@@ -36,7 +36,7 @@ def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
 def top_eigenpairs(
     backend: Backend, matrix: Array, trace: float, count: int, tolerance: Tolerance
 ) -> Eigenpairs:
-    """At least `count` pairs of a positive semi-definite float64 matrix, by the cheapest way.
+    """Return at least `count` pairs of a positive semi-definite float64 matrix.
 
     An iteration gives way to the dense solver once it would cost as much.
     """

@@ -9,11 +9,11 @@ from gpupca.backends import Array, Backend, HostArray
 from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance
 from gpupca.solvers.eigen.orthonormal import orthonormalise
 
-# A stage that others follow takes eigenvalues within this ratio of its largest, to float64's
-# limit. What their error leaves in the operator is then under the contract's absolute term.
-LOCKED_RATIO = 1e-2
-LAST_RATIO = 1e-5  # that the last stage resolves within the contract
-NEGLIGIBLE = 1e-29  # of the largest eigenvalue
+# These are shares of the largest eigenvalue, and follow from float64's contract. A stage that
+# others follow takes the values above the first, and solves them to float64's limit, so that what
+# they leave in the operator is under the absolute term. The last stage resolves down to the second.
+LOCKED_RATIO, LAST_RATIO = 1e-2, 1e-5
+NEGLIGIBLE = 1e-29  # The root of this is 30 times under the absolute term.
 
 
 def deflated_eigenpairs(
@@ -23,7 +23,7 @@ def deflated_eigenpairs(
     tolerance: Tolerance,
     count: int,
 ) -> Eigenpairs:
-    """`solve` again and again, each time with the pairs found so far projected out.
+    """Call `solve` again and again, each time with the pairs found so far projected out.
 
     `apply` must be `X.T @ (X @ v)` from the data. Its error then shrinks with `X @ v`, where a
     formed matrix would keep an error of the size of its largest eigenvalue.
@@ -45,7 +45,7 @@ def deflated_eigenpairs(
 
 def _deflated(apply: Callable[[Array], Array], locked: Array, vectors: Array) -> Array:
     def without_locked(columns: Array) -> Array:
-        for _ in range(2):  # once leaves the rounding of a part that may dwarf the rest
+        for _ in range(2):  # One round leaves the rounding of a part that may dwarf the rest.
             columns = columns - locked @ (locked.T @ columns)
         return columns
 

@@ -18,16 +18,19 @@ from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
 
 # The block is wider than the count by a quarter, or by this, so that the last pair converges.
 LEAST_EXTRA = 24
-# How much the top eigenvector may outgrow the rest of a column, which a Cholesky still undoes.
+# The top eigenvector may outgrow the rest of a column by this much, and a Cholesky still undoes it.
 MOST_GROWTH = 1e6
 # Under this share of the largest eigenvalue, a residual or an eigenvalue may be only rounding.
 RESOLUTION = 2.0**-46
 # These took variances 1/i, 1/i**2 and language-model states to the contract of float32 input.
 USUAL_PRODUCTS, USUAL_ROUNDS = 16, 7
-ROUND_LAUNCHES, PRODUCT_LAUNCHES = 14, 5
-THIN_PRODUCT = 1.5  # the price of a multiply-add with few vectors, over that in a large product
-# The first rounds' values are too rough to foretell how many products are left.
+ROUND_LAUNCHES, PRODUCT_LAUNCHES = 14, 5  # These count the array operations below.
+THIN_PRODUCT = 1.5  # A multiply-add with few vectors costs so many of those in a large product.
+# The first rounds' values are too rough to predict how many products are left.
 ROUGH_ROUNDS = 3
+# These margins were chosen to make a wasted round rare. The filter aims past the tolerance, grows
+# longer only as the values improve, and overrates what columns hold of the top eigenvector.
+OVERSHOOT, DEGREES_PER_ROUND, IMPURITY_MARGIN, LEAST_IMPURITY = 3, 4, 100, 1e-13
 
 
 def filtered_width(count: int, size: int) -> int:
@@ -41,9 +44,8 @@ def product_seconds(costs: Costs, size: int, width: int) -> float:
 
 def filtered_seconds(costs: Costs, size: int, count: int) -> float:
     width = filtered_width(count, size)
-    one_round = (4 * size + 3 * width) * width**2 * THIN_PRODUCT * costs.double + costs.overhead(
-        ROUND_LAUNCHES, 1
-    )
+    multiply_adds = (4 * size + 3 * width) * width**2
+    one_round = multiply_adds * THIN_PRODUCT * costs.double + costs.overhead(ROUND_LAUNCHES, 1)
     products = USUAL_PRODUCTS * product_seconds(costs, size, width)
     return products + USUAL_ROUNDS * one_round + costs.eigh(width)
 
@@ -56,7 +58,7 @@ def filtered_eigenpairs(
     tolerance: Callable[[HostArray], HostArray],
     most_products: int,
 ) -> tuple[HostArray, Array] | None:
-    """Values from the largest down and their vectors, of which the first `count` have converged.
+    """Return values from the largest down and their vectors. The first `count` have converged.
 
     `matrix` is positive semi-definite, and `trace` is about its trace. The result is None where
     the pairs go past the rank, or would take more than `most_products`.
@@ -67,7 +69,7 @@ def filtered_eigenpairs(
     products, rounds, is_safe = 1, 0, False
 
     def measured(values: Array, residuals: Array) -> tuple[HostArray, HostArray, float]:
-        """The values and residual norms over the trace, and the worst norm over its tolerance."""
+        """Read back the values and residual norms, and find the worst norm over its tolerance."""
         read = backend.to_host(xp.stack([values, backend.row_norms(residuals.T)]))
         return read[0], read[1], float(np.max(read[1][:count] / tolerance(read[0])[:count]))
 
@@ -79,12 +81,12 @@ def filtered_eigenpairs(
         image = times(basis) / trace
         projected = basis.T @ image
         products += 1
-        # What leaks out of the block foretells the residual of a Ritz vector, with no `eigh`.
+        # What leaks out of the block predicts the residual of a Ritz vector, with no `eigh`.
         values, leaks, excess = measured(xp.linalg.diagonal(projected), image - basis @ projected)
         if not np.isfinite(leaks).all():
             if is_safe:
                 return None
-            is_safe = True  # the Cholesky failed, so this round is made again by Householder QR
+            is_safe = True  # The Cholesky failed, so Householder QR makes this round again.
             continue
         rounds, is_safe = rounds + 1, False
         if excess <= 1:
@@ -101,14 +103,16 @@ def filtered_eigenpairs(
         cut, top, last = float(values.min()), float((values + leaks).max()), values[:count].min()
         if not min(cut, tolerance(values)[:count].min()) > RESOLUTION * top:
             return None
-        needed = math.log(3 * excess) / _growth_rate(last, cut)
+        needed = math.log(OVERSHOOT * excess) / _growth_rate(last, cut)
         if rounds > ROUGH_ROUNDS and products + needed > most_products:
             return None
         # Columns that are already free of the top eigenvector can stand more of its growth.
-        impurity = min(max(100 * float((leaks / values)[values.argmax()]), 1e-13), 1)
+        impurity = min(
+            max(IMPURITY_MARGIN * float((leaks / values)[values.argmax()]), LEAST_IMPURITY), 1
+        )
         bearable = math.log(MOST_GROWTH / impurity) / _growth_rate(top, cut)
-        degree = max(1, min(math.ceil(needed), int(bearable), 4 * rounds))
-        # The Chebyshev polynomial that is small from 0 to the cut, and grows fastest past it.
+        degree = max(1, min(math.ceil(needed), int(bearable), DEGREES_PER_ROUND * rounds))
+        # This Chebyshev polynomial is small from 0 to the cut, and grows fastest past it.
         before, block = basis, image * (2 / cut) - basis
         for _ in range(degree - 1):
             before, block = block, times(block) * (4 / cut / trace) - 2 * block - before
@@ -117,5 +121,5 @@ def filtered_eigenpairs(
 
 
 def _growth_rate(value: float, cut: float) -> float:
-    """The logarithm of the factor by which each degree of the filter amplifies that eigenvalue."""
+    """Return the logarithm of what each degree of the filter multiplies that eigenvalue by."""
     return math.acosh(max(2 * value / cut - 1, 1 + 1e-6))

@@ -11,17 +11,22 @@ from gpupca.backends.costs import Costs
 from gpupca.solvers.eigen.basis import Basis
 from gpupca.solvers.eigen.orthonormal import random_columns
 
-# Given Ritz values from the largest down, the residual norm that each may have.
+# It takes Ritz values from the largest down, and gives the residual norm that each may have.
 Tolerance = Callable[[HostArray], HostArray]
 
-# Small residuals do not show that nothing was missed. Enough random vectors do.
+# Small residuals do not show that nothing was missed, but random vectors do. With 4 in a block, a
+# 12-fold eigenvalue was missed.
 RANDOM_VECTORS = 8
-MOST_PASSES = 300
-# A residual this small, beside the largest eigenvalue, may be rounding: or may yet fall.
-RESIDUAL_FLOOR = 32 * 2.0**-52
-STEPS_AT_FLOOR = 8
-USUAL_STEPS = 8  # in which block Krylov takes variances 1/i to the contract
-STEP_LAUNCHES, STEP_WAITS = 50, 5
+MOST_PASSES = 300  # This is over 10 times what a flat spectrum took.
+# A residual under this share of the largest eigenvalue may be only rounding, so it gets only a few
+# more steps in which to fall.
+RESIDUAL_FLOOR, STEPS_AT_FLOOR = 32 * 2.0**-52, 8
+USUAL_STEPS = 8  # Block Krylov takes variances 1/i to the contract in so many.
+STEP_LAUNCHES, STEP_WAITS = 50, 5  # These count a step's array operations and its reads.
+# A basis has 512 MB at most, but from 4 to 11 blocks, so that a usual solve needs no restart.
+BASIS_ENTRIES, LEAST_BLOCKS, MOST_BLOCKS = 2**26, 4, 11
+CLUSTER_WIDTH = 100  # Values that are within so many tolerances may be copies of one.
+GUESS_NOISE = 0.02  # An exact guess would pass before a direction that it lacks could show.
 
 
 class NotConverged(ValueError):
@@ -37,30 +42,30 @@ class Eigenpairs:
 
     values: HostArray
     vectors: Array
-    are_exact: bool = True  # the extra pairs too
+    are_exact: bool = True  # This tells whether the extra pairs are exact too.
     # Entry (j, i) is how far from symmetric the operator's rounding was between those vectors.
     asymmetry: HostArray | None = None
 
 
 def block_size(count: int, size: int, oversamples: int = RANDOM_VECTORS) -> int:
-    """A multiple of 8, which matrix kernels prefer."""
+    """Return the vectors in a block: a multiple of 8, which matrix kernels prefer."""
     return min(size, rounded_up(count + max(oversamples, RANDOM_VECTORS), 8))
 
 
 def _capacity(size: int, block: int, wanted: int) -> int:
-    """The vectors in a basis, before it is restarted."""
-    blocks = min(max(2**26 // (size * block), 4), 11)
+    """Return the vectors that a basis holds before it is restarted."""
+    blocks = min(max(BASIS_ENTRIES // (size * block), LEAST_BLOCKS), MOST_BLOCKS)
     return min(size, max(wanted + blocks * block, 2 * wanted + block))
 
 
 def krylov_entries(size: int, block: int) -> int:
-    """The float64 entries that an iteration holds at its peak."""
+    """Return the float64 entries that an iteration holds at its peak."""
     capacity = _capacity(size, block, block)
     return size * (2 * capacity + 8 * block) + 6 * capacity**2
 
 
 def krylov_step_seconds(costs: Costs, size: int, block: int) -> float:
-    """The price of a usual step without its product, when the basis has about five blocks."""
+    """Return the price of a usual step without its product, for a basis of about five blocks."""
     of_basis = 50 * size * block**2 * costs.double
     return of_basis + costs.eigh(5 * block) + costs.overhead(STEP_LAUNCHES, STEP_WAITS)
 
@@ -78,7 +83,7 @@ def krylov_eigenpairs(
     seed: int = 0,
     settle: bool = False,
 ) -> Eigenpairs:
-    """Block Krylov (Musco and Musco 2015) with thick restarts, on float64 columns.
+    """Find `count` pairs by block Krylov (Musco and Musco 2015), with thick restarts.
 
     `guess` has columns near the answer. After `passes` products it raises `NotConverged`,
     or with `settle` returns what it has. A block narrower than `count` takes more products but
@@ -99,14 +104,10 @@ def krylov_eigenpairs(
             norms = backend.to_host(xp.linalg.vector_norm(rest @ weights, axis=0))
             allowed = tolerance(values[:wanted])[:count] / largest
             at_floor += bool(np.all(norms <= allowed + RESIDUAL_FLOOR))
-            converged = (
-                np.all(norms <= allowed) or at_floor > STEPS_AT_FLOOR or basis.length == size
-            )
-            if (
-                converged
-                and block < count
-                and _has_cluster(values[:count] / largest, allowed, block)
-            ):
+            is_exhausted = at_floor > STEPS_AT_FLOOR or basis.length == size
+            converged = is_exhausted or np.all(norms <= allowed)
+            may_miss_copies = converged and block < count
+            if may_miss_copies and _has_cluster(values[:count] / largest, allowed, block):
                 return krylov_eigenpairs(backend, apply, size, count, tolerance, passes, seed=seed)
             if converged or (settle and step == steps):
                 asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
@@ -123,14 +124,16 @@ def krylov_eigenpairs(
 
 
 def _has_cluster(values: HostArray, allowed: HostArray, block: int) -> bool:
-    """A block finds no more copies of an eigenvalue than it is wide, so these may not be all."""
+    """Tell whether half a block of values are equal. A block finds no more copies than its size."""
     run = block // 2
-    return bool(np.any(values[:-run] - values[run:] <= 100 * (allowed[:-run] + RESIDUAL_FLOOR)))
+    return bool(
+        np.any(values[:-run] - values[run:] <= CLUSTER_WIDTH * (allowed[:-run] + RESIDUAL_FLOOR))
+    )
 
 
 def _start(xp: Array, noise: Array, guess: Array | None) -> Array:
     guessed = 0 if guess is None else min(guess.shape[1], noise.shape[1] - RANDOM_VECTORS)
     if guess is None or guessed <= 0:
         return noise
-    # An exact guess would pass the test at once, before a direction that it lacks could show.
-    return xp.concat([guess[:, :guessed] + 0.02 * noise[:, :guessed], noise[:, guessed:]], axis=1)
+    blurred = guess[:, :guessed] + GUESS_NOISE * noise[:, :guessed]
+    return xp.concat([blurred, noise[:, guessed:]], axis=1)
