@@ -1,6 +1,6 @@
-"""A fitted model as an object of another library, which serves it without gpupca.
+"""Exports of a fitted model to objects of other libraries, which serve it without gpupca.
 
-An export includes the model's `normalize` or refuses. Each target's library loads on first use.
+An export either includes the model's `normalize` or is refused. Each library loads on first use.
 """
 
 from gpupca.export.affine import to_affine

@@ -11,14 +11,15 @@ from gpupca.backends.norms import norm
 from gpupca.estimators.naming import described
 from gpupca.model.affine import Affine
 
-# Libraries leave a very short row unnormalised: scikit-learn's float32 limit is 1e-6.
+# Libraries do not normalise a very short row: scikit-learn's float32 limit is 1e-6. This range of
+# typical lengths was chosen to stay far from that limit, and from overflow.
 SAFE_LENGTHS = (2.0**-6, 2.0**20)
 
 
 def to_affine(model: Any, *, inverse: bool = False) -> tuple[HostArray, HostArray]:
-    """Float64 NumPy arrays (A, b), for which `X @ A.T + b` is `model.transform(X)`.
+    """Return float64 NumPy arrays (A, b), for which `X @ A.T + b` is `model.transform(X)`.
 
-    With `inverse=True` it is `inverse_transform`. A model with `normalize=True` is refused.
+    With `inverse=True` the map is `inverse_transform`. A model with `normalize=True` is refused.
     """
     exported = Exported.of(model, inverse)
     exported.refuse_normalising(
@@ -33,7 +34,7 @@ def to_affine(model: Any, *, inverse: bool = False) -> tuple[HostArray, HostArra
 class Exported:
     affine: Affine
     normalize: bool
-    dtype: str  # of the model's fitted arrays
+    dtype: str  # This is the dtype of the model's fitted arrays.
 
     @classmethod
     def of(cls, model: Any, inverse: bool = False) -> "Exported":
@@ -50,18 +51,17 @@ class Exported:
 
     @property
     def gain(self) -> float:
-        """What to multiply scores by, so that they can be normalised. Their direction is kept."""
+        """The factor that brings scores to a length at which they can be normalised safely."""
         if not self.normalize:
             return 1.0
         length = norm(self.affine.linear * self.affine.deviation) or 1.0
         return 1.0 if SAFE_LENGTHS[0] <= length <= SAFE_LENGTHS[1] else 1 / length
 
     def arrays(self, dtype: str) -> tuple[HostArray, HostArray]:
-        """A new matrix and bias, to be normalised afterwards if `normalize`."""
+        """Return a new matrix and bias. If `normalize`, their results must still be normalised."""
         linear = self.affine.linear * self.gain
-        return narrowed(linear, dtype), narrowed(
-            self.affine.bias - linear @ self.affine.centre, dtype
-        )
+        bias = self.affine.bias * self.gain - linear @ self.affine.centre
+        return narrowed(linear, dtype), narrowed(bias, dtype)
 
     def refuse_normalising(self, target: str, remedy: str) -> None:
         if self.normalize:
@@ -69,7 +69,7 @@ class Exported:
 
 
 def narrowed(values: HostArray, dtype: str) -> HostArray:
-    """A C-ordered copy in that dtype, unless the values are out of its range."""
+    """Return a C-ordered copy in that dtype, and refuse values that would overflow it."""
     limits, largest = np.finfo(dtype), float(np.abs(values).max())
     if not largest <= float(limits.max):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""faiss.
+"""Export to faiss.
 
 faiss undoes `A @ x + b` as `A.T @ (y - b)`, which restores only the part of the mean that lies
 along the rows of A, and undoes no scaling. So an index computes one score more than the model and
@@ -14,14 +14,15 @@ from gpupca.export.affine import Exported, narrowed, require
 
 
 def to_faiss(model: Any, index: Any = None) -> Any:
-    """A trained `faiss.LinearTransform` that computes `model.transform`.
+    """Return a trained `faiss.LinearTransform` that computes `model.transform`.
 
     Given an `index` of the reduced vectors, it returns a `faiss.IndexPreTransform` around it, which
     takes full vectors. Only that form can include `normalize=True`. Its `reconstruct` is the
     model's `inverse_transform`, or fails if the model whitens, standardises or normalises.
     """
     faiss, exported = require("faiss", "faiss"), Exported.of(model)
-    (matrix, bias), centre = exported.arrays("float32"), exported.affine.centre
+    matrix, bias = exported.arrays("float32")
+    centre = exported.affine.centre
     size, width = matrix.shape
     is_projection = not exported.normalize and np.allclose(
         Exported.of(model, inverse=True).affine.linear, matrix.T, rtol=1e-6, atol=1e-9
@@ -37,7 +38,7 @@ def to_faiss(model: Any, index: Any = None) -> Any:
             f"Build the index with d={size}."
         )
     if not is_projection:
-        # faiss forgets its refusal when it reads a file. Rows then come back infinite, not wrong.
+        # A saved index forgets that it cannot reconstruct, so make it give infinities instead.
         matrix, bias = np.vstack([matrix, np.ones(width)]), np.append(bias, np.inf)
     elif loses_mean:
         # faiss's CenteringTransform would do, but an index that has one cannot be cloned.

@@ -1,4 +1,4 @@
-"""scikit-learn, in its own classes alone."""
+"""Export to scikit-learn, using only its own classes."""
 
 from typing import Any
 
@@ -13,11 +13,9 @@ from gpupca.estimators.pca_base import PCABase
 from gpupca.export.affine import Exported, narrowed
 from gpupca.model.fitted import Model
 
-Steps = list[tuple[str, Any]]
-
 
 def to_sklearn(model: Any) -> Any:
-    """A fitted scikit-learn transformer, which can be unpickled where gpupca is not installed.
+    """Return a fitted scikit-learn transformer that can be unpickled without gpupca.
 
     It is a `FrozenEstimator`, so cloning or fitting a pipeline around it keeps the map. Its
     `estimator` is a scikit-learn PCA, in a Pipeline if it standardises, whitens or normalises.
@@ -26,7 +24,16 @@ def to_sklearn(model: Any) -> Any:
     if isinstance(model, PCABase):
         steps = _pca_steps(model._model, bool(model.whiten), exported)
     else:
-        steps = [("linear", _linear(exported, Exported.of(model, inverse=True)))]
+        # FastICA is the scikit-learn class that holds a mean and any pair of matrices.
+        size, width = exported.affine.linear.shape
+        ica = _fitted(
+            FastICA(size),
+            width,
+            mean_=narrowed(exported.affine.centre, exported.dtype),
+            components_=narrowed(exported.affine.linear, exported.dtype),
+            mixing_=narrowed(Exported.of(model, inverse=True).affine.linear, exported.dtype),
+        )
+        steps = [("linear", ica)]
     if hasattr(model, "feature_names_in_"):
         steps[0][1].feature_names_in_ = model.feature_names_in_
     if exported.normalize:
@@ -34,8 +41,8 @@ def to_sklearn(model: Any) -> Any:
     return FrozenEstimator(steps[0][1] if len(steps) == 1 else Pipeline(steps))
 
 
-def _pca_steps(model: Model, whiten: bool, exported: Exported) -> Steps:
-    """A scaler whitens, as scikit-learn's `whiten` clips small variances and amplifies noise."""
+def _pca_steps(model: Model, whiten: bool, exported: Exported) -> list[tuple[str, Any]]:
+    """Whiten by a scaler, as scikit-learn's `whiten` clips small variances and amplifies noise."""
     columns = model.columns
     values = {
         "components_": model.components * (model.is_signal[:, None] if whiten else 1),
@@ -58,18 +65,6 @@ def _pca_steps(model: Model, whiten: bool, exported: Exported) -> Steps:
         divisors = np.where(model.is_signal & whiten, model.deviations, 1.0)
         steps.append(("whiten" if whiten else "rescale", _dividing_by(divisors / exported.gain)))
     return steps
-
-
-def _linear(forward: Exported, inverse: Exported) -> Any:
-    """A fitted FastICA is scikit-learn's holder of a mean and any two matrices, there and back."""
-    size, width = forward.affine.linear.shape
-    return _fitted(
-        FastICA(size),
-        width,
-        mean_=narrowed(forward.affine.centre, forward.dtype),
-        components_=narrowed(forward.affine.linear, forward.dtype),
-        mixing_=narrowed(inverse.affine.linear, forward.dtype),
-    )
 
 
 def _dividing_by(scale: HostArray) -> Any:

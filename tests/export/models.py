@@ -43,7 +43,7 @@ def expected_scores(options, X, size=SIZE):
 
 
 def expected_rows(options, X):
-    """X, rebuilt from its first components."""
+    """Return X rebuilt from its first components."""
     truth = reference(X, center=options["center"], standardize=options["standardize"])
     return truth.scores(X, SIZE) @ truth.components[:SIZE] * truth.scale + truth.mean
 

@@ -1,4 +1,4 @@
-"""What docs/migrating.md says of other libraries."""
+"""Tests of what docs/migrating.md says about other libraries."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Whitening and LinearAutoencoder, through every export."""
+"""Tests of every export of Whitening and LinearAutoencoder."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ TRUTH = reference(X)
 
 @pytest.fixture(scope="module", params=["whitening", "autoencoder"])
 def case(request):
-    """A model, the scores that it should give, and the rows that they rebuild."""
+    """Return a model, the scores that it should give, and the rows that they rebuild."""
     if request.param == "whitening":
         white = TRUTH.scores(X, X.shape[1]) / np.sqrt(TRUTH.variances) @ TRUTH.components
         return Whitening().fit(X), white, X

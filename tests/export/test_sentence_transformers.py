@@ -25,7 +25,7 @@ WORDS = [f"word{index}" for index in range(len(X))]
 
 @pytest.fixture
 def encoder():
-    """A real encoder, which embeds the words as the rows of X."""
+    """Return a real encoder, which embeds the words as the rows of X."""
     vocabulary = tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, WORDS[0])
     embedding = modules.StaticEmbedding(tokenizers.Tokenizer(vocabulary), X.copy())
     return st.SentenceTransformer(modules=[embedding], device="cpu")

@@ -77,3 +77,11 @@ def test_tiny_scores_are_normalised():
     X = rows() * np.float32(1e-25)
     layer = export.to_torch(fitted(options, X))
     assert_near(layer(torch.from_numpy(X)).detach(), expected_scores(options, X))
+
+
+def test_a_rescaled_export_of_long_integers_keeps_its_direction():
+    """Float64 rounds off part of this mean, and the bias that holds it must be rescaled too."""
+    X = (rows(np.float64) * 1e8).astype(np.int64) + 2**55
+    scores = export.to_torch(fitted({"normalize": True}, X))(torch.from_numpy(X).double())
+    options = {"center": True, "standardize": False, "whiten": False, "normalize": True}
+    assert_near(scores.detach(), expected_scores(options, X - 2**55))
