@@ -1,4 +1,4 @@
-"""A colour for each row, from its label, and the key to them."""
+"""The colour of each row, chosen by its label, and the legend or colour bar that explains it."""
 
 import re
 from dataclasses import dataclass
@@ -15,45 +15,43 @@ from gpupca.data.inputs import is_array
 from gpupca.plot.style import GREY, LITERAL, PALETTE, legend, printable
 
 MISSING = "(no label)"
-_ABSENT = {"", "None", "nan", "<NA>", "NaT"}  # as the table libraries print a missing value
+_ABSENT = {"", "None", "nan", "<NA>", "NaT"}  # Table libraries print a missing value in these ways.
 
 
 @dataclass(frozen=True)
 class Colouring:
-    colours: HostArray  # RGB, one a row
-    classes: dict[str, Any]  # the colour of each name in the legend
+    colours: HostArray  # (n, 3), RGB
+    classes: dict[str, Any]  # This maps each name in the legend to its colour.
     scale: ScalarMappable | None = None
 
     @classmethod
     def of(cls, labels: Any, rows: int) -> "Colouring":
-        """Text, and a few distinct whole numbers, are classes. Other numbers are a scale."""
+        """Colour text and a few distinct whole numbers as classes, and other numbers by a scale."""
         if labels is None:
             return cls(np.broadcast_to(PALETTE[0][:3], (rows, 3)), {})
         values = np.asarray(HOST.put(labels) if is_array(labels) else labels).reshape(-1)
         if len(values) != rows:
             raise ValueError(f"There are {len(values)} labels for {rows} rows. Pass one a row.")
-        if values.dtype.kind == "O" and _are_numbers(values):
-            values = np.array([value if isinstance(value, Real) else np.nan for value in values])
+        if values.dtype.kind == "O":  # Numbers with missing values arrive as objects.
+            present = (value for value in values if _name(value) != MISSING)
+            if all(isinstance(value, Real) and not isinstance(value, bool) for value in present):
+                values = np.array([v if isinstance(v, Real) else np.nan for v in values])
         if values.dtype.kind in "fV":
             values = values.astype(np.float64)
         if values.dtype.kind not in "fiu":
             return cls._of_classes(values.tolist())
         finite = np.unique(values[np.isfinite(values)])
-        if len(finite) > len(PALETTE) or (finite % 1).any():
-            return cls._of_scale(values, Normalize(float(finite[0]), float(finite[-1])))
-        names = {value: int(value) for value in finite.tolist()}
-        return cls._of_classes([names.get(value) for value in values.tolist()])
-
-    @classmethod
-    def _of_scale(cls, values: HostArray, limits: Normalize) -> "Colouring":
-        scale = ScalarMappable(limits, "viridis")
+        if len(finite) <= len(PALETTE) and not (finite % 1).any():
+            names = {value: int(value) for value in finite.tolist()}
+            return cls._of_classes([names.get(value) for value in values.tolist()])
+        scale = ScalarMappable(Normalize(float(finite[0]), float(finite[-1])), "viridis")
         colours = scale.to_rgba(values.astype(np.float64))[:, :3]
         colours[~np.isfinite(values)] = GREY[:3]
         return cls(colours, {}, scale)
 
     @classmethod
     def _of_classes(cls, labels: list[Any]) -> "Colouring":
-        """The commonest classes have colours of their own, and the rest share grey."""
+        """Give the commonest classes their own colours, and make the rest grey."""
         codes: dict[str, int] = {}
         rows = np.array([codes.setdefault(_name(label), len(codes)) for label in labels])
         counts = np.bincount(rows)
@@ -67,7 +65,7 @@ class Colouring:
         return cls(table[rows], classes)
 
     def add_key(self, ax: Any, title: str | None) -> None:
-        """Beside the axes, where it hides no point."""
+        """Draw the legend or colour bar beside the axes, where it hides no point."""
         title = title and printable(title)
         solid = ax.name == "3d"
         if self.scale is not None:
@@ -80,12 +78,6 @@ class Colouring:
             legend(ax, dots, list(self.classes), title=title, **place, **spacing)
 
 
-def _are_numbers(values: HostArray) -> bool:
-    """Numbers with gaps, which make an array of objects."""
-    present = (value for value in values if _name(value) != MISSING)
-    return all(isinstance(value, Real) and not isinstance(value, bool) for value in present)
-
-
 def _name(label: Any) -> str:
     if isinstance(label, bytes):
         label = label.decode(errors="replace")
@@ -95,6 +87,6 @@ def _name(label: Any) -> str:
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
-    """So that "layer 2" comes before "layer 10"."""
+    """Return a sort key that puts "layer 2" before "layer 10"."""
     parts = re.split(r"([0-9]+)", name)
     return [(len(part) * (index % 2), part) for index, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""Variance and recall, against k."""
+"""Plots of variance and recall against k."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,11 +11,11 @@ from gpupca.plot.style import INK, PALETTE, axes_for, legend, open_frame
 from gpupca.select.arguments import as_count
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search
-from gpupca.select.recall import COMPARED, curve_at
+from gpupca.select.recall import COMPARED
 from gpupca.select.sample import Sample
 from gpupca.select.spectrum import Spectrum
 
-_MOST_BARS = 40
+_MOST_BARS = 40  # More components are drawn as one filled outline. This was chosen for legibility.
 
 
 def scree(
@@ -31,13 +31,14 @@ def scree(
     if k is not None and as_count(k, "k") > len(shares):
         raise ValueError(f"k={k} is more than the {len(shares)} components. Mark one of them.")
     axes: Axes = axes_for(ax)
-    few, (blue, orange) = len(shares) <= _MOST_BARS, PALETTE[:2]
+    few = len(shares) <= _MOST_BARS
+    blue, orange = PALETTE[:2]
     if few:
         axes.bar(numbers, shares, color=blue, alpha=0.7)
     else:
         edges = np.arange(len(shares) + 1) + 0.5
         axes.stairs(shares, edges, color=blue, alpha=0.7, fill=True)
-        axes.plot(numbers[:5], shares[:5], ".", color=blue)  # a lone tall bar is too thin to see
+        axes.plot(numbers[:5], shares[:5], ".", color=blue)  # A lone tall bar is too thin to see.
     axes.set_xlabel("Component")
     whole = "the variance" if spectrum.unlisted is not None else "the kept eigenvalues"
     axes.set_ylabel(f"Share of {whole}", color=blue)
@@ -47,7 +48,7 @@ def scree(
     if log and shares[0] > 0:
         axes.set_yscale("log")
     elif shares[0] > 0.4:
-        axes.set_ylim(0, 1.04)  # the same scale on both sides
+        axes.set_ylim(0, 1.04)  # This matches the scale of the cumulative axis.
     axes.yaxis.set_major_formatter(_percent)
 
     right, reached = axes.twinx(), np.cumsum(shares)
@@ -86,17 +87,13 @@ def recall(
     if not (isinstance(curves, list | tuple) and curves and isinstance(curves[0], Curve)):
         search = Search(Sample.of(source, max_rows, seed), neighbors)
         counts = None if ks is None else list(ks)
-        curves = [curve_at(Reduction(search, *way), counts) for way in COMPARED]
+        curves = [Reduction(search, *way).curve(counts) for way in COMPARED]
     axes: Axes = axes_for(ax)
     lines = []
     for index, curve in enumerate(curves):
         order = np.argsort(curve.ks)
-        look: dict[str, Any] = {
-            "color": PALETTE[index % len(PALETTE)],
-            "marker": "os^Dv"[index % 5],
-            "ms": 4,
-        }
-        lines += axes.plot(curve.ks[order], curve.values[order], **look)
+        colour, marker = PALETTE[index % len(PALETTE)], "os^Dv"[index % 5]
+        lines += axes.plot(curve.ks[order], curve.values[order], color=colour, marker=marker, ms=4)
     if target is not None:
         axes.axhline(target, color=INK, linestyle="--", linewidth=0.8)
     if max(curve.ks.max() for curve in curves) > 16:

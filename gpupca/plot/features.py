@@ -1,4 +1,4 @@
-"""What the components are made of: loadings as bars, and as arrows over the scores."""
+"""Plots of the loadings, as bars and as arrows over the scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
+from gpupca.backends.norms import column_norms
 from gpupca.plot.colours import Colouring
-from gpupca.plot.inputs import (
-    component_indices,
-    component_name,
-    feature_names,
-    model_of,
-    score_columns,
-)
+from gpupca.plot.inputs import component_indices, component_name, model_of, score_columns
 from gpupca.plot.points import draw_points
 from gpupca.plot.style import INK, LITERAL, PALETTE, axes_for, legend, open_frame, printable
 from gpupca.select.arguments import as_count
@@ -82,7 +77,7 @@ def draw_biplot(
     names: Sequence[Any] | None,
     legend_title: str | None,
 ) -> Axes:
-    """`biplot`, of scores that are already at hand."""
+    """Draw a `biplot` of scores that have already been computed."""
     if len(indices) != 2:
         raise ValueError(f"components={indices} must be two indices, such as (0, 1).")
     colouring = Colouring.of(labels, len(points))
@@ -101,11 +96,16 @@ def draw_biplot(
 def _heaviest(
     model: Any, indices: list[int], top: int, names: Sequence[Any] | None
 ) -> tuple[HostArray, list[str]]:
-    fitted, every_name = model_of(model), feature_names(model, names)
+    """Return the loadings of the `top` heaviest columns, (top, indices), and their names."""
+    fitted, width = model_of(model), model.n_features_in_
+    given = getattr(model, "feature_names_in_", None) if names is None else names
+    if given is not None and (isinstance(given, str) or len(given) != width):
+        raise ValueError(f"names must hold one name for each of the {width} columns.")
+    every_name = [f"column {index}" for index in range(width)] if given is None else list(given)
     values = fitted.components[indices].T * fitted.deviations[indices]
-    order = np.argsort(-np.hypot.reduce(np.abs(values), axis=1), kind="stable")
+    order = np.argsort(-column_norms(values.T), kind="stable")
     order = order[:top] if as_count(top, "top") < len(order) else np.sort(order)
-    return values[order], [every_name[index] for index in order]
+    return values[order], [str(every_name[index]) for index in order]
 
 
 def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> None:
@@ -128,11 +128,11 @@ def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> 
             ax.plot([x, start], [y, height], color="grey", linewidth=0.6)
         align: dict[str, Any] = {"ha": "right" if x < 0 else "left", "va": "center"}
         text = ax.text(start, height, printable(name), bbox=backing, **align, **LITERAL)
-        text.set(size="small", in_layout=False)  # or long names would squeeze the axes
+        text.set(size="small", in_layout=False)  # Long names would otherwise squeeze the axes.
 
 
 def _apart(tips: HostArray, gap: float) -> HostArray:
-    """Heights near the tips', a gap apart on each side. They spread outward from the axis."""
+    """Return a height near each tip for its name, at least `gap` from the others on its side."""
     heights = tips[:, 1].copy()
     for side in (tips[:, 0] < 0, tips[:, 0] >= 0):
         placed: list[float] = []

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gpupca.backends import HOST, HostArray, Products
+from gpupca.backends import HostArray
+from gpupca.backends.rows import ALL
 from gpupca.data.inputs import as_matrix
-from gpupca.data.matrix import Matrix
 from gpupca.data.schema import Schema
-from gpupca.plot.inputs import component_name, model_of
+from gpupca.plot.inputs import component_name, host_block, model_of
 from gpupca.plot.style import axes_for
 from gpupca.select.arguments import as_count
 
@@ -58,7 +58,9 @@ def reconstructions(
         raise ValueError(
             f"k={max(counts)} is more than the model's {fitted.size} components. Fit more."
         )
-    rows = _first_rows(matrix, as_count(count, "count"))
+    rows = host_block(matrix, as_count(count, "count"), [ALL])
+    if len(rows) == 0:
+        raise ValueError("There are no rows to draw. Pass at least one.")
     columns = fitted.columns
     centred = (rows - columns.centre) / columns.scale
     rebuilt = [
@@ -71,10 +73,10 @@ def reconstructions(
 
 
 def image_shape(shape: Sequence[int] | None, width: int) -> tuple[int, ...]:
-    """The shape of one image, checked against the number of columns."""
+    """Return the shape of one image, after checking it against the number of columns."""
     if shape is None:
         if isqrt(width) ** 2 != width:
-            raise ValueError(f"{width} columns are no square image. Pass shape=(height, width).")
+            raise ValueError(f"{width} columns make no square image. Pass shape=(height, width).")
         return isqrt(width), isqrt(width)
     sides = tuple(as_count(side, "A side of the image") for side in np.atleast_1d(shape).tolist())
     if len(sides) < 2 or sides[2:] not in ((), (1,), (3,)) or prod(sides) != width:
@@ -85,22 +87,11 @@ def image_shape(shape: Sequence[int] | None, width: int) -> tuple[int, ...]:
     return sides if sides[2:] == (3,) else sides[:2]
 
 
-def _first_rows(matrix: Matrix, count: int) -> HostArray:
-    if matrix.rows == 0:
-        raise ValueError("There are no rows to draw. Pass at least one.")
-    with matrix.scope():
-        block = matrix.block(slice(0, min(count, matrix.rows)), Products.DOUBLE)
-        rows = np.asarray(HOST.put(block))
-        if not np.isfinite(rows).all():
-            matrix.refuse_non_finite()
-    return rows
-
-
 def _mosaic(
     ax: Axes | None, images: HostArray, across: int, titles: list[str], colours: str
 ) -> Axes:
-    """Images of values from 0 to 1, in rows on one axes. The first ones have titles."""
-    height = images.shape[1] / images.shape[2]  # of a tile 1 wide
+    """Draw images with values from 0 to 1 as a grid on one axes, and title the first ones."""
+    height = images.shape[1] / images.shape[2]  # Each image is drawn 1 unit across.
     step = 1.08, height + (0.3 if len(titles) > across else 0.08)
     width, depth = across * step[0], -(-len(images) // across) * step[1]
     axes: Axes = axes_for(ax, (1.05 * width, min(1.05 * (depth + 0.3), 12)))

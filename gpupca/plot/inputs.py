@@ -1,4 +1,4 @@
-"""Bringing just what is drawn to the host."""
+"""Checks of what a picture is given, and the transfer to the host of only what it draws."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -37,40 +37,29 @@ def component_indices(components: Any, size: int) -> list[int]:
 
 
 def component_name(index: int, estimator: Any = None) -> str:
-    """Components are indexed from 0, and named from PC1 as is usual in a figure."""
+    """Return a label such as "PC1 (42.0%)" for the component whose index counts from 0."""
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
     share = estimator._model.shares[index]
     return f"PC{index + 1} ({share:.1%})" if share >= 0.001 else f"PC{index + 1} (<0.1%)"
 
 
-def feature_names(estimator: Any, names: Sequence[Any] | None) -> list[str]:
-    width = estimator.n_features_in_
-    given = getattr(estimator, "feature_names_in_", None) if names is None else names
-    if given is None:
-        return [f"column {index}" for index in range(width)]
-    if isinstance(given, str) or len(given) != width:
-        raise ValueError(f"names must hold one name for each of the {width} columns.")
-    return [str(name) for name in given]
-
-
-def host_columns(matrix: Matrix, columns: Sequence[int]) -> HostArray:
-    """These columns of every row, as float64."""
+def host_block(matrix: Matrix, count: int, spans: Sequence[slice]) -> HostArray:
+    """Return these spans of columns of the first `count` rows, side by side in float64."""
     if matrix.rows == 0:
-        return np.empty((0, len(columns)))
+        return np.empty((0, len(spans)))
     with matrix.scope():
-        blocks = [
-            matrix.block(slice(0, matrix.rows), Products.DOUBLE, columns=slice(index, index + 1))
-            for index in columns
-        ]
-        values = np.hstack([HOST.put(block) for block in blocks])
+        rows = slice(0, min(count, matrix.rows))
+        values = np.hstack(
+            [HOST.put(matrix.block(rows, Products.DOUBLE, columns=span)) for span in spans]
+        )
         if not np.isfinite(values).all():
             matrix.refuse_non_finite()
     return values
 
 
 def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list[int]]:
-    """The chosen columns of `source`, or of its scores for X if it is a model, and the indices."""
+    """Return the chosen scores and their indices. `source` holds scores, or is a model of X."""
     if hasattr(source, "fit") == (X is None):
         raise TypeError(
             f"Got {described(source)} {'alone' if X is None else 'and a second argument'}. Pass a "
@@ -82,7 +71,8 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
     parts = []
     for batch in scores if is_stream(scores) else [scores]:
         matrix = as_matrix(batch, name="scores")
-        parts.append(host_columns(matrix, component_indices(components, matrix.width)))
+        indices = component_indices(components, matrix.width)
+        parts.append(host_block(matrix, matrix.rows, [slice(i, i + 1) for i in indices]))
     if not any(map(len, parts)):
         raise ValueError("There are no rows to draw. Pass at least one.")
-    return np.concatenate(parts), component_indices(components, matrix.width)
+    return np.concatenate(parts), indices

@@ -1,4 +1,4 @@
-"""Scores, as points where they are few and as a density where they are many."""
+"""Plots of scores, as points where they are few and as a density where they are many."""
 
 from collections.abc import Sequence
 from math import isqrt
@@ -13,10 +13,11 @@ from gpupca.plot.colours import Colouring
 from gpupca.plot.inputs import component_name, score_columns
 from gpupca.plot.style import axes_for, open_frame
 
+# These limits were chosen to keep a picture legible, quick to draw and small as a file.
 MOST_MARKERS = 20_000
 _MOST_VECTOR_MARKERS = 1000
-_MOST_CELLS = 360  # along each side of a density
-_EXTREMES = 100  # at each end of each axis, which a 3-D sample always has
+_MOST_CELLS = 360  # A density has at most this many cells along each side.
+_EXTREMES = 100  # A 3-D sample always includes this many rows from each end of each axis.
 
 
 def scores(
@@ -38,11 +39,11 @@ def scores(
     source, X
         A fitted model and the rows to transform, or an array of scores alone.
     labels : array or list, optional
-        One a row. Text and a few whole numbers get a legend, and other numbers a colour bar.
+        Each row has one. Text and a few whole numbers get a legend, other numbers a colour bar.
     components : two or three indices
-        By default (0, 1), or (0, 1, 2) on 3-D axes.
+        The default is (0, 1), or (0, 1, 2) on 3-D axes.
     legend_title : str, optional
-        What the labels are.
+        It says what the labels are.
     """
     if components is None:
         components = (0, 1, 2) if ax is not None and ax.name == "3d" else (0, 1)
@@ -60,8 +61,8 @@ def draw_points(ax: Any, points: HostArray, colouring: Colouring, names: Sequenc
     ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
     if points.shape[1] == 3:
         _markers(ax, points, colouring.colours, depthshade=False)
-        ax.set_box_aspect(None, zoom=0.85)  # or the z label falls off the figure
-        ax.set_anchor("W")  # leaves the spare width to the legend
+        ax.set_box_aspect(None, zoom=0.85)  # The z label would otherwise fall off the figure.
+        ax.set_anchor("W")  # This leaves the spare width to the legend.
         ax.locator_params(nbins=5)
         ax.tick_params(labelsize="small")
         return
@@ -70,7 +71,7 @@ def draw_points(ax: Any, points: HostArray, colouring: Colouring, names: Sequenc
 
 
 def _markers(ax: Any, points: HostArray, colours: HostArray, **options: Any) -> None:
-    # In random order, so that the last class does not cover the others.
+    # The rows are drawn in random order, so that the last class does not cover the others.
     order = np.random.default_rng(0).permutation(len(points))[:MOST_MARKERS]
     if len(order) < len(points):
         ends = np.argpartition(points, (_EXTREMES, -_EXTREMES), axis=0)
@@ -90,29 +91,25 @@ def _markers(ax: Any, points: HostArray, colours: HostArray, **options: Any) -> 
 
 
 def _density(ax: Any, points: HostArray, colours: HostArray) -> None:
-    """Each cell has its rows' mean colour, and is more opaque with the logarithm of their count."""
+    """Draw a grid of cells in their rows' mean colour, with opacity by the log of their count."""
     side = min(_MOST_CELLS, isqrt(len(points)))
     low, high = points.min(axis=0), points.max(axis=0)
     margin = np.where(high > low, high - low, np.maximum(np.abs(low), 1)) * 0.04
     low, high = low - margin, high + margin
     across, up = ((points - low) / (high - low) * side).astype(int).clip(0, side - 1).T
-
-    def totals(weights: HostArray | None = None) -> HostArray:
-        return np.bincount(up * side + across, weights, side**2).reshape(side, side)
-
-    counts = totals()
+    cells = up * side + across
+    counts = np.bincount(cells, minlength=side**2).reshape(side, side)
     image = np.zeros((side, side, 4))
     for channel in range(3):
-        image[..., channel] = totals(colours[:, channel]) / np.maximum(counts, 1)
+        totals = np.bincount(cells, colours[:, channel], side**2).reshape(side, side)
+        image[..., channel] = totals / np.maximum(counts, 1)
     depth = np.log(np.maximum(counts, 1)) / np.log(max(counts.max(), 2))
-    if (colours == colours[0]).all():  # then shade is free to show the density too
+    if (colours == colours[0]).all():  # With one colour, the shade can show the density too.
         image[..., :3] *= 1 - 0.5 * depth[..., None] ** 3
     image[..., 3] = np.where(counts > 0, 0.3 + 0.7 * depth, 0)
     extent = (low[0], high[0], low[1], high[1])
     ax.imshow(image, origin="lower", extent=extent, aspect="auto", interpolation="hanning")
     # One cell is too small to see, so rows far from the crowd get markers too.
-    occupied = (counts > 0).astype(float)
-    lonely = (uniform_filter(occupied, 9, mode="constant") < 0.1)[up, across]
-    cells = np.unique((up * side + across)[lonely], return_index=True)[1]
-    shown = np.flatnonzero(lonely)[cells]
+    lonely = (uniform_filter((counts > 0).astype(float), 9, mode="constant") < 0.1)[up, across]
+    shown = np.flatnonzero(lonely)[np.unique(cells[lonely], return_index=True)[1]]
     ax.scatter(*points[shown].T, c=colours[shown], s=3, linewidths=0, alpha=0.7, rasterized=True)

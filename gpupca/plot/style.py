@@ -1,4 +1,4 @@
-"""What the pictures share: axes, colours, and users' text kept as text."""
+"""The axes, colours and handling of users' text that all the pictures share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +9,14 @@ from matplotlib.artist import Artist
 _STRONG = [colormaps["tab20"](index) for index in range(0, 20, 2) if index != 14]
 _PALE = [colormaps["tab20"](index) for index in range(1, 20, 2) if index != 15]
 _NAVY, _MOSS = colormaps["tab20b"](0), colormaps["tab20b"](4)
-PALETTE = [*_STRONG, _NAVY, *_PALE, _MOSS]  # without the greys, which mean "other"
+PALETTE = [*_STRONG, _NAVY, *_PALE, _MOSS]  # The greys are left out, since grey means "other".
 GREY, INK = (0.66, 0.66, 0.66, 1.0), "#222222"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-_LONGEST = 28
+_LONGEST = 28  # Longer names are shortened. This was chosen so that a legend leaves room to draw.
 
 
 def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = False) -> Any:
-    """The caller's axes, or those of a new pyplot figure. `solid` asks for three dimensions."""
+    """Return the caller's axes, or those of a new figure. `solid` asks for three dimensions."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -32,13 +32,13 @@ def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = Fals
 
 
 def printable(text: Any) -> str:
-    """One short line, without the control characters that SVG and fonts cannot hold."""
+    """Return one short line, without the control characters that SVG and fonts cannot hold."""
     line = "".join(letter if letter.isprintable() else " " for letter in str(text))
     return line if len(line) <= _LONGEST else f"{line[: _LONGEST - 10]}…{line[-9:]}"
 
 
 def legend(ax: Any, handles: Sequence[Artist], names: Sequence[str], **options: Any) -> None:
-    """A legend of names as they are: matplotlib would hide `_a`, and read `$a$` as a formula."""
+    """Draw a legend of literal names. matplotlib would hide `_a`, and read `$a$` as a formula."""
     box = ax.legend(handles, ["name"] * len(names), frameon=False, fontsize="small", **options)
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set(text=printable(name), **LITERAL)

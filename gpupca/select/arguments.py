@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the numbers that callers pass as arguments."""
 
 from numbers import Integral
 from typing import Any
@@ -13,7 +13,7 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
 
 
 def as_real(value: Any, name: str) -> float:
-    """A Python number, or a scalar of any array library."""
+    """Return a Python number, or a scalar of any array library, as a float."""
     if isinstance(value, bool) or getattr(value, "shape", None) or not hasattr(value, "__float__"):
         raise TypeError(f"{name}={value!r} is not a number. Pass one real number.")
     return float(value)

@@ -1,4 +1,4 @@
-"""Choosing k by how likely probabilistic PCA finds rows that it was not fitted on."""
+"""Choosing k by the likelihood of held-out rows under probabilistic PCA."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ def by_cross_validation(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> int:
-    """The number of components that stand above the noise: 0 if there is only noise.
+    """Return the number of components that stand above the noise, or 0 if there is only noise.
 
     It is the least k whose held-out likelihood is within a standard error of the best. Unlike
     reconstruction error, which always falls with k, the likelihood charges for fitting noise.
@@ -40,10 +40,9 @@ def by_cross_validation(
     max_rows : int, optional
         The size of the sample. By default 20,000 rows, and fewer past 1,677 columns.
     seed : int
-        Of the sample and the folds.
+        It seeds the sample and the folds.
     """
-    sample = Sample.of(X, max_rows, seed)
-    model, k, _ = cross_validate(sample, folds, center, standardize)
+    model, k, _ = cross_validate(Sample.of(X, max_rows, seed), folds, center, standardize)
     return Spectrum.of_model(model).cut(k)
 
 
@@ -56,7 +55,7 @@ def cross_validation_curve(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> Curve:
-    """The held-out log-likelihood per row at each k from 0, as `by_cross_validation` sees it."""
+    """Return the held-out log-likelihood per row that `by_cross_validation` sees at each k."""
     means = cross_validate(Sample.of(X, max_rows, seed), folds, center, standardize)[2]
     name = "centred" if center else "uncentred"
     return Curve(np.arange(len(means)), means, "held-out log-likelihood", name)
@@ -65,7 +64,7 @@ def cross_validation_curve(
 def cross_validate(
     sample: Sample, folds: int, center: bool, standardize: bool
 ) -> tuple[Model, int, HostArray]:
-    """The whole sample's model, the chosen k, and the mean held-out log-likelihood of each k."""
+    """Return the whole sample's model, the chosen k, and the mean log-likelihood at each k."""
     folds = as_count(folds, "folds", least=2)
     if len(sample) < max(folds, 4):
         raise ValueError(
@@ -76,7 +75,7 @@ def cross_validate(
     with backend.scope():
         model = sample.fit(center, standardize)
         rank = int(model.is_signal.sum())
-        width = int(np.count_nonzero(model.columns.fitted_norms))  # constant columns have no noise
+        width = int(np.count_nonzero(model.columns.fitted_norms))  # Constant columns have no noise.
         if rank == 0:
             return model, 0, np.zeros(1)
         parts = [_Fold.of(sample, fold_of == fold, center, standardize) for fold in range(folds)]
@@ -91,12 +90,12 @@ def cross_validate(
 
 @dataclass(frozen=True)
 class _Fold:
-    """Held-out rows under the model of the others, in units of its total deviation."""
+    """Held-out rows under the model of the other rows, in units of that model's total deviation."""
 
-    variances: HostArray  # of the components that are more than rounding noise
-    rounding: float  # the variance that rounding alone gives a direction
-    squares: Array  # of the scores
-    outside: Array  # each row's squared distance from those components
+    variances: HostArray  # (r,), for the r components above rounding noise
+    rounding: float  # Rounding alone gives a direction this much variance.
+    squares: Array  # (n, r), the squared scores
+    outside: Array  # (n, 1), the squared distances from the span of those components
     log_unit: float
 
     @classmethod
@@ -113,7 +112,7 @@ class _Fold:
         return cls(model.shares, rounding, (held.scores(model) / unit) ** 2, outside, log_unit)
 
     def log_likelihoods(self, most: int, dimension: int, backend: Backend) -> Array:
-        """Of each row, for every k from 0 to `most` at once."""
+        """Return each row's log-likelihood at every k from 0 to `most`: (n, most + 1)."""
         xp, ks = backend.xp, np.arange(most + 1)
         dropped = np.cumsum(np.append(self.variances, 0.0)[::-1])[::-1][ks]
         noise = np.maximum(dropped / (dimension - ks), self.rounding)
@@ -129,6 +128,7 @@ class _Fold:
 
 
 def _choose(folds: list[_Fold], dimension: int, backend: Backend) -> tuple[int, HostArray]:
+    """Return the least k within a standard error of the best, and the mean at each k."""
     xp = backend.xp
     most = min(dimension - 1, *(len(fold.variances) for fold in folds))
     each = xp.concat([fold.log_likelihoods(most, dimension, backend) for fold in folds])

@@ -17,6 +17,6 @@ class Curve:
 
 
 def usual_counts(most: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12, 16 and so on, ending in `most`."""
+    """Return 1, 2, 3, 4, 6, 8, 12, 16 and so on, ending in `most`."""
     counts = sorted(base << power for base in (1, 3) for power in range(most.bit_length()))
     return [*takewhile(lambda count: count < most, counts), most]

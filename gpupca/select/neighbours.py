@@ -1,7 +1,7 @@
 """Cosine search of held-out queries, before and after a reduction."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import numpy as np
@@ -13,23 +13,24 @@ from gpupca.select.curve import Curve, usual_counts
 from gpupca.select.sample import Sample
 from gpupca.select.spectrum import Spectrum
 
-MOST_QUERIES = 1000
-_PATIENCE = 16  # bounds the search along a plateau just under the target
-_TIE = 1e-13  # float64's rounding of a cosine
+MOST_QUERIES = 1000  # This was chosen to bound the cost, and leaves a sampling error near 0.01.
+_PATIENCE = 16  # This many misses end a search. It was chosen to bound the cost of a plateau.
+_TIE = 1e-13  # Cosines this close are equal, allowing for float64's rounding of a long sum.
 
 
 class Search:
     """A sample, split into queries and the rows that are fitted and searched.
 
-    The true neighbours are those of the rows as given. With `standardize` they are those of the
-    rows as a PCA with these options prepares them, since the columns' units are then not meant.
+    The true neighbours are those of the rows as given. With `standardize` the columns' units are
+    not meant to matter, so the true neighbours are those of the standardised rows.
     """
 
     def __init__(
         self, sample: Sample, neighbors: int, *, standardize: bool = False, center: bool = True
     ) -> None:
         self.standardize = standardize
-        self.neighbors, self.backend = as_count(neighbors, "neighbors"), sample.backend
+        self.neighbors = as_count(neighbors, "neighbors")
+        self.backend = sample.backend
         with self.backend.scope():
             has_direction = self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1))
             usable = np.flatnonzero(has_direction)
@@ -41,7 +42,8 @@ class Search:
                     "fewer neighbours."
                 )
             self.queries, self.rows = sample.take(usable[:held]), sample.take(usable[held:])
-            self.fit = cache(self.rows.fit)  # whitening needs no fit of its own
+            self.trials = held * self.neighbors
+            self.fit = cache(self.rows.fit)  # A whitened reduction shares the plain one's fit.
             queries, rows = self.queries.rows, self.rows.rows
             if standardize:
                 columns = self.fit(center, standardize).columns
@@ -52,15 +54,10 @@ class Search:
             true = self._true_cosines(whole.nearest(self.neighbors, sample.rows.shape[1]))
             self._least = self.backend.xp.min(true, axis=1, keepdims=True) - _TIE
 
-    @property
-    def trials(self) -> int:
-        return len(self.queries) * self.neighbors
-
     def recall(self, reduced: Cosines, k: int) -> float:
-        """The share of true neighbours that k columns find. A row that ties one counts."""
-        xp = self.backend.xp
+        """Return the share of the true neighbours that k columns find, counting ties as found."""
         found = reduced.nearest(self.neighbors, k)
-        hits = xp.count_nonzero(self._true_cosines(found) >= self._least)
+        hits = self.backend.xp.count_nonzero(self._true_cosines(found) >= self._least)
         return int(hits) / self.trials
 
     def _true_cosines(self, found: Array) -> Array:
@@ -74,7 +71,7 @@ class Search:
 
 
 class Reduction:
-    """One way to reduce a search's rows, and its recall at any k. Each is measured once."""
+    """One way to reduce a search's rows. Its recall at each k is measured at most once."""
 
     def __init__(self, search: Search, center: bool, whiten: bool) -> None:
         self.search, backend = search, search.backend
@@ -94,12 +91,18 @@ class Reduction:
                 self.measured[k] = self.search.recall(self._cosines, k)
         return self.measured[k]
 
-    def curve(self, ks: list[int]) -> Curve:
-        values = np.array([self.recall(k) for k in ks])
-        return Curve(np.array(ks), values, f"recall@{self.search.neighbors}", self.name)
+    def curve(self, ks: Iterable[int] | None) -> Curve:
+        counts = usual_counts(self.most) if ks is None else [as_count(k, "k") for k in ks]
+        if max(counts, default=0) > self.most:
+            raise ValueError(
+                f"k={max(counts)} is more than the {self.most} components that the "
+                f"{len(self.search.rows)} searched rows have. Ask for fewer."
+            )
+        values = np.array([self.recall(k) for k in counts])
+        return Curve(np.array(counts), values, f"recall@{self.search.neighbors}", self.name)
 
     def least_reaching(self, target: float) -> int | None:
-        """The least k with that recall, or None."""
+        """Return the least k whose recall reaches `target`, or None if none is found."""
         failed = 0
         for k in usual_counts(self.most):
             if self.recall(k) >= target:
@@ -111,15 +114,14 @@ class Reduction:
         return self._least_near(max(self.measured, key=self.recall), target)
 
     def _least_near(self, k: int, target: float) -> int | None:
-        """Recall wobbles from one k to the next, so a k near this one may reach the target too."""
+        """Search below k and then above it, since recall does not rise steadily with k."""
         below = self._reaching(range(k, 0, -1), target)
-        return min(below, default=None) or next(
-            self._reaching(range(k + 1, self.most + 1), target), None
-        )
+        above = self._reaching(range(k + 1, self.most + 1), target)
+        return min(below, default=None) or next(above, None)
 
     def _reaching(self, ks: range, target: float) -> Iterator[int]:
-        """Those that reach it, until recall is clearly short or has long been short."""
-        # Twice the binomial standard error, which bounds the wobble generously.
+        """Yield the ks that reach `target`, until recall is far short of it or stays short."""
+        # This is twice the binomial standard error, with a floor for targets near 1.
         wobble = 2 * np.sqrt((target * (1 - target) + 0.01) / self.search.trials)
         misses = 0
         for k in ks:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gpupca.select.arguments import as_count, as_real
-from gpupca.select.curve import Curve, usual_counts
+from gpupca.select.arguments import as_real
+from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search
 from gpupca.select.sample import Sample
 
-# The centring and whitening that are worth comparing, for cosine search.
+# These pairs of (center, whiten) are the ones worth comparing for cosine search.
 COMPARED = ((True, False), (False, False), (True, True))
 
 
@@ -23,7 +23,7 @@ def by_recall(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> int:
-    """The least k at which a share `target` of the cosine neighbours survive.
+    """Return the least k at which a share `target` of the cosine neighbours survive.
 
     A fifth of the sample, at most 1,000 rows, is held out as queries. The other rows are fitted
     and searched. The true neighbours are those by cosine between the rows as given, so centring
@@ -42,7 +42,7 @@ def by_recall(
     max_rows : int, optional
         The size of the sample. By default 20,000 rows, and fewer past 1,677 columns.
     seed : int
-        Of the sample and the queries.
+        It seeds the sample and the queries.
     """
     target = as_real(target, "target")
     if not 0 < target <= 1:
@@ -73,16 +73,6 @@ def recall_curve(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> Curve:
-    """The recall at each of `ks`, as `by_recall` measures it. By default 1, 2, 3, 4, 6, 8, ..."""
+    """Return the recall that `by_recall` measures at each of `ks`, by default 1, 2, 3, 4, 6, ..."""
     search = Search(Sample.of(X, max_rows, seed), neighbors, standardize=standardize, center=center)
-    return curve_at(Reduction(search, center, whiten), ks)
-
-
-def curve_at(reduction: Reduction, ks: Iterable[int] | None) -> Curve:
-    counts = usual_counts(reduction.most) if ks is None else [as_count(k, "k") for k in ks]
-    if max(counts, default=0) > reduction.most:
-        raise ValueError(
-            f"k={max(counts)} is more than the {reduction.most} components that the "
-            f"{len(reduction.search.rows)} searched rows have. Ask for fewer."
-        )
-    return reduction.curve(counts)
+    return Reduction(search, center, whiten).curve(ks)

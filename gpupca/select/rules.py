@@ -1,7 +1,4 @@
-"""Rules that need only the variances.
-
-Each takes them as an array of any library, or takes a fitted model.
-"""
+"""Rules that need only the variances, given as an array of any library or as a fitted model."""
 
 from typing import Any
 
@@ -15,7 +12,7 @@ _FIT_MORE = "Fit more components, or all of them with n_components=None."
 
 
 def by_error(variances: Any, budget: float) -> int:
-    """The least k whose dropped variances sum to at most `budget`. It may be 0.
+    """Return the least k whose dropped variances sum to at most `budget`. It may be 0.
 
     That sum is the squared reconstruction error per row. What a model did not keep counts too.
 
@@ -30,7 +27,7 @@ def by_error(variances: Any, budget: float) -> int:
             f"The model is {described(variances)}, which does not know how much it dropped. "
             "Fit all its components, and pass its eigenvalues_."
         )
-    rounding = 4 * np.finfo(spectrum.precision.result).eps.item()  # 0.1 + 0.2 is within 0.3
+    rounding = 4 * np.finfo(spectrum.precision.result).eps.item()  # Let 0.1 + 0.2 be within 0.3.
     within = spectrum.dropped <= budget * (1 + rounding)
     if not within.any():
         raise ValueError(
@@ -41,7 +38,7 @@ def by_error(variances: Any, budget: float) -> int:
 
 
 def by_gap(variances: Any, *, relative: bool = False) -> int:
-    """The k after which the variance falls most: by difference, or by ratio if `relative`.
+    """Return the k after which the variance falls most, by difference or, if `relative`, by ratio.
 
     Only the gaps between a model's own components are seen.
 
@@ -57,7 +54,7 @@ def by_gap(variances: Any, *, relative: bool = False) -> int:
 
 
 def by_elbow(variances: Any) -> int:
-    """The number of components before the scree plot's elbow.
+    """Return the number of components before the scree plot's elbow.
 
     The elbow is the variance that lies furthest under the line from the first to the last.
 

@@ -1,6 +1,5 @@
 """A seeded sample of rows, which bounds what a measurement costs however large the input is."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +17,10 @@ from gpupca.model.projection import project
 from gpupca.select.arguments import as_count
 from gpupca.solvers.fit import fit_matrix
 
-MOST_ROWS = 20_000
-MOST_ENTRIES = 2**25
-LEAST_ROWS = 200
-_KEYS_AT_ONCE = 2**20
-_COPIES = 6  # of the sample that a measurement holds at its peak
+# These limits were chosen to bound a default sample at 256 MiB, unless that leaves too few rows.
+MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200
+_KEYS_AT_ONCE = 2**20  # This was chosen to keep the random keys at 8 MiB.
+_COPIES = 6  # A measurement is taken to hold this many copies of the sample at its peak.
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,18 @@ class Sample:
 
     rows: Array
     backend: Backend
-    precision: Precision  # in which they were stored
+    precision: Precision  # This is the precision of the input, before it became float64.
 
     @classmethod
     def of(cls, X: Any, max_rows: int | None, seed: int) -> "Sample":
-        """Give each row a random key, and keep the rows of the smallest: one pass, any batching."""
+        """Sample in one pass, however X is batched, by keeping the rows of smallest random key."""
         random = np.random.default_rng(as_count(seed, "seed", least=0))
+        if is_dask(X):
+            from gpupca.distributed.dask_rows import DaskRows
+
+            X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
         reservoir = None
-        for matrix in _parts(X):
+        for matrix in Batches(X, None, "gpupca.select") if is_stream(X) else [as_matrix(X)]:
             reservoir = reservoir or _Reservoir(matrix, max_rows)
             with matrix.scope():
                 for start in range(0, matrix.rows, _KEYS_AT_ONCE):
@@ -56,7 +58,7 @@ class Sample:
         return replace(self, rows=self.backend.take_rows(self.rows, indices))
 
     def fit(self, center: bool, standardize: bool) -> Model:
-        """All the components of these rows."""
+        """Fit all the components of these rows."""
         options = Options(center=bool(center), standardize=bool(standardize))
         return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
 
@@ -69,16 +71,8 @@ class Sample:
         return project(self.exact, model.affine())
 
 
-def _parts(X: Any) -> Iterable[Matrix]:
-    if is_dask(X):
-        from gpupca.distributed.dask_rows import DaskRows
-
-        X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
-    return Batches(X, None, "gpupca.select") if is_stream(X) else [as_matrix(X)]
-
-
 class _Reservoir:
-    """The rows with the smallest keys so far, and at most as many again."""
+    """The `size` rows with the smallest keys so far, and at most `size` more that await a trim."""
 
     def __init__(self, first: Matrix, max_rows: int | None) -> None:
         usual = min(MOST_ROWS, max(MOST_ENTRIES // first.width, LEAST_ROWS))
@@ -86,7 +80,8 @@ class _Reservoir:
         self.backend, self.precision = first.backend.f64, first.precision
         self.blocks: list[Array] = []
         self._keys: list[HostArray] = []
-        self._held, self._bar = 0, 1.0
+        self._held = 0
+        self._bar = 1.0  # A row whose key is not under this can no longer enter the sample.
 
     def offer(self, matrix: Matrix, start: int, keys: HostArray) -> None:
         chosen = np.flatnonzero(keys < self._bar)

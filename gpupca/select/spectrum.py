@@ -18,13 +18,13 @@ from gpupca.model.ties import are_tied, warn_of_tie
 
 @dataclass(frozen=True)
 class Spectrum:
-    variances: HostArray  # float64, from the largest down
+    variances: HostArray  # (k,), float64, descending
     precision: Precision
-    unlisted: float | None = 0.0  # the sum of those that a model did not keep; None if unknown
+    unlisted: float | None = 0.0  # This sums the variances that a model dropped, if that is known.
 
     @classmethod
     def of(cls, source: Any) -> "Spectrum":
-        """Of variances in any order, or of a fitted estimator, ours or scikit-learn's."""
+        """Read variances in any order, or a fitted estimator from gpupca or scikit-learn."""
         if isinstance(source, PCABase):
             return cls.of_model(source._model)
         if not hasattr(source, "fit"):
@@ -44,7 +44,7 @@ class Spectrum:
 
     @classmethod
     def of_model(cls, model: Model) -> "Spectrum":
-        """A variance that is only rounding noise counts as 0."""
+        """Read a model's variances, counting those that are only rounding noise as 0."""
         if model.size == 0:
             raise ValueError("The model has no components. Fit it with n_components=None.")
         variances = np.where(model.is_signal, model.variances, 0.0)
@@ -66,7 +66,7 @@ class Spectrum:
             )
         precision, variances = PRECISIONS.get(given.dtype.name, FLOAT64), given.astype(np.float64)
         bad = ~np.isfinite(variances)
-        if not bad.any():  # an eigensolver leaves its zeros a little to either side of 0
+        if not bad.any():  # An eigensolver leaves its zeros a little to either side of 0.
             bad = variances < -min(len(given) * precision.eps, 1e-3) * variances.max()
         if bad.any():
             raise ValueError(
@@ -77,7 +77,7 @@ class Spectrum:
 
     @property
     def dropped(self) -> HostArray:
-        """The variance that each k from 0 up leaves out. Summed from the small end."""
+        """The variance that each k from 0 up leaves out, summed from the small end for accuracy."""
         return np.cumsum(np.append(self.variances, self.unlisted or 0.0)[::-1])[::-1]
 
     @property
@@ -85,14 +85,14 @@ class Spectrum:
         return np.asarray(self.variances / (self.dropped[0] or 1.0))
 
     def is_tied_after(self, k: int) -> bool:
-        """Whether variances k and k + 1 are closer than the accuracy contract tells apart."""
+        """Return whether variances k and k + 1 are closer than the accuracy contract resolves."""
         if not 0 < k < len(self.variances):
             return False
         kept, dropped = np.sqrt(self.variances[k - 1 : k + 1])
         return are_tied(kept, dropped, self.precision)
 
     def cut(self, k: int) -> int:
-        """k, with a warning to the caller's caller if it parts equal variances."""
+        """Return k, and warn the user if it separates equal variances."""
         if self.is_tied_after(k):
             warn_of_tie(k, self.variances[k])
         return int(k)

@@ -128,7 +128,7 @@ def test_names_stay_text():
     biplot, bars = plot.biplot(model, IRIS, **options), plot.loadings(model, names=names)
     scale = plot.scores(IRIS, labels=IRIS[:, 0], legend_title=names[1])
     for ax in biplot, bars, scale:
-        ax.figure.savefig(BytesIO(), format="png", dpi=30)  # a formula would fail to parse
+        ax.figure.savefig(BytesIO(), format="png", dpi=30)  # A formula would fail to parse.
     assert sorted(legend_of(biplot)) == sorted(names)
     assert [text.get_text() for text in biplot.texts if text.get_text()] == names
     assert [text.get_text() for text in bars.get_yticklabels()] == names

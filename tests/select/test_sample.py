@@ -39,7 +39,7 @@ def test_every_container_gives_the_same_sample(container):
 @pytest.mark.parametrize("rule", [by_cross_validation, lambda X, **o: by_recall(X, 0.1, **o)])
 def test_memory_does_not_follow_the_rows(rule):
     base = np.random.default_rng(0).standard_normal((5000, 16)) * np.geomspace(1, 0.1, 16)
-    X = np.broadcast_to(base, (2000, 5000, 16))  # 1.3 GB, were it copied
+    X = np.broadcast_to(base, (2000, 5000, 16))  # A copy would take 1.3 GB.
     tracemalloc.start()
     try:
         rule(X, max_rows=300)
