@@ -1,1 +1,1 @@
-"""The page that `gpupca report` writes: survey the rows, measure, draw, and put it in words."""
+"""The page that `gpupca report` writes, and the measurements, pictures and findings on it."""

@@ -3,6 +3,7 @@
 import warnings
 from base64 import b64encode
 from collections.abc import Callable
+from functools import partial
 from io import BytesIO
 from typing import Any
 
@@ -16,18 +17,18 @@ from gpupca.report.markup import Markup, tag, void
 from gpupca.report.measures import TARGET
 from gpupca.report.study import Study
 
-# The browser sets the text, as it has fonts for every script. The salt makes the ids repeat.
+# The browser renders the text, as it has fonts for every script. The salt keeps the ids the same.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "gpupca", "font.size": 10.5}
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 
 
-def _figure(title: str, caption: str, draw: Callable[[Any], Any], solid: bool = False) -> Markup:
+def _figure(title: str, caption: str, draw: Callable[..., Any], solid: bool = False) -> Markup:
     svg = BytesIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         figure = Figure((6.4, 4.5), layout="constrained")
-        draw(figure.add_subplot(projection="3d" if solid else None))
-        box = "tight" if solid else None  # the layout can lose a legend beside 3-D axes
+        draw(ax=figure.add_subplot(projection="3d" if solid else None))
+        box = "tight" if solid else None  # The layout can lose a legend beside 3-D axes.
         figure.savefig(svg, format="svg", dpi=160, metadata=_NO_METADATA, bbox_inches=box)
     source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
     words = tag("figcaption", tag("strong", f"{title}."), f" {caption}")
@@ -37,65 +38,49 @@ def _figure(title: str, caption: str, draw: Callable[[Any], Any], solid: bool = 
 def curve_figures(study: Study) -> list[Markup]:
     shares, curves = study.model.shares, study.measures.curves
     log = bool(shares[0] > 30 * shares[min(9, study.pca.rank_ - 1)] and len(shares) > 10)
-    scree = _figure(
-        "Scree",
-        "Each component's share of the variance" + ", on a log scale" * log + ".",
-        lambda ax: plot.scree(study.pca, k=study.k, log=log, ax=ax),
-    )
-    if not curves:
-        return [scree]
-    recall = _figure(
-        "Recall",
-        f"The share of each query's {study.request.neighbors} cosine neighbours that survive.",
-        lambda ax: plot.recall(curves, target=TARGET, ax=ax),
-    )
-    return [scree, recall]
+    caption = "Each component's share of the variance" + ", on a log scale" * log + "."
+    figures = [_figure("Scree", caption, partial(plot.scree, study.pca, k=study.k, log=log))]
+    if curves:
+        neighbors = study.request.neighbors
+        caption = f"The share of each query's {neighbors} cosine neighbours that survive."
+        figures.append(_figure("Recall", caption, partial(plot.recall, curves, target=TARGET)))
+    return figures
+
+
+def _draw_scores(study: Study, count: int, ax: Any) -> None:
+    points, labels = study.survey.points[:, :count], study.survey.labels
+    plot.scores(points, labels=labels, legend_title=study.request.label, ax=ax)
+    ax.set(**{f"{'xyz'[i]}label": component_name(i, study.pca) for i in range(count)})
+
+
+def _draw_biplot(study: Study, ax: Any) -> None:
+    points, labels = study.survey.points[:, :2], study.survey.labels
+    draw_biplot(ax, study.pca, points, [0, 1], labels, 8, None, study.request.label)
 
 
 def component_figures(study: Study) -> list[Markup]:
-    pca, points, label = study.pca, study.survey.points, study.request.label
+    pca, points = study.pca, study.survey.points
     shown = min(points.shape[1], pca.rank_)
-    drawn = "The rows"
-    if len(points) < study.dataset.n_rows:
-        drawn = f"A sample of {len(points):,} rows"
-
-    def scores(ax: Any, count: int) -> None:
-        plot.scores(points[:, :count], labels=study.survey.labels, legend_title=label, ax=ax)
-        ax.set(**{f"{'xyz'[i]}label": component_name(i, pca) for i in range(count)})
-
-    def biplot(ax: Any) -> None:
-        draw_biplot(ax, pca, points[:, :2], [0, 1], study.survey.labels, 8, None, label)
-
+    is_sample = len(points) < study.dataset.n_rows
+    drawn = f"A sample of {len(points):,} rows" if is_sample else "The rows"
     figures = []
     if shown >= 2:
         caption = f"{drawn}, on the first two components."
-        figures.append(_figure("Scores", caption, lambda ax: scores(ax, 2)))
-    if shown >= 3:
-        caption = f"{drawn}, on the first three."
-        figures.append(_figure("Scores in 3-D", caption, lambda ax: scores(ax, 3), solid=True))
-    if shown >= 2:
-        figures.append(_figure("Biplot", "Each arrow points where its column grows.", biplot))
+        figures.append(_figure("Scores", caption, partial(_draw_scores, study, 2)))
+        if shown >= 3:
+            draw = partial(_draw_scores, study, 3)
+            figures.append(_figure("Scores in 3-D", f"{drawn}, on the first three.", draw, True))
+        caption = "Each arrow points where its column grows."
+        figures.append(_figure("Biplot", caption, partial(_draw_biplot, study)))
     caption = "How much each column moves with one standard deviation of a component."
-    leading = range(min(shown, 2))
-    figures.append(
-        _figure("Loadings", caption, lambda ax: plot.loadings(pca, leading, top=12, ax=ax))
-    )
-    return figures + _image_figures(study)
-
-
-def _image_figures(study: Study) -> list[Markup]:
-    pca, shape, rows = study.pca, study.request.image_shape, study.survey.first_rows
-    if shape is None:
-        return []
-    return [
-        _figure(
-            "Eigenimages",
-            "The first components, as images.",
-            lambda ax: plot.eigenimages(pca, shape, count=min(18, pca.rank_), ax=ax),
-        ),
-        _figure(
-            "Reconstructions",
-            "The first rows, rebuilt from k components.",
-            lambda ax: plot.reconstructions(pca.truncate(study.k), rows, shape, ax=ax),
-        ),
-    ]
+    loadings = partial(plot.loadings, pca, range(min(shown, 2)), top=12)
+    figures.append(_figure("Loadings", caption, loadings))
+    if (shape := study.request.image_shape) is not None:
+        images = partial(plot.eigenimages, pca, shape, count=min(18, pca.rank_))
+        figures.append(_figure("Eigenimages", "The first components, as images.", images))
+        caption = "The first rows, rebuilt from k components."
+        images = partial(
+            plot.reconstructions, pca.truncate(study.k), study.survey.first_rows, shape
+        )
+        figures.append(_figure("Reconstructions", caption, images))
+    return figures

@@ -9,11 +9,13 @@ from gpupca.report.study import Study, count_for_share
 from gpupca.report.wording import counted, joined, percent
 from gpupca.select.spectrum import Spectrum
 
-# Shares of the rows, and the share of a component that is suspect in so few. Among normal scores
-# the largest 1% carry 8%, and the largest 5% carry 28%.
+# Each pair is a share of the rows, and the share of a component that is suspect in so few. They
+# were chosen far above those of normal scores, whose largest 1% carry 8% and largest 5% carry 28%.
 _CONCENTRATED = ((0.01, 0.5), (0.05, 0.75))
+# Up to 3 columns dominate if they hold 80% of the variance, each with 5 times the median deviation.
+# These limits were chosen to flag only clear cases.
 _DOMINANT_SHARE, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
-_NOTABLE_RECALL = 0.02
+_NOTABLE_RECALL = 0.02  # This was chosen to be larger than the sampling error of a recall.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Finding:
 
 
 def findings(study: Study) -> list[Finding]:
-    """Warnings first."""
+    """Return the findings that apply, with the warnings first."""
     checks = _few_rows_dominate, _units_dominate, _tie, _variance, _recall, _constant, _low_rank
     return [finding for check in checks if (finding := check(study)) is not None]
 

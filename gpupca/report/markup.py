@@ -1,4 +1,4 @@
-"""HTML in which every string is text, unless these functions made it."""
+"""HTML builders that escape every string which they did not make themselves."""
 
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
@@ -8,12 +8,8 @@ class Markup(str):
     """HTML that is already escaped."""
 
 
-def as_markup(*children: object) -> Markup:
-    return Markup("".join(c if isinstance(c, Markup) else escape(str(c)) for c in children))
-
-
 def void(name: str, /, **attributes: str) -> Markup:
-    """An opening tag. `class_` gives class, and `http_equiv` gives http-equiv."""
+    """Return an opening tag. `class_` is written as class, and `http_equiv` as http-equiv."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"'
         for key, value in attributes.items()
@@ -23,8 +19,9 @@ def void(name: str, /, **attributes: str) -> Markup:
 
 
 def tag(name: str, /, *children: object, **attributes: str) -> Markup:
+    inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
     end = "\n" if name in ("tr", "li", "dd", "p", "figure", "section") else ""
-    return Markup(f"{void(name, **attributes)}{as_markup(*children)}</{name}>{end}")
+    return Markup(f"{void(name, **attributes)}{inner}</{name}>{end}")
 
 
 def table(
@@ -33,7 +30,7 @@ def table(
     text: Collection[int] = (),
     marked: int | None = None,
 ) -> Markup:
-    """Cells are set as numbers, but for the columns in `text`. The row `marked` stands out."""
+    """Return a table of numbers, with text in the columns `text` and row `marked` highlighted."""
 
     def cells(name: str, values: Sequence[object]) -> list[Markup]:
         return [tag(name, cell, class_="text" * (i in text)) for i, cell in enumerate(values)]

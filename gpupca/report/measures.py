@@ -10,9 +10,9 @@ from gpupca.select.neighbours import Reduction, Search
 from gpupca.select.recall import COMPARED
 from gpupca.select.sample import Sample
 
-TARGET = 0.9
-_FOLDS = 5
-_WIDEST_VALIDATED = 2048  # it takes six dense eigensolves
+TARGET = 0.9  # The report gives the least k with this recall, which was chosen as a common goal.
+_FOLDS = 5  # This is the default of `by_cross_validation`.
+_LARGEST_VALIDATED = 2048  # This side was chosen to bound the time of six dense eigensolves.
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,16 @@ class Measures:
     sampled: int
     cross_validated: int | None = None
     curves: list[Curve] = field(default_factory=list)
-    least: dict[str, int | None] = field(default_factory=dict)  # to reach TARGET, by curve
+    least: dict[str, int | None] = field(default_factory=dict)  # Each curve reaches TARGET here.
     queries: int = 0
     searched: int = 0
-    no_recall: str = ""  # why there are no curves
+    no_recall: str = ""  # If there are no curves, this says why.
 
     @classmethod
     def of(cls, rows: Any, model: Model, ks: list[int], neighbors: int, seed: int) -> "Measures":
         sample, columns = Sample.of(rows, None, seed), model.columns
         validated = None
-        if len(sample) >= 2 * _FOLDS and min(len(sample), columns.width) <= _WIDEST_VALIDATED:
+        if len(sample) >= 2 * _FOLDS and min(len(sample), columns.width) <= _LARGEST_VALIDATED:
             validated = cross_validate(sample, _FOLDS, columns.center, columns.standardize)[1]
         try:
             search = Search(
@@ -45,7 +45,7 @@ class Measures:
         return cls(len(sample), validated, curves, least, len(search.queries), len(search.rows))
 
     def recalls(self, k: int) -> dict[str, float]:
-        """By curve. Empty where the sample has fewer components than k."""
+        """Return each curve's recall at k, or nothing if the sample has fewer components."""
         return {
             curve.name: float(curve.values[curve.ks == k][0])
             for curve in self.curves

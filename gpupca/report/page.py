@@ -14,13 +14,12 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]]) -> str:
-    """`facts` are labelled lines about what was read."""
+    """Return the whole page. `facts` are labelled lines about what was read."""
     dataset, columns = study.dataset, study.model.columns
     first, others = dataset.shards[0].path.name, len(dataset.shards) - 1
     title = f"PCA of {first}" + f" and {counted(others, 'other file')}" * (others > 0)
-    prepared = (
-        "centred" if columns.center else "uncentred"
-    ) + columns.standardize * ", standardised"
+    prepared = "centred" if columns.center else "uncentred"
+    prepared += ", standardised" * columns.standardize
     size = f"{counted(dataset.n_rows, 'row')} of {counted(dataset.width, 'column')}, {prepared}"
     head = tag(
         "head",
@@ -30,15 +29,21 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
         tag("title", title),
         tag("style", Markup(files("gpupca.report").joinpath("page.css").read_text("utf-8"))),
     )
+    items = [
+        tag("li", tag("strong", one.headline), f" {one.detail}", class_="warning" * one.is_warning)
+        for one in found
+    ]
+    read = [tag("div", tag("dt", label), tag("dd", text)) for label, text in facts]
+    curves = tag("div", *curve_figures(study), class_="grid")
     outliers = tag("div", *outlier_tables(study), class_="wraps")
     places = "Rows count from 0 in each file, after any header."
     body = tag(
         "main",
         tag("header", tag("h1", title), tag("p", size, class_="note")),
-        _section("Findings", tag("ul", *map(_finding, found), class_="findings")),
-        _section("What was read", tag("dl", *(_fact(*fact) for fact in facts))),
-        _section("Choosing k", _grid(curve_figures(study)), *k_table(study), rule_table(study)),
-        _section("Components", _grid(component_figures(study))),
+        _section("Findings", tag("ul", *items, class_="findings")),
+        _section("What was read", tag("dl", *read)),
+        _section("Choosing k", curves, *k_table(study), rule_table(study)),
+        _section("Components", tag("div", *component_figures(study), class_="grid")),
         _section("Outlying rows", outliers, tag("p", places, class_="note")),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
@@ -46,16 +51,3 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
 
 def _section(heading: str, *children: Markup) -> Markup:
     return tag("section", tag("h2", heading), *children)
-
-
-def _grid(cells: Sequence[Markup]) -> Markup:
-    return tag("div", *cells, class_="grid")
-
-
-def _finding(finding: Finding) -> Markup:
-    kind = "warning" * finding.is_warning
-    return tag("li", tag("strong", finding.headline), f" {finding.detail}", class_=kind)
-
-
-def _fact(label: str, text: str) -> Markup:
-    return tag("div", tag("dt", label), tag("dd", text))

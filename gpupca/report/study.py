@@ -15,12 +15,12 @@ from gpupca.report.measures import Measures
 from gpupca.report.survey import Survey
 from gpupca.select.curve import usual_counts
 
-_LISTED_IN_FULL = 16
+_LISTED_IN_FULL = 16  # A table lists every k up to this many. It was chosen to fit on a screen.
 
 
 @dataclass(frozen=True)
 class Request:
-    k: int | float = 0.95  # a count, or a share of the variance
+    k: int | float = 0.95  # This is a count, or a share of the variance.
     label: str | None = None
     neighbors: int = 10
     image_shape: tuple[int, ...] | None = None
@@ -33,13 +33,13 @@ class Study:
     pca: PCA
     request: Request
     k: int
-    ks: list[int]  # the rows of the table
+    ks: list[int]  # The table has a row for each of these.
     survey: Survey
     measures: Measures
 
     @classmethod
     def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
-        """`pca` was fitted on `dataset`, and `batches` is one reading of it."""
+        """Study `dataset`, on which `pca` was fitted. `batches` is one reading of it."""
         model, seed = pca._model, request.seed
         if pca.rank_ == 0:
             raise ValueError(
@@ -57,7 +57,7 @@ class Study:
         return self.pca._model
 
     def share(self, k: int) -> float:
-        """Of the variance, in the first k components."""
+        """Return the share of the variance in the first k components."""
         return min(float(self.model.shares[:k].sum()), 1.0)
 
     def column_name(self, index: int) -> str:
@@ -65,7 +65,7 @@ class Study:
         return f"column {index}" if names is None else f"“{names[index]}”"
 
     def place(self, row: int) -> tuple[str, str]:
-        """The file that a row came from, and its index there."""
+        """Return the file that a row came from, and its index there."""
         chosen = self.dataset.chosen_rows
         row = row if chosen is None else int(chosen[row])
         for shard in self.dataset.shards:
@@ -77,5 +77,5 @@ class Study:
 
 
 def count_for_share(model: Model, share: float) -> int:
-    """The k that `PCA(share)` keeps, or all the model's components if they fall short."""
+    """Return the k that `PCA(share)` keeps, or the model's size if its components fall short."""
     return min(count_to_keep(model.singular_values, model.columns, Options(share)), model.size)

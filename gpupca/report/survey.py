@@ -1,4 +1,4 @@
-"""One pass over the rows: the scores to draw, and the rows that lie furthest out."""
+"""One pass over the rows, which finds the scores to draw and the rows that lie furthest out."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,16 +14,16 @@ from gpupca.model import diagnostics
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 
-MOST_POINTS = 1_000_000
-MOST_CLASSES = 20
-OUTLIERS = 8
-FIRST_ROWS = 5
-_NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write it
+MOST_POINTS = 1_000_000  # This was chosen to bound the memory and time of the pictures.
+MOST_CLASSES = 20  # The palette of `gpupca.plot` has this many colours.
+OUTLIERS = 8  # This was chosen to keep each table of outliers short.
+FIRST_ROWS = 5  # `plot.reconstructions` draws this many by default.
+_NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # R, spreadsheets and databases write these.
 
 
 @dataclass(frozen=True)
 class Outlier:
-    row: int  # among the rows that were read
+    row: int  # This counts among the rows that were read.
     distance: float
     kept: dict[str, Any]
 
@@ -48,17 +48,17 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Survey:
-    points: HostArray  # up to three scores of each drawn row
-    labels: Any  # of those rows, or None
-    inside: Ranking  # by Hotelling's T²
-    outside: Ranking  # by reconstruction error
+    points: HostArray  # (drawn rows, at most 3), the leading scores
+    labels: Any  # (drawn rows,), or None
+    inside: Ranking  # This ranks by Hotelling's T².
+    outside: Ranking  # This ranks by reconstruction error.
     first_rows: HostArray
 
     @classmethod
     def of(
         cls, batches: Iterable[Batch], model: Model, k: int, label: str | None, seed: int
     ) -> "Survey":
-        """`batches` are the rows that `model` was fitted on. Distances are to its first k."""
+        """Survey the rows that `model` was fitted on, with distances to its first k components."""
         columns, kept_model = model.columns, model.truncate(k)
         leading = model.truncate(min(3, model.size)).affine()
         random, chance = np.random.default_rng(seed), MOST_POINTS / columns.count
@@ -82,7 +82,7 @@ class Survey:
 
 
 def _typed(labels: list[Any]) -> Any:
-    """A CSV's labels are all text. Many distinct numbers are a measurement, and few are classes."""
+    """Return labels as text, or as floats if they are too many distinct numbers to be classes."""
     texts = ["" if label is None or label != label else str(label).strip() for label in labels]
     if len(set(texts)) > MOST_CLASSES:
         with suppress(ValueError):

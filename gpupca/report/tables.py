@@ -11,7 +11,7 @@ from gpupca.report.wording import counted, percent
 from gpupca.select.rules import by_elbow, by_gap
 from gpupca.select.spectrum import Spectrum
 
-_LONGEST_CELL = 120
+_LONGEST_CELL = 120  # Longer text is cut. This was chosen to show about a sentence.
 
 
 def k_table(study: Study) -> list[Markup]:
@@ -31,11 +31,10 @@ def k_table(study: Study) -> list[Markup]:
         if measures.curves
         else f"Recall was not measured. {measures.no_recall}"
     )
+    note = f"An input row takes {stored:,} bytes as {dataset.dtype}. {recall}"
     return [
         table(["k", "Variance kept", *headings, *sizes], rows, marked=study.ks.index(study.k)),
-        tag(
-            "p", f"An input row takes {stored:,} bytes as {dataset.dtype}. {recall}", class_="note"
-        ),
+        tag("p", note, class_="note"),
     ]
 
 
@@ -68,23 +67,18 @@ def outlier_tables(study: Study) -> list[Markup]:
     parts = [(f"Furthest along {kept}", "Hotelling's T²", study.survey.inside)]
     if Spectrum.of_model(study.model).dropped[study.k] > 0:
         parts.append((f"Furthest from {kept}", "Squared error", study.survey.outside))
-    return [
-        tag("div", tag("h3", title), _ranked(study, measure, ranking))
-        for title, measure, ranking in parts
-    ]
+    return [_ranked(study, *part) for part in parts]
 
 
-def _ranked(study: Study, measure: str, ranking: Ranking) -> Markup:
+def _ranked(study: Study, title: str, measure: str, ranking: Ranking) -> Markup:
     several = len(study.dataset.shards) > 1
     rows = []
     for outlier in ranking.rows:
         file, index = study.place(outlier.row)
-        kept = [_shortened("" if cell is None else str(cell)) for cell in outlier.kept.values()]
+        texts = ["" if cell is None else str(cell) for cell in outlier.kept.values()]
+        kept = [t if len(t) <= _LONGEST_CELL else f"{t[: _LONGEST_CELL - 1]}…" for t in texts]
         times = outlier.distance / (ranking.mean or 1.0)
         rows.append([*[file] * several, index, *kept, f"{outlier.distance:.4g}", f"{times:,.1f}"])
     text = [*["File"] * several, "Row", *ranking.rows[0].kept]
-    return table([*text, measure, "Times the mean"], rows, text=range(len(text)))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 1]}…"
+    ranked = table([*text, measure, "Times the mean"], rows, text=range(len(text)))
+    return tag("div", tag("h3", title), ranked)

@@ -1,10 +1,10 @@
-"""Numbers and lists as a sentence has them."""
+"""Formatting of numbers and lists for use in sentences."""
 
 from collections.abc import Sequence
 
 
 def percent(share: float, digits: int = 0) -> str:
-    """With more digits where rounding would claim all or nothing."""
+    """Format a share, adding digits where rounding would show 0% or 100%."""
     while digits < 3 and 1e-9 < min(share, 1 - share) < 0.005 / 10**digits:
         digits += 1
     return f"{share:.{digits}%}"

@@ -42,7 +42,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def report(tmp_path, monkeypatch, capsys):
-    """Run `gpupca report` in an empty folder. Give the page, or the message of a failure."""
+    """Return a function that runs `gpupca report` and gives the page or the error message."""
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
 

@@ -30,7 +30,7 @@ def saved(values, name="data.npy"):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    """Drawing takes most of a small report's time."""
+    """Skip the drawing, which takes most of a small report's time."""
     pytest.importorskip("matplotlib")
     monkeypatch.setattr("gpupca.report.figures._figure", lambda *_, **__: "")
 
