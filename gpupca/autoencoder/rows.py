@@ -1,4 +1,4 @@
-"""The data as a gradient sees it: centred rows, in units that make their variance about 1."""
+"""The rows that training reads: centred, and scaled so that their total variance is about 1."""
 
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -17,17 +17,17 @@ from gpupca.moments.moments import Moments
 from gpupca.moments.triangle import Triangle
 from gpupca.solvers.outcome import usable_columns
 
-DOUBLE = Products.DOUBLE
 BY_WEIGHT = Options(ddof=0)
-# Up to this many columns a code, one QR of the rows is cheaper than reading them every epoch.
+# Up to this many columns per code, one QR of the rows is judged cheaper than reading them in every
+# epoch. The number was chosen.
 COLUMNS_PER_CODE = 64
-# Below this share of the variance, a loss found by subtraction has lost too many digits.
-CANCELLED = 1e-5
-SMALLEST_UNIT, LARGEST_UNIT = 1e-295, 1e154
+CANCELLED = 1e-5  # A smaller share found by subtraction keeps under 11 of float64's 16 digits.
+SMALLEST_UNIT = 1e-295  # Under this, `RESOLUTION` times the unit is not a normal float64.
+LARGEST_UNIT = 1e154  # The square of a much larger unit overflows float64.
 
 
 def columns_of(matrix: Matrix) -> Columns:
-    """The column statistics, at any scale. NaN is refused."""
+    """Return the column statistics at any scale of the data, and refuse NaN."""
     moments = Moments.of(matrix, diagonal=True)
     columns = usable_columns(matrix, moments, BY_WEIGHT)
     if columns is not None:
@@ -38,17 +38,17 @@ def columns_of(matrix: Matrix) -> Columns:
     return replace(columns, norms=reduce(np.hypot, norms))
 
 
-def joined(first: Columns, second: Columns) -> Columns:
-    """The statistics of both sets of rows, without squaring anything."""
+def joined(first: Columns, second: Columns) -> tuple[Columns, HostArray]:
+    """Return the statistics of both sets of rows, and the `pooled` term between their means."""
     step, between = pooled(first.weight, second.weight, second.mean_from(first))
-    weight, offset = first.weight + second.weight, first.mean_rest + step
     norms = np.hypot(np.hypot(first.norms, second.norms), between)
-    totals = weight, first.count + second.count, coarser(first.precision, second.precision)
-    return Columns.of(first.mean, offset, norms, *totals, BY_WEIGHT)
+    weight, count = first.weight + second.weight, first.count + second.count
+    offset, precision = first.mean_rest + step, coarser(first.precision, second.precision)
+    return Columns.of(first.mean, offset, norms, weight, count, precision, BY_WEIGHT), between
 
 
 def unit_of(columns: Columns) -> float:
-    """The root of the total variance, or 1 where there is none."""
+    """Return the root of the total variance, or 1 if there is none."""
     unit = norm(columns.deviation) or 1.0
     if not unit < LARGEST_UNIT:
         raise overflow("The squared errors", "float64")
@@ -62,17 +62,17 @@ def unit_of(columns: Columns) -> float:
 
 @dataclass(frozen=True)
 class UnitRows:
-    """The matrix's weighted rows, less `centre` and times `factor`: X in the formulas."""
+    """The X of the formulas: the matrix's weighted rows, less `centre` and times `factor`."""
 
     matrix: Matrix
     centre: HostArray
     deviation: HostArray
     factor: float
-    centre_rest: HostArray | float = 0.0  # a small part of the centre, which is kept apart
+    centre_rest: HostArray | float = 0.0  # Adding this small part to `centre` would round it away.
 
     @classmethod
     def of(cls, matrix: Matrix, columns: Columns) -> "UnitRows":
-        """Rows for which `X.T @ X` estimates the covariance of the data that has these columns."""
+        """Scale the rows so that `X.T @ X` estimates the covariance of the data of `columns`."""
         factor = 1 / np.sqrt(matrix.weight) / unit_of(columns)
         return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
 
@@ -81,7 +81,7 @@ class UnitRows:
         return self.matrix.backend.f64
 
     def condensed(self, codes: int) -> "UnitRows":
-        """A tall matrix's QR triangle: p rows that have the same loss and the same gradients."""
+        """Return the QR triangle where that saves time. Its p rows give the same loss and steps."""
         matrix, width = self.matrix, self.matrix.width
         pays = 2 * width <= matrix.rows and width <= COLUMNS_PER_CODE * max(codes, 8)
         if not (pays and fits(self.backend, 12 * width**2)):
@@ -90,13 +90,13 @@ class UnitRows:
         return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
 
     def batch(self, indices: HostArray) -> "UnitRows":
-        """These rows, scaled to stand for all of them."""
+        """Return these rows, scaled to stand for all the rows."""
         whole, chosen = self.matrix, self.matrix.chosen(indices)
         part = replace(chosen, reader=whole.rows_at(indices).reader)
         return replace(self, matrix=part, factor=self.factor * np.sqrt(whole.weight / part.weight))
 
     def products(self, frame: Array) -> tuple[Array, Array]:
-        """`X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ frame`."""
+        """Return `X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ frame`."""
         passes, frame = self.matrix.float64_passes(), frame * float(self.factor)
         # Sparse blocks stay sparse, so the rest of their centre is taken off the products.
         offset = passes.shift_for(self.centre, self.deviation)
@@ -106,17 +106,15 @@ class UnitRows:
         return (cross - rest[:, None] * sums) * float(self.factor), squares
 
     def loss(self, frame: Array, total: float, kept: float) -> float:
-        """The squared distance to an orthonormal frame's span, which holds `kept` of `total`."""
+        """Return the squared distance to an orthonormal frame, which holds `kept` of `total`."""
         if total - kept >= CANCELLED * total:
             return total - kept
         matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
         loss = self.backend.zeros(())
         rest = self.backend.put(0 * self.centre + self.centre_rest)
         for rows in matrix.dense_spans():
-            block, roots = (
-                matrix.weighted_block(rows, centre),
-                matrix.root_weights(rows, DOUBLE),
-            )
+            block = matrix.weighted_block(rows, centre)
+            roots = matrix.root_weights(rows, Products.DOUBLE)
             block = (block - (rest if roots is None else roots * rest)) * float(self.factor)
             loss = loss + xp.sum((block - block @ frame @ frame.T) ** 2)
         return float(loss)

@@ -14,13 +14,14 @@ from gpupca.data.memory import require
 from gpupca.moments.columns import Columns
 from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
 
-PROMISED_EXCESS = 1e-3  # of the least loss
-MARGIN = 10  # the excess is only estimated
-SPARE_DIRECTIONS = 16  # remembered between batches, beyond two for each code
-LOOSEST_TOL = 1e-4  # a looser one can take a saddle for the optimum
-SHAKE = 0.03  # radians
-LEAST_EPOCHS = 3  # the axes of random weights take two steps to sort out small variances
-ARRAYS_HELD = 32  # of the decoder's size
+PROMISED_EXCESS = 1e-3  # The manual promises a loss within this share of the least possible.
+MARGIN = 10  # The excess is only estimated, so this safety factor was chosen.
+SPARE_DIRECTIONS = 16  # Batches remember 2k directions and these, chosen to get past close ties.
+LOOSEST_TOL = 1e-4  # This was chosen because a looser one can take a saddle for the optimum.
+SHAKE = 0.03  # This turn, in radians, was chosen to leave a saddle and undo little training.
+LEAST_EPOCHS = 3  # The axes of random weights take two steps to sort out small variances.
+ARRAYS_HELD = 32  # Training is taken to hold at most this many arrays of the decoder's size.
+LOSS_ROUNDING = 1e-9  # A loss may rise by this share, which is float64's accuracy contract.
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ class Schedule:
 @dataclass(frozen=True)
 class Training:
     network: Network
-    losses: list[float]  # of the random start, and after each epoch
+    losses: list[float]  # The loss of the random start comes first, and then one for each epoch.
     converged: bool
 
 
 @dataclass(frozen=True)
 class _Weights:
     decoder: Array
-    spread: Array  # as `Network.spread`, in the units of `UnitRows`
+    spread: Array  # This is `Network.spread` in the units of `UnitRows`.
 
     @classmethod
     def random(cls, backend: Backend, width: int, rule: Rule) -> "_Weights":
@@ -84,16 +85,17 @@ class _Descent:
         return Gradient(self.backend, weights.decoder, frame, cross, covariance), loss
 
     def end_epoch(self, weights: _Weights, surely_better: bool = False) -> bool:
-        """Move to these weights, unless their loss is higher by more than its rounding."""
-        (gradient, loss), last = self._measure(weights), self.losses[-1]
-        accepted = surely_better or loss <= last * (1 + 1e-9) + RESOLUTION * np.sqrt(last)
+        """Move to these weights and return True, unless the loss rises by more than rounding."""
+        gradient, loss = self._measure(weights)
+        last = self.losses[-1]
+        accepted = surely_better or loss <= last * (1 + LOSS_ROUNDING) + RESOLUTION * np.sqrt(last)
         if accepted:
             self.gradient = gradient
         self.losses.append(loss if accepted else last)
         return bool(accepted)
 
     def shake(self) -> None:
-        """Mini-batches can end exactly on a saddle, where there is no gradient to go on with."""
+        """Turn the weights a little, as mini-batches can end on a saddle, which has no gradient."""
         weights, backend, rule = self.weights, self.backend, self.rule
         noise = random_columns(backend, self.rows.matrix.width, rule.codes, rule.seed + 1)
         decoder = normalised(backend, weights.decoder + SHAKE * noise, rule)
@@ -114,7 +116,7 @@ def train(matrix: Matrix, rule: Rule, schedule: Schedule) -> Training:
 
 
 def _full_batch_epochs(descent: _Descent) -> bool:
-    """Steps with Nesterov's momentum, dropped whenever it points uphill. True if they converge."""
+    """Step with Nesterov's momentum, dropped when it points uphill. Return whether it converged."""
     backend, rule, xp = descent.backend, descent.rule, descent.backend.xp
     previous, run = descent.gradient.decoder, 0
     for epoch in range(1, descent.epochs_left + 1):
@@ -132,7 +134,7 @@ def _full_batch_epochs(descent: _Descent) -> bool:
 
 
 def _mini_batch_epochs(descent: _Descent, rows: UnitRows, batch_size: int) -> None:
-    """Shuffled batches, until their noise is larger than what is left to gain."""
+    """Step through shuffled batches, until their noise is larger than what is left to gain."""
     matrix, rule = rows.matrix, descent.rule
     counted = np.flatnonzero(matrix.host_weights())
     shuffler, weights, seen = np.random.default_rng(rule.seed), descent.weights, 0.0
@@ -152,17 +154,23 @@ def _mini_batch_epochs(descent: _Descent, rows: UnitRows, batch_size: int) -> No
 def _noisy_step(
     batch: UnitRows, weights: _Weights, share: float, rule: Rule
 ) -> tuple[_Weights, Array, float]:
-    """The weights after a step on a batch that is `share` of the rows seen.
+    """Take a step on a batch that is `share` of the rows seen.
 
     The batch's gradient is averaged with that of the earlier rows, for which `spread` stands. It
     remembers more directions than there are codes, or close variances at the cut would stall it.
-    Also returns the frame that the step started from, and the batch's variance in that frame.
+    Return the new weights, the frame that the step started from, and the batch's variance in it.
     """
     backend, xp, codes = batch.backend, batch.backend.xp, rule.codes
     frame = frame_of(backend, weights.decoder, weights.spread, rule)
-    probe = _probe(backend, weights.spread, rule)
+    # The probe has the axes of what is remembered, and random axes where nothing is yet.
+    width, known = weights.spread.shape
+    size = min(width, 2 * codes + SPARE_DIRECTIONS)
+    padded = xp.concat([weights.spread, backend.zeros((width, size - known))], axis=1)
+    noise = random_columns(backend, width, size, rule.seed + 2)
+    probe = orthonormalise(backend, padded + RESOLUTION * noise)
     both = xp.concat([frame, probe], axis=1)
-    (cross, squares), remembered = batch.products(both), weights.spread.T @ both
+    cross, squares = batch.products(both)
+    remembered = weights.spread.T @ both
     kept = float(xp.linalg.trace(squares[:codes, :codes]))
     cross = share * cross + (1 - share) * (weights.spread @ remembered)
     squares = backend.to_host(share * squares + (1 - share) * (remembered.T @ remembered))
@@ -172,26 +180,16 @@ def _noisy_step(
     return _Weights(decoder, memory.spread), frame, kept
 
 
-def _probe(backend: Backend, spread: Array, rule: Rule) -> Array:
-    """Axes of what is remembered, and random ones where nothing is."""
-    width, known = spread.shape
-    size = min(width, 2 * rule.codes + SPARE_DIRECTIONS)
-    padded = backend.xp.concat([spread, backend.zeros((width, size - known))], axis=1)
-    noise = random_columns(backend, width, size, rule.seed + 2)
-    return orthonormalise(backend, padded + RESOLUTION * noise)
-
-
 def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple[Network, float]:
-    """The network after one step, and the batch's loss before it."""
+    """Return the network after one step, and the batch's loss before that step."""
     with matrix.scope():
         backend, own = matrix.backend.f64, columns_of(matrix)
-        columns = own if network is None else joined(network.columns, own)
+        columns, between = (own, 0.0) if network is None else joined(network.columns, own)
         share, unit = own.weight / columns.weight, unit_of(columns)
-        # About this point, the batch's spread includes what the mean's move adds to earlier rows.
-        apart = own.mean_from(network.columns if network else own) * np.sqrt(1 - share)
-        batch = replace(
-            UnitRows.of(matrix, columns), centre=own.mean, centre_rest=own.mean_rest - apart
-        )
+        # With its centre moved by this, the batch's scatter includes the term between the means.
+        apart = between / np.sqrt(own.weight)
+        batch = UnitRows.of(matrix, columns)
+        batch = replace(batch, centre=own.mean, centre_rest=own.mean_rest - apart)
         if network is None:
             weights = _Weights.random(backend, matrix.width, rule)
         else:

@@ -19,7 +19,7 @@ def require_square(matrix: Matrix, remedy: str) -> None:
 
 
 def double_center(M: Any) -> Array:
-    """`H @ M @ H` for the centring matrix `H = I - 1/n`, without forming H.
+    """Return `H @ M @ H` for the centring matrix `H = I - 1/n`, without forming H.
 
     Every row and column of the result sums to 0. It is computed in float64, and returned in the
     library and on the device of M. Gradients pass through it.

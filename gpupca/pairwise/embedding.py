@@ -22,20 +22,21 @@ _ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
 
 @dataclass(frozen=True)
 class Embedding:
-    """Immutable, on the host, in float64. A column without a positive eigenvalue is all zeros.
+    """The coordinates of a fit, which are immutable and held on the host in float64.
 
-    A new row is placed at `(features - centre) @ linear.T + bias`. Its features are its own
-    columns where the embedding is a PCA, and else its n entries of the matrix before centring.
+    A column without a positive eigenvalue is all zeros. A new row is placed at
+    `(features - centre) @ linear.T + bias`. Its features are its own columns where the embedding
+    is a PCA, and otherwise its n entries of the matrix before centring.
     """
 
     precision: Precision
-    roots: HostArray  # of the k eigenvalues
-    vectors: HostArray  # n x k
-    linear: HostArray
+    roots: HostArray  # (k,), the square roots of the eigenvalues
+    vectors: HostArray  # (n, k)
+    linear: HostArray  # (k, features)
     centre: HostArray
     deviation: HostArray
-    is_signal: HostArray  # False where a column is only the rounding noise of the input
-    is_tied: bool = False  # the last eigenvalue with the next. Only a fresh fit knows.
+    is_signal: HostArray  # This is False where a column is only the rounding noise of the input.
+    is_tied: bool = False  # The last eigenvalue ties with the next. Files do not keep this.
     attempts: tuple[Attempt, ...] = ()
     bias: HostArray | float = 0.0
 
@@ -49,7 +50,7 @@ class Embedding:
         means: HostArray,
         attempts: tuple[Attempt, ...],
     ) -> "Embedding":
-        """From the eigenpairs above `resolution`, and the matrix's column means before centring.
+        """Embed by the eigenpairs above `resolution`, given the column `means` before centring.
 
         There may be one more value than vectors, which shows whether the cut is through a tie.
         """
@@ -57,8 +58,10 @@ class Embedding:
         is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
         roots, vectors = roots[:count], vectors[:, : len(roots)]
         vectors = vectors - vectors.mean(axis=0)
-        placing = (vectors / roots).T, means, np.zeros_like(means)
-        return cls(precision, roots, vectors, *placing, roots > 0, is_tied, attempts)
+        linear, deviation = (vectors / roots).T, np.zeros_like(means)
+        return cls(
+            precision, roots, vectors, linear, means, deviation, roots > 0, is_tied, attempts
+        )
 
     @property
     def size(self) -> int:
@@ -81,7 +84,7 @@ class Embedding:
         return Affine(self.linear, self.centre, self.deviation, self.bias)
 
     def judged(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
-        """With the noise rule's verdict, which leaves the eigenvalues as they are.
+        """Return a copy with the noise rule's verdict, which leaves the eigenvalues as they are.
 
         `erases_noise` zeroes the other columns. Placing a row divides by their roots, which would
         blow up the rounding of its entries where those were rounded before they were given.
@@ -96,7 +99,7 @@ class Embedding:
         )
 
     def finished(self, size: int | None) -> "Embedding":
-        """With the sign convention, and `size` columns, or else none after the last signal."""
+        """Fix the signs, and cut or pad to `size` columns. None cuts after the last signal."""
         dtype = self.precision.result
         if not self.roots.max(initial=0) <= np.sqrt(np.finfo(dtype).max):
             raise overflow("The eigenvalues", dtype)
@@ -132,7 +135,7 @@ class Embedding:
 def project_pairs(
     matrix: Matrix, kept: KeptRows, function: Pairwise, origin: HostArray | None, affine: Affine
 ) -> Array:
-    """The affine map of each row's `function` with the kept rows, which is never held whole."""
+    """Map each row's `function` with the kept rows by `affine`, one tile at a time."""
     f64 = matrix.backend.f64
     with matrix.scope():
         matrix.refuse_non_finite()  # a kernel can turn infinity into a number

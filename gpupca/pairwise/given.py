@@ -1,4 +1,4 @@
-"""Distance and kernel matrices that a caller computed: checked, and read as tiles."""
+"""Checking the distance and kernel matrices that a caller computed, and reading them as tiles."""
 
 from math import frexp, hypot, ldexp, sqrt
 
@@ -13,13 +13,14 @@ from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.tiles import Tiles
 
 SINGLE_EPS = PRECISIONS["float32"].eps
-SYMMETRY = 1e-5  # scikit-learn's relative tolerance
-# Of about the largest distance. float32 distances by products come near it.
+SYMMETRY = 1e-5  # This is scikit-learn's relative tolerance.
+# A diagonal may reach about this share of the largest distance. It was chosen to admit float32
+# distances that were computed by products, which come near it.
 LARGEST_DIAGONAL = 0.04
 
 
 def storage_noise(precision: Precision, size: int) -> float:
-    """How far rounding its entries can move a matrix's eigenvalues, over its Frobenius norm.
+    """Return how far rounding its entries can move a matrix's eigenvalues, over its Frobenius norm.
 
     Independent errors mostly cancel. Those of repeated entries, and of arithmetic, do not.
     """
@@ -33,7 +34,7 @@ def _first(backend: Backend, flags: Array, rows: slice, columns: slice) -> tuple
 
 
 def largest_distance(matrix: Matrix) -> float:
-    """Refuse what is not finite, or is negative by more than rounding. Call it in the scope."""
+    """Return the largest entry, and refuse non-finite or negative ones. Call it in the scope."""
     storage, xp, every = matrix.storage, matrix.storage.xp, slice(0, matrix.width)
     spans, extremes = storage.f64.spans(matrix.rows, matrix.width), [np.zeros(2)]
 
@@ -57,12 +58,12 @@ def largest_distance(matrix: Matrix) -> float:
 
 
 def unit_near(size: float) -> float:
-    """A power of two to divide by, exactly, so that squares neither overflow nor vanish."""
+    """Return a power of two near `size`. Dividing by it is exact, and keeps squares in range."""
     return ldexp(1.0, max(frexp(size)[1] - 1, -1000))
 
 
 def distance_tiles(backend: Backend, kept: KeptRows, unit: float, matrix: Matrix | None) -> Tiles:
-    """`-(D / unit)**2 / 2`, with D symmetrised. It is checked if its `matrix` is given."""
+    """Return `-(D / unit)**2 / 2` with D symmetrised. D is checked if its `matrix` is given."""
     xp, eps = backend.xp, kept.precision.eps
 
     def tile(rows: slice, columns: slice) -> Array:
@@ -72,28 +73,25 @@ def distance_tiles(backend: Backend, kept: KeptRows, unit: float, matrix: Matrix
         if bool(xp.any(upper != lower)):
             mirrored = lower * (1 / unit)
             gaps, distances = xp.abs(distances - mirrored), (distances + mirrored) / 2
-            # Distances by products are rounded as their squares are.
+            # Distances that were computed by products carry the rounding of their squares.
             uneven = gaps * distances > 256 * min(eps, SINGLE_EPS)
             uneven &= gaps > max(SYMMETRY, 2 * eps) * distances
             if matrix is not None and bool(xp.any(uneven)):
                 raise _asymmetric(matrix, *_first(backend, uneven, rows, columns))
         if matrix is not None and rows == columns:
-            _check_diagonal(backend, matrix, distances, rows)
+            far = backend.to_host(xp.linalg.diagonal(distances)) > LARGEST_DIAGONAL
+            if far.any():
+                row = rows.start + int(far.argmax())
+                raise ValueError(
+                    f"{matrix.name} is not 0 on its diagonal, at {matrix.place(row, row)}, but a "
+                    "point is at distance 0 from itself. For similarities, use "
+                    "KernelPCA(kernel='precomputed')."
+                )
         distances *= distances
         distances *= -0.5
         return distances
 
     return Tiles(backend, kept.count, tile)
-
-
-def _check_diagonal(backend: Backend, matrix: Matrix, distances: Array, rows: slice) -> None:
-    far = backend.to_host(backend.xp.linalg.diagonal(distances)) > LARGEST_DIAGONAL
-    if far.any():
-        row = rows.start + int(far.argmax())
-        raise ValueError(
-            f"{matrix.name} is not 0 on its diagonal, at {matrix.place(row, row)}, but a point is "
-            "at distance 0 from itself. For similarities, use KernelPCA(kernel='precomputed')."
-        )
 
 
 def _asymmetric(matrix: Matrix, row: int, column: int) -> ValueError:
@@ -106,11 +104,9 @@ def _asymmetric(matrix: Matrix, row: int, column: int) -> ValueError:
 def kernel_tiles(
     backend: Backend, kept: KeptRows, matrix: Matrix
 ) -> tuple[Tiles, HostArray, float]:
-    """The centred kernel, with the column means and the norm that it had before.
-
-    Only what centring leaves has to be symmetric.
-    """
-    xp, size, total, peak = backend.xp, kept.count, 0.0, 0.0
+    """Return the centred kernel, which must be symmetric, and its earlier column means and norm."""
+    xp, size = backend.xp, kept.count
+    total = peak = 0.0
     of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
     for rows in backend.spans(size, size):
         block = kept.block(backend, rows)

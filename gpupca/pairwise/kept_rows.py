@@ -1,4 +1,4 @@
-"""The data that a model keeps: on its own device until the model is saved or pickled."""
+"""The rows that a model keeps. They stay on their device until the model is saved or pickled."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +18,8 @@ _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 def _checksum(matrix: Matrix) -> HostArray:
-    """A sum for each column, in which the rows' magnitudes and signs count by their places."""
+    """Return a sum for each column that changes when an entry changes its size, sign or row."""
     f64 = matrix.backend.f64
-
     with matrix.scope():
         total = f64.zeros((matrix.width,))
         for rows in f64.spans(matrix.rows, matrix.width):
@@ -31,13 +30,13 @@ def _checksum(matrix: Matrix) -> HostArray:
 
 @dataclass(frozen=True)
 class KeptRows:
-    array: Array  # n x p, dense or CSR
+    array: Array  # (n, p), dense or CSR
     precision: Precision
-    checksum: HostArray | None = None  # of rows that were too large to copy
+    checksum: HostArray | None = None  # Only rows that were too large to copy have one.
 
     @classmethod
     def of(cls, matrix: Matrix, copy: bool = True) -> "KeptRows":
-        """Where a copy would not fit in memory, the rows are kept by reference."""
+        """Keep a copy of the rows, or a reference and a checksum if a copy would not fit."""
         if matrix.is_sparse:
             return cls(scipy.sparse.csr_array(sparse_array(matrix), copy=copy), matrix.precision)
         array, storage = matrix.reader.read(slice(0, matrix.rows), ALL), matrix.storage
@@ -49,7 +48,7 @@ class KeptRows:
         return cls(array, matrix.precision)
 
     def checked(self) -> "KeptRows":
-        """These rows, unless the caller has written into them since the fit."""
+        """Return these rows, and refuse if the caller has written into them since the fit."""
         if self.checksum is not None:
             found = _checksum(as_matrix(self.array))
             if not np.allclose(found, self.checksum, rtol=1e-12, atol=0):
@@ -75,12 +74,11 @@ class KeptRows:
         return bool(scipy.sparse.issparse(self.array))
 
     def matrix(self, device: Any = None, name: str = "X") -> Matrix:
-        return replace(
-            as_matrix(self.checked().array, device=device, name=name), precision=self.precision
-        )
+        matrix = as_matrix(self.checked().array, device=device, name=name)
+        return replace(matrix, precision=self.precision)
 
     def block(self, backend: Backend, rows: slice, columns: slice = ALL) -> Array:
-        """Dense and in float64. Never write into it."""
+        """Return a dense float64 block. It may be a view, so never write into it."""
         block = self.array[rows, columns]
         block = backend.put(block.toarray() if self.is_sparse else block)
         return backend.subtract(block, None, "float64")
@@ -89,7 +87,7 @@ class KeptRows:
         return self.array if self.is_sparse else backend_of(self.array).to_host(self.array)
 
     def exposed(self, home: Backend) -> Array:
-        """The rows for a caller, who must not be able to change the model through them."""
+        """Return the rows in a form through which the caller cannot change the model."""
         if self.checked().is_sparse:
             return self.array.copy()
         if home is not HOST:

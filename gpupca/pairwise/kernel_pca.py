@@ -23,16 +23,15 @@ from gpupca.pairwise.pairs import Pairs
 from gpupca.pairwise.tiles import Tiles
 from gpupca.solvers.outcome import Failure
 
-# What float32 products can move an eigenvalue by, over the Frobenius norm: `ErrorBound.of_value`.
+# Float32 products move an eigenvalue by up to this share of the Frobenius norm, as in `ErrorBound`.
 SINGLE_ERROR = 64 * UNIT["float32"]
-MOST_IN_FLOAT32 = 8  # later eigenvalues are rarely within its reach, and trying would waste time
-UNDERFLOW = SMALLEST_NORMAL["float32"]
+MOST_IN_FLOAT32 = 8  # This was chosen because float32 rarely resolves later eigenvalues.
 
 
 @dataclass(frozen=True)
 class KernelModel:
     embedding: Embedding
-    rows: KeptRows  # points, or with kernel="precomputed" their kernel
+    rows: KeptRows  # These are points, or their kernel if kernel="precomputed".
     kernel: Kernel
     origin: HostArray | None = None
 
@@ -56,7 +55,7 @@ class KernelModel:
 
 @dataclass(frozen=True)
 class Request:
-    """Up to `count` components of rows that have this precision."""
+    """What a fit asks for: up to `count` components of rows that have this precision."""
 
     count: int
     precision: Precision
@@ -64,12 +63,13 @@ class Request:
     most_passes: int | None
 
     def pairs(self, tiles: Tiles, least: float) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
-        settings = self.options, self.most_passes
-        return spectral.largest_pairs(tiles, self.count, self.precision, least, *settings)
+        return spectral.largest_pairs(
+            tiles, self.count, self.precision, least, self.options, self.most_passes
+        )
 
 
 def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request) -> KernelModel:
-    """A model whose embedding is not yet finished. `rows` are the matrix's."""
+    """Fit `matrix`, whose kept copy is `rows`. The caller still has to finish the embedding."""
     # The components of wide sparse rows would be dense, and far larger than their kernel.
     if kernel.name == "linear" and not (rows.is_sparse and rows.width > rows.count):
         embedding = spectral.linear_embedding(matrix, request.count, request.options)
@@ -77,36 +77,33 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request)
     with matrix.scope():
         matrix.refuse_non_finite()
         if kernel.name == "precomputed":
-            return KernelModel(_of_given(matrix, rows, request), rows, kernel)
+            tiles, means, norm = kernel_tiles(matrix.backend.f64, rows, matrix)
+            require_finite_kernel(norm)
+            noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
+            embedding = _solved(
+                spectral.prepared(tiles, request.count), means, norm, noise, request
+            )
+            embedding = embedding.judged(embedding.values > noise, erases_noise=True)
+            return KernelModel(embedding, rows, kernel)
         refuse_rounded_integers(matrix)
         origin = kernel.origin(matrix)
         pairs = Pairs(matrix.backend.f64, rows, kernel, origin)
         narrow, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, request)
         embedding = narrow or _in_float64(pairs, request)
         embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
-        if not callable(kernel.name):  # it need not be smooth
+        if not callable(kernel.name):  # A callable may not be smooth, as the noise rule needs.
             embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
-
-
-def _of_given(matrix: Matrix, rows: KeptRows, request: Request) -> Embedding:
-    tiles, means, norm = kernel_tiles(matrix.backend.f64, rows, matrix)
-    require_finite_kernel(norm)
-    noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
-    tiles = spectral.prepared(tiles, request.count)
-    embedding = _solved(tiles, means, spectral.ARITHMETIC_NOISE * norm, noise, request)
-    return embedding.judged(embedding.values > noise, erases_noise=True)
 
 
 def _in_float64(pairs: Pairs, request: Request) -> Embedding:
     tiles = spectral.prepared(pairs.tiles(), request.count)
     require_finite_kernel(tiles.norm)
-    resolution = spectral.ARITHMETIC_NOISE * tiles.norm
-    return _solved(tiles, tiles.means, resolution, resolution, request)
+    return _solved(tiles, tiles.means, tiles.norm, spectral.ARITHMETIC_NOISE * tiles.norm, request)
 
 
 def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[Attempt]]:
-    """From tiles that are rounded to float32 once made, or else the attempts that fell short."""
+    """Solve with tiles rounded to float32. Return the embedding, or None and what was attempted."""
     f64, precision, size = pairs.backend, request.precision, pairs.kept.count
     exact = pairs.tiles()
     is_short = f64.tile_side <= PRODUCT_ROWS  # A longer float32 sum would err by more.
@@ -117,11 +114,12 @@ def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[
 
     def tile(rows: slice, columns: slice) -> Array:
         entries = pairs.tile(rows, columns)
-        entries -= level  # which centring removes, so that it need not be rounded
+        entries -= level  # Centring removes a constant anyway, and without it less is rounded.
         return entries.astype(np.float32)
 
     tiles = spectral.prepared(Tiles(f64, size, tile, pairs.width, "float32"), request.count)
-    error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + UNDERFLOW)
+    underflow = SMALLEST_NORMAL["float32"]
+    error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + underflow)
     if not tiles.norm < np.finfo(np.float32).max / size:
         return None, [Attempt("krylov", "float32", failure=Failure.RANGE.value)]
     least = error / (2 * precision.rtol)
@@ -132,11 +130,19 @@ def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[
 
 
 def _solved(
-    tiles: Tiles, means: HostArray, resolution: float, noise: float, request: Request
+    tiles: Tiles, means: HostArray, norm: float, noise: float, request: Request
 ) -> Embedding:
-    """The eigenpairs above `resolution`. A negative eigenvalue within `noise` is no fault."""
+    """Embed a kernel that had this `norm`, and refuse a negative eigenvalue beyond `noise`."""
+    resolution = spectral.ARITHMETIC_NOISE * norm
     values, vectors, attempts = request.pairs(tiles, resolution)
-    _refuse_negative(values[: request.count], noise, request.precision)
+    kept = values[: request.count]
+    significant = 5e-3 if request.precision.is_narrow else 1e-5  # These are scikit-learn's shares.
+    if kept[-1] < -max(noise, significant * kept[0]):
+        raise ValueError(
+            f"There are significant negative eigenvalues among the {len(kept)} largest, down to "
+            f"{kept[-1]:.3g}: the kernel is not positive semi-definite. Pass "
+            f"n_components={max(np.count_nonzero(kept > noise), 1)} or fewer, or another kernel."
+        )
     return Embedding.of_pairs(request.precision, values, vectors, resolution, means, attempts)
 
 
@@ -146,14 +152,4 @@ def require_finite_kernel(norm: float) -> None:
             "The kernel of these rows has NaN or infinite entries: it overflows float64, or "
             "raises a negative number to a fractional degree. Scale the data, or change the "
             "kernel's parameters."
-        )
-
-
-def _refuse_negative(values: HostArray, noise: float, precision: Precision) -> None:
-    significant = 5e-3 if precision.is_narrow else 1e-5  # of the largest, as in scikit-learn
-    if values[-1] < -max(noise, significant * values[0]):
-        raise ValueError(
-            f"There are significant negative eigenvalues among the {len(values)} largest, down to "
-            f"{values[-1]:.3g}: the kernel is not positive semi-definite. Pass "
-            f"n_components={max(np.count_nonzero(values > noise), 1)} or fewer, or another kernel."
         )

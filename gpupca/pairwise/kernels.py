@@ -14,13 +14,13 @@ from gpupca.pairwise.pairs import OUTSIDE_CODE, Points, origin_of, products, squ
 
 @dataclass(frozen=True)
 class Kernel:
-    """Of points with an origin, it leaves out terms `f(x) + f(y)`, which centring removes."""
+    """A kernel. If the points have an origin, it omits terms `f(x) + f(y)` that centring drops."""
 
     name: str | Callable[..., float]
     gamma: float
     degree: float
     coef0: float
-    parameters: dict[str, Any] | None = None  # of a callable
+    parameters: dict[str, Any] | None = None  # These are passed to a callable.
     jobs: int | None = None
 
     def origin(self, matrix: Matrix) -> HostArray | None:
@@ -34,7 +34,11 @@ class Kernel:
     def __call__(self, left: Points, right: Points) -> Array:
         xp = left.backend.xp
         if callable(self.name):
-            return self._called(left, right)
+            rows, others = left.on_host(), None if right is left else right.on_host()
+            extra = self.parameters or {}
+            with OUTSIDE_CODE:
+                values = pairwise_kernels(rows, others, self.name, n_jobs=self.jobs, **extra)
+            return left.backend.put(values, "float64")
         if self.name == "linear":
             return products(left, right)
         if self.name == "cosine":
@@ -48,7 +52,7 @@ class Kernel:
         return xp.exp(exponents) if left.origin is None else xp.expm1(exponents)
 
     def _polynomial(self, left: Points, right: Points) -> Array:
-        """With an origin, `(base + steps) ** degree` less its value there, `base ** degree`."""
+        """Return `(base + steps) ** degree`, less `base ** degree` if there is an origin."""
         backend, xp, origin = left.backend, left.backend.xp, left.origin
         steps = products(left, right)
         if origin is None:
@@ -59,11 +63,3 @@ class Kernel:
         if backend.to_host(xp.max(xp.abs(steps))) < abs(base) / 2:
             return at_origin * xp.expm1(self.degree * xp.log1p(steps / float(base)))
         return (steps + float(base)) ** self.degree - at_origin
-
-    def _called(self, left: Points, right: Points) -> Array:
-        rows, others = left.on_host(), None if right is left else right.on_host()
-        with OUTSIDE_CODE:
-            values = pairwise_kernels(
-                rows, others, self.name, n_jobs=self.jobs, **self.parameters or {}
-            )
-        return left.backend.put(values, "float64")

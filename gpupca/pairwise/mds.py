@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend
-from gpupca.backends.norms import norm
+from gpupca.backends.norms import SAFE_NORM, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
 from gpupca.data.options import Options
@@ -26,23 +26,23 @@ from gpupca.solvers.fit import fit_matrix
 
 @dataclass(frozen=True)
 class Scaling:
-    """A fit. It keeps its input, so that what costs n x n work is measured only when it is read."""
+    """A fit of MDS. It keeps its input, so that n x n measures are computed only when read."""
 
     embedding: Embedding
-    rows: KeptRows  # points, or with metric="precomputed" their distances
+    rows: KeptRows  # These are points, or their distances if metric="precomputed".
     metric: Metric
-    unit: float = 1.0  # distances are divided by this before they are squared
-    noise: float = 0.0  # an eigenvalue within this of 0 is only rounding, in those units
+    unit: float = 1.0  # Distances are divided by this before they are squared.
+    noise: float = 0.0  # In those units, an eigenvalue within this of 0 is only rounding.
 
     def place(self, matrix: Matrix) -> Array:
-        """Gower's (1968) formula, which gives the fitted points their own coordinates."""
+        """Place rows by Gower's (1968) formula, which gives fitted points their own coordinates."""
         affine, f64 = self.embedding.affine, matrix.backend.f64
         if self.metric.is_euclidean:
             return project(matrix, affine)
         if self.metric.name != "precomputed":
             return project_pairs(matrix, self.rows, self._entries, None, affine)
         with matrix.scope():
-            largest_distance(matrix)
+            largest_distance(matrix)  # This refuses invalid distances.
             centre, linear = f64.put(affine.centre), f64.put(affine.linear)
 
             def scores(block: Array) -> Array:
@@ -58,14 +58,14 @@ class Scaling:
         return -0.5 * (self._measure(left, right) / self.unit) ** 2
 
     def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
-        if self.metric.is_euclidean and self.unit < 1e-140:
+        if self.metric.is_euclidean and self.unit < SAFE_NORM:
             raise ValueError("The squared distances vanish in float64. Scale the points toward 1.")
         refuse_rounded_integers(matrix)
         origin = origin_of(matrix) if self.metric.is_euclidean else None
         return Pairs(matrix.backend.f64, self.rows, function, origin).tiles()
 
     def _tiles(self, matrix: Matrix) -> Tiles:
-        """`-(D / unit)**2 / 2`."""
+        """Return `-(D / unit)**2 / 2`."""
         if self.metric.name == "precomputed":
             return distance_tiles(matrix.backend.f64, self.rows, self.unit, None)
         tiles = self._pairs(matrix, self._entries)
@@ -94,9 +94,8 @@ class Scaling:
         if self.metric.is_euclidean and matrix.rows > matrix.width:
             refuse_rounded_integers(matrix)
             roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
-            return norm(roots[np.count_nonzero(self.embedding.roots) :] ** 2) / (
-                norm(roots**2) or 1.0
-            )
+            dropped = roots[np.count_nonzero(self.embedding.roots) :]
+            return norm(dropped**2) / (norm(roots**2) or 1.0)
         with matrix.scope():
             tiles = self._tiles(matrix)
             scores = f64.put(self.embedding.scores / self.unit)
@@ -141,7 +140,7 @@ def _require_distances(backend: Backend, size: int) -> None:
 
 
 def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
-    """The fit, and a bound from above on its lowest eigenvalue, as a share of the largest."""
+    """Return the fit, and an upper bound on its lowest eigenvalue as a share of the largest."""
     if metric.is_euclidean:
         embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
         return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
@@ -161,7 +160,8 @@ def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, fl
         scaling, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
         scaling = replace(scaling, rows=points)
         embedding = scaling.embedding
-        if not (callable(metric.name) or metric.name in DISCRETE):  # those need not be smooth
+        # The noise rule needs a smooth metric, and a callable or a discrete one may not be.
+        if not (callable(metric.name) or metric.name in DISCRETE):
             pairs = Pairs(f64, points, scaling._entries, None)
             embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
     return replace(scaling, embedding=embedding.finished(count)), lowest
@@ -170,7 +170,7 @@ def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, fl
 def _fit_distances(
     matrix: Matrix, distances: KeptRows, metric: Metric, count: int
 ) -> tuple[Scaling, float]:
-    """As `fit_scaling`, before the embedding is judged and finished."""
+    """Return what `fit_scaling` does, before the embedding is judged and finished."""
     wanted, precision = min(count, matrix.rows), matrix.precision
     unit = unit_near(largest_distance(matrix))
     tiles = spectral.prepared(distance_tiles(matrix.backend.f64, distances, unit, matrix), wanted)

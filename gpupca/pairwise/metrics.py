@@ -1,4 +1,4 @@
-"""Distances other than the Euclidean one, by scikit-learn's names for them."""
+"""The distances that MDS takes, under scikit-learn's names for them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import pairwise_distances
 
-from gpupca.backends import HOST, Array, HostArray
+from gpupca.backends import HOST, Array
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.pairs import OUTSIDE_CODE, Points, squared_distances
 
@@ -20,6 +20,7 @@ UNDEFINED = {
     "dice": "Rows of zeros have none",
     "seuclidean": "Columns that never change have no deviation to divide by",
 }
+WORST_CONDITION = 1e12  # This was chosen to leave an inverse covariance four of float64's digits.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Metric:
         return self.name in ("euclidean", "l2") and not self.parameters
 
     def measured_on(self, points: KeptRows) -> "Metric":
-        """Two metrics scale by the data's spread, which must be that of the fitted rows."""
+        """Return this metric with any variances that it needs taken from the fitted points."""
         missing = {"seuclidean": "V", "mahalanobis": "VI"}.get(str(self.name))
         if missing is None or missing in self.parameters:
             return self
@@ -40,11 +41,8 @@ class Metric:
         if missing == "V":
             return replace(self, parameters={**self.parameters, "V": rows.var(axis=0, ddof=1)})
         covariance = np.atleast_2d(np.cov(rows.T))
-        deviations = np.sqrt(covariance.diagonal())
-        if (
-            not deviations.all()
-            or np.linalg.cond(covariance / deviations / deviations[:, None]) > 1e12
-        ):
+        scale = np.sqrt(covariance.diagonal())
+        if not scale.all() or np.linalg.cond(covariance / scale / scale[:, None]) > WORST_CONDITION:
             raise ValueError(
                 "The covariance of X is singular, so it has no Mahalanobis distance. Drop the "
                 "dependent columns, or use the Euclidean distance after gpupca.Whitening."
@@ -70,23 +68,20 @@ class Metric:
         with OUTSIDE_CODE:
             pair = rows, None if right is left else others
             distances = pairwise_distances(*pair, self.name, **self.parameters)
-        self._refuse_undefined(distances)
-        return backend.put(distances)
-
-    def _refuse_undefined(self, distances: HostArray) -> None:
         if not np.isfinite(distances).all():
             cause = UNDEFINED.get(str(self.name), "It gave NaN or infinity")
             raise ValueError(
                 f"The {getattr(self.name, '__name__', self.name)} distance is undefined between "
                 f"some rows of X. {cause}: leave those out, or choose another metric."
             )
+        return backend.put(distances)
 
 
 def _cosine(left: Points, right: Points) -> Array:
-    """Half the squared distance between directions, which does not cancel as `1 - cos` does."""
+    """Return half the squared distance between directions, which cancels less than `1 - cos`."""
     backend, xp = left.backend, left.backend.xp
     ours, theirs = left.directions(), right.directions()
     distances = squared_distances(ours, theirs) / 2
-    # A zero row is at 1 from any other that has a direction.
+    # A zero row is at distance 1 from any row that has a direction.
     ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))
     return backend.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))

@@ -12,11 +12,11 @@ from gpupca.moments.moments import Moments
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.pairs import Pairs
 
-MOVED_ROWS = 64
+MOVED_ROWS = 64  # This was chosen as a cheap sample, whose standard error is about a tenth.
 
 
 def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> HostArray:
-    """Whether each column of scores is more than the rounding of the rows would give it.
+    """Return whether each column of scores is larger than the rounding of the rows could make it.
 
     This is the noise rule in the kernel's own space. A direction there is not a vector of
     columns, so the noise along it is measured, by moving some rows as far as rounding could have.
@@ -27,20 +27,20 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     rows = HOST.put(sample.block(slice(0, MOVED_ROWS), Products.DOUBLE))
     deviations = column_norms(rows - rows.mean(axis=0)) / MOVED_ROWS**0.5
     noise = column_noise(np, levels, rows, deviations)
-    # A zero or a small entry was not moved as far as the others, and a cosine would show it.
+    # Rounding moves a zero or a small entry less than the others, and a cosine would show that.
     noise = np.minimum(noise, (levels.of_mean + levels.of_spread) * np.abs(rows))
     moved = rows + noise * np.random.default_rng(0).choice([-1.0, 1.0], rows.shape)
     weights = f64.put(np.ascontiguousarray(embedding.linear.T))
     scores = f64.to_host(pairs.times(f64.put(np.vstack([rows, moved])), weights))
     moves = np.nan_to_num(scores[:MOVED_ROWS] - scores[MOVED_ROWS:])
-    # The columns that carry noise, counted as `noise_along` does for a direction through them all.
+    # Count the columns that carry noise as `noise_along` does for a direction through them all.
     sizes = noise.max(axis=0)
     edge = matrix.rows**0.5 + sizes.sum() / (norm(sizes) or 1.0)
     return np.asarray(embedding.roots > edge * column_norms(moves) / MOVED_ROWS**0.5)
 
 
 def refuse_rounded_integers(matrix: Matrix) -> None:
-    """Pairs are computed from the rows as float64, which must hold their differences."""
+    """Refuse integers whose differences float64 would blur, since pairs are computed in it."""
     if not any(matrix.precision.long_integers):
         return
     columns = Moments.of(matrix, diagonal=True).columns(Options(ddof=0))

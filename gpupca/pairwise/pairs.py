@@ -1,7 +1,7 @@
 """Products and distances between two blocks of rows, dense or sparse, in float64."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,10 +18,10 @@ from gpupca.moments.moments import typical_row
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.tiles import Tiles, tile_spans
 
-# A squared distance under this share of a squared length has lost too many digits by cancelling.
+# A squared distance under this share of a squared length has lost 10 bits, and is computed again.
 CANCELLED = 2.0**-10
-MOST_DIFFERENCES = 2**20
-MOST_KEPT_ENTRIES = 2**22  # of rows that are converted once, and not for each tile
+MOST_DIFFERENCES = 2**20  # This was chosen to keep a block of differences at 8 MiB.
+MOST_KEPT_ENTRIES = 2**22  # Rows up to this size, chosen as 32 MiB, are converted only once.
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
@@ -54,12 +54,12 @@ class Points:
         return self.backend.to_host(self.rows)
 
     def directions(self) -> "Points":
-        """Return the rows at length 1, or 0. The origin is taken to be one of those already."""
+        """Return the rows at length 1, or 0. The origin must already be such a direction."""
         return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
 
 
 class SparsePoints(Points):
-    """The same for a CSR block, on the host."""
+    """Points whose block is a CSR matrix on the host."""
 
     @cached_property
     def shifted(self) -> Array:
@@ -82,36 +82,33 @@ Pairwise = Callable[[Points, Points], Array]
 
 
 def products(left: Points, right: Points) -> Array:
-    """Of the rows about their origin."""
+    """Return the inner products of the rows, taken about their origin."""
     return left.dense(left.shifted @ right.shifted.T)
 
 
 def squared_distances(left: Points, right: Points) -> Array:
-    """By one matrix product, and again by differences for the few pairs where that cancels."""
-    xp = left.backend.xp
+    """Return squared distances by one product, or by differences for pairs where it cancels."""
+    backend, xp = left.backend, left.backend.xp
     lengths = left.reach[:, None]
     squares = left.dense((-2 * left.shifted) @ right.shifted.T)
     squares += lengths
     squares += right.reach
     cancelled = squares < CANCELLED * lengths
-    if bool(xp.any(cancelled)):
-        exact = xp.concat(list(_by_differences(left, right, cancelled)))
-        squares = xpx.at(squares)[cancelled].set(exact)
-    return squares
-
-
-def _by_differences(left: Points, right: Points, chosen: Array) -> Iterator[Array]:
-    backend, xp = left.backend, left.backend.xp
-    (places,) = xp.nonzero(xp.reshape(chosen, (-1,)))
+    if not bool(xp.any(cancelled)):
+        return squares
+    (places,) = xp.nonzero(xp.reshape(cancelled, (-1,)))
     count, step = places.shape[0], max(MOST_DIFFERENCES // left.rows.shape[1], 1)
+    exact = []
     for start in range(0, count, step):
         some = places[start : min(start + step, count)]
-        ours = backend.take_rows(left.rows, some // chosen.shape[1])
-        yield left.squared_lengths(ours - backend.take_rows(right.rows, some % chosen.shape[1]))
+        ours = backend.take_rows(left.rows, some // squares.shape[1])
+        theirs = backend.take_rows(right.rows, some % squares.shape[1])
+        exact.append(left.squared_lengths(ours - theirs))
+    return xpx.at(squares)[cancelled].set(xp.concat(exact))
 
 
 def origin_of(matrix: Matrix) -> HostArray:
-    """A point among the rows, which one far row does not move."""
+    """Return a point among the rows, which one distant row does not move."""
     with matrix.scope():
         return matrix.storage.f64.to_host(typical_row(matrix))
 
@@ -148,7 +145,7 @@ class Pairs:
         return Tiles(self.backend, self.kept.count, self.tile, self.width)
 
     def times(self, block: Array, weights: Array) -> Array:
-        """`function(block, kept) @ weights` for a dense block, a tile at a time."""
+        """Return `function(block, kept) @ weights` for a dense block, one tile at a time."""
         backend, results = self.backend, []
         for rows in tile_spans(backend, block.shape[0], self.width):
             left = Points(backend, block[rows, :], self.origin)

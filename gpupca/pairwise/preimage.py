@@ -18,16 +18,16 @@ from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.pairs import Pairs
 from gpupca.pairwise.tiles import Tiles
 
-ITERATED_RESIDUAL = 1e-11
-WORST_RESIDUAL = 1e-5
-MOST_STEPS = 1000
+ITERATED_RESIDUAL = 1e-11  # Conjugate gradients aim for this, chosen to match a direct solve.
+WORST_RESIDUAL = 1e-5  # A larger residual is refused. This was chosen as `transform`'s accuracy.
+MOST_STEPS = 1000  # This was chosen to bound the time spent on a nearly singular kernel.
 
 
 @dataclass(frozen=True)
 class PreImage:
     kernel: Kernel
-    scores: HostArray  # n x k
-    coefficients: HostArray  # n x p
+    scores: HostArray  # (n, k)
+    coefficients: HostArray  # (n, p)
 
     def rows(self, matrix: Matrix) -> Array:
         zeros = np.zeros(len(self.scores))
@@ -68,13 +68,13 @@ def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
     try:
         return backend.xp.linalg.solve(system, targets)
     except (np.linalg.LinAlgError, RuntimeError) as error:
-        if "LinAlgError" not in type(error).__name__:  # torch has a class of its own
+        if "LinAlgError" not in type(error).__name__:  # Torch has its own class of that name.
             raise
-        return 0 * targets
+        return 0 * targets  # The caller then finds a large residual, and refuses.
 
 
 def _iterated(tiles: Tiles, alpha: float, targets: Array) -> Array:
-    """Conjugate gradients on each column, which need only products with the tiles."""
+    """Solve each column by conjugate gradients, which need only products with the tiles."""
     xp = tiles.backend.xp
     solution, residual, direction = 0 * targets, targets, targets
     squares = xp.sum(targets * targets, axis=0)

@@ -29,12 +29,15 @@ from gpupca.solvers.eigen.krylov import (
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.outcome import Failure
 
-ARITHMETIC_NOISE = 16 * FLOAT64.eps  # of an eigenvalue, over the Frobenius norm of M
-# The fitted rows' scores and their `transform` differ by the residual, so keep it small.
+# Float64 arithmetic is taken to move an eigenvalue by this share of the Frobenius norm of M.
+ARITHMETIC_NOISE = 16 * FLOAT64.eps
+# The fitted rows' scores differ from their `transform` by the residual, so this was chosen under
+# the 1e-5 that `transform` promises.
 LOOSEST_RESIDUAL = 2e-6
-LOWEST_RESIDUAL = 1e-7  # of the largest eigenvalue. The error of the lowest is second order in it.
-PROBE_PASSES = 32
-SHORT_BLOCK = 12  # for very few components, where it takes about the passes that 16 would
+# This share of the largest eigenvalue was chosen because the error is second order in it.
+LOWEST_RESIDUAL = 1e-7
+PROBE_PASSES = 32  # This was chosen to find a clearly negative eigenvalue at little cost.
+SHORT_BLOCK = 12  # For very few components, this takes about as many passes as a block of 16.
 
 
 def _centred_product(tiles: Tiles, vectors: Array) -> Array:
@@ -58,7 +61,7 @@ def _dense_centred(tiles: Tiles) -> Array:
 
 
 def prepared(tiles: Tiles, count: int) -> Tiles:
-    """Keep what memory allows of the tiles, or refuse before any is made."""
+    """Keep as many tiles as memory allows, or refuse the fit before any tile is made."""
     entries = krylov_entries(tiles.size, block_size(count, tiles.size))
     iterates = 4 * count <= tiles.size and fits(tiles.backend, entries)
     if not (iterates or _solves_densely(tiles, beside=tiles.size**2)):
@@ -81,16 +84,15 @@ def largest_pairs(
     options: Options,
     most_passes: int | None,
 ) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
-    """`count` eigenvalues and their vectors, and the record of how they were found.
+    """Return `count` eigenvalues, their vectors, and the record of how they were found.
 
-    The values end with a bound from below on the next one, if there is any.
-    Under `resolution`, an eigenvalue cannot be told from 0.
-    `options.route` is "auto", "krylov" or "dense". Each gives way to the other where it must.
+    The values end with a lower bound on the next one, if there is one. An eigenvalue under
+    `resolution` cannot be told from 0. `options.route` is "auto", "krylov" or "dense", and each
+    solver falls back to the other where it must.
     """
     backend, size = tiles.backend, tiles.size
-    block = (
-        min(size, SHORT_BLOCK) if count + RANDOM_VECTORS <= SHORT_BLOCK else block_size(count, size)
-    )
+    is_short = count + RANDOM_VECTORS <= SHORT_BLOCK
+    block = min(size, SHORT_BLOCK) if is_short else block_size(count, size)
     relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
     pairs, attempts, passes_before = None, [], tiles.passes
@@ -98,11 +100,10 @@ def largest_pairs(
         passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
 
         def tolerance(values: HostArray) -> HostArray:
-            # What is not resolved need not converge, only show that it hides no larger eigenvalue.
+            # An unresolved value need not converge. It must only be shown to hide no larger one.
             allowed = np.where(values > resolution, relative * values, resolution / (8 * size**0.5))
-            return np.asarray(
-                allowed + relative * np.maximum(-values, 0) + ARITHMETIC_NOISE * tiles.norm / 4
-            )
+            allowed += relative * np.maximum(-values, 0)
+            return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
 
         try:
             pairs = krylov_eigenpairs(
@@ -113,9 +114,8 @@ def largest_pairs(
             if not has_dense:
                 raise
         failure = "" if pairs else Failure.SLOW.value
-        attempts.append(
-            Attempt("krylov", tiles.dtype, tiles.passes - passes_before, failure=failure)
-        )
+        taken = tiles.passes - passes_before
+        attempts.append(Attempt("krylov", tiles.dtype, taken, failure=failure))
     if pairs is None:
         pairs = Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
         attempts.append(Attempt("dense", tiles.dtype))
@@ -131,7 +131,7 @@ def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | 
 
 
 def lowest_value_bound(tiles: Tiles, largest: float) -> float:
-    """A quick bound from above, by Lanczos: near the lowest value if that is well below 0."""
+    """Return a quick Lanczos upper bound on the lowest value, close if that is well below 0."""
     return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, PROBE_PASSES, 1)
 
 
@@ -151,7 +151,7 @@ def lowest_value(tiles: Tiles, largest: float) -> float:
 
 
 def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Embedding:
-    """The eigenpairs of the centred rows' products are their PCA, so no n x n is formed."""
+    """Find the linear kernel's eigenpairs by a PCA of the rows, with no n x n matrix."""
     most = min(matrix.rows, matrix.width)
     route = "auto" if options.passes is None else "krylov"
     options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
@@ -162,19 +162,15 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     count_kept = int(np.flatnonzero(is_kept).max(initial=-1)) + 1
     roots, is_signal = model.singular_values[:count_kept], model.is_signal[:count_kept]
     affine = Affine.about(model.columns, model.components[:count_kept] * is_kept[:count_kept, None])
-    placing = affine.linear, affine.centre, affine.deviation
     is_tied = count_kept == count and is_signal[-1]
     is_tied = is_tied and are_tied(roots[-1], model.first_dropped, matrix.precision)
-    vectors = unit_vectors(np, _float64_scores(matrix, affine), 0)[0]
+    scores = np.zeros((matrix.rows, count_kept))
+    if count_kept:  # These scores must not be rounded to the input's dtype.
+        f64 = matrix.backend.f64
+        storage = matrix.storage if matrix.storage.has_float64 else f64
+        exact = replace(matrix, precision=FLOAT64, home=f64, storage=storage)
+        scores = f64.to_host(project(exact, affine)).reshape(scores.shape)
+    vectors = unit_vectors(np, scores, 0)[0]
+    placing = affine.linear, affine.centre, affine.deviation
     record = bool(is_tied), model.attempts, affine.bias
     return Embedding(matrix.precision, roots, vectors, *placing, is_signal, *record)
-
-
-def _float64_scores(matrix: Matrix, affine: Affine) -> HostArray:
-    """On the host, and not rounded to the input's dtype."""
-    f64, shape = matrix.backend.f64, (matrix.rows, len(affine.linear))
-    if len(affine.linear) == 0:
-        return np.zeros(shape)
-    storage = matrix.storage if matrix.storage.has_float64 else f64
-    scores = project(replace(matrix, precision=FLOAT64, home=f64, storage=storage), affine)
-    return f64.to_host(scores).reshape(shape)

@@ -1,4 +1,4 @@
-"""A symmetric n x n matrix as its upper tiles: kept while they fit, and else made again."""
+"""A symmetric n x n matrix as its upper tiles. Those that do not fit are made again when needed."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -12,20 +12,20 @@ import numpy as np
 from gpupca.backends import Array, Backend, HostArray, norms
 from gpupca.data import memory
 
-MOST_ROW_ENTRIES = 2**24  # in the rows that one side of a tile is made from
+MOST_ROW_ENTRIES = 2**24  # This was chosen to keep the rows behind one side of a tile at 128 MiB.
 
 Tile = Callable[[slice, slice], Array]
 
 
 def tile_spans(backend: Backend, size: int, width: int = 1) -> list[slice]:
     side = min(backend.tile_side, max(MOST_ROW_ENTRIES // width, 16))
-    if size > side:  # equal sides waste no storage, and matrix kernels prefer multiples of 8
+    if size > side:  # Equal sides waste no storage, and matrix kernels prefer multiples of 8.
         side = -(-size // (-(-size // side) * 8)) * 8
     return [slice(start, min(start + side, size)) for start in range(0, size, side)]
 
 
 class Tiles:
-    """`tile(rows, columns)` gives entries of `dtype` on `backend`, from rows `width` wide."""
+    """A matrix whose `tile(rows, columns)` is made in `dtype` from rows of `width` columns."""
 
     def __init__(
         self, backend: Backend, size: int, tile: Tile, width: int = 1, dtype: str = "float64"
@@ -35,17 +35,16 @@ class Tiles:
         self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
         self._kept: dict[int, Array] = {}
         self._store = backend.zeros((0, 0, 0))
-        self.passes = 0  # over all the tiles, so far
+        self.passes = 0  # This counts the passes over all the tiles.
 
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
         side = self.spans[0].stop
         count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
-        if not self.backend.is_mutable:  # Each tile is then kept as it was made.
-            self._store = self.backend.zeros((count, 0, 0))
-            return self
         # One allocation gets large pages, where many small ones would fault page by page.
+        # Immutable arrays cannot be written into it, so their tiles are kept as they were made.
+        side = side if self.backend.is_mutable else 0
         self._store = self.backend.zeros((count, side, side), self.dtype)
         return self
 
@@ -63,7 +62,7 @@ class Tiles:
         return tile
 
     def _shared(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
-        """`work` on each worker's share of the tiles, each given with its row and column."""
+        """Run `work` on each worker's share of the tiles, given as (row, column, tile)."""
 
         def of_share(share: Iterable[slice]) -> Any:
             return work((*self._places[one.start], self._at(one.start)) for one in share)
@@ -73,7 +72,7 @@ class Tiles:
         return self.backend.share_out(of_share, ones, 0)
 
     def times(self, vectors: Array) -> Array:
-        """The product in float64: sums in a narrower dtype run over only one tile."""
+        """Return the product in float64. A sum in a narrower dtype runs over only one tile."""
         pieces = [self.backend.put(vectors[span, :], self.dtype) for span in self.spans]
 
         def multiply(tiles: Iterable[tuple[int, int, Array]]) -> Array:
@@ -88,7 +87,7 @@ class Tiles:
         return sum(others, first)
 
     def norm_of(self, function: Callable[[slice, slice, Array], Array]) -> float:
-        """The Frobenius norm of the symmetric matrix that `function` makes of each tile."""
+        """Return the Frobenius norm of the symmetric matrix that `function` makes of the tiles."""
 
         def of_share(tiles: Iterable[tuple[int, int, Array]]) -> float:
             total = 0.0
@@ -105,7 +104,7 @@ class Tiles:
 
     @cached_property
     def means(self) -> HostArray:
-        """Of each row, and so of each column."""
+        """The mean of each row, which is also that of each column."""
         sums = self.times(self.backend.zeros((self.size, 1)) + 1)
         return np.asarray(self.backend.to_host(sums)[:, 0] / self.size)
 

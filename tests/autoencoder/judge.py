@@ -1,4 +1,4 @@
-"""An autoencoder's loss beside the least possible, which a float64 SVD gives."""
+"""The comparison of an autoencoder's loss with the least possible, which a float64 SVD gives."""
 
 import numpy as np
 import pytest
@@ -13,13 +13,13 @@ KINDS = pytest.mark.parametrize(
 
 
 def loss_of(model, X):
-    """The summed squared error in float64, whatever dtype the model was trained on."""
+    """Return the summed squared error in float64, whatever dtype the model was trained on."""
     X = np.asarray(X).astype(np.float64)
     return np.sum((X - model.inverse_transform(model.transform(X))) ** 2)
 
 
 def excess(model, X):
-    """The share by which the loss is above the least. A least of 0 is met to float64's rounding."""
+    """Return the share by which the loss exceeds the least, allowing for float64's rounding."""
     X = np.asarray(X).astype(np.float64)
     values = reference(X).singular_values
     centred = (X - reference(X).mean) / values[0]

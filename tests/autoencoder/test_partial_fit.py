@@ -1,4 +1,4 @@
-"""Training a step at a time, and going on from a file."""
+"""Tests of training one step at a time, and of resuming from a file."""
 
 import pickle
 

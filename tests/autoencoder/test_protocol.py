@@ -1,4 +1,4 @@
-"""scikit-learn's protocol, the package's conventions, and the way back to a PCA."""
+"""Tests of scikit-learn's protocol, the package's conventions and `to_pca`."""
 
 import numpy as np
 import pandas as pd

@@ -7,14 +7,14 @@ from gpupca.data import memory
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """Several tiles, the last one ragged, even for a few rows."""
+    """Split even a few rows into several tiles, of which the last is smaller."""
     monkeypatch.setattr(Host, "tile_side", 32)
     monkeypatch.setattr(Backend, "tile_side", 32)
 
 
 @pytest.fixture
 def free_memory(monkeypatch):
-    """A function that sets the bytes that the host appears to have free."""
+    """Return a function that sets the bytes that the host appears to have free."""
 
     def limit(size):
         monkeypatch.setattr(memory, "ALWAYS_FITS", 0)

@@ -181,7 +181,7 @@ def test_too_many_distances_are_refused_only_when_read(free_memory):
 def test_other_metrics_match_scikit_learn_and_place_any_subset(metric):
     pytest.importorskip("sklearn", "1.8")  # The reference is new in that release.
     X = points(70) if metric != "jaccard" else np.random.default_rng(0).random((70, 20)) > 0.5
-    k = X.shape[1] if metric == "mahalanobis" else 2  # which makes every variance the same
+    k = X.shape[1] if metric == "mahalanobis" else 2  # It makes every variance the same.
     mds, theirs = (
         kind(k, metric=metric).fit(X) for kind in (ClassicalMDS, sklearn.manifold.ClassicalMDS)
     )
