@@ -32,7 +32,7 @@ def _plain(value: Any) -> Any:
 
 def scores_of(model: Any, rows: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return the scores in `dtype`, refusing any that overflow it."""
-    if dtype == np.float64:
+    if dtype == np.float64 and rows.dtype.kind not in "iu":  # float64 would blur long integers.
         rows = rows.astype(np.float64, copy=False)  # Narrow rows would get narrow arithmetic.
     with warnings.catch_warnings():
         # The columns were matched to the model's names when the files were opened.

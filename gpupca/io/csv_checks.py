@@ -1,6 +1,6 @@
-"""Faults of a text table that show in no single cell: a row of totals, and points for thousands.
+"""Checks for the faults of a text table that show in no single cell.
 
-Each check is given every batch of one pass, and is asked for its verdict at the end.
+Each check is given every batch of one pass through `add`, and `finish` then gives its verdict.
 """
 
 import re
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
 from gpupca.io.csv_layout import Row
 
 TOTAL = re.compile(r"\s*(grand )?(totals?|sum|all$)\b", re.IGNORECASE)
@@ -18,6 +19,7 @@ _SUM_DIGITS = 3  # A sum must agree to this many digits, or to the rounding of i
 _CONVINCING_DIGITS = 2  # Without a label, the columns must together agree in this many.
 _FEWEST_TERMS = 3  # A small sound table often has a row that is the sum of two others.
 
+_INTEGER = re.compile(r"\s*[+-]?\d+\s*")
 _GROUPED = r"[+-]?[1-9]\d{0,2}\.\d{3}"
 _DECIMAL_POINT = re.compile(rf"^(?!{_GROUPED}$).*\.", re.MULTILINE)
 _LONG_INTEGER = re.compile(r"^[+-]?\d{4,}$", re.MULTILINE)
@@ -127,3 +129,30 @@ class ThousandsCheck:
                 "which is ambiguous: its point may mark decimals or thousands. Save the table "
                 "with no thousands separator, or with commas between cells if these are decimals."
             )
+
+
+class BlurCheck:
+    """Refuses a column of integers that are too large and too close together for float64."""
+
+    def __init__(self, path: Path, names: dict[int, str]) -> None:
+        self._path, self._names = path, names
+        # The least and largest value so far, of each column that may still be refused.
+        self._extremes: dict[int, list[int]] = {place: [] for place in names}
+
+    def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
+        """Take in a batch. One fraction or one small value clears its whole column."""
+        first = dict(zip(self._names, values[0], strict=True)) if self._extremes else {}
+        for place in list(self._extremes):
+            extremes = self._extremes.pop(place)
+            if abs(first[place]) > LARGEST_EXACT / 2:
+                cells = [row.cells[place] for row in rows]
+                if all(map(_INTEGER.fullmatch, cells)):
+                    found = [*extremes, *map(int, cells)]
+                    self._extremes[place] = [min(found), max(found)]
+
+    def finish(self) -> None:
+        """Raise a ValueError if float64 has blurred a column."""
+        for place, extremes in self._extremes.items():
+            if extremes:
+                column = f"{self._path}, column {self._names[place]!r}"
+                refuse_blurred(min(extremes), max(extremes), column)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupca.io.csv_checks import TOTAL, ThousandsCheck, TotalsCheck
+from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
 from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_rows
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, listing
@@ -62,14 +62,17 @@ class CsvShard(Shard):
         totals = TotalsCheck(self.path, self._places)
         names = dict(zip(self._places, self.columns, strict=True))
         thousands = ThousandsCheck(self.path, self._separator, names)
+        blur = BlurCheck(self.path, names)
         while rows := list(islice(remaining, step)):
             values = self._numbers(rows)
             kept = {name: self._text(rows, name) for name in self.options.keep}
             totals.add(rows, values)
             thousands.add(rows)
+            blur.add(rows, values)
             yield Batch(values, kept)
         thousands.finish()
         totals.finish()
+        blur.finish()
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
         places = {name: self._names.index(name) for name in self.options.keep}

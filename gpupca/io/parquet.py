@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from gpupca.backends.integers import refuse_blurred
 from gpupca.io.raw import column_major_blocks
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, damage_named, listing
@@ -35,6 +36,8 @@ class ParquetShard(Shard):
             self._group_bytes = max((group.total_byte_size for group in groups), default=0)
             types = dict(zip(schema.names, schema.types, strict=True))
             index = (schema.pandas_metadata or {}).get("index_columns", [])
+        # The least and largest value so far, of each column of integers that float64 may round.
+        self._extremes: dict[str, list[int]] = {}
         names = self.unclaimed(schema.names)
         lists = [name for name in options.columns or names if _is_number_list(types[name])]
         if len(lists) > 1 or (lists and len(options.columns) > 1):
@@ -65,6 +68,9 @@ class ParquetShard(Shard):
             raise ValueError(
                 f"{self.path} is damaged: it gave {start} of its {self.n_rows} rows. Copy it again."
             )
+        for name, extremes in self._extremes.items():
+            if extremes:
+                refuse_blurred(min(extremes), max(extremes), f"{self.path}, column {name!r}")
 
     def _side_by_side(self, step: int) -> Iterator[Batch]:
         start = 0
@@ -80,10 +86,7 @@ class ParquetShard(Shard):
             with tempfile.TemporaryFile() as unpacked:
                 for name in self.columns:
                     column = group(name)
-                    self._check_filled(column, name, start)
-                    unpacked.write(
-                        np.asarray(column.to_numpy(zero_copy_only=False), self._stored).data
-                    )
+                    unpacked.write(self._numbers(column, name, start).data)
                 kept = {name: group(name) for name in self.options.keep}
                 unpacked.seek(0)
                 shape, row = (len(column), len(self.columns)), 0
@@ -136,12 +139,21 @@ class ParquetShard(Shard):
         self.columns = self.feature_names = list(types)
         self.is_table, self.width = True, len(types)
         self._stored = np.result_type(*{_numpy_dtype(kind) for kind in types.values()})
+        if self._stored.kind == "f":
+            self._extremes = {name: [] for name, kind in types.items() if _is_long_integer(kind)}
+
+    def _numbers(self, column: Any, name: str, start: int) -> NDArray[Any]:
+        """Return a part of one column, which begins at row `start`, in the table's dtype."""
+        self._check_filled(column, name, start)
+        if name in self._extremes and len(column):
+            found = [*self._extremes[name], *map(int, pc.min_max(column).as_py().values())]
+            self._extremes[name] = [min(found), max(found)]
+        return np.asarray(column.to_numpy(zero_copy_only=False), self._stored)
 
     def _stack(self, records: Any, start: int) -> NDArray[Any]:
         values = np.empty((len(self.columns), len(records)), self._stored)
         for target, name in zip(values, self.columns, strict=True):
-            self._check_filled(records[name], name, start)
-            target[:] = records[name].to_numpy(zero_copy_only=False)
+            target[:] = self._numbers(records[name], name, start)
         return values.T
 
     def _unnest(self, records: Any, start: int) -> NDArray[Any]:
@@ -170,6 +182,10 @@ class ParquetShard(Shard):
 def _is_number(kind: Any) -> bool:
     tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
     return any(test(kind) for test in tests)
+
+
+def _is_long_integer(kind: Any) -> bool:
+    return kind in (pa.int64(), pa.uint64()) or (pa.types.is_decimal(kind) and kind.scale == 0)
 
 
 def _is_number_list(kind: Any) -> bool:

@@ -95,3 +95,12 @@ def test_transform_matches_columns_to_the_models_names(run):
 def test_a_kept_column_may_not_hide_a_score(run):
     write_csv("a.csv", pca0=range(240))
     assert "Cannot keep 'pca0'" in run("reduce a.csv --keep pca0 -o r.csv", 1).err
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_table_of_only_long_integers_gives_exact_scores(run):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    small = (ROWS[:, :2] * 100).astype(np.int64)
+    pq.write_table(pa.table({"t": small[:, 0] + 17 * 10**17, "n": small[:, 1]}), "a.parquet")
+    run("reduce a.parquet -o r.npy")
+    assert_scores(np.load("r.npy"), expected_scores(small, 2), 1e-9)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpupca
-from tests.io.files import ROWS, SUFFIXES, kept_of, read_all, save
+from tests.io.files import ROWS, SUFFIXES, kept_of, read_all, save, save_parquet
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -185,3 +185,42 @@ def test_resident_memory_stays_far_below_the_size_of_the_file(tmp_path, suffix):
     growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
     path.unlink()
     assert growth < rows.nbytes / 3
+
+
+def save_times(path, times):
+    """Save a table that has a column of integers beside a column of floats."""
+    if path.suffix == ".parquet":
+        return save_parquet(path, x=ROWS[:, 0], t=times)
+    path.write_text("x,t\n" + "".join(f"{x},{t}\n" for x, t in zip(ROWS[:, 0], times, strict=True)))
+    return path
+
+
+EPOCH = 1_700_000_000_000_000_000
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "by_column.parquet", "a.csv"])
+@pytest.mark.parametrize(("first", "step"), [(EPOCH, 20), (EPOCH, 1), (-EPOCH, 20)])
+def test_integers_that_float64_would_blur_are_refused(tmp_path, monkeypatch, name, first, step):
+    if name == "by_column.parquet":
+        pytest.importorskip("pyarrow")
+        monkeypatch.setattr("gpupca.io.parquet._MAX_OPEN_COLUMNS", 1)
+        monkeypatch.setattr("gpupca.io.parquet._MAX_GROUP_BYTES", 0)
+    path = save_times(tmp_path / name, first + step * np.arange(50))
+    with pytest.raises(ValueError, match=f"{name}, column 't' .* {first} to {first + 49 * step},"):
+        read_all(path)
+    assert read_all(path, keep="t").shape == (50, 1)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+@pytest.mark.parametrize(
+    "times",
+    [
+        EPOCH + np.arange(50) + 61 * 10**9 * (np.arange(50) == 49),
+        np.full(50, EPOCH + 1),
+        np.r_[EPOCH + np.arange(49), 0],
+        EPOCH + 256.0 * np.arange(50),
+    ],
+    ids=["a minute by the last row", "constant", "with a zero", "floats"],
+)
+def test_large_numbers_that_float64_resolves_are_read(tmp_path, name, times):
+    assert_array_equal(read_all(save_times(tmp_path / name, times))[:, 1], times.astype(float))
