@@ -11,8 +11,7 @@ from gpupca.cli.scoring import agreeing_scores, open_as_scores
 from gpupca.cli.targets import OutputPlan, holds_data, other_kind
 from gpupca.io.dataset import Dataset, open_dataset
 from gpupca.io.metadata import stored_fingerprint
-from gpupca.io.overlap import file_identity
-from gpupca.io.record import Entry, Records, as_sources
+from gpupca.io.record import Entry, Records, as_sources, content_digest, file_identity
 from gpupca.io.safetensors_file import is_model
 from gpupca.io.score_schema import ScoreSchema
 from gpupca.io.shard import ReadOptions, listing
@@ -54,9 +53,11 @@ class Guard:
                 raise other_kind(path, _OWN_SCORES)
         self._refuse_strangers(width)
         if self._staying and not self._unrecorded:
-            sources = as_sources(input_files(self._rows))
+            known = {
+                fact for entry in self._entries.values() for s in entry.sources for fact in s[:2]
+            }
             # A fit of other files gives another model.
-            if not any(entry.shares_source(sources) for entry in self._entries.values()):
+            if not any(s.path in known or s.digest in known for s in as_sources(self._rows.shards)):
                 self._removable(list(self._staying))
 
     def admit(self, model: Any, schema: ScoreSchema) -> list[Path]:
@@ -89,10 +90,11 @@ class Guard:
         entry = entry or self._cut_short(path)
         if entry is None:
             self._unrecorded.append((path, rows))
-        elif not entry.shares_source(as_sources(input_files(rows))):
+        elif lost := entry.lost_to(as_sources(rows.shards)):
+            names = [f"{s.path} ({s.array})" if s.array else s.path for s in lost]
             raise ValueError(
-                f"{path} holds the scores of {listing(list(entry.sources), 4)}, not of these "
-                "inputs. Name another output, or pass --overwrite to replace it."
+                f"{path} holds the scores of {listing(names, 4)}, which this run does not read. "
+                "Name another output, or pass --overwrite to replace it."
             )
 
     def _cut_short(self, path: Path) -> Entry | None:
@@ -141,10 +143,9 @@ class Guard:
             if entry.model != other:
                 continue
             with suppress(ValueError, OSError):  # Its inputs are gone, or are read another way.
-                sources = [Path(source) for source in entry.sources]
-                if as_sources(sources) != entry.sources:
+                if any(content_digest(Path(s.path)) != s.digest for s in entry.sources):
                     continue
-                rows = open_dataset(sources, self._rows.shards[0].options)
+                rows = open_dataset([s.path for s in entry.sources], self._rows.shards[0].options)
                 rows = rows.matching(self._rows.width, self._rows.feature_names, "the model")
                 found = agreeing_scores(model, rows, path, np.dtype(entry.dtype))
                 if found is None or found.any():  # Many models agree on scores of 0.

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
-from gpupca.cli.inputs import input_files
 from gpupca.io.dataset import Dataset
 from gpupca.io.record import Entry, Records, as_sources, content_digest
 from gpupca.io.score_schema import ScoreSchema
@@ -36,7 +35,7 @@ class Journal:
             digest=content_digest(temporary),
             model=self._schema.model,
             dtype=self._schema.dtype.name,
-            sources=as_sources(input_files(rows)),
+            sources=as_sources(rows.shards),
             is_shard=self._is_folder or (former is not None and former.is_shard),
             job=self._job(temporary, rows),
         )
@@ -67,4 +66,4 @@ class Journal:
 def _clashes(new: Entry, ours: list[Entry]) -> bool:
     if new.is_shard and ours[0].is_shard and new.model != ours[0].model:
         return True
-    return any(entry.name == new.name and not entry.shares_source(new.sources) for entry in ours)
+    return any(entry.name == new.name and new.lost_to(entry.sources) for entry in ours)

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpupca.io.dataset import Dataset
 from gpupca.io.metadata import safetensors_metadata
 from gpupca.io.model_file import FORMAT
-from gpupca.io.overlap import file_identity
+from gpupca.io.record import file_identity
 from gpupca.io.writers import OUTPUT_SUFFIXES, check_format
 
 _REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re.DOTALL)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpupca.io.metadata import stored_fingerprint
-from gpupca.io.record import Entry, Records, as_sources
+from gpupca.io.record import Entry, Records, Source, content_digest, file_identity
 from gpupca.io.shard import listing
 
 
@@ -31,18 +31,11 @@ def counted_once(
     return list(kept), notes
 
 
-def file_identity(path: Path) -> object:
-    """Return what all the names of one file share, its links included."""
-    status = path.stat()
-    # Some network disks give every file the number 0.
-    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
-
-
 def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Path, str]:
     if not entries:
         return {}
     digests = {str(path.resolve()): entry.digest for path, entry in entries.items()}
-    digests |= as_sources([path for path in files if path not in entries])
+    digests |= {str(path.resolve()): content_digest(path) for path in files if path not in entries}
     contents = set(digests.values())
     # A file of no rows can equal its own scores, and is not their source for that.
     return {
@@ -50,7 +43,7 @@ def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Pat
         for path, entry in entries.items()
         if any(
             source in digests or (digest in contents and digest != entry.digest)
-            for source, digest in entry.sources.items()
+            for source, digest, _ in entry.sources
         )
     }
 
@@ -58,12 +51,12 @@ def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Pat
 def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -> None:
     """Refuse a folder that holds scores of the same rows twice, or stray scores among data."""
     recorded = {path: entries[path] for path in files if path in entries}
-    holders: dict[tuple[str, str], Path] = {}
+    holders: dict[Source, Path] = {}
     for path, entry in recorded.items():
-        for source in entry.sources.items():
+        for source in entry.sources:
             if (other := holders.setdefault(source, path)) != path:
                 raise ValueError(
-                    f"{other} and {path} both hold scores of {source[0]}, whose rows would count "
+                    f"{other} and {path} both hold scores of {source.path}, whose rows would count "
                     "twice. Name the files to read, or move the others."
                 )
     if any(entry.is_shard for entry in recorded.values()):

@@ -5,13 +5,27 @@ import json
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
+
+from gpupca.io.shard import Shard
 
 RECORD_NAME = ".gpupca-finished"
 
 _BLOCKS, _BLOCK_BYTES = 16, 2**14
+
+
+class Source(NamedTuple):
+    """One input of a file of scores."""
+
+    path: str
+    digest: str
+    # The array or list column that was read, or "" if there is none. Older records do not say.
+    array: str | None
 
 
 @dataclass(frozen=True)
@@ -23,14 +37,31 @@ class Entry:
     digest: str
     model: str  # The model's fingerprint
     dtype: str
-    sources: dict[str, str]  # Each input's absolute path, and its digest
+    sources: list[Source]
     is_shard: bool  # Whether it is one of a set that `-o FOLDER/` wrote
     job: str  # A digest that changes when the file must be written again
 
-    def shares_source(self, sources: dict[str, str]) -> bool:
-        """Whether one of these files is one of its inputs, perhaps edited or moved since."""
-        same_content = set(self.sources.values()) & set(sources.values())
-        return bool(same_content or self.sources.keys() & sources.keys())
+    def lost_to(self, inputs: list[Source]) -> list[Source]:
+        """Return the sources whose scores would be lost if those of `inputs` replaced the file.
+
+        A source that is gone may be lost, but only if another is still read from its old path.
+        Otherwise one file in common, even an empty one, would make two corpora pass for one.
+        """
+        keys: dict[object, list[Source]] = defaultdict(list)
+        for new in inputs:
+            keys[new.digest].append(new)
+            if os.path.exists(new.path):
+                keys[file_identity(Path(new.path))].append(new)
+        lost, is_rerun = [], False
+        for old in self.sources:
+            exists = os.path.exists(old.path)
+            # A digest only samples its file, so it counts only if the old path leads nowhere.
+            same_file = keys[file_identity(Path(old.path)) if exists else old.digest]
+            if any(old.array in (None, new.array) for new in same_file):
+                is_rerun |= exists
+            else:
+                lost.append(old)
+        return [old for old in lost if os.path.exists(old.path) or not is_rerun]
 
 
 class Record:
@@ -53,10 +84,15 @@ class Record:
         self._offset += text.rfind(b"\n") + 1  # Another process may be writing the last line.
         for line in text.splitlines():
             self.has_bare_digests |= bool(re.fullmatch(rb"[0-9a-f]{64}", line))
-            with suppress(ValueError, TypeError, AttributeError):  # A crash can cut a line short.
-                entry = Entry(**json.loads(line))
-                sources = {os.path.normpath(self._folder / p): d for p, d in entry.sources.items()}
-                entries.append(replace(entry, sources=sources))
+            # A crash can cut a line short.
+            with suppress(ValueError, TypeError, AttributeError, KeyError):
+                fields = json.loads(line)
+                digests, arrays = fields.pop("sources"), fields.pop("arrays", [])
+                sources = [
+                    Source(os.path.normpath(self._folder / path), digest, array)
+                    for (path, digest), array in zip_longest(digests.items(), arrays)
+                ]
+                entries.append(Entry(**fields, sources=sources))
         for entry in entries:
             self.latest[entry.name] = entry
             self._by_size[entry.size].append(entry)
@@ -74,8 +110,11 @@ class Record:
         """Add entries. Inputs are stored relative to the folder, so that both may move."""
         lines = []
         for entry in entries:
-            sources = {self._relative(path): digest for path, digest in entry.sources.items()}
-            lines.append(f"\n{json.dumps(asdict(replace(entry, sources=sources)))}\n")
+            fields = vars(entry) | {
+                "sources": {self._relative(source.path): source.digest for source in entry.sources},
+                "arrays": [source.array for source in entry.sources],
+            }
+            lines.append(f"\n{json.dumps(fields)}\n")
         with (self._folder / RECORD_NAME).open("ab") as file:
             file.write("".join(lines).encode())
 
@@ -98,9 +137,21 @@ class Records(dict[Path, Record]):
         return self[real.parent].entry(real) if real.is_file() else None
 
 
-def as_sources(paths: list[Path]) -> dict[str, str]:
-    """Describe input files as an entry does."""
-    return {str(path.resolve()): content_digest(path) for path in paths}
+def as_sources(shards: Iterable[Shard]) -> list[Source]:
+    """Describe open input files as an entry does."""
+    return [
+        Source(
+            str(s.path.resolve()), content_digest(s.path), "" if s.is_table else "".join(s.columns)
+        )
+        for s in shards
+    ]
+
+
+def file_identity(path: Path) -> object:
+    """Return what all the names of one file share, its links included."""
+    status = path.stat()
+    # Some network disks give every file the number 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
 def content_digest(path: Path) -> str:

@@ -45,6 +45,7 @@ def test_a_second_corpus_with_the_same_names(run, refused):
 def test_a_corpus_that_has_moved_is_the_same_corpus(run):
     shutil.copytree("in", "moved", copy_function=shutil.copy)
     shutil.copytree("out", "copy", copy_function=shutil.copy)
+    shutil.rmtree("in")
     run("transform m.safetensors moved t.npy -o copy/")
     assert_scores(held("copy"), np.r_[SCORES, SCORES[:10]])
 

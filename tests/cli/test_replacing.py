@@ -1,5 +1,6 @@
 """An output replaces only its own kind, and is not read back as data."""
 
+import json
 import os
 import shutil
 from glob import glob
@@ -10,8 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import gpupca
-from gpupca.io.record import RECORD_NAME
+from gpupca.io.record import RECORD_NAME, content_digest
 from tests.cli.data import ROWS, assert_scores, expected_scores, write_shards
+from tests.io.files import save_parquet
 
 FORMATS = ["npy", "safetensors", "csv", "parquet"]
 
@@ -101,6 +103,59 @@ def test_scores_replace_those_of_the_same_inputs_only(run, refused, name):
     assert "s0.npy" in refused(f"reduce other.npy -k 2 -o {name}")
     run(f"reduce other.npy -k 2 -o {name} --overwrite")
     assert_scores(values(name), expected_scores(ROWS[160:], 2))
+
+
+@pytest.mark.parametrize("source", ["d.npz", "d.parquet"])
+def test_scores_of_one_array_do_not_replace_those_of_another(run, refused, source):
+    np.savez("d.npz", train=ROWS[:120], test=ROWS[120:])
+    if source == "d.parquet":
+        save_parquet(source, train=list(ROWS[:120]), test=list(ROWS[120:]))
+    command = f"transform m.safetensors {source} -o out/ --column"
+    run(f"{command} train")
+    assert "(train)" in refused(f"{command} test")
+    run(f"{command} train --dtype float16")
+    run(f"transform m.safetensors {source} -o out/test.npy --column test --dtype float16")
+    assert len(values("out")) == len(ROWS)
+
+
+def test_a_record_that_names_no_arrays_still_allows_a_rerun(run):
+    np.savez("d.npz", train=ROWS)
+    run("reduce d.npz -k 3 -o r.npy")
+    fields = json.loads(Path(RECORD_NAME).read_text())
+    del fields["arrays"]
+    Path(RECORD_NAME).write_text(json.dumps(fields) + "\n")
+    run("reduce d.npz -k 2 -o r.npy")
+
+
+@pytest.mark.parametrize("shared", [ROWS[:0], ROWS[:9]], ids=["empty", "filled"])
+def test_one_file_in_common_does_not_make_two_corpora_one(run, refused, shared):
+    Path("other").mkdir()
+    np.save("other/s0.npy", ROWS[::-1])
+    for folder in ("in", "other"):
+        np.save(f"{folder}/shared.npy", shared)
+    run("reduce in -o r.npy")
+    assert "holds the scores of" in refused("reduce other -o r.npy")
+    os.rename("in", "moved")
+    assert "holds the scores of" in refused("reduce other -o r.npy")
+    run("reduce moved -k 2 -o r.npy")
+
+
+def test_scores_may_gain_an_input_but_not_lose_one_that_still_exists(run, refused):
+    run("reduce in/s0.npy -o r.npy")
+    run("reduce in/s0.npy in/s1.npy -o r.npy")
+    message = refused("reduce in/s0.npy -o r.npy")
+    assert "s1.npy" in message
+    assert "s0.npy" not in message
+
+
+def test_a_file_with_the_digest_of_an_input_that_still_exists_is_another_file(run, refused):
+    rows = np.tile(ROWS, (420, 1))
+    np.save("a.npy", rows)
+    rows[1000:5000] += 1
+    np.save("b.npy", rows)
+    assert content_digest(Path("a.npy")) == content_digest(Path("b.npy"))
+    run("transform m.safetensors a.npy -o r.npy")
+    assert "a.npy" in refused("transform m.safetensors b.npy -o r.npy")
 
 
 @pytest.mark.parametrize("rows", [ROWS[:, :3], ROWS[:5]])
