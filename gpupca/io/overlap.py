@@ -49,7 +49,7 @@ def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Pat
 
 
 def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -> None:
-    """Refuse a folder that holds scores of the same rows twice, or stray scores among data."""
+    """Refuse a folder with the same rows' scores twice, scores among data, or several models."""
     recorded = {path: entries[path] for path in files if path in entries}
     holders: dict[Source, Path] = {}
     for path, entry in recorded.items():
@@ -59,11 +59,18 @@ def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -
                     f"{other} and {path} both hold scores of {source.path}, whose rows would count "
                     "twice. Name the files to read, or move the others."
                 )
-    if any(entry.is_shard for entry in recorded.values()):
-        return
-    scores = [path.name for path in files if path in entries or stored_fingerprint(path)]
+    models = {p.name: recorded[p].model if p in recorded else stored_fingerprint(p) for p in files}
+    scores = [name for name, model in models.items() if model]
     if 0 < len(scores) < len(files):
         raise ValueError(
             f"{folder} holds the scores {listing(scores)} beside other data. Name the files to "
             "read, or move the scores."
+        )
+    # A refit joins a set of shards only if it gives the same scores, so they count as one model.
+    has_shards = any(entry.is_shard for entry in recorded.values())
+    alike = {entry.model for entry in recorded.values()} if has_shards else set()
+    if len(set(models.values()) - alike) + has_shards > 1:
+        raise ValueError(
+            f"{folder} holds the scores {listing(scores)}, which different models wrote. Name "
+            "the files to read, or transform all the inputs with one model."
         )

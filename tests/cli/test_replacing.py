@@ -247,6 +247,29 @@ def test_a_folder_of_scores_is_read_unless_it_holds_rows_twice(run, refused):
     assert "count twice" in refused("reduce out -k 2 -o r.npy")
 
 
+def test_a_shard_of_scores_whose_input_has_left_is_not_read_among_data(run, refused):
+    run("reduce in -o in/ --format safetensors")
+    os.rename("in/s2.npy", "s2.npy")
+    assert "'s2.safetensors' beside other data" in refused("fit in -o n.safetensors")
+
+
+def test_a_folder_of_single_files_is_read_only_if_one_model_wrote_them(run, refused, name):
+    Path("out").mkdir()
+    for shard in ("s0", "s1"):
+        run(f"reduce in/{shard}.npy -k 3 -o out/{shard}{name}")
+    assert "different models" in refused("fit out -o n.safetensors")
+    for shard in ("s0", "s1"):
+        run(f"transform m.safetensors in/{shard}.npy -o out/{shard}{name}")
+    assert_scores(values("out"), expected_scores(ROWS, 3)[:160])
+
+
+def test_a_shard_that_another_model_wrote_elsewhere_is_known_by_its_metadata(run, refused):
+    run("reduce in/s0.npy in/s1.npy -k 3 -o out/")
+    run("reduce in/s2.npy -k 3 -o s2.safetensors")
+    os.rename("s2.safetensors", "out/s2.safetensors")
+    assert "different models" in refused("fit out -o n.safetensors")
+
+
 def test_overlapping_paths_give_each_shard_one_output(run):
     run("reduce in in/s1.npy ./in/../in/s0.npy -k 3 -o out/")
     assert_scores(values("out"), expected_scores(ROWS, 3))
