@@ -4,7 +4,6 @@ Each check is given every batch of one pass through `add`, and `finish` then giv
 """
 
 import re
-from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -15,9 +14,12 @@ from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
 from gpupca.io.csv_layout import Row
 
 TOTAL = re.compile(r"\s*(grand )?(totals?|sum|all$)\b", re.IGNORECASE)
+# These numbers were chosen so that a sound table rarely passes for one with totals.
 _SUM_DIGITS = 3  # A sum must agree to this many digits, or to the rounding of its terms.
-_CONVINCING_DIGITS = 2  # Without a label, the columns must together agree in this many.
+_LAST_ROW_DIGITS = 2  # The columns of a last row with no label must together agree in this many.
+_OTHER_ROW_DIGITS = 4  # Several other rows are tried, which gives chance more room.
 _FEWEST_TERMS = 3  # A small sound table often has a row that is the sum of two others.
+_FOOTER_ROWS = 8  # The totals may be followed by a few rows of other statistics.
 
 _INTEGER = re.compile(r"\s*[+-]?\d+\s*")
 _GROUPED = r"[+-]?[1-9]\d{0,2}\.\d{3}"
@@ -28,62 +30,93 @@ _TRAILING_ZERO = re.compile(r"\.\d\d0$", re.MULTILINE)
 
 
 class TotalsCheck:
-    """Refuses a last row that is the sum of the rows above it."""
+    """Refuses a row of totals, which is the first row or one of the last few."""
 
-    def __init__(self, path: Path, places: Sequence[int]) -> None:
-        self._path, self._places = path, places
-        self._sums = np.zeros(len(places))
-        self._terms = np.zeros(len(places), np.int64)  # The values that are not 0
-        self._peaks = np.zeros(len(places))  # The largest magnitudes
-        self._last_rows: list[Row] = []
-        self._last = np.zeros(len(places))
+    def __init__(self, path: Path, names: dict[int, str]) -> None:
+        """`names` are those of the data columns, by their positions in a row."""
+        self._path, self._places = path, list(names)
+        # The rows that may be totals are held whole.
+        self._rows: list[Row] = []
+        self._held = np.empty((0, len(names)))
+        # The rest are summarised by their count, sums, counts of nonzeros and largest magnitudes.
+        self._count = 0
+        self._sums, self._terms, self._peaks = np.zeros((3, len(names)))
 
     def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
-        """Take in rows, and the numbers in their data cells. The latest row is held apart."""
-        above = np.vstack([self._last, values[:-1]])
-        with np.errstate(over="ignore", invalid="ignore"):
-            self._sums += above.sum(axis=0)
-        self._terms += np.count_nonzero(above, axis=0)
-        self._peaks = np.maximum(self._peaks, np.abs(above).max(axis=0))
-        self._last_rows, self._last = [*self._last_rows, *rows[-2:]][-2:], values[-1].copy()
+        """Take in rows, and the numbers in their data cells."""
+        rows, values = [*self._rows, *rows], np.vstack([self._held, values])
+        middle = values[1:-_FOOTER_ROWS]
+        self._count += len(middle)
+        self._sums, self._terms, self._peaks = self._summary_with(middle)
+        self._rows = rows[:1] + rows[1 + len(middle) :]
+        self._held = np.vstack([values[:1], values[1 + len(middle) :]])
 
     def finish(self) -> None:
-        """Raise a ValueError if the sums agree too well for chance, or under a totals' label."""
-        if not self._last.any():
+        """Raise a ValueError if a held row is the sum of the rows above it, or below it."""
+        if len(self._rows) < 2:
             return
-        size = np.abs(self._last)
+        printed = [[row.cells[p].replace(",", ".") for p in self._places] for row in self._rows]
+        exponents = np.array([[Decimal(c).as_tuple().exponent for c in r] for r in printed], float)
         with np.errstate(all="ignore"):
-            rounding = self._rounding()
-            tolerance = np.maximum(size / 10**_SUM_DIGITS, rounding)
-            agrees = np.abs(self._last - self._sums) <= tolerance
-            # An exact match of whole numbers shows agreement only to half a unit.
-            resolution = np.maximum(tolerance, 0.5 * (rounding == 0))
-            digits = np.log10(np.fmax(size / resolution, 1))
+            # Each is the value of a number's last decimal, or 0 for a whole number.
+            units = np.where(exponents < 0, 10**exponents, 0.0)
+            for index in reversed(range(len(self._rows))):
+                others = slice(index) if index else slice(1, None)
+                terms = self._held[others]
+                # A row of means is no term of the totals, unless it is data that equals them.
+                is_mean = _is_near(terms, self._means_with(terms), units[others]).all(axis=1)
+                if any(self._is_total(index, units[index], t) for t in (terms, terms[~is_mean])):
+                    raise ValueError(
+                        f"{self._path}, line {self._rows[index].line} is the sum of the rows "
+                        f"{'above' if index else 'below'} it. Remove that line, or move it to the "
+                        "middle of the table if it is data."
+                    )
+
+    def _summary_with(self, rows: NDArray[np.float64]) -> tuple[NDArray[np.float64], ...]:
+        """Return the sums, counts of nonzeros and largest magnitudes, with these rows added."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = self._sums + rows.sum(axis=0)
+        peaks = np.maximum(self._peaks, np.abs(rows).max(axis=0, initial=0))
+        return sums, self._terms + np.count_nonzero(rows, axis=0), peaks
+
+    def _means_with(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self._summary_with(rows)[0] / (self._count + len(rows))
+
+    def _is_total(self, index: int, unit: NDArray[np.float64], rows: NDArray[np.float64]) -> bool:
+        """Return whether a held row has the sums of the summarised rows and `rows`."""
+        values, size = self._held[index], np.abs(self._held[index])
+        sums, terms, peaks = self._summary_with(rows)
+        # Rounding errors add up to half a unit each at most, and rarely to 5 standard deviations.
+        rounding = unit * np.minimum((terms + 1) / 2, 1.5 * np.sqrt(terms + 1))
+        tolerance = np.maximum(size / 10**_SUM_DIGITS, rounding)
+        is_sum = np.abs(values - sums) <= tolerance
+        if not values[is_sum].any():
+            return False
+        # An exact match of whole numbers shows agreement only to half a unit.
+        digits = np.log10(np.fmax(size / np.maximum(tolerance, 0.5 * (unit == 0)), 1))
         # A repeat of one huge value, such as the code -9999, is near the sum without being one.
-        digits[(self._terms < _FEWEST_TERMS) | (np.abs(size - self._peaks) <= tolerance)] = 0
-        # A column that differs, such as an id or a mean, cancels one that agrees in full.
-        evidence = np.where(agrees, digits, -_SUM_DIGITS).sum()
-        if evidence >= _CONVINCING_DIGITS or (agrees.all() and self._is_labelled()):
-            raise ValueError(
-                f"{self._path}, line {self._last_rows[-1].line} is the sum of the rows above it. "
-                "Remove that line, or move it up if it is data."
-            )
+        # So is the end of a series that doubles.
+        is_lookalike = (np.abs(size - np.outer([1, 2], peaks)) <= tolerance).any(axis=0)
+        agreeing = digits[is_sum & ~is_lookalike & (terms >= _FEWEST_TERMS)].sum()
+        differing = np.count_nonzero(~is_sum & ~_is_near(values, self._means_with(rows), unit))
+        cells, is_last = self._rows[index].cells, index == len(self._rows) - 1
+        if any(map(TOTAL.match, cells)):
+            # Differing columns still count a little, as one of very many may agree by chance.
+            return bool(not differing or agreeing - differing >= _LAST_ROW_DIGITS)
+        pairs = zip(self._rows[index - 1].cells, cells, strict=False)
+        if is_last and is_sum.all() and any(up.strip() and not own.strip() for up, own in pairs):
+            return True  # The row lacks a label that the row above it has.
+        # A column that is neither a sum nor a mean, such as an id, cancels one that agrees in full.
+        needed = _LAST_ROW_DIGITS if is_last else _OTHER_ROW_DIGITS
+        return bool(agreeing - _SUM_DIGITS * differing >= needed)
 
-    def _rounding(self) -> NDArray[np.float64]:
-        """Return how far each sum may be from that of its terms, if decimals were rounded."""
-        cells = self._last_rows[-1].cells
-        printed = [Decimal(cells[place].replace(",", ".")).as_tuple() for place in self._places]
-        exponents = np.array([number.exponent for number in printed], np.float64)
-        # The errors add up to half a unit each at most, and rarely to five standard deviations.
-        units = np.minimum((self._terms + 1) / 2, 1.5 * np.sqrt(self._terms + 1))
-        return np.where(exponents < 0, units * 10**exponents, 0.0)
 
-    def _is_labelled(self) -> bool:
-        """Whether the last row is called a total, or lacks a label that the row above it has."""
-        above, last = self._last_rows[0].cells, self._last_rows[-1].cells
-        return any(map(TOTAL.match, last)) or any(
-            upper.strip() and not lower.strip() for upper, lower in zip(above, last, strict=False)
-        )
+def _is_near(
+    values: NDArray[np.float64], means: NDArray[np.float64], units: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """Return which values equal the means, as far as their printed digits show."""
+    rounding = np.where(units > 0, units, 0.5)
+    return np.abs(values - means) <= np.maximum(np.abs(values) / 10**_SUM_DIGITS, rounding)
 
 
 class ThousandsCheck:

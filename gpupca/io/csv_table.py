@@ -59,8 +59,8 @@ class CsvShard(Shard):
 
     def batches(self) -> Iterator[Batch]:
         remaining, step = self._rows(), max(1, _BATCH_CELLS // len(self._names))
-        totals = TotalsCheck(self.path, self._places)
         names = dict(zip(self._places, self.columns, strict=True))
+        totals = TotalsCheck(self.path, names)
         thousands = ThousandsCheck(self.path, self._separator, names)
         blur = BlurCheck(self.path, names)
         while rows := list(islice(remaining, step)):

@@ -253,7 +253,37 @@ def test_sums_are_refused_beside_a_column_that_is_not_summed(table):
         read_all(table(as_text(rows)))
 
 
+SALES = np.random.default_rng(1).uniform(10, 90, (40, 4)).round(2)
+SUMS, MEANS = SALES.sum(axis=0), SALES.mean(axis=0)
+SUMMARIES = {
+    "sums and means in one row": ([], [("Total", [*SUMS[:2], *MEANS[2:]])], 42),
+    "total, then mean": ([], [("Total", SUMS), ("Mean", MEANS)], 42),
+    "mean, then total": ([], [("Mean", MEANS), ("Total", SUMS)], 43),
+    "total at the top": ([("Total", SUMS)], [], 2),
+}
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize(("above", "below", "line"), SUMMARIES.values(), ids=SUMMARIES)
+def test_totals_are_refused_wherever_a_spreadsheet_puts_them(table, above, below, line, labelled):
+    rows = [*above, *(("shop", row) for row in SALES), *below]
+    lines = [[label if labelled else "x", *(f"{v:.2f}" for v in row)] for label, row in rows]
+    with pytest.raises(ValueError, match=f"line {line} is the sum"):
+        read_all(table("\n".join(["name,a,b,c,d", *map(",".join, lines)])), drop="name")
+
+
+def test_a_row_named_total_is_data_if_only_one_of_many_columns_is_a_sum(table):
+    rows = np.random.default_rng(0).standard_normal((20, 30))
+    rows[-1, 0] = rows[:-1, 0].sum()
+    text = "".join(f"total,{line}" for line in as_text(rows).splitlines(keepends=True))
+    assert_array_equal(read_all(table(text), drop="total"), rows)
+
+
 NO_TOTALS = {
+    "a ramp": np.outer(np.arange(1, 8), [100, 250]),
+    "halving": np.outer(0.5 ** np.arange(20), [100, 250, 70]),
+    "doubling": np.outer(2.0 ** np.arange(20), [100, 250, 70]),
+    "a design with its centre last": [[100, 20], [100, 60], [300, 20], [300, 60], [200, 40]],
     "zeros": np.zeros((9, 3)),
     "two equal rows": [[1.25, 300], [1.25, 300]],
     "three rows on a line": [[100, 250], [200, 500], [300, 750]],
