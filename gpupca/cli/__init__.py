@@ -1,7 +1,7 @@
 """The `gpupca` command.
 
-A subcommand is a module with `add_parser(commands)` and `run(args)`. It imports the array
-libraries inside `run`, so that `--help` answers at once.
+A subcommand is a module with a `PURPOSE`, `add_options(parser)` and `run(args)`. It imports the
+array libraries inside `run`, so that `--help` answers at once.
 """
 
 import argparse
@@ -41,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gpupca {version('gpupca')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
-        command.add_parser(commands).set_defaults(run=command.run)
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.PURPOSE, description=command.PURPOSE)
+        command.add_options(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 

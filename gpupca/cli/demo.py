@@ -1,4 +1,4 @@
-"""`gpupca demo`: reduce the sentence embeddings that ship with the package."""
+"""`gpupca demo` runs `reduce` on the sentence embeddings that ship with the package."""
 
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -7,21 +7,17 @@ from pathlib import Path
 from gpupca.cli import options, reduce
 
 SAMPLE = Path(__file__).with_name("sample") / "minilm.npy"
+PURPOSE = "reduce a sample of real sentence embeddings"
 
 
-def add_parser(commands: options.Commands) -> ArgumentParser:
-    """Add the command and its options."""
-    purpose = "reduce a sample of real sentence embeddings"
-    parser = commands.add_parser("demo", help=purpose, description=purpose)
+def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("-k", default="128", help="the components to keep (default: 128)")
     parser.add_argument("-o", "--output", help="keep the scores here (default: a temporary file)")
     options.add_device_option(parser)
     options.add_overwrite_option(parser)
-    return parser
 
 
 def run(args: Namespace) -> None:
-    """Run `gpupca reduce` on the sample."""
     parser = ArgumentParser(prog="gpupca demo", usage="%(prog)s [-k K] [-o OUTPUT] [--device D]")
     reduce.add_options(parser)
     print("Reducing all-MiniLM-L6-v2 embeddings of Python's docstrings.")

@@ -1,15 +1,14 @@
-"""`gpupca fit`: fit, and save the model."""
+"""`gpupca fit` fits a PCA to files, saves the model and prints a summary."""
 
 import time
 from argparse import ArgumentParser, Namespace
 
 from gpupca.cli import options
 
+PURPOSE = "fit a PCA to files, and save the model"
 
-def add_parser(commands: options.Commands) -> ArgumentParser:
-    """Add the command and its options."""
-    purpose = "fit a PCA to files, and save the model"
-    parser = commands.add_parser("fit", help=purpose, description=purpose)
+
+def add_options(parser: ArgumentParser) -> None:
     options.add_input_options(parser)
     options.add_pca_options(parser)
     options.add_sample_options(parser)
@@ -17,26 +16,21 @@ def add_parser(commands: options.Commands) -> ArgumentParser:
         "-o", "--output", required=True, type=options.model_path, help="the .safetensors model file"
     )
     options.add_overwrite_option(parser)
-    return parser
 
 
 def run(args: Namespace) -> None:
-    """Fit the inputs, save the model and print a summary."""
     from gpupca.cli import summary
     from gpupca.cli.fitting import fit_pca
     from gpupca.cli.inputs import input_files, open_inputs, sampled
-    from gpupca.cli.targets import check_model_target, check_targets
+    from gpupca.cli.targets import check_kind, check_targets
 
     started = time.perf_counter()
     dataset = open_inputs(args)
     check_targets([args.output], input_files(dataset))
-    check_model_target(args.output, args.overwrite)
+    check_kind(args.output, "model", args.overwrite)
     model = fit_pca(sampled(dataset, args), options.pca_parameters(args))
     advice = summary.advice(dataset, model.center)
     model.save(args.output)
-    lines = [
-        *summary.describe_input(dataset, dataset.n_rows),
-        ("model", str(args.output)),
-        *summary.describe_fit(model, dataset),
-    ]
+    lines = summary.describe_input(dataset, dataset.n_rows)
+    lines += [("model", str(args.output)), *summary.describe_fit(model, dataset)]
     summary.print_summary(lines, [*dataset.notes, *advice], started)

@@ -12,7 +12,7 @@ from gpupca.cli.inputs import counted, input_files, load_rows, progress_bar
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
 
-_HELD_BYTES = 2**27
+_HELD_BYTES = 2**27  # This was chosen as a size that any machine can spare.
 
 
 def fit_pca(dataset: Dataset, parameters: dict[str, Any]) -> PCA:
@@ -42,7 +42,7 @@ class _Batches:
     def __init__(self, dataset: Dataset, bars: ExitStack) -> None:
         self.feature_names = dataset.feature_names
         self._dataset = dataset
-        self._bars = bars  # Closed before an error is printed, wherever the fit stops reading.
+        self._bars = bars  # The stack closes a bar before an error is printed over it.
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         with self._bars.enter_context(progress_bar(self._dataset, "fitting")) as bar:

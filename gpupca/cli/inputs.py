@@ -33,7 +33,7 @@ def sampled(dataset: Dataset, args: Namespace) -> Dataset:
 
 
 def input_files(dataset: Dataset) -> list[Path]:
-    """Return the files that are read, which no output may replace."""
+    """Return the files that are read. No output may replace them."""
     return [shard.path for shard in dataset.shards]
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+from gpupca.cli.targets import OutputPlan
 from gpupca.io.dataset import Dataset
 from gpupca.io.record import Entry, Records, as_sources, content_digest
 from gpupca.io.score_schema import ScoreSchema
@@ -12,17 +13,14 @@ from gpupca.io.shard import file_stamp, listing
 
 
 class Journal:
-    """The entries of one run. `dtype` is the option as it was given."""
+    """The entries that one run will add to the records."""
 
-    def __init__(
-        self, records: Records, schema: ScoreSchema, dtype: str | None, *, is_folder: bool
-    ) -> None:
-        self._records, self._schema, self._dtype = records, schema, dtype
-        self._is_folder = is_folder
+    def __init__(self, records: Records, schema: ScoreSchema, plan: OutputPlan) -> None:
+        self._records, self._schema, self._plan = records, schema, plan
         self._waiting: dict[Path, list[Entry]] = defaultdict(list)
 
     def has(self, output: Path, rows: Dataset) -> bool:
-        """Whether `output` holds these rows, as this run would write them."""
+        """Return whether `output` already holds these rows, as this run would write them."""
         entry = self._records.entry(output)
         return entry is not None and entry.job == self._job(output, rows)
 
@@ -33,16 +31,16 @@ class Journal:
             name=real.name,
             size=temporary.stat().st_size,
             digest=content_digest(temporary),
-            model=self._schema.model,
+            model=self._schema.fingerprint,
             dtype=self._schema.dtype.name,
             sources=as_sources(rows.shards),
-            is_shard=self._is_folder or (former is not None and former.is_shard),
+            is_shard=bool(self._plan.folder or (former and former.is_shard)),
             job=self._job(temporary, rows),
         )
         self._waiting[real.parent].append(entry)
 
     def commit(self) -> None:
-        """Append the added entries, unless another run has got in their way since the checks."""
+        """Append the added entries, unless another run has since written files that clash."""
         while self._waiting:
             folder, entries = self._waiting.popitem()
             record = self._records[folder]
@@ -59,11 +57,11 @@ class Journal:
     def _job(self, file: Path, rows: Dataset) -> str:
         """Digest the model, the options, and the size and time of the inputs and the output."""
         sources = [(shard.path.resolve(), shard.options, shard.stamp) for shard in rows.shards]
-        facts = self._schema.model, self._dtype, sources, file_stamp(file)
+        facts = self._schema.fingerprint, self._plan.dtype, sources, file_stamp(file)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _clashes(new: Entry, ours: list[Entry]) -> bool:
-    if new.is_shard and ours[0].is_shard and new.model != ours[0].model:
+def _clashes(theirs: Entry, ours: list[Entry]) -> bool:
+    if theirs.is_shard and ours[0].is_shard and theirs.model != ours[0].model:
         return True
-    return any(entry.name == new.name and new.lost_to(entry.sources) for entry in ours)
+    return any(entry.name == theirs.name and theirs.lost_to(entry.sources) for entry in ours)

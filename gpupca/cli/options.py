@@ -3,9 +3,7 @@
 import argparse
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import Any, TypeAlias
-
-Commands: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
+from typing import Any
 
 
 def add_input_options(parser: ArgumentParser) -> None:
@@ -62,7 +60,6 @@ def add_pca_options(parser: ArgumentParser) -> None:
 
 
 def add_device_option(parser: ArgumentParser) -> None:
-    """Add --device."""
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a GPU if there is one)"
     )
@@ -91,7 +88,6 @@ def add_output_options(parser: ArgumentParser) -> None:
 
 
 def add_overwrite_option(parser: ArgumentParser) -> None:
-    """Add --overwrite."""
     parser.add_argument(
         "--overwrite",
         action="store_true",

@@ -1,4 +1,4 @@
-"""`gpupca report`: write one HTML page about the data and the k to keep."""
+"""`gpupca report` writes one HTML page about the data and the k to keep."""
 
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -12,48 +12,34 @@ from gpupca.cli import options
 if TYPE_CHECKING:
     from gpupca.io.dataset import Dataset
 
-_WHOLE_SPECTRUM = 2048  # past this many components, only the leading ones are fitted
-_LEADING = 1024
+# Data with more than _WHOLE_SPECTRUM components has only the _LEADING ones fitted. Both numbers
+# were chosen to bound the time.
+_WHOLE_SPECTRUM, _LEADING = 2048, 1024
+PURPOSE = "write an HTML page of plots, findings and what each k keeps"
 
 
-def add_parser(commands: options.Commands) -> ArgumentParser:
-    """Add the command and its options."""
-    purpose = "write an HTML page of plots, findings and what each k keeps"
-    parser = commands.add_parser("report", help=purpose, description=purpose)
+def add_options(parser: ArgumentParser) -> None:
     options.add_input_options(parser)
     add = parser.add_argument_group("report").add_argument
     add("-o", "--output", required=True, type=_page_path, help="the .html file")
     add("--label", metavar="NAME", help="colour the rows by this column, which is not data")
-    add(
-        "-k",
-        "--n-components",
-        type=_count_or_share,
-        default=0.95,
-        metavar="K",
-        help="the cut to examine: a count or a share of the variance (default: 0.95)",
-    )
+    purpose = "the cut to examine: a count or a share of the variance (default: 0.95)"
+    add("-k", "--n-components", type=_count_or_share, default=0.95, metavar="K", help=purpose)
     add("--no-center", action="store_true", help="do not subtract the mean")
     add("--standardize", action="store_true", help="scale each input column to unit variance")
-    add(
-        "--neighbors",
-        type=options.positive,
-        default=10,
-        metavar="N",
-        help="the neighbours that recall counts (default: 10)",
-    )
+    purpose = "the neighbours that recall counts (default: 10)"
+    add("--neighbors", type=options.positive, default=10, metavar="N", help=purpose)
     add("--image-shape", type=_sides, metavar="HxW", help="draw rows as images: 28x28, or 32x32x3")
     options.add_device_option(parser)
     options.add_sample_options(parser)
     options.add_overwrite_option(parser)
-    return parser
 
 
 def run(args: Namespace) -> None:
-    """Fit the inputs, write the page and print its findings."""
     from gpupca.cli import summary
     from gpupca.cli.fitting import fit_pca
     from gpupca.cli.inputs import counted, input_files, open_inputs, progress_bar, sampled
-    from gpupca.cli.targets import check_report_target, check_targets, naming_failed_write
+    from gpupca.cli.targets import check_kind, check_targets, naming_failed_write
     from gpupca.io.atomic import atomic_path
     from gpupca.plot.images import image_shape
     from gpupca.report.findings import findings
@@ -64,7 +50,7 @@ def run(args: Namespace) -> None:
     with _offering_label():
         dataset = open_inputs(args, [] if args.label is None else [args.label])
     check_targets([args.output], input_files(dataset))
-    check_report_target(args.output, args.overwrite)
+    check_kind(args.output, "report", args.overwrite)
     shape = args.image_shape and image_shape(args.image_shape, dataset.width)
     request = Request(args.n_components, args.label, args.neighbors, shape, args.seed)
     rows = sampled(dataset, args)
@@ -73,18 +59,19 @@ def run(args: Namespace) -> None:
     with progress_bar(rows, "measuring") as bar:
         study = Study.of(rows, counted(rows.batches(), bar), pca, request)
     read = summary.describe_input(dataset, dataset.n_rows)
-    read += summary.describe_fit(pca, dataset)[1:]  # the findings give the variance kept
-    notes, found = [*dataset.notes, *summary.advice(dataset, centred=False)], findings(study)
+    read += summary.describe_fit(pca, dataset)[1:]  # The findings give the variance kept.
+    notes = [*dataset.notes, *summary.advice(dataset, centred=False)]
+    found = findings(study)
     text = page(study, found, [*read, *(("note", note) for note in notes)])
     with naming_failed_write(args.output), atomic_path(args.output) as temporary:
-        temporary.write_text(text, "utf-8", errors="replace")  # a file's name may not be Unicode
+        temporary.write_text(text, "utf-8", errors="replace")  # A file's name may not be Unicode.
     headlines = [("finding", finding.headline) for finding in found]
     summary.print_summary([*read, *headlines, ("wrote", str(args.output))], notes, started)
 
 
 @contextmanager
 def _offering_label() -> Iterator[None]:
-    """The readers offer --keep for a column of text. Here --label is the likelier wish."""
+    """Suggest --label wherever a reader suggests --keep for a column of text."""
     try:
         yield
     except ValueError as error:

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,45 +18,43 @@ from gpupca.cli.targets import OutputPlan, naming_failed_write
 from gpupca.io.atomic import Staging, remove_abandoned
 from gpupca.io.dataset import Dataset
 from gpupca.io.score_schema import ScoreSchema
-from gpupca.io.shard import Batch
+from gpupca.io.shard import Batch, is_narrow
 from gpupca.io.writers import write_scores
 
 
 @dataclass
 class Written:
-    """What a run wrote."""
+    """The counts of what a run wrote, for its summary."""
 
     dtype: np.dtype[Any]
     width: int
+    skipped: int
+    removed: list[Path]
     rows: int = 0
-    files: int = 0
-    skipped: int = 0
-    removed: list[str] = field(default_factory=list)
 
 
 def write_outputs(
-    model: Any,
-    plan: OutputPlan,
-    guard: Guard,
-    *,
-    model_path: Path | None = None,
-    resume: bool = False,
+    model: Any, plan: OutputPlan, guard: Guard, model_path: Path | None = None, resume: bool = False
 ) -> Written:
-    """Write the scores, and the model if `model_path` is given: every file, or none.
+    """Write the scores, and the model if `model_path` is given. A failure leaves no new file.
 
     With `resume`, finished files are skipped, and new ones stay as each is finished. Files that
     replace old ones still change together, so that a folder never mixes the scores of two models.
     """
-    whole = plan.rows
-    schema = _schema(model, whole, guard.dtype)
+    schema = ScoreSchema(
+        names=[str(name) for name in model.get_feature_names_out()],
+        dtype=np.dtype(plan.dtype or (np.float32 if is_narrow(plan.rows.dtype) else np.float64)),
+        fingerprint=fingerprint(model),
+        keep=plan.rows.options.keep,
+    )
     displaced = guard.admit(model, schema)
-    journal = Journal(guard.records, schema, guard.dtype, is_folder=plan.folder is not None)
+    journal = Journal(guard.records, schema, plan)
     todo = [(path, rows) for path, rows in plan.parts if not (resume and journal.has(path, rows))]
     together = not resume or bool(displaced) or any(path.exists() for path, _ in todo)
-    written = Written(schema.dtype, len(schema.names), skipped=len(plan.parts) - len(todo))
-    remaining = replace(whole, shards=[shard for _, rows in todo for shard in rows.shards])
+    written = Written(schema.dtype, len(schema.names), len(plan.parts) - len(todo), displaced)
+    remaining = replace(plan.rows, shards=[shard for _, rows in todo for shard in rows.shards])
     if any(path.suffix.lower() == ".parquet" for path, _ in todo):
-        schema = replace(schema, kept_dtypes=_kept_dtypes(whole))
+        schema = replace(schema, kept_text_dtypes=_kept_text_dtypes(plan.rows))
     with (
         naming_failed_write(plan.folder or plan.paths[0]),
         _created(plan.folder),
@@ -71,18 +69,16 @@ def write_outputs(
                 scores = _scores(model, counted(rows.batches(), bar), written)
                 write_scores(temporary, path.suffix, _shaped_like(rows, schema), scores)
             journal.add(path, temporary, rows)
-            written.files += 1
             if not together:
                 _commit(journal, staging, [])
         _commit(journal, staging, displaced)
-    written.removed = [path.name for path in displaced]
     return written
 
 
 def _commit(journal: Journal, staging: Staging, displaced: list[Path]) -> None:
     # Stopping between two renames would mix old and new files.
     with stops_handled_by(signal.SIG_IGN):
-        journal.commit()  # First, so that SIGKILL cannot leave a file that a rerun does not know.
+        journal.commit()  # This comes first, so that SIGKILL cannot leave a file off the record.
         for path in displaced:
             path.unlink(missing_ok=True)
         staging.commit()
@@ -96,24 +92,14 @@ def _save_model(model: Any, path: Path, staging: Staging) -> None:
             raise OSError(str(error).removeprefix(f"Cannot write {temporary}: ")) from error
 
 
-def _schema(model: Any, dataset: Dataset, dtype: str | None) -> ScoreSchema:
-    narrow = dataset.dtype.kind in "fV" and dataset.dtype.itemsize <= 4
-    return ScoreSchema(
-        names=[str(name) for name in model.get_feature_names_out()],
-        dtype=np.dtype(dtype or (np.float32 if narrow else np.float64)),
-        model=fingerprint(model),
-        keep=dataset.shards[0].options.keep,
-    )
-
-
 def _shaped_like(rows: Dataset, schema: ScoreSchema) -> ScoreSchema:
-    """Give the output the input's form: a list column for a list column, (..., k) for (..., p)."""
+    """Give the output its input's form, which is a list column or the shape (..., k)."""
     inner_shapes = {shard.inner_shape for shard in rows.shards}
     inner_shape = inner_shapes.pop() if len(inner_shapes) == 1 else ()
     return replace(schema, list_column=rows.shards[0].list_column, inner_shape=inner_shape)
 
 
-def _kept_dtypes(dataset: Dataset) -> dict[str, np.dtype[Any]]:
+def _kept_text_dtypes(dataset: Dataset) -> dict[str, np.dtype[Any]]:
     """Type each kept text column by all its files, so that every output has one schema."""
     dtypes: dict[str, np.dtype[Any]] = {}
     for shard in dataset.shards:

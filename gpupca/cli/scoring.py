@@ -1,4 +1,4 @@
-"""A model as the commands use it: its fingerprint, its scores, and whether a file holds them."""
+"""Compute a model's fingerprint and scores, and judge whether a file holds those scores."""
 
 import hashlib
 import json
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from gpupca.io.dataset import Dataset, open_dataset
 from gpupca.io.shard import ReadOptions
 
-_COMPARED_ROWS = 1000
-# Scores agree within the sum of these shares, which are those of the accuracy contract.
+_COMPARED_ROWS = 1000  # This was chosen to keep the comparison quick for any model.
+# Scores may differ by these shares of a column's largest score and of the largest of all, which
+# come from the accuracy contract.
 _OF_COLUMN, _OF_LARGEST = 1e-4, 1e-5
 
 
 def fingerprint(model: Any) -> str:
-    """Digest a model's class, parameters and fit. Its device and saving it change nothing."""
+    """Digest a model's class, parameters and fit. The device and a save leave it the same."""
     parameters = {name: value for name, value in model.get_params().items() if name != "device"}
     facts = type(model).__name__, parameters, model._stored()
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=_plain).encode()).hexdigest()
@@ -60,16 +61,16 @@ def open_as_scores(path: Path, keep: tuple[str, ...]) -> Dataset | None:
 def agreeing_scores(
     model: Any, rows: Dataset, path: Path, dtype: np.dtype[Any]
 ) -> NDArray[Any] | None:
-    """Return a sample of the file's numbers if they are the rows' scores, and else None."""
-    stored = open_as_scores(path, rows.shards[0].options.keep)
+    """Return a sample of the file's numbers if they are the rows' scores, or None if not."""
+    stored = open_as_scores(path, rows.options.keep)
     width = len(model.get_feature_names_out())
     if stored is None or (stored.n_rows, stored.width) != (rows.n_rows, width):
         return None
-    none = np.empty((0, width))
+    no_rows = np.empty((0, width))
     # The same seed draws the same places from both.
-    found = np.concatenate([none, *stored.sample(_COMPARED_ROWS)], dtype=float)
-    exact = [scores_of(model, batch, none.dtype) for batch in rows.sample(_COMPARED_ROWS)]
-    expected = np.concatenate([none, *exact])
+    found = np.concatenate([no_rows, *stored.sample(_COMPARED_ROWS)], dtype=float)
+    exact = [scores_of(model, batch, no_rows.dtype) for batch in rows.sample(_COMPARED_ROWS)]
+    expected = np.concatenate([no_rows, *exact])
     largest = np.abs(expected).max(axis=0, initial=0)
     allowed = _OF_COLUMN * largest + _OF_LARGEST * largest.max(initial=0)
     rounding = float(np.nextafter(dtype.type(1), dtype.type(2))) - 1  # np.finfo lacks bfloat16.

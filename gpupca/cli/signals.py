@@ -10,7 +10,7 @@ _STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGT
 
 @contextmanager
 def stops_handled_by(handler: Any) -> Iterator[None]:
-    """Give them all one handler, except any that is ignored, as under nohup."""
+    """Give these signals one handler, except any that is being ignored, as under nohup."""
     with ExitStack() as previous:
         for number in _STOPS:
             if signal.getsignal(number) != signal.SIG_IGN:

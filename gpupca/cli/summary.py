@@ -1,4 +1,4 @@
-"""What a command tells the user when it is done."""
+"""Build and print the summary that a command ends with."""
 
 import sys
 import time
@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpupca.cli.scores import Written
+from gpupca.cli.targets import OutputPlan
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import listing
+
+_ADVICE_ROWS = 1000  # This was chosen as enough rows to rule out chance.
+_UNIT_TOLERANCE = 0.01  # This allows for the rounding of bfloat16.
 
 Lines = list[tuple[str, str]]
 
@@ -21,7 +25,7 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     used = dataset.feature_names or list(dict.fromkeys(c for s in shards for c in s.columns))
     if used:
         lines.append(("columns", listing(used, 40)))
-    if kept := shards[0].options.keep:
+    if kept := dataset.options.keep:
         lines.append(("kept", listing(kept)))
     return lines
 
@@ -29,29 +33,31 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
 def describe_fit(model: Any, dataset: Dataset) -> Lines:
     """Say how much variance the model keeps, and how it was found."""
     ratios = np.asarray(model.explained_variance_ratio_)
-    lines = [
-        ("variance kept", f"{ratios.sum():.2%} in {len(ratios)} of {dataset.width} components")
-    ]
+    kept = f"{ratios.sum():.2%} in {len(ratios)} of {dataset.width} components"
+    lines = [("variance kept", kept)]
     if model.n_samples_ != dataset.n_rows:
         lines.append(("fitted on", f"a sample of {model.n_samples_} rows"))
     routes = [("route", line) for line in model.explain().splitlines()]
     return [*lines, *routes, ("device", model.device_)]
 
 
-def describe_output(written: Written, output: str, is_folder: bool) -> Lines:
-    """Say what was written."""
-    where = f"{_files(written.files)} in {output}" if is_folder else output
-    lines = [("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}")]
+def describe_run(plan: OutputPlan, written: Written, output: str) -> Lines:
+    """Say what was read, and which scores were written to `output`."""
+    where = f"{_files(len(plan.parts) - written.skipped)} in {output}" if plan.folder else output
+    lines = describe_input(plan.rows, written.rows)
+    lines.append(("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}"))
     if written.skipped:
         lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
     if written.removed:
-        lines.append(("removed", f"the earlier scores {listing(written.removed)}"))
+        lines.append(
+            ("removed", f"the earlier scores {listing([path.name for path in written.removed])}")
+        )
     return lines
 
 
 def advice(dataset: Dataset, centred: bool) -> list[str]:
     """Point out what the first rows suggest: a column that counts rows, or unit-length rows."""
-    first = next(iter(dataset))[:1000].astype(np.float64)
+    first = next(iter(dataset))[:_ADVICE_ROWS].astype(np.float64)
     notes = []
     if len(first) > 2 and (table := next((s for s in dataset.shards if s.is_table), None)):
         names = dataset.feature_names or table.columns
@@ -61,8 +67,7 @@ def advice(dataset: Dataset, centred: bool) -> list[str]:
             notes.append(
                 f"{listing(counters)} only counts rows, but was used as data: see --keep and --drop"
             )
-    # 1% is wide enough for the rounding of bfloat16.
-    if centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=0.01):
+    if centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=_UNIT_TOLERANCE):
         notes.append("the rows have unit length: for cosine search, --cosine keeps more neighbours")
     return notes
 

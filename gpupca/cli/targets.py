@@ -1,4 +1,4 @@
-"""Which files a command will write, checked before any work is done."""
+"""Plan the files that a command will write, and check what they would replace."""
 
 import os
 import re
@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from gpupca.io.dataset import Dataset
-from gpupca.io.metadata import safetensors_metadata
-from gpupca.io.model_file import FORMAT
-from gpupca.io.record import file_identity
+from gpupca.io.dataset import Dataset, open_dataset
+from gpupca.io.model_file import is_model
+from gpupca.io.record import Entry, Records, as_sources, file_identity
+from gpupca.io.shard import ReadOptions, listing
 from gpupca.io.writers import OUTPUT_SUFFIXES, check_format
 
 _REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re.DOTALL)
@@ -19,41 +20,36 @@ _REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re
 
 @dataclass(frozen=True)
 class OutputPlan:
-    """Each output file with the rows that go into it, and the folder if there is one a shard."""
+    """The files of scores that a command will write, and the options that apply to them."""
 
-    parts: list[tuple[Path, Dataset]]
-    folder: Path | None
+    rows: Dataset
+    parts: list[tuple[Path, Dataset]]  # Each file comes with the rows that go into it.
+    folder: Path | None  # It is None unless -o names a folder.
+    dtype: str | None  # It is None unless --dtype was given.
+    overwrite: bool
 
     @property
     def paths(self) -> list[Path]:
-        """The files to write."""
         return [path for path, _ in self.parts]
-
-    @property
-    def rows(self) -> Dataset:
-        """The rows of all the files."""
-        return replace(self.parts[0][1], shards=[s for _, rows in self.parts for s in rows.shards])
 
 
 def plan_output(dataset: Dataset, args: Namespace) -> OutputPlan:
     """Work out the files that -o and --format ask for."""
     output = Path(args.output)
     suffix = f".{args.format}" if args.format else None
-    if args.output.endswith(("/", os.sep)) or output.is_dir():
-        if output.exists() and not output.is_dir():
-            raise ValueError(f"Cannot write into {output}: it is a file. Name a folder.")
-        parts = [
-            (output / _shard_name(shard.path, suffix), replace(dataset, shards=[shard]))
-            for shard in dataset.shards
-        ]
-        plan = OutputPlan(parts, output)
-    elif suffix not in (None, output.suffix.lower()):
+    is_folder = args.output.endswith(("/", os.sep)) or output.is_dir()
+    if is_folder and output.exists() and not output.is_dir():
+        raise ValueError(f"Cannot write into {output}: it is a file. Name a folder.")
+    if not is_folder and suffix not in (None, output.suffix.lower()):
         raise ValueError(f"{output} does not end in {suffix}. For a folder, write {output}/.")
-    else:
-        plan = OutputPlan([(output, dataset)], None)
-    for path in plan.paths:
+    parts = [] if is_folder else [(output, dataset)]
+    for shard in dataset.shards if is_folder else ():
+        own = shard.path.suffix.lower()
+        name = shard.path.stem + (suffix or (own if own in OUTPUT_SUFFIXES else ".npy"))
+        parts.append((output / name, replace(dataset, shards=[shard])))
+    for path, _ in parts:
         check_format(path, args.dtype, args.keep)
-    return plan
+    return OutputPlan(dataset, parts, output if is_folder else None, args.dtype, args.overwrite)
 
 
 def check_targets(
@@ -81,27 +77,49 @@ def check_targets(
             raise ValueError(f"Cannot write {target}: {parent} is not a folder you can write in.")
 
 
-def check_model_target(target: Path, overwrite: bool) -> None:
-    """Refuse to write a model over anything but a model."""
-    is_model = safetensors_metadata(target).get("format") == FORMAT
-    if holds_data(target) and not (is_model or overwrite):
-        raise other_kind(target, "a gpupca model")
+def check_kind(target: Path, kind: Literal["model", "report"], overwrite: bool) -> None:
+    """Refuse to write a model over anything but a model, or a report over anything but a report."""
+    if overwrite or not _holds_data(target):
+        return
+    with target.open("rb") as file:
+        if not (is_model(target) if kind == "model" else _REPORT_START.match(file.read(1024))):
+            raise other_kind(target, f"a gpupca {kind}")
 
 
-def check_report_target(target: Path, overwrite: bool) -> None:
-    """Refuse to write a report over anything but a report."""
-    if not overwrite and holds_data(target):
-        with target.open("rb") as file:
-            if not _REPORT_START.match(file.read(1024)):
-                raise other_kind(target, "a gpupca report")
+def check_replaced_scores(plan: OutputPlan, records: Records) -> list[tuple[Path, Dataset]]:
+    """Refuse to replace the scores of other inputs. Return the targets that are not on record."""
+    unrecorded = []
+    for path, rows in plan.parts:
+        if plan.overwrite or not _holds_data(path):
+            continue
+        if not (entry := records.entry(path) or _entry_if_truncated(path, records)):
+            unrecorded.append((path, rows))
+        elif lost := entry.lost_to(as_sources(rows.shards)):
+            names = [f"{s.path} ({s.array})" if s.array else s.path for s in lost]
+            raise ValueError(
+                f"{path} holds the scores of {listing(names, 4)}, which this run does not read. "
+                "Name another output, or pass --overwrite to replace it."
+            )
+    return unrecorded
 
 
-def holds_data(target: Path) -> bool:
-    """Whether replacing the target would lose anything. `mktemp` makes an empty file."""
+def _entry_if_truncated(path: Path, records: Records) -> Entry | None:
+    real = path.resolve()
+    entry = records[real.parent].latest.get(real.name)
+    if entry and real.stat().st_size < entry.size:
+        try:
+            open_dataset(path, ReadOptions())
+        except ValueError as error:
+            return entry if "is truncated" in str(error) else None
+    return None
+
+
+def _holds_data(target: Path) -> bool:
+    """Return whether replacing the target would lose anything. `mktemp` makes an empty file."""
     return target.is_file() and target.stat().st_size > 0
 
 
-def other_kind(target: Path, kind: str) -> ValueError:
+def other_kind(target: Path, kind: str = "known to hold scores of these inputs") -> ValueError:
     """Return the refusal to replace a file that is not of the output's kind."""
     return ValueError(
         f"{target} exists and is not {kind}. Name another output, or pass --overwrite to "
@@ -115,7 +133,7 @@ class _FailedWrite(OSError):
 
 @contextmanager
 def naming_failed_write(target: Path | str) -> Iterator[None]:
-    """Say which output a failure such as a full disk cost: the system names no file."""
+    """Name the output in a failure such as a full disk, for which the system names no file."""
     try:
         yield
     except _FailedWrite:
@@ -124,8 +142,3 @@ def naming_failed_write(target: Path | str) -> Iterator[None]:
         raise _FailedWrite(
             f"Could not write {target}: {error}. No unfinished file was kept."
         ) from error
-
-
-def _shard_name(source: Path, suffix: str | None) -> str:
-    own = source.suffix.lower()
-    return source.stem + (suffix or (own if own in OUTPUT_SUFFIXES else ".npy"))

@@ -1,4 +1,4 @@
-"""`gpupca transform`: write the scores under a saved model."""
+"""`gpupca transform` writes the scores of files under a saved model, and prints a summary."""
 
 import time
 from argparse import ArgumentParser, Namespace
@@ -6,20 +6,17 @@ from pathlib import Path
 
 from gpupca.cli import options
 
+PURPOSE = "write the scores of files under a saved model"
 
-def add_parser(commands: options.Commands) -> ArgumentParser:
-    """Add the command and its options."""
-    purpose = "write the scores of files under a saved model"
-    parser = commands.add_parser("transform", help=purpose, description=purpose)
+
+def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model that `fit` saved")
     options.add_input_options(parser)
     options.add_output_options(parser)
     options.add_device_option(parser)
-    return parser
 
 
 def run(args: Namespace) -> None:
-    """Load the model, write the inputs' scores and print a summary."""
     from gpupca.cli import summary
     from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs
@@ -32,17 +29,15 @@ def run(args: Namespace) -> None:
     if "device" in model.get_params():
         model.set_params(device=args.device)
     model.set_output(transform="default")
-    dataset, fitted = open_inputs(args), model._fitted_schema()
-    # A DataFrame's labels 0, 1, 2 are no feature names, but a file has them as text.
+    dataset = open_inputs(args)
+    fitted = model._fitted_schema()
+    # A DataFrame's labels 0, 1, 2 are not feature names, but a file has them as text.
     has_labels = sorted(fitted.labels or ()) == sorted(dataset.feature_names or ())
     names = fitted.names or (fitted.labels if has_labels else None)
     dataset = dataset.matching(fitted.width, names, f"the model {args.model}")
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
-    guard = Guard(plan, args.dtype, args.overwrite)
+    guard = Guard(plan)
     written = write_outputs(model, plan, guard, resume=plan.folder is not None)
-    lines = [
-        *summary.describe_input(dataset, written.rows),
-        *summary.describe_output(written, args.output, plan.folder is not None),
-    ]
+    lines = summary.describe_run(plan, written, args.output)
     summary.print_summary(lines, [*dataset.notes, *guard.notes], started)

@@ -1,4 +1,4 @@
-"""Files, as arrays and metadata. pyarrow and torch load only for the formats that need them."""
+"""Read and write files. pyarrow and torch are imported only for the formats that need them."""
 
 from gpupca.io.dataset import read
 

@@ -1,4 +1,4 @@
-"""Files that hold arrays by name: which array is the data, and its rows."""
+"""Read the files that hold arrays by name, and choose the array that is the data."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,16 +17,8 @@ class StoredArray:
     """An array in a file. `blocks(n)` yields it n rows at a time, as 2-D (1-D if it is 1-D)."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any] | None  # None for a type that NumPy cannot hold, or only with pickle
+    dtype: np.dtype[Any] | None  # It is None if NumPy lacks the type, or needs pickle for it.
     blocks: Callable[[int], Iterator[NDArray[Any]]]
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether its entries are real numbers. bfloat16 is of kind V."""
-        dtype = self.dtype
-        if dtype is None or dtype.names:
-            return False
-        return dtype.kind in "fiub" or (dtype.kind == "V" and dtype.itemsize == 2)
 
 
 class ArrayShard(Shard):
@@ -36,12 +28,20 @@ class ArrayShard(Shard):
         super().__init__(path, options)
         name = self._choose(arrays)
         self._data = arrays[name]
-        self._check_data()
+        shape, dtype = self._data.shape, self._data.dtype
+        # bfloat16 is of kind V.
+        if dtype is None or dtype.names or not (dtype.kind in "fiub" or dtype.str[1:] == "V2"):
+            held = "Python objects or an unsupported type" if dtype is None else dtype
+            raise ValueError(f"{path} holds {held}. Save it as an array of real numbers.")
+        if len(shape) < 2 or shape[-1] == 0:
+            raise ValueError(
+                f"{path} holds an array of shape {shape}. Save it as (rows, columns), which is "
+                "(1, columns) for a single vector."
+            )
         self.columns = [name] if name else []
         self.note_unused([other for other in arrays if other])
-        self.width = self._data.shape[-1]
-        self.inner_shape = self._data.shape[1:-1]
-        self.dtype = self.real_dtype(np.dtype(self._data.dtype).newbyteorder("="))
+        self.width, self.inner_shape = shape[-1], shape[1:-1]
+        self.dtype = self.real_dtype(dtype.newbyteorder("="))
         self._kept = {name: arrays[name] for name in options.keep}
         for name, kept in self._kept.items():
             if kept.dtype is None or kept.shape != (self.n_rows,) or self.inner_shape:
@@ -72,17 +72,6 @@ class ArrayShard(Shard):
         if len(candidates) > 1:
             raise ValueError(f"{self.path} holds {listing(candidates)}. Pick one with --column.")
         return candidates[0]
-
-    def _check_data(self) -> None:
-        shape, dtype = self._data.shape, self._data.dtype
-        if not self._data.is_numeric:
-            held = "Python objects or an unsupported type" if dtype is None else dtype
-            raise ValueError(f"{self.path} holds {held}. Save it as an array of real numbers.")
-        if len(shape) < 2 or shape[-1] == 0:
-            raise ValueError(
-                f"{self.path} holds an array of shape {shape}. Save it as (rows, columns): "
-                "a single vector as (1, columns)."
-            )
 
 
 def _native(block: NDArray[Any]) -> NDArray[Any]:

@@ -16,8 +16,8 @@ _UNFINISHED = re.compile(r"\..+\.[0-9a-f]{12}\.partial")
 class Staging(ExitStack):
     """Files that wait in a hidden folder beside their targets until `commit` renames them.
 
-    On leaving the block, by Ctrl-C too, those not yet renamed are removed. A link is written
-    through, and a replaced file keeps its permissions.
+    Files that have not been renamed are removed when the block ends, even by Ctrl-C. A link is
+    written through, and a replaced file keeps its permissions.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,6 @@ class Staging(ExitStack):
         self._waiting.append((temporary, target))
 
     def commit(self) -> None:
-        """Put the waiting files in place."""
         while self._waiting:
             temporary, target = self._waiting.pop()
             temporary.replace(target)
@@ -58,7 +57,7 @@ class Staging(ExitStack):
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path, and rename it over `path` if the block ends without a failure."""
+    """Yield a temporary path, and rename it over `path` if the block succeeds."""
     with Staging() as staging:
         with staging.writing(path) as temporary:
             yield temporary

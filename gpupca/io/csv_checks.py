@@ -1,11 +1,13 @@
 """Checks for the faults of a text table that show in no single cell.
 
-Each check is given every batch of one pass through `add`, and `finish` then gives its verdict.
+Each check takes the `names` of the data columns, by their positions in a row. `add` is given every
+batch of one pass, and `finish` then raises a ValueError if the table has the fault.
 """
 
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +32,9 @@ _TRAILING_ZERO = re.compile(r"\.\d\d0$", re.MULTILINE)
 
 
 class TotalsCheck:
-    """Refuses a row of totals, which is the first row or one of the last few."""
+    """A check for a row of totals, which is the first row or one of the last few."""
 
     def __init__(self, path: Path, names: dict[int, str]) -> None:
-        """`names` are those of the data columns, by their positions in a row."""
         self._path, self._places = path, list(names)
         # The rows that may be totals are held whole.
         self._rows: list[Row] = []
@@ -43,7 +44,6 @@ class TotalsCheck:
         self._sums, self._terms, self._peaks = np.zeros((3, len(names)))
 
     def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
-        """Take in rows, and the numbers in their data cells."""
         rows, values = [*self._rows, *rows], np.vstack([self._held, values])
         middle = values[1:-_FOOTER_ROWS]
         self._count += len(middle)
@@ -52,7 +52,6 @@ class TotalsCheck:
         self._held = np.vstack([values[:1], values[1 + len(middle) :]])
 
     def finish(self) -> None:
-        """Raise a ValueError if a held row is the sum of the rows above it, or below it."""
         if len(self._rows) < 2:
             return
         printed = [[row.cells[p].replace(",", ".") for p in self._places] for row in self._rows]
@@ -111,19 +110,16 @@ class TotalsCheck:
         return bool(agreeing - _SUM_DIGITS * differing >= needed)
 
 
-def _is_near(
-    values: NDArray[np.float64], means: NDArray[np.float64], units: NDArray[np.float64]
-) -> NDArray[np.bool_]:
+def _is_near(values: NDArray[Any], means: NDArray[Any], units: NDArray[Any]) -> NDArray[Any]:
     """Return which values equal the means, as far as their printed digits show."""
-    rounding = np.where(units > 0, units, 0.5)
-    return np.abs(values - means) <= np.maximum(np.abs(values) / 10**_SUM_DIGITS, rounding)
+    tolerance = np.maximum(np.abs(values) / 10**_SUM_DIGITS, np.where(units > 0, units, 0.5))
+    return np.asarray(np.abs(values - means) <= tolerance)
 
 
 class ThousandsCheck:
-    """Refuses a table in which every point may group thousands, as 1.234 does in German."""
+    """A check for a table in which every point may group thousands, as 1.234 does in German."""
 
     def __init__(self, path: Path, separator: str, names: dict[int, str]) -> None:
-        """`names` are those of the data columns, by their positions in a row."""
         self._path, self._separator, self._names = path, separator, names
         # Where the point groups thousands, the comma marks decimals and does not part cells.
         self._is_settled = separator == ","
@@ -132,27 +128,25 @@ class ThousandsCheck:
             pattern: set() for pattern in (_LONG_INTEGER, _SHORT_INTEGER, _TRAILING_ZERO)
         }
 
-    def add(self, rows: list[Row]) -> None:
-        """Take in rows whose data cells are numbers. One such as 0.5 settles the whole table."""
+    def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
+        """Take in a batch. One number such as 0.5 clears the whole table."""
         for place in self._names:
             if self._is_settled:
                 return
             column = "\n".join([row.cells[place].strip() for row in rows])
             if "." in column:
                 self._is_settled = bool(_DECIMAL_POINT.search(column))
-                self._first_grouped.setdefault(
-                    place, next(r for r in rows if "." in r.cells[place])
-                )
+                first = next(row for row in rows if "." in row.cells[place])
+                self._first_grouped.setdefault(place, first)
             for pattern, places in self._columns_with.items():
                 if place not in places and pattern.search(column):
                     places.add(place)
 
     def finish(self) -> None:
-        """Raise a ValueError if nothing showed that the points mark decimals."""
         doubtful = self._first_grouped.keys() - self._columns_with[_LONG_INTEGER]
         if self._separator != ";":
-            # Semicolons are a sign of decimal commas. Without them it takes 987 beside 3.100,
-            # which no format of decimals prints.
+            # Semicolons are a sign of decimal commas. Without them, a column must have numbers
+            # like both 987 and 3.100, which no one format of decimals prints.
             doubtful &= self._columns_with[_SHORT_INTEGER] & self._columns_with[_TRAILING_ZERO]
         if doubtful and not self._is_settled:
             place = min(doubtful)
@@ -165,11 +159,11 @@ class ThousandsCheck:
 
 
 class BlurCheck:
-    """Refuses a column of integers that are too large and too close together for float64."""
+    """A check for a column of integers that are too large and too close together for float64."""
 
     def __init__(self, path: Path, names: dict[int, str]) -> None:
         self._path, self._names = path, names
-        # The least and largest value so far, of each column that may still be refused.
+        # This keeps the least and largest value of each column that may still be refused.
         self._extremes: dict[int, list[int]] = {place: [] for place in names}
 
     def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
@@ -184,7 +178,6 @@ class BlurCheck:
                     self._extremes[place] = [min(found), max(found)]
 
     def finish(self) -> None:
-        """Raise a ValueError if float64 has blurred a column."""
         for place, extremes in self._extremes.items():
             if extremes:
                 column = f"{self._path}, column {self._names[place]!r}"

@@ -1,6 +1,6 @@
-"""Where the numbers stand in a text table: its separator, title and header.
+"""Find a text table's separator, title and header.
 
-The csv module splits the cells. It never skips a row, and it knows each row's line.
+The csv module splits the cells, because it never skips a row and knows each row's line.
 """
 
 import csv
@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from gpupca.io.shard import ReadOptions, listing
 
-HEAD_ROWS = 100
-_SEPARATORS = "\t;,| "  # The first wins a tie, so that 1,5;2,5 is two numbers.
+_HEAD_ROWS = 100  # This was chosen to reach well past any title or comments.
+_SEPARATORS = "\t;,| "  # The earlier one wins a tie, so that 1,5;2,5 is two numbers.
 
 
 class Row(NamedTuple):
@@ -33,14 +33,14 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """What the first rows of a table show."""
+    """The layout of a table, as its first rows show it."""
 
     separator: str
     width: int
     titles: list[Row]
     header: list[str] | None
     first_rows: list[Row]
-    gap: list[Row]  # The blank rows that stand where the data should start
+    gap: list[Row]  # These blank rows stand where the data should start.
 
 
 def read_rows(
@@ -70,12 +70,12 @@ def read_rows(
 
 
 def is_blank(row: Row) -> bool:
-    """Whether the row holds only separators and spaces."""
+    """Return whether the row holds only separators and spaces."""
     return not any(map(str.strip, row.cells))
 
 
 def is_number(cell: str) -> bool:
-    """Whether the cell is a number, with a decimal point or a decimal comma."""
+    """Return whether the cell is a number, with a decimal point or a decimal comma."""
     try:
         float(cell.replace(",", "."))
     except ValueError:
@@ -97,9 +97,13 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
         place, first = found
         titles, below, has_header = head[:place], head[place + 1 :], True
     if _is_header(path, first, below, options) if has_header is None else has_header:
-        _refuse_second_header(path, first, below)
+        if [any(map(is_number, row.cells)) for row in below[:2]] == [False, True]:
+            raise ValueError(
+                f"{path}, line {below[0].line} has no number: {listing(below[0].cells, 6)}. If it "
+                f"holds units, or line {first.line} is a title, keep only the line of names."
+            )
         names = [cell.strip() for cell in first.cells]
-        names[0] = names[0].removeprefix("# ")  # As np.savetxt writes it
+        names[0] = names[0].removeprefix("# ")  # np.savetxt adds this prefix.
         # Cells without a name at the end are a trailing separator, if the data lack them too.
         while len(names) > width and not names[-1]:
             names.pop()
@@ -120,19 +124,21 @@ def _blank_rows(path: Path, separator: str, encoding: str, after: int) -> list[R
 
 def _head(path: Path, separator: str, encoding: str) -> Iterator[Row]:
     rows = read_rows(path, separator, encoding, strict=False)  # A title may quote as it likes.
-    return islice((row for row in rows if not is_blank(row)), HEAD_ROWS)
+    return islice((row for row in rows if not is_blank(row)), _HEAD_ROWS)
 
 
 def _numbers_found(path: Path, separator: str, encoding: str) -> tuple[bool, int, int]:
-    """Rank a separator by the numbers that it sets free, or by the cells if there are none."""
+    """Rank a separator by the numbers that splitting on it gives, or by the cells if none."""
     counts, cells = [], 0
     with suppress(ValueError):  # Under the wrong separator, a wide row is one overlong cell.
         for row in _head(path, separator, encoding):
             counts.append(sum(map(is_number, row.cells)))
             cells += len(row.cells)
     # Text cells hold spaces and numbers too, so a space counts only when nothing else will do.
-    numbers, plain = sum(counts), separator != " "
-    return plain and 2 * numbers >= len(counts) > 0, numbers, cells if plain and not numbers else 0
+    numbers = sum(counts)
+    if separator == " ":
+        return False, numbers, 0
+    return 2 * numbers >= len(counts) > 0, numbers, 0 if numbers else cells
 
 
 def _usual_width(head: list[Row]) -> int:
@@ -158,7 +164,7 @@ def _may_be_title(row: Row, width: int) -> bool:
 def _short_header(
     path: Path, separator: str, options: ReadOptions, head: list[Row], width: int
 ) -> tuple[int, Row] | None:
-    """Find a header that lacks some names, and so looks like a title. Give it all its cells."""
+    """Return the position and all the cells of a header that lacks names, and so seems a title."""
     numeric = (i for i, row in enumerate(head) if any(map(is_number, row.cells)))
     place = next((i for i in numeric if len(head[i].cells) >= width), 0) - 1
     if place < 0 or _is_comment(head[place]):
@@ -179,7 +185,7 @@ def _short_header(
 def _has_row_names(
     path: Path, separator: str, options: ReadOptions, header: Row, below: list[Row]
 ) -> bool:
-    """Whether R's write.table wrote these rows, with no cell in the header for their names."""
+    """Return whether R's write.table wrote these rows, with no header cell for their names."""
     labels = [row.cells[0] for row in below]
     if len(set(labels)) < len(labels) or len(header.filled) < len(header.cells):
         return False
@@ -208,7 +214,7 @@ def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -
 
 
 def _header_verdict(first: Row, below: list[Row], options: ReadOptions) -> bool | None:
-    """Whether the row is a header, or None if it could be either."""
+    """Return whether the row is a header, or None if it could be either."""
     cells = [cell.strip() for cell in first.cells]
     numbers = [cell for cell in cells if is_number(cell)]
     if not numbers or any(cell in options.named and not is_number(cell) for cell in cells):
@@ -219,16 +225,24 @@ def _header_verdict(first: Row, below: list[Row], options: ReadOptions) -> bool 
     like_pandas = numbers == [str(index) for index in range(len(numbers))]
     if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
         return True
-    rising = over_fractions and _are_rising_integers(numbers)
+    # Rising integers above fractions may be years or wavelengths that name the columns.
+    rising = over_fractions and len(numbers) > 2 and all(map(_is_integer, numbers))
+    rising = rising and all(int(left) < int(right) for left, right in pairwise(numbers))
     return None if like_pandas or over_numbers or rising or _stands_out(cells, below) else False
 
 
 def _words_over_numbers(cells: list[str], below: list[Row]) -> list[tuple[int, str]]:
-    return [(i, c) for i, c in enumerate(cells) if not is_number(c) and _mostly_numbers(below, i)]
+    """Return the position and text of each word that has mostly numbers below it."""
+    return [
+        (place, cell)
+        for place, cell in enumerate(cells)
+        if not is_number(cell)
+        and 2 * sum(is_number("".join(row.cells[place : place + 1])) for row in below) > len(below)
+    ]
 
 
 def _stands_out(cells: list[str], below: list[Row]) -> bool:
-    """Whether the row has a pattern of column names, and no row below it has."""
+    """Return whether the row has a pattern of column names that no row below it has."""
     return len(below) > 2 and any(
         pattern(cells) and not any(pattern(row.filled) for row in below)
         for pattern in (_are_distinct_integers, _are_a_scale)
@@ -240,7 +254,7 @@ def _are_distinct_integers(cells: list[str]) -> bool:
 
 
 def _are_a_scale(cells: list[str]) -> bool:
-    """Whether the cells go in equal steps, or are too many to be in order by chance."""
+    """Return whether the cells go in equal steps, or in order and too many (10) for chance."""
     if len(cells) < 3 or not all(map(is_number, cells)):
         return False
     numbers = [float(cell.replace(",", ".")) for cell in cells]
@@ -249,7 +263,7 @@ def _are_a_scale(cells: list[str]) -> bool:
 
 
 def _refuse_split_decimals(path: Path, rows: list[Row], under_one_name: bool) -> None:
-    """A spreadsheet saves one column of decimal commas with no quotes and no other separator."""
+    """Refuse what may be one column of decimal commas, which a spreadsheet saves unquoted."""
     lines = [",".join(row.cells) for row in rows]
     if all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines) and (
         under_one_name or any(re.search(r",0\d", line) for line in lines)
@@ -260,24 +274,5 @@ def _refuse_split_decimals(path: Path, rows: list[Row], under_one_name: bool) ->
         )
 
 
-def _refuse_second_header(path: Path, header: Row, below: list[Row]) -> None:
-    has_number = [any(map(is_number, row.cells)) for row in below[:2]]
-    if has_number == [False, True]:
-        raise ValueError(
-            f"{path}, line {below[0].line} has no number: {listing(below[0].cells, 6)}. If it "
-            f"holds units, or line {header.line} is a title, keep only the line of names."
-        )
-
-
-def _mostly_numbers(rows: list[Row], column: int) -> bool:
-    return 2 * sum(is_number("".join(row.cells[column : column + 1])) for row in rows) > len(rows)
-
-
 def _is_integer(cell: str) -> bool:
     return cell.lstrip("+-").isdecimal()
-
-
-def _are_rising_integers(cells: list[str]) -> bool:
-    """Whether the cells look like years or wavelengths that name columns."""
-    whole = len(cells) > 2 and all(map(_is_integer, cells))
-    return whole and all(int(left) < int(right) for left, right in pairwise(cells))

@@ -17,7 +17,7 @@ from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_row
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, listing
 
-_BATCH_CELLS = 2**18  # Each is a Python string until it is converted.
+_BATCH_CELLS = 2**18  # This was chosen small, since each cell is a Python string at first.
 _SKIPPED = "skipped rows of empty cells"
 _MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
@@ -34,7 +34,12 @@ class CsvShard(Shard):
         self._separator = layout.separator
         self._start = layout.first_rows[0].line if layout.first_rows else None
         self._gap = layout.gap
-        self._choose_columns([self._names[place] for place in label_places(header)])
+        names = self.unclaimed(self._names)
+        self.columns = self.table_columns(names, [self._names[i] for i in label_places(header)])
+        self.note_unused(names)
+        places = {name: place for place, name in enumerate(self._names)}
+        self._places = [places[name] for name in self.columns]
+        self._kept = {name: places[name] for name in options.keep}
         self._text_places = sorted(set(range(layout.width)) - set(self._places))
         # Where the user had to say that it is a header, a row of data may look the same.
         self._header = None if options.header else layout.header
@@ -60,38 +65,27 @@ class CsvShard(Shard):
     def batches(self) -> Iterator[Batch]:
         remaining, step = self._rows(), max(1, _BATCH_CELLS // len(self._names))
         names = dict(zip(self._places, self.columns, strict=True))
-        totals = TotalsCheck(self.path, names)
         thousands = ThousandsCheck(self.path, self._separator, names)
-        blur = BlurCheck(self.path, names)
+        checks = thousands, TotalsCheck(self.path, names), BlurCheck(self.path, names)
         while rows := list(islice(remaining, step)):
             values = self._numbers(rows)
-            kept = {name: self._text(rows, name) for name in self.options.keep}
-            totals.add(rows, values)
-            thousands.add(rows)
-            blur.add(rows, values)
+            kept = {n: np.array([r.cells[i] for r in rows], object) for n, i in self._kept.items()}
+            for check in checks:
+                check.add(rows, values)
             yield Batch(values, kept)
-        thousands.finish()
-        totals.finish()
-        blur.finish()
+        for check in checks:
+            check.finish()
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
-        places = {name: self._names.index(name) for name in self.options.keep}
-        found: dict[str, set[type]] = {name: set() for name in places}
-        for row in self._rows() if places else ():
-            for name, place in places.items():
+        found: dict[str, set[type]] = {name: set() for name in self._kept}
+        for row in self._rows() if found else ():
+            for name, place in self._kept.items():
                 found[name].add(_exact_type(row.cells[place]))
         return {
             name: np.dtype(types.pop() if len(types) == 1 else object)
             for name, types in found.items()
             if types
         }
-
-    def _choose_columns(self, labels: list[str]) -> None:
-        names = self.unclaimed(self._names)
-        self.columns = self.table_columns(names, labels)
-        self.note_unused(names)
-        place = {name: index for index, name in enumerate(self._names)}
-        self._places = [place[name] for name in self.columns]
 
     def _rows(self) -> Iterator[Row]:
         if self._start is None:
@@ -106,10 +100,10 @@ class CsvShard(Shard):
         yield from map(self._checked, self._filled(chain(self._gap, read(padded=padded)), padded))
 
     def _filled(self, rows: Iterator[Row], padded: bool) -> Iterator[Row]:
-        """Pass over blank lines, but not a row of missing values: later rows would move up."""
+        """Skip blank lines, but refuse a row of missing values, as later rows would move up."""
         empty, width = None, len(self._names)
         for row in rows:
-            if width == 1 and row.cells == [""] and not padded:  # pandas writes a lone NaN so.
+            if width == 1 and row.cells == [""] and not padded:  # This is pandas' lone NaN.
                 self._refuse_empty(row)
             elif is_blank(row):
                 # A missing value in one column is a blank line, and a run of spaces is one cell.
@@ -148,7 +142,7 @@ class CsvShard(Shard):
         return row
 
     def _holds_rows(self, cell: str) -> bool:
-        """Whether a cell is whole rows, as when two stray quotes pair up."""
+        """Return whether a cell holds whole rows, as it does when two stray quotes pair up."""
         lines = cell.count("\n")
         if not lines or cell.count(self._separator) != lines * (len(self._names) - 1):
             return False
@@ -157,10 +151,6 @@ class CsvShard(Shard):
 
     def _data_cells(self, rows: list[Row]) -> list[str]:
         return [cells[place] for _, cells in rows for place in self._places]
-
-    def _text(self, rows: list[Row], name: str) -> NDArray[np.object_]:
-        place = self._names.index(name)
-        return np.array([row.cells[place] for row in rows], dtype=object)
 
     def _convert(self, cells: list[str]) -> NDArray[np.float64] | None:
         """Return the cells as finite numbers, or None if any is not one."""

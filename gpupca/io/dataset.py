@@ -1,8 +1,6 @@
-"""Many files as one run of rows."""
+"""Read many files as one sequence of rows."""
 
-import codecs
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupca.io.paths import Paths, find_files, open_shard
-from gpupca.io.shard import Batch, ReadOptions, Shard, file_stamp, listing
-
-INPUT_DTYPES = ("bfloat16", "float16", "int16", "uint16")
+from gpupca.io.shard import Batch, ReadOptions, Shard, file_stamp, is_narrow, listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +42,16 @@ class Dataset:
         dtypes = {shard.dtype for shard in self.shards}
         if len(dtypes) == 1:
             return dtypes.pop()
-        narrow = all(dtype.kind in "fV" and dtype.itemsize <= 4 for dtype in dtypes)
-        return np.dtype(np.float32 if narrow else np.float64)
+        return np.dtype(np.float32 if all(map(is_narrow, dtypes)) else np.float64)
+
+    @property
+    def options(self) -> ReadOptions:
+        """The options with which every file is read."""
+        return self.shards[0].options
 
     @property
     def notes(self) -> list[str]:
-        """What was left out or assumed in reading, for a person to check."""
+        """Notes on what was left out or assumed in reading, for a person to check."""
         found = [note for shard in self.shards for note in shard.notes]
         return list(dict.fromkeys([*self.folder_notes, *found]))
 
@@ -61,7 +61,7 @@ class Dataset:
         return batches if self.chosen_rows is None else _only(self.chosen_rows, batches)
 
     def sample(self, size: int, seed: int = 0) -> "Dataset":
-        """Return `size` rows drawn evenly from all the files, in file order: all, if fewer."""
+        """Return up to `size` rows, drawn evenly from all the files and kept in their order."""
         if size >= self.n_rows:
             return self
         rows = np.sort(np.random.default_rng(seed).choice(self.n_rows, size, replace=False))
@@ -120,6 +120,15 @@ def read(
         Whether a text table has a header, for one whose first row could be either.
     encoding : str
         The encoding of text tables.
+
+    Examples
+    --------
+    >>> import tempfile, gpupca
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/part1.npy", np.eye(4))
+    ...     np.save(f"{folder}/part2.npy", np.ones((3, 4)))
+    ...     gpupca.PCA(1).fit(gpupca.read(folder)).n_samples_
+    7
     """
     options = ReadOptions(_names(column), _names(keep), _names(drop), input_dtype, header, encoding)
     dataset = open_dataset(paths, options)
@@ -131,7 +140,6 @@ def read(
 
 def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
     """Open every file, and check that they have the same columns."""
-    _check_options(options)
     files, notes = find_files(paths)
     shards = [open_shard(path, options) for path in files]
     sized = [shard for shard in shards if shard.width is not None]
@@ -144,18 +152,6 @@ def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
 
 def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
-
-
-def _check_options(options: ReadOptions) -> None:
-    if options.input_dtype not in (None, *INPUT_DTYPES):
-        raise ValueError(f"input_dtype is {options.input_dtype!r}. Use one of {INPUT_DTYPES}.")
-    for names in (options.columns + options.drop, options.keep + options.drop):
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"{repeated[0]!r} is named twice. Read it, keep it or drop it, once.")
-    try:
-        codecs.lookup(options.encoding)
-    except LookupError:
-        raise ValueError(f"{options.encoding!r} is no encoding. Try utf-16 or cp1252.") from None
 
 
 def _check_columns(shard: Shard, width: int, names: Sequence[str] | None, owner: str) -> None:

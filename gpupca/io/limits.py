@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 MIB = 2**20
+# These limits were chosen to lie far above what any sound file needs.
 MOST_DEPTH = 32
 MOST_ITEMS = 2**20
-_MOST_DIRECTORY_BYTES = 8 * MIB  # This lists over 100,000 arrays.
+_MOST_DIRECTORY_BYTES = 8 * MIB  # That is enough to list over 100,000 arrays.
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[]{}"))
 
 
@@ -38,7 +39,7 @@ def check_json(path: Path, text: bytes, most_items: int) -> None:
 
 
 def zip_members(path: Path) -> list[zipfile.ZipInfo]:
-    """List an archive, unless its directory is too long. zipfile takes that in one read."""
+    """List an archive's members. zipfile takes the directory in one read, which is limited here."""
 
     class LimitedFile(io.FileIO):
         def read(self, size: int | None = -1, /) -> bytes:

@@ -1,4 +1,4 @@
-"""One safetensors file of arrays and a JSON description, with a version and a checksum."""
+"""Store a model as one safetensors file, with a JSON description, a version and a checksum."""
 
 import hashlib
 import json
@@ -12,15 +12,20 @@ from safetensors.numpy import save_file
 
 from gpupca.io.atomic import atomic_path
 from gpupca.io.limits import MOST_ITEMS, check_json
-from gpupca.io.safetensors_header import check_header
+from gpupca.io.safetensors_header import checked_header, stored_metadata
 
 FORMAT = "gpupca"
 VERSION = 2
-# A reader of version 1 would pass over these arrays, and give wrong scores. A file without them
+# A reader of version 1 would ignore these arrays, and give wrong scores. A file without them
 # is written as version 1, which earlier releases open.
 NEW_IN_VERSION_2 = {"scale"}
 
 Arrays = dict[str, np.ndarray[Any, Any]]
+
+
+def is_model(path: Path) -> bool:
+    """Return whether the file is a saved estimator, whatever its name."""
+    return stored_metadata(path).get("format") == FORMAT
 
 
 def _checksum(description: str, arrays: Arrays) -> str:
@@ -46,13 +51,13 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
             save_file(arrays, temporary, {**metadata, "sha256": _checksum(text, arrays)})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
-        check_header(temporary, shown=Path(path))
+        checked_header(temporary, shown=Path(path))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
-    check_header(Path(path))
+    checked_header(Path(path))
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -51,22 +50,19 @@ def _open_member(path: Path, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _read_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _describe(
+    path: Path, file: IO[bytes], size: int, reopen: Callable[[], AbstractContextManager[IO[bytes]]]
+) -> StoredArray:
+    """Read the header of an array that takes `size` bytes. `reopen` gives the file again later."""
     is_first_version = npy.read_magic(file) == (1, 0)
     prefix = file.read(2 if is_first_version else 4)
     length = int.from_bytes(prefix, "little")
     check_limit(path, "bytes of header", length, _MOST_HEADER_BYTES)
     parse = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     try:
-        return parse(io.BytesIO(prefix + file.read(length)))
+        shape, fortran_order, dtype = parse(io.BytesIO(prefix + file.read(length)))
     except MemoryError:  # Python's parser raises this at its limit of nesting.
         raise ValueError("its header is nested too deeply") from None
-
-
-def _describe(
-    path: Path, file: IO[bytes], size: int, reopen: Callable[[], AbstractContextManager[IO[bytes]]]
-) -> StoredArray:
-    shape, fortran_order, dtype = _read_header(path, file)
     offset = file.tell()
     # A longer file is refused too: a second np.save to one handle adds rows past the shape.
     expected = offset + math.prod(shape) * dtype.itemsize

@@ -1,9 +1,9 @@
-"""Count every row once, however many paths lead to it and whatever scores lie beside it."""
+"""Leave out repeated files and stray scores, so that every row counts once."""
 
 from pathlib import Path
 
-from gpupca.io.metadata import stored_fingerprint
 from gpupca.io.record import Entry, Records, Source, content_digest, file_identity
+from gpupca.io.score_schema import stored_fingerprint
 from gpupca.io.shard import listing
 
 
@@ -22,24 +22,25 @@ def counted_once(
         first.setdefault(identity, path)
     records = Records()
     entries = {path: entry for path in first.values() if (entry := records.entry(path))}
-    scores = _scores_of_others(list(first.values()), entries)
-    kept = dict.fromkeys(path for path in first.values() if path not in scores)
+    are_scores = _scores_of_others(list(first.values()), entries)
+    kept = dict.fromkeys(path for path in first.values() if path not in are_scores)
+    scores = [str(path) for path in entries if path in are_scores]
     for folder, inside in folders.items():
         _refuse_doubt(folder, [path for path in inside if path in kept], entries)
-    left_out = {"already read by another path": repeats, "scores of the inputs": [*scores.values()]}
+    left_out = {"already read by another path": repeats, "scores of the inputs": scores}
     notes = [f"not read, as {why}: {listing(names)}" for why, names in left_out.items() if names]
     return list(kept), notes
 
 
-def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Path, str]:
+def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> set[Path]:
     if not entries:
-        return {}
+        return set()
     digests = {str(path.resolve()): entry.digest for path, entry in entries.items()}
     digests |= {str(path.resolve()): content_digest(path) for path in files if path not in entries}
     contents = set(digests.values())
-    # A file of no rows can equal its own scores, and is not their source for that.
+    # A file of no rows can equal its own scores, which does not make it their source.
     return {
-        path: str(path)
+        path
         for path, entry in entries.items()
         if any(
             source in digests or (digest in contents and digest != entry.digest)

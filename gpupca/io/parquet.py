@@ -1,4 +1,4 @@
-"""Read Parquet: numeric columns, or one column of lists."""
+"""Read a Parquet file's numeric columns, or its one column of lists."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,9 +18,10 @@ from gpupca.io.raw import column_major_blocks
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, damage_named, listing
 
-# Decoding a list takes several times the memory of its values, and kept text has no bound.
+# This cap was chosen because decoding lists and kept text takes far more memory than the values.
 _MAX_BATCH_ROWS = 2**14
-# Arrow holds up to 3 MB of pages for each open column, unless the row group is small.
+# Arrow holds up to 3 MB of pages for each open column, which took 1.3 GB on a table of 384. A table
+# that is over both of these chosen limits is read one column at a time.
 _MAX_OPEN_COLUMNS = 64
 _MAX_GROUP_BYTES = 2**26
 
@@ -36,7 +37,7 @@ class ParquetShard(Shard):
             self._group_bytes = max((group.total_byte_size for group in groups), default=0)
             types = dict(zip(schema.names, schema.types, strict=True))
             index = (schema.pandas_metadata or {}).get("index_columns", [])
-        # The least and largest value so far, of each column of integers that float64 may round.
+        # This keeps the least and largest value of each integer column that float64 may round.
         self._extremes: dict[str, list[int]] = {}
         names = self.unclaimed(schema.names)
         lists = [name for name in options.columns or names if _is_number_list(types[name])]
@@ -58,8 +59,8 @@ class ParquetShard(Shard):
     def batches(self) -> Iterator[Batch]:
         start = 0
         step = min(self.batch_rows(), _MAX_BATCH_ROWS)
-        too_wide = len(self.columns) > _MAX_OPEN_COLUMNS and self._group_bytes > _MAX_GROUP_BYTES
-        for stored in self._column_by_column(step) if too_wide else self._side_by_side(step):
+        is_large = len(self.columns) > _MAX_OPEN_COLUMNS and self._group_bytes > _MAX_GROUP_BYTES
+        for stored in self._column_by_column(step) if is_large else self._side_by_side(step):
             values = stored.values.view(self.dtype)
             self.check_finite(values, start)
             yield Batch(values, stored.kept)
@@ -75,19 +76,22 @@ class ParquetShard(Shard):
     def _side_by_side(self, step: int) -> Iterator[Batch]:
         start = 0
         for records in self._records(step, [*self.columns, *self.options.keep]):
-            stored = self._stack(records, start) if self.is_table else self._unnest(records, start)
+            if self.is_table:
+                stored = np.stack([self._numbers(records[n], n, start) for n in self.columns]).T
+            else:
+                stored = self._unnest(records, start)
             yield Batch(stored, {name: records[name] for name in self.options.keep})
             start += len(stored)
 
     def _column_by_column(self, step: int) -> Iterator[Batch]:
         """Unpack each row group into a temporary file, one column at a time, and read that."""
         start = 0
-        for group in self._row_groups():
+        for read_column in self._row_groups():
             with tempfile.TemporaryFile() as unpacked:
                 for name in self.columns:
-                    column = group(name)
+                    column = read_column(name)
                     unpacked.write(self._numbers(column, name, start).data)
-                kept = {name: group(name) for name in self.options.keep}
+                kept = {name: read_column(name) for name in self.options.keep}
                 unpacked.seek(0)
                 shape, row = (len(column), len(self.columns)), 0
                 for block in column_major_blocks(unpacked, shape, self._stored, step):
@@ -108,10 +112,7 @@ class ParquetShard(Shard):
     @contextmanager
     def _open(self) -> Iterator[Any]:
         # By default Arrow reads a whole row group ahead, and a row group may be the whole file.
-        with (
-            damage_named(self.path),
-            pa.OSFile(str(self.path)) as source,
-        ):
+        with damage_named(self.path), pa.OSFile(str(self.path)) as source:
             yield pq.ParquetFile(
                 source, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True
             )
@@ -149,12 +150,6 @@ class ParquetShard(Shard):
             found = [*self._extremes[name], *map(int, pc.min_max(column).as_py().values())]
             self._extremes[name] = [min(found), max(found)]
         return np.asarray(column.to_numpy(zero_copy_only=False), self._stored)
-
-    def _stack(self, records: Any, start: int) -> NDArray[Any]:
-        values = np.empty((len(self.columns), len(records)), self._stored)
-        for target, name in zip(values, self.columns, strict=True):
-            target[:] = self._numbers(records[name], name, start)
-        return values.T
 
     def _unnest(self, records: Any, start: int) -> NDArray[Any]:
         name = self.columns[0]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
 from gpupca.io.shard import Batch
 
-_ROW_GROUP_BYTES = 2**25
+_ROW_GROUP_BYTES = 2**25  # This was chosen to give few row groups in little memory.
 
 
 def write_parquet(path: Path, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
@@ -22,7 +22,7 @@ def write_parquet(path: Path, schema: ScoreSchema, batches: Iterable[Batch]) -> 
     if first is None:
         no_rows = np.empty((0, len(schema.names)), schema.dtype)
         first = _table(Batch(no_rows, {name: pa.nulls(0) for name in schema.keep}), schema)
-    marked = first.schema.with_metadata({MODEL_KEY: schema.model})
+    marked = first.schema.with_metadata({MODEL_KEY: schema.fingerprint})
     with (
         pa.OSFile(str(path), "wb") as sink,
         pq.ParquetWriter(sink, marked, use_dictionary=list(schema.keep)) as writer,
@@ -33,7 +33,7 @@ def write_parquet(path: Path, schema: ScoreSchema, batches: Iterable[Batch]) -> 
 
 def _table(batch: Batch, schema: ScoreSchema) -> Any:
     columns = {name: batch.kept[name] for name in schema.keep}
-    for name, dtype in schema.kept_dtypes.items():
+    for name, dtype in schema.kept_text_dtypes.items():
         if isinstance(columns[name], np.ndarray):
             columns[name] = columns[name].astype(dtype)
     if schema.list_column is None:
@@ -64,7 +64,7 @@ def _conformed(table: Any, target: Any) -> Any:
 
 
 def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
-    """Join small tables: the writer holds a record of every row group until it closes."""
+    """Join small tables, since the writer holds a record of every row group until it closes."""
     pending, size = [], 0
     for table in tables:
         pending.append(table)

@@ -1,4 +1,4 @@
-"""Which files the user means, and the reader for each."""
+"""Find the files that the user means, and open each with the reader for its format."""
 
 import os
 import re
@@ -7,9 +7,10 @@ from pathlib import Path
 
 from gpupca.io.arrays import ArrayShard
 from gpupca.io.csv_table import CsvShard
+from gpupca.io.model_file import is_model
 from gpupca.io.numpy_files import npy_arrays, npz_arrays
 from gpupca.io.overlap import counted_once
-from gpupca.io.safetensors_file import is_model, safetensors_arrays
+from gpupca.io.safetensors_file import safetensors_arrays
 from gpupca.io.shard import ReadOptions, Shard, listing, require_extra
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -18,7 +19,7 @@ SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".parquet", ".csv", "
 
 
 def find_files(paths: Paths) -> tuple[list[Path], list[str]]:
-    """Return each file once, in the order given or a folder's natural one, and notes on others."""
+    """Return each file once, with notes on those left out. A folder's come in natural order."""
     files, notes, folders = [], [], {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if path.is_dir():
@@ -65,21 +66,18 @@ def open_shard(path: Path, options: ReadOptions) -> Shard:
 
 
 def _list_folder(folder: Path) -> tuple[list[Path], list[str]]:
+    """Return the folder's files of data, and the names of whatever else is visible in it."""
     # Hidden files include macOS's ._ twins and our own unfinished outputs.
     visible = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_key)
-    is_data = {path: _is_data(path) for path in visible}
-    if not any(is_data.values()):
+    # Spark and Hadoop begin the names of unfinished files with _, and Arrow passes those over.
+    named = [p for p in visible if p.suffix.lower() in SUFFIXES and p.name[0] != "_"]
+    data = dict.fromkeys(p for p in named if not (p.is_dir() or is_model(p)))
+    if not data:
         raise ValueError(
             f"{folder} holds no {', '.join(SUFFIXES)} file. Subfolders, and names that begin with "
             "_ or a dot, are passed over: name them."
         )
-    return [p for p in visible if is_data[p]], [p.name for p in visible if not is_data[p]]
-
-
-def _is_data(path: Path) -> bool:
-    # Spark and Hadoop begin the names of unfinished files with _, and Arrow passes those over.
-    named_as_data = path.suffix.lower() in SUFFIXES and path.name[0] != "_"
-    return named_as_data and not (path.is_dir() or is_model(path))
+    return list(data), [p.name for p in visible if p not in data]
 
 
 def _natural_key(path: Path) -> tuple[list[str | int], str]:

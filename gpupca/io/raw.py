@@ -1,6 +1,6 @@
-"""Blocks of an array that lies in a file as plain bytes.
+"""Read blocks of an array that lies in a file as plain bytes.
 
-They are read, never mapped: mapped pages count as the process's memory until it unmaps them.
+The file is never mapped, since mapped pages count as the process's memory until it unmaps them.
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 def row_major_blocks(
     file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], step: int
 ) -> Iterator[NDArray[Any]]:
-    """Yield `step` rows at a time of the C-ordered array that starts where `file` stands."""
+    """Yield `step` rows at a time of the C-ordered array at the file's current position."""
     n_rows, row_shape = (math.prod(shape[:-1]), shape[-1:]) if len(shape) > 1 else (shape[0], ())
     for start in range(0, n_rows, step):
         block = np.empty((min(step, n_rows - start), *row_shape), dtype)
@@ -25,7 +25,7 @@ def row_major_blocks(
 def column_major_blocks(
     file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], step: int
 ) -> Iterator[NDArray[Any]]:
-    """Yield about `step` rows at a time of a Fortran-ordered array, in C order of its rows."""
+    """Yield about `step` rows at a time of a Fortran-ordered array. The rows come in C order."""
     origin, length = file.tell(), shape[0]
     step = max(1, step // max(1, math.prod(shape[1:-1])))
     for start in range(0, length, step):

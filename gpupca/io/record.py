@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from gpupca.io.shard import Shard
 
 RECORD_NAME = ".gpupca-finished"
 
-_BLOCKS, _BLOCK_BYTES = 16, 2**14
+_BLOCKS, _BLOCK_BYTES = 16, 2**14  # These were chosen so that a digest is quick for any file.
 
 
 class Source(NamedTuple):
@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
     path: str
     digest: str
-    # The array or list column that was read, or "" if there is none. Older records do not say.
+    # This names the array or list column that was read, if any. It is None in older records.
     array: str | None
 
 
@@ -35,11 +35,11 @@ class Entry:
     name: str
     size: int
     digest: str
-    model: str  # The model's fingerprint
+    model: str  # This is the model's fingerprint.
     dtype: str
     sources: list[Source]
-    is_shard: bool  # Whether it is one of a set that `-o FOLDER/` wrote
-    job: str  # A digest that changes when the file must be written again
+    is_shard: bool  # A shard is one of a set that `-o FOLDER/` wrote.
+    job: str  # This digest changes when the file must be written again.
 
     def lost_to(self, inputs: list[Source]) -> list[Source]:
         """Return the sources whose scores would be lost if those of `inputs` replaced the file.
@@ -47,21 +47,18 @@ class Entry:
         A source that is gone may be lost, but only if another is still read from its old path.
         Otherwise one file in common, even an empty one, would make two corpora pass for one.
         """
-        keys: dict[object, list[Source]] = defaultdict(list)
+        # The set holds each input by its digest and by its identity, with and without its array.
+        read: set[tuple[object, str | None]] = set()
         for new in inputs:
-            keys[new.digest].append(new)
-            if os.path.exists(new.path):
-                keys[file_identity(Path(new.path))].append(new)
-        lost, is_rerun = [], False
-        for old in self.sources:
-            exists = os.path.exists(old.path)
-            # A digest only samples its file, so it counts only if the old path leads nowhere.
-            same_file = keys[file_identity(Path(old.path)) if exists else old.digest]
-            if any(old.array in (None, new.array) for new in same_file):
-                is_rerun |= exists
-            else:
-                lost.append(old)
+            read |= set(product([new.digest, _key(new)], [new.array, None]))
+        lost = [old for old in self.sources if (_key(old), old.array) not in read]
+        is_rerun = any(os.path.exists(old.path) for old in set(self.sources) - set(lost))
         return [old for old in lost if os.path.exists(old.path) or not is_rerun]
+
+
+def _key(source: Source) -> object:
+    # A digest only samples its file, so it counts only if the path leads nowhere.
+    return file_identity(Path(source.path)) if os.path.exists(source.path) else source.digest
 
 
 class Record:
@@ -71,8 +68,8 @@ class Record:
         self._folder = folder
         self._offset = 0
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
-        self.latest: dict[str, Entry] = {}  # By name, whatever has become of the file
-        self.has_bare_digests = False  # Such lines tell of scores, but not of their model.
+        self.latest: dict[str, Entry] = {}  # These are by name, and a file may have changed since.
+        self.has_bare_digests = False  # Old records list bare digests, which name no model.
         self.read_on()
 
     def read_on(self) -> list[Entry]:
@@ -104,7 +101,9 @@ class Record:
         digest = content_digest(path) if sized else None
         found = [entry for entry in sized if entry.digest == digest]
         named = [entry for entry in found if entry.name == path.name]
-        return named[-1] if named else replace(found[-1], is_shard=False) if found else None
+        if named or not found:
+            return named[-1] if named else None
+        return replace(found[-1], is_shard=False)  # A renamed file has left its set.
 
     def append(self, entries: list[Entry]) -> None:
         """Add entries. Inputs are stored relative to the folder, so that both may move."""
@@ -138,7 +137,7 @@ class Records(dict[Path, Record]):
 
 
 def as_sources(shards: Iterable[Shard]) -> list[Source]:
-    """Describe open input files as an entry does."""
+    """Describe open input files for the record."""
     return [
         Source(
             str(s.path.resolve()), content_digest(s.path), "" if s.is_table else "".join(s.columns)

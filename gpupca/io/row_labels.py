@@ -1,4 +1,4 @@
-"""Which columns of a table are an index of its rows, judged by the names that libraries give it."""
+"""Recognise a table's index of rows by the names that libraries give its columns."""
 
 import re
 from collections.abc import Sequence

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from gpupca.io import model_file
 from gpupca.io.arrays import StoredArray
-from gpupca.io.limits import LimitError
+from gpupca.io.model_file import is_model
 from gpupca.io.raw import row_major_blocks
-from gpupca.io.safetensors_header import check_header
+from gpupca.io.safetensors_header import checked_header
 from gpupca.io.shard import BFLOAT16, damage_named
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -30,28 +28,12 @@ def safetensors_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe the tensors of a .safetensors file."""
     if is_model(path):
         raise ValueError(f"{path} is a gpupca model, not data. Use it as `transform`'s MODEL.")
-    check_header(path)
+    header = checked_header(path)
     # The library checks the header against the file's size, but does not tell the offsets.
-    with (
-        damage_named(path),
-        safe_open(path, framework="numpy") as checked,
-    ):
+    with damage_named(path), safe_open(path, framework="numpy") as checked:
         names = checked.keys()
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return {name: _describe(path, file.tell(), header[name]) for name in names}
-
-
-def is_model(path: Path) -> bool:
-    """Whether the file is a saved estimator, whose components would pass for rows of data."""
-    if path.suffix.lower() != ".safetensors":
-        return False
-    # A damaged file is reported when it is read as data.
-    with suppress(SafetensorError, OSError, LimitError):
-        check_header(path)
-        with safe_open(path, framework="numpy") as file:
-            return (file.metadata() or {}).get("format") == model_file.FORMAT
-    return False
+    entries = json.loads(header)
+    return {name: _describe(path, 8 + len(header), entries[name]) for name in names}
 
 
 def _describe(path: Path, origin: int, entry: dict[str, Any]) -> StoredArray:

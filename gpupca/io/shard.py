@@ -1,5 +1,6 @@
-"""What every file format gives: one file's rows, as batches of bounded size."""
+"""The interface of every reader, which gives one file's rows as batches of bounded size."""
 
+import codecs
 import errno
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,13 +18,14 @@ from numpy.typing import NDArray
 from gpupca.io.limits import LimitError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-BATCH_VALUES = 2**22
+BATCH_VALUES = 2**22  # This was chosen to keep a batch of float64 within 32 MiB.
+_INPUT_DTYPES = ("bfloat16", "float16", "int16", "uint16")
 _MACHINE_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EMFILE)
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Which part of each file is the data, and what a file cannot say itself. See `read`."""
+    """The arguments of `read`, which say what in each file is the data and how it is stored."""
 
     columns: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
@@ -31,6 +33,16 @@ class ReadOptions:
     input_dtype: str | None = None
     header: bool | None = None
     encoding: str = "utf-8-sig"
+
+    def __post_init__(self) -> None:
+        if self.input_dtype not in (None, *_INPUT_DTYPES):
+            raise ValueError(f"input_dtype is {self.input_dtype!r}. Use one of {_INPUT_DTYPES}.")
+        if twice := _repeated(self.columns + self.drop) or _repeated(self.keep + self.drop):
+            raise ValueError(f"{twice[0]!r} is named twice. Read it, keep it or drop it, once.")
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(f"{self.encoding!r} is no encoding. Try utf-16 or cp1252.") from None
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -40,35 +52,31 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of data, and the same rows of the kept columns.
-
-    A kept column is a NumPy or an Arrow array: both have `tolist` and `take`.
-    """
+    """Rows of data, and the same rows of the kept columns as NumPy or Arrow arrays."""
 
     values: NDArray[Any]
     kept: dict[str, Any]
 
     def take(self, rows: NDArray[np.integer]) -> "Batch":
-        """Return the rows at these positions."""
         return Batch(self.values[rows], {name: c.take(rows) for name, c in self.kept.items()})
 
 
 class Shard(ABC):
     """One file. Opening it checks its layout, and leaves no handle open."""
 
-    width: int | None  # None where a file of no rows cannot say
+    width: int | None  # It is None if the file has no rows and does not state its width.
     dtype: np.dtype[Any]
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path = path
         self.options = options
         self.stamp = file_stamp(path)
-        self.columns: list[str] = []  # The tensor or the columns that the data comes from
+        self.columns: list[str] = []  # These name the array or the columns that hold the data.
         self.feature_names: list[str] | None = None
-        self.is_table = False  # Whether each of `columns` is one feature
+        self.is_table = False  # In a table, each of `columns` is one feature.
         self.list_column: str | None = None
-        self.inner_shape: tuple[int, ...] = ()  # The axes between the first and the last
-        self.index_columns: list[str] = []  # Row labels, which are not data
+        self.inner_shape: tuple[int, ...] = ()  # An array is (n, *inner_shape, p).
+        self.index_columns: list[str] = []  # These label the rows, and are not data.
         self.notes: list[str] = []
 
     @property
@@ -78,19 +86,18 @@ class Shard(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[Batch]:
-        """Yield the rows in order, all finite."""
+        """Yield the rows in order, refusing any value that is not finite."""
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
-        """For kept columns that are stored without a type, the dtype that holds each exactly."""
+        """Return a dtype that is exact for each kept column that the file stores as text."""
         return {}
 
     def batch_rows(self) -> int:
-        """How many rows make a batch."""
         return max(1, BATCH_VALUES // (self.width or 1))
 
     def unclaimed(self, names: Sequence[str]) -> list[str]:
         """Check the user's names against the file's, and return those not kept or dropped."""
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        if repeated := _repeated(names):
             raise ValueError(f"{self.path} has several columns named {repeated[0]!r}. Rename them.")
         if absent := [name for name in self.options.named if name not in names]:
             has = f"It has {listing(names)}" if any(names) else "It is one array with no name"
@@ -139,6 +146,15 @@ class Shard(ABC):
                 f"{self.path}, row {first_row + row}, column {name} (counting from 0) is {value}. "
                 "Remove the row or fill in the value."
             )
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Return whether this is a floating-point type of less than 64 bits. bfloat16 is of kind V."""
+    return dtype.kind in "fV" and dtype.itemsize <= 4
 
 
 def file_stamp(path: Path) -> tuple[int, int]:

@@ -20,15 +20,15 @@ from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.shard import damage_named
 
 _NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES.values()}
-_BLOCKS_PER_MAPPING = 4
-# The pickle may hold an id for each row, so its limit grows with the tensors.
+_BLOCKS_PER_MAPPING = 4  # This was chosen to balance the pages held against reloading the file.
+# The pickle may hold an id for each row, so its limit was chosen to grow with the tensors.
 _BASE_BYTES, _BYTES_PER_TENSOR_BYTE = 16 * MIB, 8
 
 
 def torch_arrays(path: Path) -> dict[str, StoredArray]:
     """Describe a saved tensor, or the tensors of a saved dict. Nested keys are joined by dots."""
     _check_archive(path)
-    check_values = cache(partial(_check_sums, path, ""))  # Once, and only if the rows are read
+    check_values = cache(partial(_check_sums, path, ""))  # It runs once, if the rows are read.
     arrays = {}
     for name, item in _load(path).items():
         if isinstance(item, list):
@@ -61,13 +61,13 @@ def _check_archive(path: Path) -> None:
 
 
 def _check_sums(path: Path, ending: str) -> None:
-    """Read the members whose names end so through zipfile, since torch checks no CRC."""
+    """Check the CRC of each member whose name has this ending, since torch checks none."""
     with damage_named(path), zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             # After set_crc32_options(False), torch writes 0.
             if member.CRC and member.filename.endswith(ending):
                 with archive.open(member) as file:
-                    while file.read(2**20):
+                    while file.read(MIB):
                         pass
 
 
@@ -82,7 +82,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _check_nesting(path: Path, saved: object) -> None:
-    """Count a dict once for each path that leads to it, as `_items` will visit it."""
+    """Refuse too many dicts. Each counts once for every path to it, as `_items` will visit it."""
     level, depth = [saved] if isinstance(saved, Mapping) else [], 0
     while level:
         depth += 1
@@ -117,10 +117,7 @@ def _blocks(
     for index, start in enumerate(range(0, n_rows, step)):
         if index % _BLOCKS_PER_MAPPING == 0:
             # Mapping the file afresh lets go of the pages read so far.
-            array = _as_numpy(_load(path)[name])
+            tensor = _load(path)[name]
+            bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+            array = bits.numpy(force=True).view(_NUMPY_DTYPES[tensor.dtype])
         yield array[np.unravel_index(np.arange(start, min(start + step, n_rows)), row_axes)]
-
-
-def _as_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-    return bits.numpy(force=True).view(_NUMPY_DTYPES[tensor.dtype])

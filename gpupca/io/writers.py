@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +18,7 @@ from gpupca.io.shard import BFLOAT16, Batch, require_extra
 ARRAY_SUFFIXES = (".npy", ".safetensors")
 OUTPUT_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", ".csv", ".tsv")
 
-_SAFETENSORS_HEADER_BYTES = 504
+_SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the scores start at 512.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -46,10 +46,8 @@ def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
     if clash := set(schema.keep) & {*schema.names, schema.list_column}:
         raise ValueError(f"Cannot keep {clash.pop()!r}: the scores have that name. Rename it.")
     match suffix.lower():
-        case ".npy":
-            _write_array(path, _npy_header, schema, batches)
-        case ".safetensors":
-            _write_array(path, _safetensors_header, schema, batches)
+        case ".npy" | ".safetensors" as kind:
+            _write_array(path, kind, schema, batches)
         case ".parquet":
             from gpupca.io.parquet_writer import write_parquet
 
@@ -58,34 +56,29 @@ def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
             _write_text(path, "\t" if text == ".tsv" else ",", schema, batches)
 
 
-def _write_array(
-    path: Path,
-    write_header: Callable[[IO[bytes], tuple[int, ...], ScoreSchema], None],
-    schema: ScoreSchema,
-    batches: Iterable[Batch],
-) -> None:
+def _write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
     # The header has one length for any number of rows, so it is written again once they are known.
-    rest, n_rows = (*schema.inner_shape, len(schema.names)), 0
     with path.open("wb") as file:
-        write_header(file, (0, *rest), schema)
+        _write_header(file, suffix, schema, 0)
+        n_rows = 0
         for batch in batches:
             file.write(np.ascontiguousarray(batch.values).view(np.uint8).data)
             n_rows += len(batch.values)
         file.seek(0)
-        write_header(file, (n_rows // (math.prod(schema.inner_shape) or 1), *rest), schema)
+        _write_header(file, suffix, schema, n_rows)
 
 
-def _npy_header(file: IO[bytes], shape: tuple[int, ...], schema: ScoreSchema) -> None:
-    header = {"descr": schema.dtype.str, "fortran_order": False, "shape": shape}
-    npy.write_array_header_1_0(file, header)
-
-
-def _safetensors_header(file: IO[bytes], shape: tuple[int, ...], schema: ScoreSchema) -> None:
+def _write_header(file: IO[bytes], suffix: str, schema: ScoreSchema, n_rows: int) -> None:
+    dtype, inner = schema.dtype, schema.inner_shape
+    shape = (n_rows // (math.prod(inner) or 1), *inner, len(schema.names))
+    if suffix == ".npy":
+        fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(file, fields)
+        return
     # The safetensors library writes only tensors that are whole in memory.
-    dtype = schema.dtype
     code = next(code for code, known in DTYPES.items() if known == dtype)
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, math.prod(shape) * dtype.itemsize]}
-    contents = {"__metadata__": {MODEL_KEY: schema.model}, "scores": entry}
+    contents = {"__metadata__": {MODEL_KEY: schema.fingerprint}, "scores": entry}
     header = json.dumps(contents).encode().ljust(_SAFETENSORS_HEADER_BYTES)
     file.write(len(header).to_bytes(8, "little") + header)
 
