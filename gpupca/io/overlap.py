@@ -1,9 +1,9 @@
-"""Count every row once, however many paths lead to it and whatever scores lie beside it."""
+"""Leave out repeated files and stray scores, so that every row counts once."""
 
 from pathlib import Path
 
-from gpupca.io.metadata import stored_fingerprint
-from gpupca.io.record import Entry, Records, as_sources
+from gpupca.io.record import Entry, Records, Source, content_digest, file_identity
+from gpupca.io.score_schema import stored_fingerprint
 from gpupca.io.shard import listing
 
 
@@ -22,55 +22,56 @@ def counted_once(
         first.setdefault(identity, path)
     records = Records()
     entries = {path: entry for path in first.values() if (entry := records.entry(path))}
-    scores = _scores_of_others(list(first.values()), entries)
-    kept = dict.fromkeys(path for path in first.values() if path not in scores)
+    are_scores = _scores_of_others(list(first.values()), entries)
+    kept = dict.fromkeys(path for path in first.values() if path not in are_scores)
+    scores = [str(path) for path in entries if path in are_scores]
     for folder, inside in folders.items():
         _refuse_doubt(folder, [path for path in inside if path in kept], entries)
-    left_out = {"already read by another path": repeats, "scores of the inputs": [*scores.values()]}
+    left_out = {"already read by another path": repeats, "scores of the inputs": scores}
     notes = [f"not read, as {why}: {listing(names)}" for why, names in left_out.items() if names]
     return list(kept), notes
 
 
-def file_identity(path: Path) -> object:
-    """Return what all the names of one file share, its links included."""
-    status = path.stat()
-    # Some network disks give every file the number 0.
-    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
-
-
-def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> dict[Path, str]:
+def _scores_of_others(files: list[Path], entries: dict[Path, Entry]) -> set[Path]:
     if not entries:
-        return {}
+        return set()
     digests = {str(path.resolve()): entry.digest for path, entry in entries.items()}
-    digests |= as_sources([path for path in files if path not in entries])
+    digests |= {str(path.resolve()): content_digest(path) for path in files if path not in entries}
     contents = set(digests.values())
-    # A file of no rows can equal its own scores, and is not their source for that.
+    # A file of no rows can equal its own scores, which does not make it their source.
     return {
-        path: str(path)
+        path
         for path, entry in entries.items()
         if any(
             source in digests or (digest in contents and digest != entry.digest)
-            for source, digest in entry.sources.items()
+            for source, digest, _ in entry.sources
         )
     }
 
 
 def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -> None:
-    """Refuse a folder that holds scores of the same rows twice, or stray scores among data."""
+    """Refuse a folder with the same rows' scores twice, scores among data, or several models."""
     recorded = {path: entries[path] for path in files if path in entries}
-    holders: dict[tuple[str, str], Path] = {}
+    holders: dict[Source, Path] = {}
     for path, entry in recorded.items():
-        for source in entry.sources.items():
+        for source in entry.sources:
             if (other := holders.setdefault(source, path)) != path:
                 raise ValueError(
-                    f"{other} and {path} both hold scores of {source[0]}, whose rows would count "
+                    f"{other} and {path} both hold scores of {source.path}, whose rows would count "
                     "twice. Name the files to read, or move the others."
                 )
-    if any(entry.is_shard for entry in recorded.values()):
-        return
-    scores = [path.name for path in files if path in entries or stored_fingerprint(path)]
+    models = {p.name: recorded[p].model if p in recorded else stored_fingerprint(p) for p in files}
+    scores = [name for name, model in models.items() if model]
     if 0 < len(scores) < len(files):
         raise ValueError(
             f"{folder} holds the scores {listing(scores)} beside other data. Name the files to "
             "read, or move the scores."
+        )
+    # A refit joins a set of shards only if it gives the same scores, so they count as one model.
+    has_shards = any(entry.is_shard for entry in recorded.values())
+    alike = {entry.model for entry in recorded.values()} if has_shards else set()
+    if len(set(models.values()) - alike) + has_shards > 1:
+        raise ValueError(
+            f"{folder} holds the scores {listing(scores)}, which different models wrote. Name "
+            "the files to read, or transform all the inputs with one model."
         )
