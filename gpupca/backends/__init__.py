@@ -1,4 +1,4 @@
-"""What the array API cannot say, or says slowly, and the passes over the data."""
+"""The array libraries and devices: their primitives, and the passes over the data."""
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import Array, Backend, HostArray

@@ -8,11 +8,11 @@ SMALLEST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 
 
 class Products(Enum):
-    """How blocks are multiplied. Whichever it is, their products are summed in float64."""
+    """The arithmetic in which blocks are multiplied. Their products are summed in float64."""
 
     STORED = "16-bit as stored"
-    ROUNDED = "rounded float16"  # one product of values that were rounded at random
-    SPLIT = "split float16"  # three products of a high and a low part
+    ROUNDED = "rounded float16"  # It takes one product, of values that were rounded at random.
+    SPLIT = "split float16"  # It takes three products, of a high and a low part.
     SINGLE = "float32"
     DOUBLE = "float64"
 
@@ -22,21 +22,22 @@ class Products(Enum):
         return "float64" if self is Products.DOUBLE else "float32"
 
 
-PACKED = Products.ROUNDED, Products.SPLIT  # these scale each column into float16's range
+PACKED = Products.ROUNDED, Products.SPLIT  # These scale each column into float16's range.
 
 
 @dataclass(frozen=True)
 class ErrorBound:
-    """What a pass states of its own rounding, as multiples of the unit roundoff of `dtype`.
+    """The rounding error that a pass states, in multiples of the unit roundoff of `dtype`.
 
-    docs/accuracy.md has the estimate that these go into, and the search that confirms them.
+    The factors are empirical. docs/accuracy.md has the estimate that uses them, and the search that
+    confirms them.
     """
 
     dtype: str
-    of_columns: float = 128  # an eigenvalue errs by this much of the squared sizes of its columns,
-    of_value: float = 64  # and by this much of itself
-    of_trace: float = 16  # the sum of all eigenvalues errs by this much of itself
-    of_scores: float = 16  # a score errs by this much of its row's length times its direction's
+    of_columns: float = 128  # An eigenvalue errs by this much of the squared sizes of its columns.
+    of_value: float = 64  # It also errs by this much of itself.
+    of_trace: float = 16  # The sum of all eigenvalues errs by this much of itself.
+    of_scores: float = 16  # A score errs by this much of its row's length times its direction's.
 
     @property
     def unit(self) -> float:
@@ -47,10 +48,9 @@ FLOAT64_BOUND = ErrorBound("float64", of_value=128)
 FLOAT32_BOUND = ErrorBound("float32")
 # Tensor cores truncate as they add, so the errors of the diagonal all have the same sign.
 TENSOR_CORE_BOUND = ErrorBound("float32", of_trace=64)
-# The kernels move that sum out at least twice as often as the products of cuBLAS can.
+# The kernels move their sums out of the tensor cores at least twice as often as cuBLAS can.
 KERNEL_BOUND = ErrorBound("float32", of_trace=32)
 
 # Rounding a value at random to float16 has a standard deviation of at most this share of it.
 ROUNDING_NOISE = 2.0**-11
-# The estimate allows for this many standard deviations of that noise.
-NOISE_DEVIATIONS = 5
+NOISE_DEVIATIONS = 5  # The estimate allows for this many. The same search confirms the choice.

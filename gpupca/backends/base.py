@@ -17,24 +17,29 @@ from gpupca.backends.lookup import backend_of, restore
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-# The error estimate holds only while no float32 accumulator runs over more rows than these.
-SUM_ROWS = 128
-PRODUCT_ROWS = 512
-MOST_SLICES = 128
-# Some libraries' float32 products are strongly biased on fewer columns.
-NARROW_PRODUCT_COLUMNS = 16
-THIN = 32  # result rows, up to which a product waits on memory
+# The error estimate in docs/accuracy.md holds only if no float32 accumulator runs over more rows
+# than these. Longer ones silently missed the contract, by up to 9.7 and 8.6 times in trials.
+SUM_ROWS, PRODUCT_ROWS = 128, 512
+NARROW_PRODUCT_COLUMNS = 16  # torch's float32 product on a CPU was strongly biased at 8 columns.
+
+# The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
+MOST_SLICES, STACKED_ENTRIES = 128, 2**25  # They limit one batched product's float32 sum and size.
+THIN = 32  # A product with at most this many result rows waits on memory, not on arithmetic.
+CACHED_BLOCK = 2**18  # This many entries take 1 MB in float32, so they stay in a core's cache.
+LARGE_BLOCK = 2**22  # This many entries take 32 MB in float64, and each thread holds a block.
+# A block has this many rows for each row of its result, so that adding up results costs little.
+ROWS_PER_RESULT, ROWS_PER_THIN_RESULT = 32, 8
 
 
 class Backend:
     """An array library on one device."""
 
-    largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768
-    takes_whole_spectrum = 512  # below this size a dense eigensolve beats an iterative one
+    largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768.
+    takes_whole_spectrum = 512  # Below this chosen size, a dense eigensolve beats an iterative one.
     is_card = False
     tile_side = 4096  # A tile of an n x n matrix has enough work to hide its launches.
-    is_mutable = True  # whether its arrays can be written into
-    copy_traffic = 0  # how often a converted block crosses the memory bus: here it stays in cache
+    is_mutable = True  # Its arrays can be written into.
+    copy_traffic = 0  # A converted block stays in cache, so it never crosses the memory bus.
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp = xp
@@ -69,15 +74,15 @@ class Backend:
         return None
 
     def narrow_products(self, stored: str) -> list[Products]:
-        """What the generic passes can use in place of float64, on data stored in that dtype."""
+        """Return the narrow arithmetic that the generic passes can use on data of this dtype."""
         return [Products.SINGLE]
 
     def lasting(self) -> AbstractContextManager[bool]:
-        """A context in which to make arrays for later calls. It gives whether they may be kept."""
+        """Return a context for making arrays to cache. It yields whether they may be kept."""
         return nullcontext(True)
 
     def scope(self) -> AbstractContextManager[Any]:
-        """Full-precision arithmetic on this device. Overflow is found in results, not warned of."""
+        """Return a context with full-precision arithmetic and no warnings of overflow."""
         return np.errstate(all="ignore")
 
     def free_memory(self) -> int:
@@ -92,14 +97,14 @@ class Backend:
         return str(array.dtype).rpartition(".")[2]
 
     def view(self, array: Array, differentiable: bool) -> tuple["Backend", Array]:
-        """The caller's array as it is best read, and the backend of that view."""
+        """Return the backend that reads the caller's array best, and the array as it sees it."""
         return self, array
 
     def is_contiguous(self, array: Array) -> bool:
         return False
 
     def can_assign(self, array: Array) -> bool:
-        """Whether results computed from this array can be written into place."""
+        """Tell whether results computed from this array can be written into place."""
         return bool(is_writeable_array(array))
 
     def to_host(self, array: Array) -> HostArray:
@@ -112,7 +117,7 @@ class Backend:
         return self.xp.asarray(array, device=self.device)
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        """An array of any backend, here. It may share memory with the original."""
+        """Return an array of any backend on this one. It may share memory with the original."""
         origin = backend_of(array)
         if origin is not self:
             array = origin.to_host(array)
@@ -131,24 +136,24 @@ class Backend:
         return self.xp.take(array, self.put(indices), axis=0)
 
     def smallest(self, block: Array, count: int) -> Array:
-        """The columns of each row's `count` smallest entries, in any order."""
+        """Return the column indices of each row's `count` smallest entries, in any order."""
         order = xpx.argpartition(block, count - 1, axis=1, xp=self.xp)
-        return self.xp.asarray(order[:, :count], copy=True)  # a view would keep all of `order`
+        return self.xp.asarray(order[:, :count], copy=True)  # A view would keep all of `order`.
 
     def medians(self, block: Array) -> Array:
-        """The median of each column, for an odd number of rows."""
+        """Return the median of each column. The number of rows must be odd."""
         return self.xp.sort(block, axis=0, stable=False)[block.shape[0] // 2, :]
 
     def peak(self, block: Array) -> Array:
-        """The largest magnitude in a block of floats, or NaN, without waiting for the device."""
+        """Return the largest magnitude in a block of floats, or NaN. It stays on the device."""
         return self.xp.maximum(self.xp.max(block), -self.xp.min(block))
 
     def largest(self, scalars: Sequence[Array]) -> Array:
-        """The largest of some arrays of one entry, or NaN, without waiting for the device."""
+        """Return the largest of some arrays of one entry, or NaN. It stays on the device."""
         return scalars[0] if len(scalars) == 1 else self.xp.max(self.xp.stack(scalars))
 
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
-        """The rows and columns of NaN and infinite entries, if there are any."""
+        """Return the rows and columns of NaN and infinite entries, or None if there are none."""
         if "float" not in self.dtype_name(block):
             return None
         finite = self.xp.isfinite(block)
@@ -160,38 +165,36 @@ class Backend:
     # Blocks
 
     def block_rows(self, rows: int, width: int, result_rows: int) -> int:
-        """Rows in a block, from which `result_rows` rows of the same width are computed.
-
-        For a thin result, a block stays in cache. Otherwise it outweighs the cost of adding that.
-        """
-        if result_rows <= THIN:
-            return max(2**18 // width, min(8 * result_rows, 2**22 // width), 2 * result_rows)
-        entries = 2**23 if width > 16 * result_rows else 2**22
-        return max(2**18 // width, min(32 * result_rows, entries // width), 2 * result_rows)
+        """Return how many rows to put in a block that gives a result of (result_rows, width)."""
+        is_thin = result_rows <= THIN
+        wanted = result_rows * (ROWS_PER_THIN_RESULT if is_thin else ROWS_PER_RESULT)
+        # Very long rows would leave the block too short for its result, so it gets twice the room.
+        most = 2 * LARGE_BLOCK if not is_thin and width > 16 * result_rows else LARGE_BLOCK
+        return max(CACHED_BLOCK // width, min(wanted, most // width), 2 * result_rows)
 
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
 
     def result_spans(self, rows: int, width: int) -> list[slice]:
-        """The spans in which to compute something of each row."""
+        """Return the spans of rows for a pass that gives a result for each row."""
         return self.spans(rows, width, THIN)
 
     def longer(self, spans: list[slice]) -> list[slice]:
-        """The spans to use where a block is a view, and so costs no memory."""
+        """Return the spans to use instead if each block is a view, and so costs no memory."""
         return spans
 
     def share_out(
         self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
     ) -> list[Any]:
-        """`work` on each worker's share of the spans. A worker needs `workspace` bytes."""
+        """Return `work(share)` for each worker's share of the spans. It needs `workspace` bytes."""
         return [work(spans)]
 
     def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
-        """Held over a whole task that calls `share_out` like this, with small algebra between."""
+        """Return a context to hold over a task that calls `share_out` with these arguments."""
         return nullcontext()
 
     def sparing_threads(self) -> AbstractContextManager[Any]:
-        """Held over small algebra that comes just before a pass."""
+        """Return a context in which small algebra wakes no threads that would slow a pass."""
         return nullcontext()
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
@@ -203,13 +206,13 @@ class Backend:
         return self.xp.where(factors != 0, block * factors, 0.0)
 
     def weighted(self, block: Array, roots: Array) -> tuple[Array, Array | None]:
-        """The rows times this column, and the column. Rows that it erases may be left out."""
+        """Return `block * roots` and `roots`, which is (n, 1). Rows of weight 0 may be dropped."""
         return self.scale(block, roots), roots
 
     # Products
 
     def column_sums(self, block: Array, factors: Array | None = None) -> Array:
-        """The sum of the rows, each times its entry in a column of `factors`."""
+        """Return the (p,) sum of the rows, each multiplied by its entry of `factors`, (n, 1)."""
         xp, block = self.xp, block if factors is None else block * factors
         if self.dtype_name(block) == "float64":
             return xp.sum(block, axis=0)
@@ -232,21 +235,21 @@ class Backend:
         return block @ vectors
 
     def square_product(self, matrix: Array, vectors: Array) -> Array:
-        """The product of a formed float64 matrix with a few vectors."""
+        """Multiply a square float64 matrix by a few vectors."""
         return matrix @ vectors
 
     def transposed_product(self, block: Array, scores: Array) -> Array:
         return block.T @ scores
 
     def symmetric_product(self, block: Array) -> Array:
-        """`block.T @ block`."""
+        """Return `block.T @ block`."""
         if self.dtype_name(block) == "float64":
             return block.T @ block
         return self.sliced_product(block, PRODUCT_ROWS)
 
     def sliced_product(self, block: Array, rows: int) -> Array:
-        """`block.T @ block`, with no accumulator running over more than `rows` rows."""
-        most = min(MOST_SLICES, max(1, 2**25 // block.shape[1] ** 2))
+        """Return `block.T @ block`, with no accumulator running over more than `rows` rows."""
+        most = min(MOST_SLICES, max(1, STACKED_ENTRIES // block.shape[1] ** 2))
         products = map(self.stacked_product, slices(self.xp, block, rows, most))
         total = next(products)
         for product in products:
@@ -262,28 +265,27 @@ class Backend:
     # Decompositions, all in float64
 
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
-        """Eigenvalues from the largest down, and their vectors as columns: `count` or more."""
+        """Return at least `count` eigenvalues, largest first, and their vectors as columns."""
         values, vectors = self.xp.linalg.eigh(matrix)
         return self.to_host(values)[::-1], self.xp.flip(vectors, axis=1)
 
     def cholesky(self, matrix: Array) -> Array:
-        """The upper factor of a positive definite matrix. Of any other, its diagonal has a NaN."""
+        """Return the upper factor. Its diagonal has a NaN unless `matrix` is positive definite."""
         try:
             return self.xp.linalg.cholesky(matrix).T
-        except ValueError:  # the libraries' LinAlgError is one
+        except ValueError:  # Each library's LinAlgError is a ValueError.
             return matrix * float("nan")
 
     def inverse_of_upper(self, upper: Array) -> Array:
-        """The inverse of a factor that `cholesky` gave."""
         return self.xp.triu(self.xp.linalg.inv(upper))
 
     def svd(self, matrix: Array) -> tuple[HostArray, Array]:
-        """Singular values, and the right singular vectors as columns."""
+        """Return the singular values, and the right singular vectors as columns."""
         _, values, rows = self.xp.linalg.svd(matrix, full_matrices=False)
         return self.to_host(values), rows.T
 
     def triangle(self, matrix: Array) -> Array:
-        """The R of a QR decomposition."""
+        """Return the R of a QR decomposition."""
         return self.xp.linalg.qr(matrix)[1]
 
 
@@ -292,7 +294,7 @@ def rounded_up(count: int, unit: int) -> int:
 
 
 def even_spans(rows: int, count: int) -> list[slice]:
-    """At most `count` spans of nearly equal length, in whole slices where they are long."""
+    """Cut the rows into at most `count` nearly equal spans. Long ones hold whole slices."""
     size = max(1, -(-rows // max(count, 1)))
     unit = PRODUCT_ROWS if size >= 16 * PRODUCT_ROWS else SUM_ROWS if size >= SUM_ROWS else 1
     size = rounded_up(size, unit)
@@ -300,7 +302,7 @@ def even_spans(rows: int, count: int) -> list[slice]:
 
 
 def slices(xp: Any, block: Array, rows: int, most: int) -> Iterable[Array]:
-    """The block as stacks of at most `most` slices of `rows` rows, and then the remainder."""
+    """Yield the block as stacks of at most `most` slices of `rows` rows, and then the remainder."""
     length, width = block.shape
     whole = length - length % rows
     for start in range(0, whole, rows * most):

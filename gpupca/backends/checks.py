@@ -1,4 +1,4 @@
-"""Comparing a device's narrow products with float64, once, before they are first trusted."""
+"""The comparison with float64 that a device's narrow products pass before their first use."""
 
 import threading
 from collections.abc import Callable
@@ -22,20 +22,20 @@ class Checks:
         self._verdicts: dict[tuple[Backend, str], str] = {}
 
     def fault(self, backend: Backend, name: str, check: Callable[[], object]) -> str:
-        """Why this code must not be used, or "" if `check` ran without an error."""
+        """Return why this code must not be used, or "" if `check` passed. It is run only once."""
         with self._lock:
             if (backend, name) not in self._verdicts:
                 try:
                     with backend.scope():
                         check()
-                except Exception as error:  # a compiler may raise anything
+                except Exception as error:  # A compiler may raise anything.
                     self.condemn(backend, name, error)
                 else:
                     self._verdicts[backend, name] = ""
             return self._verdicts[backend, name]
 
     def condemn(self, backend: Backend, name: str, error: Exception) -> str:
-        """Record that this code failed. A lack of memory says nothing of it, and is raised."""
+        """Record and return why this code failed. A lack of memory is raised, and not recorded."""
         if is_out_of_memory(error):
             raise error
         cause = str(error).strip().rpartition("\n")[2]
@@ -52,7 +52,7 @@ CHECKS = Checks()
 
 
 def trial_columns(rows: int, width: int) -> HostArray:
-    """Random, constant and sign-valued columns in turn. Random ones alone would hide a bias."""
+    """Return random, constant and sign-valued columns. Random ones alone would hide a bias."""
     columns = np.random.default_rng(0).standard_normal((rows, width))
     columns[:, 1::3] = 1
     columns[:, 2::3] = np.sign(columns[:, 2::3])
@@ -68,7 +68,7 @@ def require_within(found: HostArray, expected: HostArray, allowed: HostArray | f
 def require_squares_within(
     found: HostArray, expected: HostArray, bound: ErrorBound, noise: HostArray | float = 0.0
 ) -> None:
-    """Each entry of `Y.T @ Y` is within the bound, and so is the trace.
+    """Raise unless each entry of `Y.T @ Y` is within the bound, and so is the trace.
 
     `noise` is how far the random rounding of its entries may move each column along any one line.
     """

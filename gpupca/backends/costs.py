@@ -7,14 +7,14 @@ from gpupca.backends.arithmetic import Products
 
 @dataclass(frozen=True)
 class Costs:
-    half: float  # one multiply-add of a large product on 16-bit tensor cores
-    single: float  # the same in float32
-    double: float  # and in float64
-    byte: float  # reading or writing one byte of the device's memory
-    sent_byte: float  # sending one byte from the host
-    launch: float  # starting one array operation
-    wait: float  # reading a small result back
-    eigh_terms: tuple[float, float, float]  # the factors of n, n**2 and n**3 in a dense eigensolve
+    half: float  # This is the price of one multiply-add of a large product on 16-bit tensor cores.
+    single: float  # This is the same in float32.
+    double: float  # This is the same in float64.
+    byte: float  # This is the price of reading or writing one byte of the device's memory.
+    sent_byte: float  # This is the price of sending one byte from the host.
+    launch: float  # This is the price of starting one array operation.
+    wait: float  # This is the price of reading a small result back.
+    eigh_terms: tuple[float, float, float]  # A dense eigensolve costs these times n, n**2 and n**3.
 
     def multiply_add(self, products: Products) -> float:
         if products in (Products.SINGLE, Products.DOUBLE):
@@ -29,7 +29,7 @@ class Costs:
         return launches * self.launch + waits * self.wait
 
 
-# Measured with OpenBLAS on the two cores that docs/performance.md describes. Only ratios matter.
+# These were measured with OpenBLAS on the two cores of docs/performance.md. Only ratios matter.
 CPU = Costs(
     half=6e-12, single=6e-12, double=1.2e-11, byte=6e-11, sent_byte=0.0,
     launch=3e-6, wait=0.0, eigh_terms=(0.0, 3.5e-8, 3e-11),
@@ -37,7 +37,7 @@ CPU = Costs(
 
 
 def _card(half: float, single: float, double: float, bandwidth: float) -> Costs:
-    """The costs of a card that sustains these TFLOP/s and TB/s.
+    """Return the costs of a card that sustains these TFLOP/s and TB/s.
 
     The eigensolve follows the times that FlashLib 0.4 reports for cuSOLVER on an H200: 10 ms at
     n = 1,024 and 737 ms at 10,000. Where float64 is slow, its 4 n**3 operations take longer.

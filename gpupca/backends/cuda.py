@@ -1,4 +1,4 @@
-"""What NVIDIA cards need from either library: large blocks, and products suited to the card."""
+"""What the torch and CuPy backends share on NVIDIA cards: large blocks and suitable products."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -7,15 +7,17 @@ from importlib.util import find_spec
 from typing import Any
 
 from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import PRODUCT_ROWS, Array, Backend
+from gpupca.backends.base import LARGE_BLOCK, PRODUCT_ROWS, Array, Backend
 from gpupca.backends.checks import CHECKS, check_library_products
 from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS, Costs
 
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
 # float16 products have more bits to lose than bfloat16 ones.
 SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": 4096}
-PANEL_COLUMNS = 128
-LARGE_UPLOAD = 2**20  # bytes, from which uploads are paced by the arithmetic
+# The next four sizes were chosen, and have not been measured on a GPU.
+PANEL_COLUMNS = 128  # Panels are multiples of this, to fill the tiles of cuBLAS.
+MOST_PANELS = 6  # With this many, a symmetric product does 7/12 of the work of a full one.
+LARGE_UPLOAD = 2**20  # An upload of this many bytes waits until the arithmetic has caught up.
 # Up to this many multiply-adds, one full product takes less time than the launches of its panels.
 WORTH_PANELS = 2**33
 OLDEST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
@@ -24,7 +26,7 @@ OLDEST_FOR_TRITON = (8, 0)
 
 class Cuda(Backend, ABC):
     has_float64 = True
-    largest_dense = 16_384  # cuSOLVER has refused, or given wrong values, from about 19,000
+    largest_dense = 16_384  # cuSOLVER has refused, or given wrong values, from about 19,000.
     takes_whole_spectrum = 2048
     is_card = True
     copy_traffic = 2
@@ -36,12 +38,12 @@ class Cuda(Backend, ABC):
 
     @abstractmethod
     def panel_product(self, stack: Array, start: int, stop: int) -> Array:
-        """`stack[:, :, start:stop].mT @ stack[:, :, start:]`, in float32 at the least."""
+        """Return `stack[:, :, start:stop].mT @ stack[:, :, start:]`, in float32 or float64."""
 
     @property
     @abstractmethod
     def processors(self) -> int:
-        """The card's multiprocessors."""
+        """The number of the card's multiprocessors."""
 
     @property
     def costs(self) -> Costs:
@@ -55,24 +57,24 @@ class Cuda(Backend, ABC):
         def load() -> Any:
             from gpupca.backends.kernels.passes import Kernels
 
-            with self.launching():  # beside CuPy, torch may be a build without CUDA
+            with self.launching():  # This raises if torch is a build without CUDA, as beside CuPy.
                 return Kernels(self)
 
         return None if CHECKS.fault(self, "Triton", load) else load()
 
     def suits_kernels(self, array: Array) -> bool:
-        """Whether the array is plain memory, of which nothing but the values matters."""
+        """Tell whether the array is plain memory, with no gradient or other state to keep."""
         return True
 
     def as_tensor(self, array: Array) -> Any:
-        """The torch tensor that shares this array's memory, for a kernel."""
+        """Return a torch tensor that shares this array's memory, for a kernel to read."""
         return array
 
     def from_tensor(self, tensor: Any) -> Array:
         return tensor
 
     def launching(self) -> AbstractContextManager[Any]:
-        """Makes this card, and the stream that computes on it, current for torch and Triton."""
+        """Return a context in which torch and Triton use this card and its computing stream."""
         return nullcontext()
 
     def narrow_products(self, stored: str) -> list[Products]:
@@ -85,13 +87,13 @@ class Cuda(Backend, ABC):
         return offered
 
     def multiplies_well(self, dtype: str) -> bool:
-        """Whether cuBLAS's products in that dtype are as accurate here as their passes state."""
+        """Tell whether cuBLAS's products in this dtype are as accurate as their passes state."""
         name, rows = f"cuBLAS's {dtype} product", 4 * SLICE_ROWS[dtype]
         return not CHECKS.fault(self, name, lambda: check_library_products(self, dtype, rows))
 
     def block_rows(self, rows: int, width: int, result_rows: int) -> int:
-        # Enough work to hide the launches, and in float64 a sixteenth of a float32 input.
-        entries = min(max(rows * width // 32, 2**22), 2**26)
+        # A block hides its launches. In float64 it takes 1/16 of a float32 input, up to 512 MB.
+        entries = min(max(rows * width // 32, LARGE_BLOCK), 16 * LARGE_BLOCK)
         return max(entries // width, 2 * result_rows)
 
     def symmetric_product(self, block: Array) -> Array:
@@ -101,11 +103,11 @@ class Cuda(Backend, ABC):
         return self.sliced_product(block, SLICE_ROWS[dtype])
 
     def stacked_product(self, stack: Array) -> Array:
-        """Only the upper triangle is multiplied, a panel of columns at a time."""
+        """Multiply only the upper triangle, a panel of columns at a time."""
         width = stack.shape[2]
         dtype = "float64" if self.dtype_name(stack) == "float64" else "float32"
         upper = self.zeros((width, width), dtype)
-        panel = PANEL_COLUMNS * -(-width // (6 * PANEL_COLUMNS))
+        panel = PANEL_COLUMNS * -(-width // (MOST_PANELS * PANEL_COLUMNS))
         for start in range(0, width, panel):
             stop = min(start + panel, width)
             upper[start:stop, start:] = self.xp.sum(self.panel_product(stack, start, stop), axis=0)

@@ -47,9 +47,9 @@ class CuPy(Cuda):
         import torch
         from torch.utils.dlpack import from_dlpack
 
-        if min(array.strides, default=0) < 0:  # torch aborts the process on a negative stride
+        if min(array.strides, default=0) < 0:  # torch aborts the process on a negative stride.
             array = array.copy()
-        if array.dtype.name == "bfloat16":  # CuPy does not export it
+        if array.dtype.name == "bfloat16":  # CuPy does not export this dtype.
             return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
         return from_dlpack(array)
 
@@ -72,7 +72,7 @@ class CuPy(Cuda):
         return super().multiplies_well(dtype)
 
     def _current(self) -> Any:
-        return cupy.cuda.Device(self.device.id)  # a Device holds its own stack, so share none
+        return cupy.cuda.Device(self.device.id)  # A Device holds a stack, so threads share none.
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -101,11 +101,11 @@ class CuPy(Cuda):
         """Copy on a stream of its own, so that the last block's arithmetic goes on meanwhile."""
         with self._current():
             if array.nbytes < LARGE_UPLOAD:
-                return cupy.asarray(array.copy())  # the caller may reuse a pinned buffer at once
+                return cupy.asarray(array.copy())  # The caller may reuse a pinned buffer at once.
             copying, queued = self._copies
             computing = cupy.cuda.get_current_stream()
             with copying:
-                staged = cupy.asarray(array, order="C", blocking=True)  # waits for this stream only
+                staged = cupy.asarray(array, order="C", blocking=True)  # Only this stream waits.
             # Freed memory returns to its own stream at once, so hold the staged copy until read.
             uploaded = staged.copy()
             queued.append((computing.record(), staged))
@@ -120,7 +120,7 @@ class CuPy(Cuda):
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype == np.float32:
-            return block - shift  # one kernel converts and subtracts
+            return block - shift  # One kernel converts and subtracts.
         return super().subtract(block, shift, dtype)
 
     def symmetric_product(self, block: Array) -> Array:
@@ -132,18 +132,14 @@ class CuPy(Cuda):
         return self.mirrored(cupy.cublas.syrk("T", block, out=upper))
 
     def panel_product(self, stack: Array, start: int, stop: int) -> Array:
-        """CuPy's `@` would copy the panels and round the result to the operands' dtype."""
+        """Call cuBLAS itself, as CuPy's `@` copies panels and rounds the result to their dtype."""
         count, rows, width = stack.shape
         height, length = stop - start, width - start
         result = cupy.empty((count, height, length), np.float32)
         one, zero = np.ones((), np.float32), np.zeros((), np.float32)
         # To cuBLAS, which is column-major, a slice is width x rows and the result is transposed.
-        operand = (
-            stack.data.ptr + start * stack.itemsize,
-            CUDA_TYPES[stack.dtype.name],
-            width,
-            rows * width,
-        )
+        address = stack.data.ptr + start * stack.itemsize
+        operand = address, CUDA_TYPES[stack.dtype.name], width, rows * width
         cublas.gemmStridedBatchedEx(
             cupy.cuda.device.get_cublas_handle(), cublas.CUBLAS_OP_N, cublas.CUBLAS_OP_T,
             length, height, rows,
@@ -168,9 +164,7 @@ class CuPy(Cuda):
         return cupy.linalg.qr(matrix, mode="r")
 
 
-@cache
-def on_device(index: int) -> Backend:
-    return CuPy(index)
+on_device = cache(CuPy)
 
 
 def of_array(array: Array) -> Backend:
@@ -178,11 +172,11 @@ def of_array(array: Array) -> Backend:
 
 
 def named(name: str) -> Backend | None:
-    """The backend of "cuda" or "cuda:1", or None if CuPy has no such device."""
+    """Return the backend of "cuda" or "cuda:1", or None if CuPy has no such device."""
     kind, _, number = name.partition(":")
     try:
         count = runtime.getDeviceCount() if kind == "cuda" else 0
-    except runtime.CUDARuntimeError:  # no driver, or no card
+    except runtime.CUDARuntimeError:  # There is no driver, or no card.
         return None
     if int(number or 0) >= count:
         return None

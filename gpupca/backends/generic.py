@@ -1,4 +1,4 @@
-"""Any other array API library."""
+"""Array API libraries that have no backend of their own."""
 
 from functools import cache
 

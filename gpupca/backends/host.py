@@ -11,16 +11,18 @@ from scipy.linalg import eigh_tridiagonal, lapack
 from gpupca.backends import threads
 from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans, slices
 
-WORKSPACE_PER_THREAD = 2**26
-LARGEST_SERIAL_EIGH = 1024
-LAPACK_PANEL = 64  # columns of workspace, with which LAPACK takes its blocked algorithms
-LONGEST_VIEW = 2**15  # rows, over which OpenBLAS adds up its short accumulators in float32
-QR_ROWS = 2048  # over which repeated rows left a tenth of the error that the contract allows
-SLICE_ROWS = 64
-SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS has a kernel that does not pack
-CACHED = 2**13  # entries, up to which a temporary copy costs less than a second call
-WORTH_A_THREAD = 10**8  # multiply-adds, where a thread needs a result of its own
-WORTH_A_WAKING = 5 * 10**6  # and where it makes a part of the result
+LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
+SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
+QR_ROWS = 2048  # Over this many, repeated rows left a tenth of the error that the contract allows.
+
+# The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
+SLICE_ROWS = 64  # A slice this short keeps a thin product within SMALL_PRODUCT.
+WORKSPACE_PER_THREAD = 2**26  # A pass that needs more bytes than this runs on the BLAS's threads.
+LARGEST_SERIAL_EIGH = 1024  # A larger eigensolve gains too much from threads to run on one.
+LONGEST_VIEW = 2**15  # OpenBLAS adds up its short accumulators in float32, so the rows are limited.
+CACHED = 2**13  # Below this many entries, a temporary copy costs less than a second call.
+WORTH_A_THREAD = 10**8  # This many multiply-adds repay a thread that needs a result of its own.
+WORTH_A_WAKING = 5 * 10**6  # This many repay a thread that makes a part of one shared result.
 
 
 class Host(Backend):
@@ -49,15 +51,15 @@ class Host(Backend):
         return array
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        if type(array) is np.ndarray:  # every block comes this way
+        if type(array) is np.ndarray:  # Every block comes this way, so it is kept short.
             return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
         return super().put(array, dtype)
 
     def take_rows(self, array: Array, indices: Array) -> Array:
-        return array[self.put(indices)]  # np.take would first copy an array in another order
+        return array[self.put(indices)]  # np.take would first copy an array that is not in C order.
 
     def medians(self, block: Array) -> Array:
-        columns = block.T.copy()  # NumPy sorts contiguous rows several times as fast
+        columns = block.T.copy()  # NumPy sorts contiguous rows several times as fast.
         columns.sort()
         return columns[:, len(block) // 2]
 
@@ -127,9 +129,8 @@ class Host(Backend):
         if block.dtype == np.float64:
             return factors @ block
         whole = rows - rows % SUM_ROWS
-        partial = factors[:whole].reshape(-1, 1, SUM_ROWS) @ block[:whole].reshape(
-            -1, SUM_ROWS, width
-        )
+        stack = block[:whole].reshape(-1, SUM_ROWS, width)
+        partial = factors[:whole].reshape(-1, 1, SUM_ROWS) @ stack
         return partial.sum(axis=(0, 1), dtype=np.float64) + factors[whole:] @ block[whole:]
 
     def column_squares(self, block: Array) -> Array:
@@ -151,10 +152,8 @@ class Host(Backend):
         if workers < 2:
             return matrix @ vectors
         spans = even_spans(len(matrix), workers)
-        pieces = threads.run_shared(
-            lambda s: [matrix[rows] @ vectors for rows in s], spans, len(spans)
-        )
-        return np.concatenate([piece for share in pieces for piece in share])
+        shares = threads.run_shared(lambda s: [matrix[r] @ vectors for r in s], spans, len(spans))
+        return np.concatenate([piece for share in shares for piece in share])
 
     def transposed_product(self, block: Array, scores: Array) -> Array:
         stack = _small_slices(block, scores.shape[1])
@@ -169,7 +168,7 @@ class Host(Backend):
         return super().symmetric_product(block)
 
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
-        """LAPACK's divide and conquer, in which only the wanted vectors are transformed back."""
+        """Use LAPACK's divide and conquer, and transform only the wanted vectors back."""
         size, largest = matrix.shape[0], float(np.abs(matrix.diagonal()).max(initial=0))
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
@@ -187,19 +186,17 @@ class Host(Backend):
         return largest * values[: -count - 1 : -1], vectors
 
     def triangle(self, matrix: Array) -> Array:
-        """Long columns are reduced in slices first, as the rounding of equal terms adds up."""
+        """Reduce long columns in slices first, as the rounding of equal terms adds up."""
         rows = max(QR_ROWS, 8 * matrix.shape[1])
         if len(matrix) > 2 * rows:
-            parts = map(self._short_triangle, slices(np, matrix, rows, len(matrix)))
+            stacks = slices(np, matrix, rows, len(matrix))
+            parts: list[Array] = [np.linalg.qr(stack, mode="r") for stack in stacks]
             matrix = np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
-        return self._short_triangle(matrix)
-
-    def _short_triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
 
 
 def _small_slices(block: Array, columns: int) -> Array:
-    """The block in slices that OpenBLAS multiplies without packing them, or else as it is."""
+    """Return the block in slices that OpenBLAS multiplies without packing, or else as it is."""
     rows, width = block.shape
     is_worthwhile = SMALL_PRODUCT / 8 < SLICE_ROWS * width * columns <= SMALL_PRODUCT
     is_dense = isinstance(block, np.ndarray) and block.flags.c_contiguous

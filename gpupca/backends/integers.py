@@ -1,12 +1,11 @@
-"""What converting 64-bit integers to float64 rounds off, which must be kept under a large mean."""
+"""The digits that 64-bit integers lose as float64, which matter under a large mean."""
 
 from gpupca.backends.base import Array, Backend
 
 LONG_INTEGERS = ("int64", "uint64")
 LARGEST_EXACT = 2.0**53
 LOW_PART = 2**11  # Without its last 11 bits, every 64-bit integer is a float64.
-
-# Rounding to float64 blurs large integers whose range is under this share of their size.
+# Integers whose range is under this share of their size keep at most half of float64's 53 bits.
 LEAST_RANGE = 2.0**-26
 
 
@@ -21,7 +20,7 @@ def refuse_blurred(least: int, largest: int, place: str) -> None:
 
 
 def rounded_off(backend: Backend, block: Array) -> Array | None:
-    """`block - float64(block)` exactly, or None where that is all zeros."""
+    """Return `block - float64(block)` exactly, or None if that is all zeros."""
     xp = backend.xp
     if backend.dtype_name(block) not in LONG_INTEGERS or 0 in block.shape:
         return None

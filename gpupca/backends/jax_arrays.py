@@ -41,7 +41,7 @@ class Jax(Backend):
             yield
 
     def view(self, array: Array, differentiable: bool) -> tuple[Backend, Array]:
-        # On the CPU a NumPy view is free. An array that was made under x64 cannot be used without.
+        # On the CPU a NumPy view is free. JAX cannot use a 64-bit array once x64 is off.
         if self.is_host or (array.itemsize == 8 and not self.has_float64):
             return HOST, self.to_host(array)
         return self, array
@@ -68,6 +68,4 @@ def of_array(array: Array) -> Backend:
     return on_device(min(array.devices(), key=lambda device: device.id))
 
 
-@cache
-def on_device(device: Any) -> Backend:
-    return Jax(device)
+on_device = cache(Jax)

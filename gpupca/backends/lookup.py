@@ -1,4 +1,4 @@
-"""Finding the backend of an array, or of a device's name.
+"""The search for the backend of an array, or of a device's name.
 
 Each library has a module with `of_array` and `named`. It is loaded only when it is needed, as the
 library may be absent or broken.

@@ -12,7 +12,7 @@ SAFE_NORM = 1e-140  # Above this, no square that matters has vanished in float64
 
 
 def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
-    """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays so."""
+    """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays zero."""
     largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
     is_zero = largest == 0
     scaled = array / xp.where(is_zero, 1.0, largest)

@@ -25,9 +25,9 @@ from gpupca.backends.totals import Total
 
 # Smaller values have no float32 square, so lengths are known only to within this.
 LEAST_LENGTH = 2.0**-63
-# Equal terms bias a float32 sum in proportion to their number, so a score sums this many at once.
+# Equal terms bias a float32 sum in proportion to their number, so this limit on them was chosen.
 SCORE_COLUMNS = 2048
-BLOCK_LAUNCHES = 8  # array operations, about, that a loop spends on a block
+BLOCK_LAUNCHES = 8  # A loop spends about this many array operations on a block.
 _BOUNDS = {Products.STORED: TENSOR_CORE_BOUND, Products.DOUBLE: FLOAT64_BOUND}
 
 
@@ -37,11 +37,11 @@ class PassRefused(Exception):
 
 @dataclass(frozen=True)
 class Stated:
-    """What a pass says of the rounding of the square matrix that it made, column by column."""
+    """What a pass states about the rounding of each column of its square matrix."""
 
     bound: ErrorBound
-    sizes: Array  # the sums of squares to which the rounding is in proportion
-    noise: Array  # the largest standard deviation with which an entry was rounded at random
+    sizes: Array  # The rounding is in proportion to these sums of squares.
+    noise: Array  # No entry was rounded at random with a larger standard deviation than this.
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class PreparedMap:
     shift: Array | None
     linear: Any
     bias: Array
-    width: int  # of the results
-    gain: float  # the length of the longest column of `linear`
+    width: int  # The results have this many columns.
+    gain: float  # No column of `linear` is longer than this.
     is_zero: bool
 
 
@@ -73,7 +73,7 @@ class Passes:
         self.bound = _BOUNDS.get(products, FLOAT32_BOUND)
 
     def seconds(self, rows: Rows, multiply_adds: float) -> float:
-        """The price of a pass that spends this many multiply-adds on each entry."""
+        """Return the price of a pass that spends this many multiply-adds on each entry."""
         costs = self.backend.costs
         of_entry = multiply_adds * costs.multiply_add(self.products)
         of_entry += self.bytes_moved(rows) * costs.byte + rows.is_sent * 4 * costs.sent_byte
@@ -88,7 +88,7 @@ class Passes:
         return BLOCK_LAUNCHES * -(-length // self.backend.block_rows(length, width, width))
 
     def bytes_moved(self, rows: Rows) -> float:
-        """For each entry: it is read, and unless it is multiplied as stored, copied."""
+        """Return the bytes moved for each entry, which is read and usually copied too."""
         if self.products is Products.STORED:
             return 4
         return 4 + self.backend.copy_traffic * (8 if self.products is Products.DOUBLE else 4)
@@ -114,22 +114,8 @@ class Passes:
         """Return the spans of the rows or of the columns, and the bytes that a worker may need."""
         length, width = (rows.width, rows.rows) if transposed else (rows.rows, rows.width)
         longest = min(length, self.backend.block_rows(length, width, result_rows))
-        return self._spans(rows, length, width, result_rows), 8 * width * (
-            longest + 2 * result_rows
-        )
-
-    def _summed(
-        self, terms: Callable[[slice], list[Array]], spans: list[slice], workspace: int
-    ) -> list[Array]:
-        """Return the float64 sums of the terms of all the spans, which the workers share."""
-
-        def add_up(share: Iterable[slice]) -> Total:
-            total = Total(self.backend)
-            for span in share:
-                total.add(terms(span))
-            return total
-
-        return Total.result(*self.backend.share_out(add_up, spans, workspace))
+        workspace = 8 * width * (longest + 2 * result_rows)
+        return self._spans(rows, length, width, result_rows), workspace
 
     # Sparse data replaces these four steps, and `_spans`.
 
@@ -149,79 +135,75 @@ class Passes:
     def _symmetric_product(self, block: Array) -> Array:
         return self.backend.symmetric_product(block)
 
-    def _weighted(
-        self, rows: Rows, span: slice, shift: Array | None, columns: slice = ALL
-    ) -> Array:
-        block, roots = (
-            self._read(rows, span, shift, columns),
-            rows.root_weights(span, self.products),
-        )
-        return block if roots is None else self._scaled(block, roots)
-
     def _with_statement(self, matrix: Array, sums: Array | None = None) -> Squares:
         xp = self.backend.f64.xp
         diagonal = matrix if matrix.ndim == 1 else xp.linalg.diagonal(matrix)
         return Squares(matrix, Stated(self.bound, diagonal, xp.zeros_like(diagonal)), sums)
 
     def _joined(self, piece: Callable[[slice], Array], spans: list[slice]) -> Array:
-        """The pieces of all the spans, in order. Each worker's share is a run of them."""
+        """Return the pieces of all the spans, joined in order. The workers share the spans."""
         shares = self.backend.share_out(lambda share: [piece(span) for span in share], spans, 0)
         return self.backend.xp.concat([each for share in shares for each in share])
 
     # Moments
 
-    def moments(self, rows: Rows, shift: Array | None, reach: Array | None = None) -> Squares:
-        """`Y.T @ Y`, and the weighted sums of the shifted rows.
+    def moments(
+        self, rows: Rows, shift: Array | None, reach: Array | None = None, diagonal: bool = False
+    ) -> Squares:
+        """Return `Y.T @ Y`, (p, p), or only its diagonal, and the weighted sums of shifted rows.
 
         `reach` is about the largest magnitude in each column of Y. Only float16 needs it.
         """
-        shift, whole = self.vector(shift), rows.reader.whole
-        spans, workspace = self._layout(rows, rows.width)
-        is_unchanged = (
-            shift is None and rows.weights is None and rows.reader.dtype == self.products.dtype
-        )
-        is_here = whole is not None and rows.storage is self.backend
-        if is_unchanged and is_here and rows.width > 4 * THIN and self.backend.is_contiguous(whole):
-            spans = self.backend.longer(spans)
+        backend, shift = self.backend, self.vector(shift)
+        spans, workspace = self._layout(rows, 1 if diagonal else rows.width)
+        if not diagonal and shift is None and rows.width > 4 * THIN and self._reads_views(rows):
+            spans = backend.longer(spans)
 
-        def terms(span: slice) -> list[Array]:
-            block = self._read(rows, span, shift)
-            return self._sums_and_squares(block, rows.root_weights(span, self.products), False)
+        def add_up(share: Iterable[slice]) -> Total:
+            total = Total(backend)
+            for span in share:
+                roots = rows.root_weights(span, self.products)
+                total.add(self._sums_and_squares(self._read(rows, span, shift), roots, diagonal))
+            return total
 
-        sums, squares = self._summed(terms, spans, workspace)
+        sums, squares = Total.result(*backend.share_out(add_up, spans, workspace))
         return self._with_statement(squares, sums)
+
+    def _reads_views(self, rows: Rows) -> bool:
+        """Tell whether an unshifted block of these rows can be multiplied without a copy."""
+        whole = rows.reader.whole
+        is_here = whole is not None and rows.storage is self.backend
+        is_plain = rows.weights is None and rows.reader.dtype == self.products.dtype
+        return is_here and is_plain and self.backend.is_contiguous(whole)
 
     def column_moments(self, rows: Rows, shift: Array | None) -> Squares:
-        """The same sums, and only the diagonal of `Y.T @ Y`."""
-        shift = self.vector(shift)
-
-        def terms(span: slice) -> list[Array]:
-            block = self._read(rows, span, shift)
-            return self._sums_and_squares(block, rows.root_weights(span, self.products), True)
-
-        sums, squares = self._summed(terms, *self._layout(rows, 1))
-        return self._with_statement(squares, sums)
+        return self.moments(rows, shift, diagonal=True)
 
     def gram(self, rows: Rows, shift: Array | None, factors: Array | None, reach: float) -> Squares:
-        """`Y @ Y.T`, where no entry of Y is larger than `reach`."""
+        """Return `Y @ Y.T`, (n, n). No entry of Y may be larger than `reach`."""
         shift, factors = self.vector(shift), self.vector(factors)
 
-        def terms(span: slice) -> list[Array]:
-            return [self._symmetric_product(self._columns(rows, span, shift, factors).T)]
+        def add_up(share: Iterable[slice]) -> Total:
+            total = Total(self.backend)
+            for span in share:
+                total.add([self._symmetric_product(self._columns(rows, span, shift, factors).T)])
+            return total
 
-        return self._with_statement(*self._summed(terms, *self._layout(rows, rows.rows, True)))
+        totals = self.backend.share_out(add_up, *self._layout(rows, rows.rows, transposed=True))
+        return self._with_statement(*Total.result(*totals))
 
     def _columns(
         self, rows: Rows, span: slice, shift: Array | None, factors: Array | None
     ) -> Array:
         """Return these whole columns of Y."""
-        block = self._weighted(
-            rows, slice(0, rows.rows), None if shift is None else shift[span], span
-        )
+        every = slice(0, rows.rows)
+        block = self._read(rows, every, None if shift is None else shift[span], span)
+        if (roots := rows.root_weights(every, self.products)) is not None:
+            block = self._scaled(block, roots)
         return block if factors is None else self._scaled(block, factors[span])
 
     def row_lengths(self, rows: Rows, shift: Array | None) -> Array:
-        """The length of each shifted row, without its weight."""
+        """Return the length of each shifted row, without its weight."""
         backend, shift = self.backend, self.vector(shift)
         spans = backend.spans(rows.rows, rows.width)
         return self._joined(lambda s: backend.row_norms(rows.block(s, self.products, shift)), spans)
@@ -231,7 +213,7 @@ class Passes:
     def transposed_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, left: Array
     ) -> Array:
-        """`Y.T @ left`, p x k in the dtype of the products."""
+        """Return `Y.T @ left`, (p, k), in the dtype of the products."""
         shift, factors, left = map(self.vector, (shift, factors, left))
         spans = self._spans(rows, rows.width, rows.rows, 2 * THIN)
         return self._joined(lambda span: self._columns(rows, span, shift, factors).T @ left, spans)
@@ -239,9 +221,10 @@ class Passes:
     def scatter_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, vectors: Array, offsets: Array
     ) -> tuple[Array, Array]:
-        """`Y.T @ Z` and `roots @ Z` in float64, where `Z = Y @ vectors - outer(roots, offsets)`.
+        """Return `Y.T @ Z`, (p, k), and `roots @ Z`, (k,), in float64.
 
-        The offsets take out of the scores what the shift left of the mean.
+        Z is `Y @ vectors - outer(roots, offsets)`. The offsets remove from the scores the part of
+        the mean that the shift left in.
         """
         if factors is not None:
             factors = self.backend.f64.put(factors)[:, None]
@@ -253,21 +236,23 @@ class Passes:
         self, rows: Rows, shift: Array | None, vectors: Array, offsets: Array, squares: bool = False
     ) -> list[Array]:
         """Return `scatter_product` without factors, and then `Z.T @ Z` if `squares` is true."""
-        backend, (shift, vectors, offsets) = (
-            self.backend,
-            map(self.vector, (shift, vectors, offsets)),
-        )
+        backend = self.backend
+        shift, vectors, offsets = map(self.vector, (shift, vectors, offsets))
 
-        def terms(span: slice) -> list[Array]:
-            block, roots = self._weighted(rows, span, shift), rows.root_weights(span, self.products)
-            scores = backend.product(block, vectors) - (
-                offsets if roots is None else roots * offsets
-            )
-            sums = backend.xp.sum(scores if roots is None else roots * scores, axis=0)
-            found = [backend.transposed_product(block, scores), sums]
-            return [*found, scores.T @ scores] if squares else found
+        def add_up(share: Iterable[slice]) -> Total:
+            total = Total(backend)
+            for span in share:
+                block, roots = self._read(rows, span, shift), rows.root_weights(span, self.products)
+                block = block if roots is None else self._scaled(block, roots)
+                centre = offsets if roots is None else roots * offsets
+                scores = backend.product(block, vectors) - centre
+                sums = backend.xp.sum(scores if roots is None else roots * scores, axis=0)
+                terms = [backend.transposed_product(block, scores), sums]
+                total.add([*terms, scores.T @ scores] if squares else terms)
+                del block, centre, scores, terms  # Free them before the next block is read.
+            return total
 
-        return self._summed(terms, *self._layout(rows, vectors.shape[1]))
+        return Total.result(*backend.share_out(add_up, *self._layout(rows, vectors.shape[1])))
 
     # Projection
 
@@ -289,7 +274,7 @@ class Passes:
     def project(
         self, rows: Rows, prepared: PreparedMap, normalize: bool, dtype: str
     ) -> tuple[Array, float]:
-        """The mapped rows, where the rows are stored, and their error over the largest of them.
+        """Return the mapped rows on `rows.storage`, and their error as a share of the largest.
 
         The error is not finite if a result is not. It is 0 for float64 products.
         """
@@ -311,14 +296,14 @@ class Passes:
         return result, self._score_error(prepared, reach)
 
     def _score_error(self, prepared: PreparedMap, reach: float) -> float:
-        """`reach` is the longest row's length over the largest score."""
+        """Return the relative error, where `reach` is the longest row over the largest score."""
         return reach and self.bound.of_scores * self.bound.unit * prepared.gain * reach
 
     def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
         return self.backend.result_spans(rows.rows, max(rows.width, width))
 
     def _scores(self, rows: Rows, span: slice, prepared: PreparedMap) -> tuple[Array, Any]:
-        """The map of these rows, and under narrow products the lengths of the shifted rows."""
+        """Return the mapped rows and, under narrow products, the lengths of the shifted rows."""
         backend, linear = self.backend, prepared.linear
         block = self._read(rows, span, prepared.shift)
         if self.products is Products.DOUBLE or rows.width <= SCORE_COLUMNS:

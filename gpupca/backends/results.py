@@ -1,4 +1,4 @@
-"""Results that are computed row by row: joined where the rows are stored, and kept finite."""
+"""Results that are computed row by row, joined where the rows are stored and checked."""
 
 from collections.abc import Callable, Iterable
 from math import inf, isfinite
@@ -18,7 +18,7 @@ def assemble(
     backend: Backend,
     dtype: str,
 ) -> tuple[Array, float]:
-    """Join the results that `function` gives for each span, and read one number back.
+    """Return the joined results of `function` on each span, and one number that judges them.
 
     `function` may give a length for each row too. The number is the greatest length over the
     largest result, or 0 without lengths. It is not finite if a result is not.
@@ -53,16 +53,13 @@ def assemble(
     if not longest:
         return result, 0.0 if isfinite(storage.number(peak)) else inf
     length = storage.put(backend.largest(longest))
-    return result, storage.number((length + 0 * peak) / peak)  # an infinite peak gives NaN
+    return result, storage.number((length + 0 * peak) / peak)  # An infinite peak gives NaN.
 
 
 def without_junk(
     rows: Rows, span: slice, result: Array, products: Products, dtype: str
 ) -> tuple[Array, Array | None]:
-    """A row of weight 0 may hold anything. Where its result is not finite, it gets zeros.
-
-    The second result marks those rows.
-    """
+    """Zero each result that is not finite and whose row has weight 0, and mark those rows."""
     roots = rows.root_weights(span, products)
     if roots is None:
         return result, None

@@ -15,7 +15,7 @@ ALL = slice(None)
 
 
 class Reader(Protocol):
-    """Gives rows and columns out of a container, without copying the rest of it."""
+    """A source of rows and columns, which copies nothing else out of its container."""
 
     @property
     def dtype(self) -> str: ...
@@ -29,12 +29,12 @@ class Reader(Protocol):
     def take(self, indices: Array) -> Array: ...
 
     def rounded_off(self, rows: slice, columns: slice) -> Array | None:
-        """What these entries lose as float64, if they lose anything."""
+        """Return what these entries lose as float64, or None if they lose nothing."""
 
 
 @dataclass(frozen=True)
 class ArrayReader:
-    """Reads an array of shape (..., p) in any memory order."""
+    """A reader of an array of shape (..., p) in any memory order."""
 
     array: Array
     backend: Backend
@@ -59,7 +59,7 @@ class ArrayReader:
         return rounded_off(self.backend.f64, self.backend.f64.put(self.read(rows, columns)))
 
     def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
-        """Flattening all of a strided array would copy it, so flatten only these rows."""
+        """Flatten only these rows, since flattening all of a strided array would copy it."""
         if start == stop:
             return []
         if array.ndim == 2:
@@ -84,11 +84,11 @@ class ArrayReader:
 
 @dataclass(frozen=True)
 class ChosenRows:
-    """Reads some rows of another reader, gathering each block only when it is asked for."""
+    """A reader of some of another's rows, which gathers each block when it is asked for."""
 
     reader: Reader
     indices: Array
-    backend: Backend  # of the indices
+    backend: Backend  # It holds the indices.
     whole = None
 
     @property
@@ -102,16 +102,16 @@ class ChosenRows:
         return self.reader.take(self.backend.take_rows(self.indices, indices))
 
     def rounded_off(self, rows: slice, columns: slice) -> None:
-        """Only floats are read apart, and the autoencoder's noisy batches need no such digits."""
+        """Return None. Heavy rows are floats, and the autoencoder's batches need no such digits."""
 
 
 @dataclass(frozen=True)
 class Rows:
     reader: Reader
-    shape: tuple[int, ...]  # as the caller gave it: (..., width)
-    storage: Backend  # what the reader returns
-    backend: Backend  # what computes
-    weights: Weights | None = None  # on `storage.f64`
+    shape: tuple[int, ...]  # (..., width), as the caller gave it
+    storage: Backend  # The reader returns arrays of this backend.
+    backend: Backend  # This one computes.
+    weights: Weights | None = None  # They are on `storage.f64`.
 
     @property
     def rows(self) -> int:
@@ -133,7 +133,7 @@ class Rows:
         return self.backend.scope() if len(backends) == 1 else _all_scopes(backends)
 
     def chosen(self, indices: Array) -> Self:
-        """The rows at these indices, with their weights."""
+        """Return the rows at these indices, with their weights."""
         f64 = self.storage.f64
         indices = f64.put(indices)
         reader, weights = ChosenRows(self.reader, indices, f64), self.weights
@@ -143,7 +143,7 @@ class Rows:
     def block(
         self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
     ) -> Array:
-        """These rows, less `shift`, in the arithmetic of `products`. Never write into it."""
+        """Return these rows less `shift`, in the dtype of `products`. Never write into them."""
         backend = self.backend.for_products(products)
         block = backend.put(self.reader.read(rows, columns))
         if products is Products.STORED:
@@ -153,7 +153,7 @@ class Rows:
         return block if rest is None else block + backend.put(rest)
 
     def root_weights(self, rows: slice, products: Products) -> Array | None:
-        """The square roots of these rows' weights, as a column."""
+        """Return the square roots of these rows' weights as a column, or None without weights."""
         backend = self.backend.for_products(products)
         return self.weights and backend.put(self.weights.roots[rows][:, None], products.dtype)
 

@@ -1,4 +1,4 @@
-"""One thread a range of rows, in place of the BLAS's own threads and within their limit."""
+"""Threads that each take a range of rows, in place of the BLAS's own and within their limit."""
 
 import os
 import threading
@@ -27,7 +27,7 @@ def blas_is_openblas() -> bool:
 
 @cache
 def _libraries(per_thread: bool) -> list[Any]:
-    """The BLAS libraries in which each thread has a limit of its own, or else the others."""
+    """Return the BLAS libraries in which each thread has a limit of its own, or else the others."""
 
     def is_per_thread(library: Any) -> bool:
         return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
@@ -60,7 +60,7 @@ def _single_threaded(per_thread: bool) -> Iterator[None]:
 
 @contextmanager
 def _borrowing_threads() -> Iterator[int]:
-    """Gives the limit that there was."""
+    """Hold the process-wide BLAS libraries to one thread, and yield their earlier limit."""
     before = _current_limit()
     with _single_threaded(per_thread=False):
         yield before
@@ -76,20 +76,20 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def thread_limit() -> int:
-    """The threads that the caller allows the BLAS, whether or not a fit has borrowed them."""
+    """Return how many threads the caller allows the BLAS, even while a fit has borrowed them."""
     with _process_wide.lock:
         return _process_wide.value or _current_limit()
 
 
 def borrowed() -> int:
-    """The threads that a fit has taken from the BLAS, or 0 while the BLAS has them."""
+    """Return how many threads a fit has taken from the BLAS, or 0 while the BLAS has them."""
     return _process_wide.value or 0
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    """Threads start when none is idle, and stay: a new one begins on its parent's core."""
-    return ThreadPoolExecutor(2**12, "gpupca")
+    """Return a pool that keeps its threads, since a new thread begins on its parent's core."""
+    return ThreadPoolExecutor(2**12, "gpupca")  # It starts a thread only when none is idle.
 
 
 if hasattr(os, "register_at_fork"):
@@ -99,7 +99,7 @@ if hasattr(os, "register_at_fork"):
 def run_shared(
     work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workers: int
 ) -> list[Any]:
-    """Shares are fixed in advance, so the rounding does not depend on which thread is quicker."""
+    """Run `work` on fixed shares, so that the rounding does not depend on the threads' timing."""
     abandoned = threading.Event()
 
     def run(worker: int) -> Any:

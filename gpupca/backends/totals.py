@@ -6,7 +6,7 @@ from gpupca.backends.base import Array, Backend
 
 
 class Total:
-    """Sums of several arrays at once. Without float64, a second float32 array holds the error."""
+    """Sums of several arrays. Without float64, a second float32 array holds each one's error."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -14,7 +14,7 @@ class Total:
         self._errors: list[Array] = []
 
     def add(self, terms: Sequence[Array]) -> None:
-        """Add fresh arrays: the first ones become the sums, and are written into."""
+        """Add one term to each sum. The first terms become the sums, so they are overwritten."""
         if not self.sums:
             self.sums = [self.backend.to_f64(term) for term in terms]
             self._errors = [0.0] * len(terms)
@@ -25,7 +25,7 @@ class Total:
             for index, term in enumerate(terms):
                 before = self.sums[index]
                 self.sums[index] = after = before + term
-                added = after - before  # Knuth's two-sum recovers what the addition rounded off
+                added = after - before  # Knuth's two-sum recovers what was rounded off.
                 self._errors[index] += (before - (after - added)) + (term - added)
 
     def result(self, *others: "Total") -> list[Array]:

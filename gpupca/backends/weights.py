@@ -11,13 +11,13 @@ from gpupca.backends.base import Array, Backend, HostArray
 @dataclass(frozen=True)
 class WeightTotals:
     weight: float
-    count: int  # the rows that carry any
+    count: int  # This many rows have a weight other than 0.
     least: float
     most: float
 
 
 class Weights:
-    """One float64 weight a row. Their totals are read from the device once, when first needed."""
+    """The float64 weight of each row. Their totals are read from the device once, if needed."""
 
     def __init__(self, values: Array, backend: Backend, totals: WeightTotals | None = None) -> None:
         self.values, self.backend, self._totals = values, backend, totals

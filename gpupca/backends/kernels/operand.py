@@ -20,7 +20,7 @@ class Operand:
     shift: Tensor | None = None
     row_factors: Tensor | None = None
     column_factors: Tensor | None = None
-    shifts_rows: bool = False  # whether `shift` has an entry for each row, and not each column
+    shifts_rows: bool = False  # If so, `shift` has an entry for each row and not for each column.
 
     @property
     def T(self) -> "Operand":
@@ -32,7 +32,7 @@ class Operand:
         return replace(self, column_factors=factors if own is None else own * factors)
 
     def arguments(self) -> tuple[Any, ...]:
-        """The arguments of `load_tile` that follow its indices. Each kernel starts with these."""
+        """Return the arguments of `load_tile` after its indices. Each kernel starts with these."""
         vectors = self.shift, self.row_factors, self.column_factors
         return self.values, *self.values.shape, *self.values.stride(), *vectors, self.shifts_rows
 
@@ -45,7 +45,7 @@ def load_tile(
     r, c, values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
     SHIFTS_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Rows `r` and columns `c` of an `Operand` in float32, with zeros outside it."""
+    """Load rows `r` and columns `c` of an `Operand` in float32, with zeros outside it."""
     is_row, is_column = r < rows, c < width
     counts = is_row[:, None] & is_column[None, :]
     # The offsets are 64-bit, as an array may have more than 2**31 entries.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import ceil
 from typing import Any
 
@@ -29,12 +29,12 @@ ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 PACKED_REACH = 8.0
 # Under this size, float16's spacing is no longer in proportion to the value: it errs by 2**-25.
 PACKED_FLOOR = 2.0**-25 / UNIT["float32"]
-# The shares of the input's size that a block, and the totals of the symmetric product, may take.
+LONGEST_SPAN = 2**30  # The kernels count rows in 32 bits, and only their offsets in 64.
+# A block and the totals of its product take these shares of the input's size: a tenth in all.
 BLOCK_SHARE, TOTALS_SHARE = 0.06, 0.04
-SMALL_WORKSPACE = 2**25  # bytes, which any input may take for either
-PASS_LAUNCHES = 24  # array operations, about, that a pass on small input takes
-LONGEST_SPAN = 2**30  # the kernels count rows in 32 bits, and only their offsets in 64
-MOST_SENT_ENTRIES = 2**24  # short blocks let sending and multiplying overlap
+SMALL_WORKSPACE = 2**25  # Either may take this many bytes, so that small input needs few blocks.
+PASS_LAUNCHES = 24  # A pass on small input takes about this many array operations.
+MOST_SENT_ENTRIES = 2**24  # Blocks this short were chosen so that sending and multiplying overlap.
 
 
 class Kernels:
@@ -60,7 +60,7 @@ class Kernels:
 
 
 class KernelPasses(Passes):
-    """Only symmetric products differ between the tiers. All other products are split."""
+    """The kernel passes. Only symmetric products depend on `products`: the others are split."""
 
     def __init__(self, card: Cuda, products: Products, on_trial: bool = False) -> None:
         super().__init__(card, products)
@@ -82,7 +82,7 @@ class KernelPasses(Passes):
         factors: Array | None = None,
         count: int = 0,
     ) -> AbstractContextManager[None]:
-        """Hold this over a pass that gives `count` results a row, or over one that gives sums.
+        """Return the context for a pass. `count` is its results a row, or 0 if it gives sums.
 
         Triton compiles a kernel anew for each dtype, memory order, optional argument and size
         of 1, so each such case has a trial of its own.
@@ -96,7 +96,7 @@ class KernelPasses(Passes):
 
     @contextmanager
     def _guarded(self, name: str, check: Callable[[], None]) -> Iterator[None]:
-        """Raise `PassRefused` unless the code of that name passes its check, and then runs."""
+        """Raise `PassRefused` if the named code fails its check, or raises inside the context."""
         with self.card.launching():
             if self.on_trial:
                 yield
@@ -105,12 +105,12 @@ class KernelPasses(Passes):
                 raise PassRefused(fault)
             try:
                 yield
-            except Exception as error:  # a shape that no trial had may still fail to compile
+            except Exception as error:  # A shape that no trial had may still fail to compile.
                 raise PassRefused(CHECKS.condemn(self.card, name, error)) from error
 
     def _try(self, trial: Trial) -> None:
         passes = KernelPasses(self.card, self.products, on_trial=True)
-        passes.processors = 1  # so that one program adds up all the rows, as on large input
+        passes.processors = 1  # One program then adds up all the rows, as on large input.
         trial.run(passes)
 
     def _tensor(self, vector: Array | None, dtype: str = "float32") -> Any:
@@ -129,7 +129,7 @@ class KernelPasses(Passes):
         return max(share * rows.rows * rows.width * ITEMSIZES[rows.reader.dtype], SMALL_WORKSPACE)
 
     def _card_spans(self, rows: Rows, bytes_each: float, transposed: bool = False) -> list[slice]:
-        """Spans of the rows, or of the columns, for a pass that needs that many bytes an entry."""
+        """Return spans of the rows or columns, for a pass that needs this many bytes an entry."""
         length, entries = rows.width if transposed else rows.rows, rows.rows * rows.width
         if rows.is_sent or rows.reader.whole is None:
             bytes_each += ITEMSIZES[rows.reader.dtype]
@@ -147,7 +147,7 @@ class KernelPasses(Passes):
     def _column_blocks(
         self, rows: Rows, spans: list[slice], shift: Array | None, factors: Array | None
     ) -> Iterator[Operand]:
-        """Blocks of the rows of `Y.T`."""
+        """Yield blocks of the rows of `Y.T`."""
         every = slice(0, rows.rows)
         shift, factors, roots = self._tensor(shift), self._tensor(factors), self._roots(rows, every)
         for span in spans:
@@ -156,7 +156,15 @@ class KernelPasses(Passes):
 
     # Moments
 
-    def moments(self, rows: Rows, shift: Array | None, reach: Array | None = None) -> Squares:
+    def moments(
+        self, rows: Rows, shift: Array | None, reach: Array | None = None, diagonal: bool = False
+    ) -> Squares:
+        if diagonal:
+            with self._checked("column_moments", rows, shift):
+                blocks = self._row_blocks(rows, self._card_spans(rows, 0), shift)
+                parts = [reading.column_sums(block, self.shapes) for block in blocks]
+                summed, squares = map(self.card.from_tensor, reduce(torch.add, parts))
+                return self._with_statement(squares, summed)
         with self._checked("moments", rows, shift):
             spans = self._card_spans(rows, self.packed_bytes)
             blocks = self._row_blocks(rows, spans, shift)
@@ -167,7 +175,8 @@ class KernelPasses(Passes):
                 total.add(block.values.contiguous()[None])
                 sums.append(reading.column_sums(block, self.shapes)[0])
             matrix = total.matrix(torch.ones_like(sums[0]))
-            return self._with_statement(*map(self.card.from_tensor, (matrix, _added(sums))))
+            matrix, summed = map(self.card.from_tensor, (matrix, reduce(torch.add, sums)))
+            return self._with_statement(matrix, summed)
 
     def gram(self, rows: Rows, shift: Array | None, factors: Array | None, reach: float) -> Squares:
         with self._checked("gram", rows, shift, factors):
@@ -184,18 +193,18 @@ class KernelPasses(Passes):
     def _packed_product(
         self, rows: Rows, blocks: Iterable[Operand], spans: list[slice], reach: Tensor
     ) -> Squares:
-        """A value that overflows float16 makes the diagonal infinite, which the caller sees."""
+        """Pack the blocks into float16 and multiply. An overflow makes the diagonal infinite."""
         units = power_of_two(reach) / PACKED_REACH
         total, scale, bands = self._symmetric_sum(rows, spans, len(units)), 1 / units, []
         is_split = self.products is Products.SPLIT
         for span, block in zip(spans, blocks, strict=True):
-            planes, statistics = reading.pack(
-                block.times_columns(scale), span.start, is_split, self.shapes
-            )
+            scaled = block.times_columns(scale)
+            planes, statistics = reading.pack(scaled, span.start, is_split, self.shapes)
             total.add(planes)
             bands.append(statistics)
-            del planes  # before the next are made
-        (sums, inexact), units = torch.cat(bands, dim=1), units.double()
+            del planes  # Free them before the next are made.
+        sums, inexact = torch.cat(bands, dim=1)
+        units = units.double()
         matrix, inexact = total.matrix(units), inexact.amax(0).double()
         floor = (inexact / UNIT["float32"]).clamp_(max=PACKED_FLOOR).mul_(units)
         sizes = torch.addcmul(matrix.diagonal(), floor, floor, value=spans[-1].stop)
@@ -203,12 +212,6 @@ class KernelPasses(Passes):
         sums = sums.sum(0, dtype=torch.float64).mul_(units)
         matrix, sums, sizes, noise = map(self.card.from_tensor, (matrix, sums, sizes, noise))
         return Squares(matrix, Stated(self.bound, sizes, noise), sums)
-
-    def column_moments(self, rows: Rows, shift: Array | None) -> Squares:
-        with self._checked("column_moments", rows, shift):
-            blocks = self._row_blocks(rows, self._card_spans(rows, 0), shift)
-            sums, squares = _added(reading.column_sums(block, self.shapes) for block in blocks)
-            return self._with_statement(*map(self.card.from_tensor, (squares, sums)))
 
     def row_lengths(self, rows: Rows, shift: Array | None) -> Array:
         rows = replace(rows, weights=None)
@@ -234,7 +237,8 @@ class KernelPasses(Passes):
     ) -> tuple[Array, Array]:
         with self._checked("scatter_product", rows, shift, factors):
             right = SplitVectors.of(self._tensor(vectors, "float64"), self.shapes)
-            offsets, (width, count) = self._tensor(offsets), vectors.shape
+            offsets = self._tensor(offsets)
+            width, count = vectors.shape
             images = offsets.new_zeros((width, count), dtype=torch.float64)
             sums = torch.zeros_like(images[0])
             # A row has its scores four times over, and each share of the rows has an image.
@@ -254,9 +258,8 @@ class KernelPasses(Passes):
         # The trial of the product kernel covers the accuracy of this step.
         with self._guarded("The map of the project kernel", lambda: None):
             prepared = super().prepare(shift, linear, bias)
-            return replace(
-                prepared, shift=self._tensor(prepared.shift), bias=self._tensor(prepared.bias)
-            )
+            shift, bias = self._tensor(prepared.shift), self._tensor(prepared.bias)
+            return replace(prepared, shift=shift, bias=bias)
 
     def _prepared_linear(self, linear: HostArray) -> SplitVectors:
         return SplitVectors.of(self._tensor(linear, "float64").T, self.shapes)
@@ -264,9 +267,8 @@ class KernelPasses(Passes):
     def project(
         self, rows: Rows, prepared: PreparedMap, normalize: bool, dtype: str
     ) -> tuple[Array, float]:
-        with self._checked(
-            "project", replace(rows, weights=None), prepared.shift, None, prepared.width
-        ):
+        unweighted = replace(rows, weights=None)
+        with self._checked("project", unweighted, prepared.shift, None, prepared.width):
             is_whole = not rows.is_sent and rows.reader.whole is not None
             if normalize or rows.weights or not (is_whole and rows.width <= LONGEST_SUM):
                 return super().project(rows, prepared, normalize, dtype)
@@ -288,8 +290,3 @@ class KernelPasses(Passes):
         scores, extremes = self._mapped(rows, span, prepared)
         lengths = torch.linalg.vector_norm(extremes[:, 0, 0], dim=0)
         return self.card.from_tensor(scores), self.card.from_tensor(lengths)
-
-
-def _added(terms: Iterable[Tensor]) -> Tensor:
-    first, *others = terms
-    return sum(others, first)

@@ -12,7 +12,7 @@ from gpupca.backends.kernels.operand import Operand, load_tile
 from gpupca.backends.kernels.shapes import Shapes
 from gpupca.backends.passes import LEAST_LENGTH
 
-# One program adds up this many columns in float32. Wider data is divided among several.
+# One program adds up at most this many columns, which was chosen to keep its float32 sum short.
 LONGEST_SUM = 8192
 # Values are scaled to under twice this before they are split, which float16 just holds.
 SPLIT_SIZE = 2.0**14
@@ -25,7 +25,7 @@ def product_kernel(
     ROWS: tl.constexpr, COUNT: tl.constexpr, DEPTH: tl.constexpr, SHARE: tl.constexpr,
     LEAST_LENGTH: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `operand @ vectors + bias`, over one share of the operand's columns."""
+    """Compute one tile of `operand @ vectors + bias`, over one share of the operand's columns."""
     across, down = tl.cdiv(count, COUNT), tl.cdiv(rows, ROWS)
     tile, share = tl.program_id(0) % across, tl.program_id(0) // across // down
     r = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
@@ -65,7 +65,7 @@ def product_kernel(
 
 @dataclass(frozen=True)
 class SplitVectors:
-    """k vectors as the rows of `(high + low) * units[:, None] * SPLIT_SIZE`, padded with zeros."""
+    """Vectors, held as the rows of `(high + low) * units[:, None] * SPLIT_SIZE` with padding."""
 
     high: Tensor
     low: Tensor
@@ -86,7 +86,7 @@ class SplitVectors:
 
 
 def power_of_two(sizes: Tensor) -> Tensor:
-    """The float32 power of two at or just under each size, kept well inside float32's range."""
+    """Return the power of two at or just under each size, kept well inside float32's range."""
     bits = sizes.clamp(2.0**-96, 2.0**120).float().view(torch.int32)
     return (bits & 0x7F800000).view(torch.float32)
 
@@ -94,7 +94,7 @@ def power_of_two(sizes: Tensor) -> Tensor:
 def multiply(
     operand: Operand, vectors: SplitVectors, bias: Tensor | None, shapes: Shapes
 ) -> tuple[Tensor, Tensor]:
-    """`operand @ vectors + bias` in float32, and the extremes of each row in each program.
+    """Return `operand @ vectors + bias` in float32, and each row's extremes in each program.
 
     The extremes have the shape (shares of the columns, tiles of the results, 2, rows). They are
     the length of the row within that share, and the largest magnitude that the share gave it.

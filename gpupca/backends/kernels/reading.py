@@ -12,7 +12,7 @@ from gpupca.backends.kernels.shapes import ALIGNMENT, Shapes
 
 @triton.jit
 def _scrambled(bits):
-    """Wellons' 32-bit hash "lowbias32"."""
+    """Apply Wellons' 32-bit hash "lowbias32"."""
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     bits = (bits ^ (bits >> 15)) * 0x846CA68B
     return bits ^ (bits >> 16)
@@ -83,7 +83,7 @@ def length_kernel(
 
 
 def pack(operand: Operand, first_row: int, is_split: bool, shapes: Shapes) -> tuple[Tensor, Tensor]:
-    """The operand in float16, and two float32 statistics of each column in each band of rows.
+    """Return the operand in float16, and two float32 statistics of each column in each band.
 
     The first result is one plane that is rounded at random, or a high and a low plane. Its rows
     are padded with zeros. The statistics are the sum, with the row factors applied once more, and
@@ -95,7 +95,7 @@ def pack(operand: Operand, first_row: int, is_split: bool, shapes: Shapes) -> tu
 
 
 def column_sums(operand: Operand, shapes: Shapes) -> Tensor:
-    """In float64, each column's sum with the row factors applied once more, and its squares."""
+    """Return each column's float64 sum, with the row factors applied once more, and its squares."""
     return _bands(operand, None, None, 0, shapes).sum(1, dtype=torch.float64)
 
 
@@ -103,7 +103,7 @@ def _bands(
     operand: Operand, high: Tensor | None, low: Tensor | None, first_row: int, shapes: Shapes
 ) -> Tensor:
     rows, width = operand.values.shape
-    bands = triton.cdiv(rows, shapes.band_rows)
+    bands = triton.cdiv(rows, shapes.read_rows * shapes.read_steps)
     statistics = operand.empty(2, bands, width)
     band_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
         *operand.arguments(), high, low, *statistics, rounded_up(width, ALIGNMENT), first_row,

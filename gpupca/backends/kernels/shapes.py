@@ -6,7 +6,7 @@ They have not been tuned on a GPU.
 
 from dataclasses import dataclass
 
-# Triton makes wide, pipelined loads only of rows whose length it knows to be a multiple of this.
+# Triton vectorises and pipelines loads only if it knows that a row's length is a multiple of this.
 ALIGNMENT = 16
 
 
@@ -31,10 +31,6 @@ class Shapes:
     def options(self) -> dict[str, int]:
         """The options of every launch. Triton's default for fused multiply-adds is changing."""
         return {"num_warps": self.warps, "enable_fp_fusion": True}
-
-    @property
-    def band_rows(self) -> int:
-        return self.read_rows * self.read_steps
 
 
 # H100, H200 and B200 have 227 KiB of shared memory for a program.

@@ -8,16 +8,15 @@ from torch import Tensor
 from gpupca.backends.base import rounded_up
 from gpupca.backends.kernels.shapes import Shapes
 
-# A float32 sum of this many large terms is moved to float64, before equal terms can bias it.
-FLOAT32_TERMS = 64
-# Fewer rows than this do not repay a program's start and its float64 update.
-LEAST_SHARE = 1024
-UNFOLD_SIDE = 32
+# These sizes were chosen, and have not been tuned on a GPU.
+FLOAT32_TERMS = 64  # A float32 sum this long is moved to float64, before equal terms can bias it.
+LEAST_SHARE = 1024  # Fewer rows than this do not repay a program's start and its float64 update.
+UNFOLD_SIDE = 32  # A float64 square of this side fits in a program's registers.
 
 
 @triton.jit
 def _place_of(tile):
-    """The row and column of an upper tile, where tiles are counted down each column in turn."""
+    """Return the row and column of an upper tile. Tiles are counted down each column in turn."""
     column = ((tl.sqrt(8.0 * tile + 1.0) - 1.0) / 2.0).to(tl.int32)
     # The root is approximate, so it may be one out either way.
     column += ((column + 1) * (column + 2) // 2 <= tile).to(tl.int32)
@@ -111,16 +110,10 @@ class SymmetricSum:
         )  # fmt: skip
 
     def matrix(self, units: Tensor) -> Tensor:
-        """The whole float64 matrix, where column j of the blocks was in units of `units[j]`."""
+        """Return the whole float64 matrix. Column j of the blocks was in units of `units[j]`."""
         matrix, side = self.totals.new_empty(self.width, self.width), UNFOLD_SIDE
         unfold_kernel[(triton.cdiv(self.width, side),) * 2](
-            self.totals,
-            units,
-            matrix,
-            self.width,
-            *self.totals.shape[:2],
-            self.shapes.tile,
-            side,
+            self.totals, units, matrix, self.width, *self.totals.shape[:2], self.shapes.tile, side,
             **self.shapes.options,
-        )
+        )  # fmt: skip
         return matrix

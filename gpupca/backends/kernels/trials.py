@@ -29,7 +29,7 @@ class Trial:
     is_weighted: bool
     has_factors: bool
     by_columns: bool
-    ones: tuple[bool, bool, bool]  # whether there is just one row, one column, one result a row
+    ones: tuple[bool, bool, bool]  # They say if there is one row, one column and one result a row.
 
     @property
     def name(self) -> str:
@@ -122,16 +122,14 @@ class _Comparison:
         found = self._host(self.passes.row_lengths(self.rows, self.shift))
         require_within(found, lengths, bound.of_scores * bound.unit * lengths)
 
-    def _vectors(self, length: int) -> HostArray:
-        return trial_columns(length, self.count)
-
     def transposed_product(self) -> None:
-        left = self._vectors(len(self.exact))
+        left = trial_columns(len(self.exact), self.count)
         found = self.passes.transposed_product(self.rows, self.shift, self.factors, left)
         self._require_product(found, self.exact.T, left, self.passes.bound.of_value)
 
     def scatter_product(self) -> None:
-        vectors, offsets = self._vectors(self.exact.shape[1]), self._draw(self.count, -1, 1)
+        vectors = trial_columns(self.exact.shape[1], self.count)
+        offsets = self._draw(self.count, -1, 1)
         images, sums = self.passes.scatter_product(
             self.rows, self.shift, self.factors, vectors, offsets
         )
@@ -141,7 +139,7 @@ class _Comparison:
 
     def project(self) -> None:
         width = self.exact.shape[1]
-        linear, bias = self._vectors(width).T, self._draw(self.count, -0.1, 0.1)
+        linear, bias = trial_columns(width, self.count).T, self._draw(self.count, -0.1, 0.1)
         shift = np.zeros(width) if self.shift is None else self.shift
         prepared = self.passes.prepare(shift, np.ascontiguousarray(linear), bias)
         found, error = self.passes.project(self.rows, prepared, False, "float32")
