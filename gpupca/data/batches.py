@@ -11,20 +11,16 @@ from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_co
 from gpupca.data.matrix import Matrix
 from gpupca.data.schema import Schema
 
-
-def _is_table(X: Any) -> bool:
-    is_known = is_array(X) or is_frame(X) or is_dask(X)
-    return is_known or hasattr(X, "__array__") or hasattr(X, "tocsr")  # any library's sparse matrix
+MASKED_LOGIT = -1e4  # An additive attention mask holds this, as BERT's does, or less.
 
 
 def _starts_with_data(batch: Any) -> bool:
-    return (
-        isinstance(batch, list | tuple) and bool(batch) and len(getattr(batch[0], "shape", ())) >= 2
-    )
+    is_sequence = isinstance(batch, list | tuple) and bool(batch)
+    return is_sequence and len(getattr(batch[0], "shape", ())) >= 2
 
 
 def refuse_mask(batch: Any, name: str) -> None:
-    """A fit must not pass over a mask beside the data, and cannot tell it from binary labels."""
+    """Refuse what may be a mask beside the data. It cannot be told from binary labels."""
     if not _starts_with_data(batch) or len(batch[0].shape) == 2:
         return
     if any(_may_be_mask(item, tuple(batch[0].shape)) for item in batch[1:]):
@@ -36,7 +32,7 @@ def refuse_mask(batch: Any, name: str) -> None:
 
 
 def _may_be_mask(item: Any, shape: tuple[int, ...]) -> bool:
-    """Tell whether an item has a mask's shape, and holds 0 beside shares or beside -inf."""
+    """Tell whether an item has a mask's shape, and holds 0 beside shares or masked logits."""
     if isinstance(item, Mapping):
         return any(_may_be_mask(value, shape) for value in item.values())
     with suppress(ValueError, TypeError):  # Ragged lists and text are no mask.
@@ -45,16 +41,14 @@ def _may_be_mask(item: Any, shape: tuple[int, ...]) -> bool:
         return False
     xp = backend_of(item).xp
     values = xp.astype(item, xp.float32)
-    is_share = (
-        (values >= 0) & (values <= 1) if item.shape != shape else (values == 0) | (values == 1)
-    )
-    return bool(xp.any(values == 0) & xp.all(is_share)) or bool(
-        xp.any(values <= -1e4) & xp.all((values == 0) | (values <= -1e4))
-    )
+    is_zero, is_masked = values == 0, values <= MASKED_LOGIT
+    is_share = (values >= 0) & (values <= 1) if item.shape != shape else is_zero | (values == 1)
+    is_multiplied = xp.any(is_zero) & xp.all(is_share)
+    return bool(is_multiplied) or bool(xp.any(is_masked) & xp.all(is_zero | is_masked))
 
 
 def data_of(batch: Any) -> Any:
-    """A DataLoader's batch is a tuple or list, whose first item is the data."""
+    """Return the data of a batch. In a DataLoader's tuple or list, that is the first item."""
     if _starts_with_data(batch):
         return batch[0]
     refuse_collated(batch, "A batch")
@@ -67,22 +61,23 @@ def data_of(batch: Any) -> Any:
 
 
 def is_stream(X: Any) -> bool:
-    """A list is a stream if its items have two or more axes, and otherwise holds rows."""
+    """Tell whether X holds batches. A list does if its items have two or more axes."""
     if is_array(X):
         return False
     if isinstance(X, list | tuple):
-        return bool(X) and (
-            _starts_with_data(X) or _starts_with_data(X[0]) or isinstance(X[0], Mapping)
-        )
+        first = X[0] if X else None
+        return _starts_with_data(X) or _starts_with_data(first) or isinstance(first, Mapping)
     if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
         raise TypeError(
             f"Expected data, but got the text {X!r}. For files, pass gpupca.read(path)."
         )
-    return isinstance(X, Iterable) and not isinstance(X, Mapping) and not _is_table(X)
+    if not isinstance(X, Iterable) or isinstance(X, Mapping) or is_frame(X) or is_dask(X):
+        return False
+    return not (hasattr(X, "__array__") or hasattr(X, "tocsr"))  # Any sparse matrix has `tocsr`.
 
 
 def one_batch(X: Any) -> Any:
-    """The data of a DataLoader's (data, labels). Several arrays of one width stay a stream."""
+    """Return the data of a DataLoader's (data, labels). Arrays of one width stay a stream."""
     data = data_of(X)
     shapes = [] if data is X else [tuple(getattr(item, "shape", ())) for item in X[1:]]
     return X if any(len(s) >= 2 and s[-1] == data.shape[-1] for s in shapes) else data
@@ -122,7 +117,7 @@ class Batches:
 
 
 class Mapped:
-    """A function of each batch, computed when it is read. It can be read as often as they can."""
+    """The results of a function on each batch, which are computed anew each time they are read."""
 
     def __init__(self, function: Callable[[Any], Any], batches: Iterable[Any]) -> None:
         self._function, self._batches = function, batches

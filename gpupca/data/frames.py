@@ -1,22 +1,25 @@
-"""Rows and columns out of a DataFrame, without copying the rest of it."""
+"""pandas and Polars DataFrames, which are read in blocks and never copied whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray
-from gpupca.backends.integers import LARGEST_EXACT, rounded_off
+from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS, rounded_off
+from gpupca.data.matrix import Matrix
+from gpupca.data.objects import as_floats
+from gpupca.data.precision import PRECISIONS
 
 
 @dataclass(frozen=True)
 class FrameReader:
-    """A pandas or Polars DataFrame of numbers. A missing value is read as NaN."""
+    """A reader of a DataFrame of numbers. A missing value is read as NaN."""
 
     frame: Any
     dtype: str
-    long_integers: dict[int, str]  # the places and dtypes of the columns of 64-bit integers
+    long_integers: dict[int, str]  # It maps each column of 64-bit integers to its dtype.
     whole = None
 
     def read(self, rows: slice | HostArray, columns: slice) -> Array:
@@ -39,15 +42,13 @@ class FrameReader:
 
     @cached_property
     def _inexact(self) -> list[int]:
-        """The columns that hold integers which float64 does not."""
+        """The columns with integers that float64 cannot hold exactly."""
         if not self.long_integers or len(self.frame) == 0:
             return []
         chosen = getattr(self.frame, "iloc", self.frame)[:, list(self.long_integers)]
         ends = np.array([end.to_numpy() for end in (chosen.min(), chosen.max())], object)
-        is_exact = [all(map(_is_exact, pair)) for pair in ends.reshape(2, -1).T]
-        return [
-            place for place, exact in zip(self.long_integers, is_exact, strict=True) if not exact
-        ]
+        pairs = zip(self.long_integers, ends.reshape(2, -1).T, strict=True)
+        return [place for place, pair in pairs if any(map(_is_too_long, pair))]
 
     def _integers(self, rows: slice, place: int) -> HostArray:
         if hasattr(self.frame, "iloc"):
@@ -57,6 +58,30 @@ class FrameReader:
         return np.asarray(column.to_numpy(), self.long_integers[place])
 
 
-def _is_exact(end: Any) -> bool:
-    """A column with nothing but missing values has no least or largest one."""
-    return not (isinstance(end, int | float | np.number) and abs(float(end)) >= LARGEST_EXACT)
+def _is_too_long(end: Any) -> bool:
+    # A column with nothing but missing values has no number as its least or largest one.
+    return isinstance(end, int | float | np.number) and abs(float(end)) >= LARGEST_EXACT
+
+
+def frame_matrix(frame: Any, name: str) -> Matrix:
+    labels = list(frame.columns)
+    dtypes = enumerate(frame.dtypes)
+    native = {i: d.newbyteorder() for i, d in dtypes if isinstance(d, np.dtype) and not d.isnative}
+    if native:  # pandas cannot index big-endian columns, which FITS files give.
+        frame = frame.set_axis(range(frame.shape[1]), axis=1).astype(native)
+    kinds = [str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes]
+    for index, kind in enumerate(kinds):
+        if not kind.startswith(("float", "double", "int", "uint", "bool", "sparse")):
+            column = np.asarray(getattr(frame, "iloc", frame)[:, index])
+            if column.dtype.kind not in "fiub":  # A category of numbers has one of these kinds.
+                values = column.astype(str) if column.dtype.kind in "mM" else column
+                as_floats(values[:, None], name, f"{index} ({labels[index]!r})")
+    names = set(kinds)
+    dtype = "float64" if names - {"float16", "float32"} else max(names)
+    long_integers = {index: kind for index, kind in enumerate(kinds) if kind in LONG_INTEGERS}
+    reader, precision = FrameReader(frame, dtype, long_integers), PRECISIONS[dtype]
+    if long_integers:
+        precision = replace(precision, long_integers=tuple(kind in LONG_INTEGERS for kind in kinds))
+    return Matrix(
+        reader, frame.shape, HOST, HOST, precision=precision, home=HOST, labels=labels, name=name
+    )

@@ -1,4 +1,4 @@
-"""Turning what a caller passes into a `Matrix`, or refusing it with the cause."""
+"""The conversion of what a caller passes into a `Matrix`, and the refusal of bad input."""
 
 import sys
 from dataclasses import replace
@@ -10,20 +10,19 @@ import narwhals.dependencies as frames
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, HostArray, backend_of, backend_on
-from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS, refuse_blurred
+from gpupca.backends import HOST, backend_of, backend_on
+from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
 from gpupca.backends.rows import ArrayReader
 from gpupca.backends.weights import Weights
-from gpupca.data.frames import FrameReader
+from gpupca.data.frames import frame_matrix
 from gpupca.data.matrix import Matrix
-from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.data.sparse import SparseMatrix, SparseReader
-
-_AS_FLOAT64 = ("int", "uint", "bool", "longdouble")
+from gpupca.data.objects import as_floats
+from gpupca.data.precision import precision_of
+from gpupca.data.sparse import sparse_matrix
 
 
 def is_array(X: Any) -> bool:
-    is_plain = type(X) is np.ndarray  # asked first, as a call on one row is mostly such questions
+    is_plain = type(X) is np.ndarray  # This is quick, and such tests dominate a call on one row.
     return is_plain or (bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X))
 
 
@@ -32,9 +31,8 @@ def is_dask(X: Any) -> bool:
 
 
 def is_frame(X: Any) -> bool:
-    return type(X) is not np.ndarray and (
-        frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X)
-    )
+    is_plain = type(X) is np.ndarray
+    return not is_plain and (frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X))
 
 
 def as_matrix(
@@ -46,7 +44,7 @@ def as_matrix(
     name: str = "X",
     **placing: Any,
 ) -> Matrix:
-    """Check X's type and shape, reading none of its values where they are already numbers.
+    """Check X's type and shape and return it as a `Matrix`. Arrays of numbers are not read.
 
     A tensor is detached unless `differentiable`. NaN and infinity show later, in the products.
     `placing` has the `origin` and `labels` of a chunk, for errors that speak of a larger array.
@@ -60,10 +58,13 @@ def as_matrix(
     if is_dask(sample_weight):
         raise TypeError(f"sample_weight is Dask data, but {name} is not. Call .compute() on it.")
     if scipy.sparse.issparse(X):
-        backend_on(device)
-        matrix = _sparse_matrix(X, name)
+        backend_on(device)  # A bad device is refused, although the host does the work.
+        matrix = sparse_matrix(_with_columns(X, name), name)
     else:
-        matrix = _frame_matrix(X, name) if is_frame(X) else _array_matrix(X, differentiable, name)
+        if is_frame(X):
+            matrix = frame_matrix(_with_columns(X, name), name)
+        else:
+            matrix = _array_matrix(X, differentiable, name)
         backend = backend_on(device, matrix.storage)
         keeps_gradient = differentiable and getattr(X, "requires_grad", False)
         if backend is not matrix.backend and not keeps_gradient:
@@ -80,12 +81,10 @@ def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
     if not is_array(X):
         X = _from_sequence(X, name)
     home = backend_of(X)
-    if home is HOST:
-        X = np.asarray(X)
-    _check_shape(tuple(X.shape), name)
+    X = _with_columns(np.asarray(X) if home is HOST else X, name)
     if home is HOST and X.dtype.kind in "OUS":
-        X = _numbers(X, name)
-    precision = _precision(home.dtype_name(X), name)
+        X = as_floats(X, name)
+    precision = precision_of(home.dtype_name(X), name)
     storage, array = home.view(X, differentiable)
     if array.ndim > 2 and storage.is_contiguous(array):
         array = storage.xp.reshape(array, (-1, X.shape[-1]))
@@ -94,7 +93,7 @@ def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
 
 
 def refuse_collated(batch: Any, name: str) -> None:
-    """A DataLoader collates rows that are lists into one tensor a feature (pytorch#50272)."""
+    """Refuse a list of tensors, which a DataLoader makes of rows that are lists (pytorch#50272)."""
     while isinstance(batch, list | tuple) and batch:
         batch = batch[0]
         if compat.is_torch_array(batch) and batch.ndim > 0:
@@ -131,50 +130,9 @@ def _from_sequence(X: Any, name: str) -> Any:
     return array
 
 
-def _sparse_matrix(X: Any, name: str) -> Matrix:
-    _check_shape(X.shape, name)
-    if X.ndim != 2:
-        raise ValueError(f"Sparse {name} has shape {X.shape}. Reshape your data to two axes.")
-    precision = _precision(HOST.dtype_name(X), name)
-    X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
-    reader = SparseReader(X, HOST)
-    return SparseMatrix(reader, X.shape, HOST, HOST, precision=precision, home=HOST, name=name)
-
-
-def _frame_matrix(frame: Any, name: str) -> Matrix:
-    _check_shape(frame.shape, name)
-    labels = list(frame.columns)
-    if any(map(_is_foreign, frame.dtypes)):
-        frame = _in_native_order(frame)
-    kinds = [str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes]
-    for index, kind in enumerate(kinds):
-        if not kind.startswith(("float", "double", "int", "uint", "bool", "sparse")):
-            column = np.asarray(getattr(frame, "iloc", frame)[:, index])
-            if column.dtype.kind not in "fiub":  # as a category of numbers is
-                values = column.astype(str) if column.dtype.kind in "mM" else column
-                _numbers(values[:, None], name, f"{index} ({labels[index]!r})")
-    names = set(kinds)
-    dtype = "float64" if names - {"float16", "float32"} else max(names)
-    long_integers = {index: kind for index, kind in enumerate(kinds) if kind in LONG_INTEGERS}
-    reader, precision = FrameReader(frame, dtype, long_integers), PRECISIONS[dtype]
-    if long_integers:
-        precision = replace(precision, long_integers=tuple(kind in LONG_INTEGERS for kind in kinds))
-    return Matrix(
-        reader, frame.shape, HOST, HOST, precision=precision, home=HOST, labels=labels, name=name
-    )
-
-
-def _is_foreign(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and not dtype.isnative
-
-
-def _in_native_order(frame: Any) -> Any:
-    """pandas cannot index big-endian columns, which FITS files give."""
-    native = {i: dtype.newbyteorder() for i, dtype in enumerate(frame.dtypes) if _is_foreign(dtype)}
-    return frame.set_axis(range(frame.shape[1]), axis=1).astype(native)
-
-
-def _check_shape(shape: tuple[int, ...], name: str) -> None:
+def _with_columns(X: Any, name: str) -> Any:
+    """Return X if it has two or more axes and at least one column."""
+    shape = tuple(X.shape)
     if len(shape) < 2:
         raise ValueError(
             f"Expected 2D array, got {'1D' if shape else 'scalar'} array instead: {name} has shape "
@@ -186,46 +144,11 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
             f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required. "
             "Pass at least one column."
         )
-
-
-def _precision(dtype: str, name: str) -> Precision:
-    if dtype in PRECISIONS:
-        return PRECISIONS[dtype]
-    if dtype in LONG_INTEGERS:
-        return replace(FLOAT64, long_integers=(True,))
-    if dtype.startswith(_AS_FLOAT64):
-        return FLOAT64
-    if "complex" in dtype:
-        raise ValueError(
-            f"Complex data not supported: {name} has dtype {dtype}. "
-            "Pass the real and imaginary parts as separate columns."
-        )
-    raise TypeError(f"{name} has dtype {dtype}, which is not supported. Convert it to float32.")
-
-
-def _numbers(values: HostArray, name: str, column: str | None = None) -> HostArray:
-    """Python objects as float64. Text is refused even where it spells a number."""
-    numbers = np.empty(values.shape)
-    flat = numbers.reshape(-1)
-    for index, value in enumerate(values.flat):
-        try:
-            if isinstance(value, str | bytes):
-                raise ValueError(f"could not convert string to float: {str(value)!r}")
-            if isinstance(value, complex | np.complexfloating):
-                raise ValueError("Complex data not supported")
-            flat[index] = np.nan if value is None else float(value)
-        except (ValueError, TypeError) as error:
-            place = Matrix.of(numbers, HOST, FLOAT64).place(*divmod(index, values.shape[-1]))
-            place = place if column is None else f"row {index}, column {column}"
-            raise type(error)(
-                f"{name} has text or another value that is not a real number at {place}: {error}. "
-                "Drop that column, or convert it to numbers."
-            ) from None
-    return numbers
+    return X
 
 
 def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
-    """The matrix with a copy of these weights, beside its rows.
+    """Return the matrix with a copy of these weights on `storage.f64`.
 
     Weights on a device stay there, and their values are checked when their totals are first read.
     """

@@ -12,15 +12,15 @@ from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.backends.weights import WeightTotals
 from gpupca.data.precision import Precision
 
-SMALL_ENTRIES = 100_000  # below this, narrow products save nothing
-LARGEST_WEIGHT = 1e100
-_JITTER = np.random.default_rng(0).random(2**16)
+SMALL_ENTRIES = 100_000  # Below this chosen size, narrow products save less than their checks cost.
+LARGEST_WEIGHT = 1e100  # This was chosen to leave room in float64 for weighted sums of squares.
+_JITTER = np.random.default_rng(0).random(2**16)  # It keeps samples out of step with periodic rows.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Matrix(Rows):
     precision: Precision
-    home: Backend  # the caller's library and device, where results go
+    home: Backend  # Results go to this backend, which is the caller's library and device.
     labels: Sequence[Any] | None = None
     name: str = "X"
     origin: tuple[int, ...] | None = None  # A chunk starts here, in the array that errors name.
@@ -28,7 +28,7 @@ class Matrix(Rows):
 
     @classmethod
     def of(cls, array: Array, backend: Backend, precision: Precision) -> "Matrix":
-        """An array that is known to be valid."""
+        """Wrap an array that is known to be valid."""
         reader, shape = ArrayReader(array, backend), tuple(array.shape)
         return cls(reader, shape, backend, backend, precision=precision, home=backend)
 
@@ -42,11 +42,11 @@ class Matrix(Rows):
 
     @property
     def count(self) -> int:
-        """The rows that carry weight."""
+        """The number of rows whose weight is not 0."""
         return self.rows if self.weights is None else self.checked_weights().count
 
     def checked_weights(self) -> WeightTotals:
-        """The totals of the weights, or the error that names a weight with no meaning."""
+        """Return the totals of the weights, or raise an error that names an invalid weight."""
         assert self.weights is not None
         totals = self.weights.totals
         if not (totals.least >= 0 and totals.most < np.inf) or np.isnan(totals.weight):
@@ -62,12 +62,12 @@ class Matrix(Rows):
         return totals
 
     def host_weights(self) -> HostArray:
-        """Every row's weight. This copies them from their device, which no fit of a PCA does."""
+        """Return every row's weight. This copies them from their device, so a PCA fit avoids it."""
         weights = self.weights
         return np.ones(self.rows) if weights is None else weights.backend.to_host(weights.values)
 
     def read_back(self, vector: Array) -> HostArray:
-        """A float64 vector on `storage.f64`, on the host. The weights' totals travel with it."""
+        """Copy a float64 vector from `storage.f64` to the host, along with the weights' totals."""
         weights = self.weights
         return self.storage.f64.to_host(vector) if weights is None else weights.read_beside(vector)
 
@@ -93,7 +93,7 @@ class Matrix(Rows):
         return replace(self, reader=ArrayReader(self.reader.take(indices), self.storage))
 
     def sample(self, size: int) -> "Matrix":
-        """Rows spread over the whole matrix and drawn by weight, the same ones every time."""
+        """Draw rows by weight, spread over the whole matrix. They are the same ones every time."""
         positions = (np.arange(size) + _JITTER[:size]) / size
         if self.weights is None:
             indices = (positions * self.rows).astype(np.int64)
@@ -105,7 +105,7 @@ class Matrix(Rows):
         return replace(self.rows_at(indices), shape=(size, self.width), weights=None)
 
     def peak(self) -> float:
-        """The largest magnitude among floats, whatever their weight, or NaN."""
+        """Return the largest magnitude in any row, whatever its weight, or NaN. Integers give 0."""
         storage = self.storage
         blocks = (self.reader.read(rows, ALL) for rows in storage.spans(self.rows, self.width))
         peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]

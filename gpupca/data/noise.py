@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 # A column that takes two neighbouring values deviates by at most half the step between them.
 LAST_BIT = 0.51
 SMALLEST_FLOAT = 5e-324
-# A column whose spread is this many times its noise is clearly resolved by the input.
+# The next three thresholds are judgements. A column is clearly resolved by the input if its spread
+# is this many times its noise, which is four bits.
 CLEARLY_RESOLVED = 16
-# A column is lost with this share of its variance. It is saved by the components that hold at
-# least the second share of it.
-LOST_SHARE, SAVING_SHARE = 0.04, 1e-4
+LOST_SHARE = 0.04  # A column counts as lost if whitening would erase this share of its variance.
+SAVING_SHARE = 1e-4  # The components that hold this share of a lost column are then kept.
 
 
 class NoiseLevels(NamedTuple):
@@ -37,7 +37,7 @@ def column_noise(xp: Any, levels: NoiseLevels, mean: Any, deviation: Any) -> Any
 
 
 def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
-    """The largest spread (..., k) that the columns' `noise` gives `directions` (..., k, p).
+    """Return the largest spread (..., k) that `noise` (..., p) gives `directions` (..., k, p).
 
     The second term is what a direction gains by having been fitted to so few rows (Chevet's bound).
     """
@@ -48,12 +48,12 @@ def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
 
 
 def is_resolved(spreads: Any, noise: Any) -> Any:
-    """Whether each column varies by clearly more than its noise."""
+    """Tell whether each column varies by clearly more than its noise."""
     return spreads > CLEARLY_RESOLVED * noise
 
 
 def erased_shares(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any) -> Any:
-    """What erasing components of these `spreads` (..., k) would take of each resolved column.
+    """Return what each resolved column loses if components of `spreads` (..., k) are erased.
 
     The result (..., k, p) holds shares of the columns' variances, and 0 unless a column is lost.
     """
@@ -63,7 +63,7 @@ def erased_shares(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise
 
 
 def is_noise(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any, rows: Any) -> Any:
-    """Whether each component, of these `spreads` (..., k), is only rounding noise.
+    """Tell whether each component, whose spreads are (..., k), is only rounding noise.
 
     One that is no larger than the noise along it still counts if a resolved column needs it, as
     when a small column is mixed with the noise of large ones.

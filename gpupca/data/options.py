@@ -15,14 +15,14 @@ class Options:
     standardize: bool = False
     ddof: float = 1
     route: str = "auto"
-    tol: float = 0.0  # the relative error of the variances, where that loosens the contract
-    passes: int | None = None  # a fixed number of Krylov passes, in place of the contract
+    tol: float = 0.0  # A relative error of the variances above the contract's loosens it.
+    passes: int | None = None  # A fixed number of Krylov passes replaces the contract.
     oversamples: int = 10
     seed: int = 0
-    counts_repeats: bool = True  # whether a row of weight 3 allows 3 components, as 3 rows would
+    counts_repeats: bool = True  # If so, a row of weight 3 allows 3 components, as 3 rows would.
 
     def rtol(self, precision: Precision) -> float:
-        """The relative error allowed in a singular value."""
+        """Return the relative error that is allowed in a singular value."""
         return max(precision.rtol, self.tol / 2)
 
     def check_size(self, weight: float, count: int, width: int) -> None:
@@ -52,7 +52,7 @@ class Options:
             )
 
     def most_components(self, weight: float, count: int, width: int) -> int:
-        """The components that a solver may have to find."""
+        """Return how many components a solver may have to find."""
         if isinstance(self.n_components, int):
             return self.n_components
         has_all = self.counts_repeats and not isinstance(self.n_components, float)
@@ -60,5 +60,5 @@ class Options:
 
 
 def sample_count(weight: float, count: int) -> int:
-    """Weights count repeats, but a row of small weight is still a row."""
+    """Return the number of samples. Weights count repeats, but a light row is still one row."""
     return max(count, int(weight))

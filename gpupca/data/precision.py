@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.backends.integers import LONG_INTEGERS
 from gpupca.data.noise import LAST_BIT, NoiseLevels
 
 # Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
@@ -19,11 +20,11 @@ class Precision:
     name: str
     eps: float
     smallest_normal: float
-    # Rounding noise, in units of eps: 16-bit values were rounded once, from wider arithmetic.
-    # Wider ones also carry the rounding of the arithmetic that made their spread.
+    # These are the rounding noise, in units of eps. 16-bit values were rounded only once. Others
+    # also carry the rounding of the arithmetic that made their spread.
     noise_of_mean: float
     noise_of_spread: float
-    # Whether each column holds 64-bit integers, which are exact. One entry stands for all.
+    # This marks the columns of 64-bit integers, which are exact. A single entry stands for all.
     long_integers: tuple[bool, ...] = (False,)
 
     @property
@@ -48,7 +49,7 @@ class Precision:
 
     @property
     def rtol(self) -> float:
-        """The contract: a singular value `s[i]` is within `rtol * s[i] + atol * s[0]`."""
+        """The relative tolerance: a singular value is within `rtol * s[i] + atol * s[0]`."""
         return 5e-5 if self.is_narrow else 5e-10
 
     @property
@@ -66,8 +67,8 @@ PRECISIONS = {
 
 
 def overflow(what: str, dtype: str) -> ValueError:
-    wider = "" if dtype == "float64" else "convert it to float64, or "
-    return ValueError(f"{what} overflow {dtype}. The data is too large: {wider}scale it down.")
+    convert = "" if dtype == "float64" else "convert it to float64, or "
+    return ValueError(f"{what} overflow {dtype}. The data is too large: {convert}scale it down.")
 
 
 def coarser(first: Precision, second: Precision) -> Precision:
@@ -80,3 +81,18 @@ def coarser(first: Precision, second: Precision) -> Precision:
 def precision_from(stored: dict[str, Any]) -> Precision:
     long_integers = tuple(stored.get("long_integers", [False]))
     return replace(PRECISIONS[stored["precision"]], long_integers=long_integers)
+
+
+def precision_of(dtype: str, name: str) -> Precision:
+    if dtype in PRECISIONS:
+        return PRECISIONS[dtype]
+    if dtype in LONG_INTEGERS:
+        return replace(FLOAT64, long_integers=(True,))
+    if dtype.startswith(("int", "uint", "bool", "longdouble")):
+        return FLOAT64
+    if "complex" in dtype:
+        raise ValueError(
+            f"Complex data not supported: {name} has dtype {dtype}. "
+            "Pass the real and imaginary parts as separate columns."
+        )
+    raise TypeError(f"{name} has dtype {dtype}, which is not supported. Convert it to float32.")

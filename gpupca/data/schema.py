@@ -1,4 +1,4 @@
-"""The columns that an estimator was fitted on, and checking later input against them."""
+"""The columns that an estimator was fitted on, and the check of later input against them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,11 @@ from gpupca.data.matrix import Matrix
 class Schema:
     width: int
     names: tuple[str, ...] | None = None
-    labels: tuple[str, ...] | None = (
-        None  # column labels that are not text, which scikit-learn skips
-    )
+    labels: tuple[str, ...] | None = None  # scikit-learn skips column labels that are not text.
 
     @classmethod
     def of(cls, X: Any, matrix: Matrix) -> "Schema":
-        """X is the matrix's origin: a table, or batches that may have `feature_names`."""
+        """Return the schema of a matrix made from X, a table or batches with `feature_names`."""
         if matrix.labels is None and not hasattr(X, "columns"):
             names = getattr(X, "feature_names", None)
             return cls(matrix.width, None if names is None else tuple(names))
@@ -52,7 +50,7 @@ class Schema:
 
 
 def _name_differences(fitted: tuple[str, ...], given: tuple[str, ...]) -> str:
-    """In the words that scikit-learn's checks look for."""
+    """Describe how the names differ, in the words that scikit-learn's checks look for."""
     differences = {
         "Feature names unseen at fit time:": sorted(set(given) - set(fitted)),
         "Feature names seen at fit time, yet now missing:": sorted(set(fitted) - set(given)),

@@ -12,6 +12,7 @@ from gpupca.backends.integers import rounded_off
 from gpupca.backends.passes import Passes
 from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.data.matrix import Matrix
+from gpupca.data.precision import precision_of
 
 ENTRIES_PER_BLOCK = 2**21  # Such a block takes 24 MB in float64.
 MOST_BLOCKS = 16  # Slicing across the compressed axis reads every index, so it is kept rare.
@@ -21,7 +22,7 @@ PRICE_WITH_DENSE, PRICE_WITH_SPARSE = 30, 300
 
 @dataclass(frozen=True)
 class SparseReader(ArrayReader):
-    """Reads a CSR or CSC array."""
+    """A reader of a CSR or CSC array."""
 
     whole = None
 
@@ -61,9 +62,8 @@ class SparsePasses(Passes):
     """The generic loops, over sparse float64 blocks."""
 
     def seconds(self, rows: Rows, multiply_adds: float) -> float:
-        return float(
-            PRICE_WITH_DENSE * self.backend.costs.single * sparse_array(rows).nnz * multiply_adds
-        )
+        price = PRICE_WITH_DENSE * self.backend.costs.single
+        return float(price * sparse_array(rows).nnz * multiply_adds)
 
     def square_seconds(self, rows: Rows) -> float:
         side, other = sorted((rows.rows, rows.width))
@@ -75,9 +75,8 @@ class SparsePasses(Passes):
         return np.where(np.abs(mean) > 2 * deviation, mean, 0)
 
     def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
-        return even_spans(
-            length, min(MOST_BLOCKS, -(-sparse_array(rows).nnz // ENTRIES_PER_BLOCK)) or 1
-        )
+        count = -(-sparse_array(rows).nnz // ENTRIES_PER_BLOCK)
+        return even_spans(length, min(MOST_BLOCKS, count) or 1)
 
     def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
         return self._spans(rows, rows.rows, rows.width, width)
@@ -149,3 +148,12 @@ def _summed_squares(runs: list[tuple[slice, Array]]) -> Array:
             entries = product.tocoo()
             total[entries.coords] += entries.data
     return total
+
+
+def sparse_matrix(X: Array, name: str) -> Matrix:
+    if X.ndim != 2:
+        raise ValueError(f"Sparse {name} has shape {X.shape}. Reshape your data to two axes.")
+    precision = precision_of(HOST.dtype_name(X), name)
+    X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
+    reader = SparseReader(X, HOST)
+    return SparseMatrix(reader, X.shape, HOST, HOST, precision=precision, home=HOST, name=name)
