@@ -12,9 +12,13 @@ from gpupca.moments.columns import Columns
 
 T = TypeVar("T")
 
+# A centre within this many deviations of zero is not subtracted before a narrow product. The rows
+# are then only about twice as long, which was judged worth the time saved. `project` checks errors.
+SMALL_CENTRE = 2
+
 
 class DeviceCache:
-    """Holds what has been sent to each device, so that a repeated call uploads nothing."""
+    """The arrays that have been sent to each device, so that a repeated call uploads nothing."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[Any, ...], Any] = {}
@@ -39,31 +43,30 @@ class Affine:
 
     linear: HostArray
     centre: HostArray
-    deviation: HostArray  # of the columns that it is expected to meet
+    deviation: HostArray  # The columns of x are expected to have these deviations.
     bias: HostArray | float = 0.0
     _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
 
     @classmethod
     def about(cls, columns: Columns, linear: HostArray) -> "Affine":
-        """The map of rows about the centre of these columns."""
+        """Return the map that subtracts the centre of these columns and applies `linear`."""
         rest = columns.centre_rest
         return cls(linear, columns.centre, columns.deviation, -linear @ rest if rest.any() else 0.0)
 
     @classmethod
     def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":
-        """The map from scores back to rows about this centre."""
+        """Return the map from scores back to rows about this centre."""
         zeros = np.zeros(linear.shape[1])
         return cls(linear, zeros, zeros, centre)
 
     def prepared(self, passes: Passes) -> PreparedMap:
-        return self._cache.get(
-            passes.backend, (type(passes).__name__, passes.products), lambda: self._prepare(passes)
-        )
+        name = type(passes).__name__, passes.products
+        return self._cache.get(passes.backend, name, lambda: self._prepare(passes))
 
     def _prepare(self, passes: Passes) -> PreparedMap:
-        """Whatever of the centre is not subtracted from the rows goes into the bias."""
+        """Send the map to the device. Any part of the centre left in the rows goes in the bias."""
         shift = passes.shift_for(self.centre, self.deviation).astype(passes.products.dtype)
-        is_small = np.linalg.norm(shift) <= 2 * np.linalg.norm(self.deviation)
+        is_small = np.linalg.norm(shift) <= SMALL_CENTRE * np.linalg.norm(self.deviation)
         if is_small and passes.products is not Products.DOUBLE:
             shift = np.zeros_like(shift)
         return passes.prepare(shift, self.linear, self.linear @ (shift - self.centre) + self.bias)

@@ -11,8 +11,8 @@ class Attempt:
 
     route: str
     arithmetic: str = "float64"
-    passes: int = 1  # over the data
-    heavy_rows: int = 0  # that were multiplied apart, in float64
+    passes: int = 1  # The data was read this many times.
+    heavy_rows: int = 0  # This many rows were multiplied separately, in float64.
     failure: str = ""
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ def shares(singular_values: HostArray, columns: Columns) -> HostArray:
 
 
 def count_to_keep(singular_values: HostArray, columns: Columns, options: Options) -> int:
-    """For "mle" this is all of them: `most_likely_count` then needs the whole spectrum."""
+    """Return how many components to keep. For "mle" it is all, which `most_likely_count` needs."""
     most = options.most_components(columns.weight, columns.count, columns.width)
     if not isinstance(options.n_components, float):
         return most
@@ -23,15 +23,15 @@ def count_to_keep(singular_values: HostArray, columns: Columns, options: Options
 
 
 def most_likely_count(singular_values: HostArray, samples: int) -> int:
-    """Minka's Laplace approximation ("Automatic choice of dimensionality for PCA", 2000).
+    """Return the count with the most evidence, by Minka's Laplace approximation.
 
-    Singular values that are only noise must be 0.
+    See "Automatic choice of dimensionality for PCA" (2000). Values that are only noise must be 0.
     """
     width = len(singular_values)
     spectrum = np.sort(singular_values / (singular_values.max() or 1.0))[::-1] ** 2
     eps = np.finfo(np.float64).eps
     best, best_evidence = 1, -np.inf
-    per_kept = 0.0  # the terms that each kept value adds, whatever is kept after it
+    per_kept = 0.0  # This sums the terms of each kept value that do not depend on the rank.
     for rank in range(1, min(width - 1, int(np.count_nonzero(spectrum))) + 1):
         kept, dropped, newest = spectrum[:rank], spectrum[rank:], spectrum[rank - 1]
         noise = max(dropped.mean(), eps * newest)

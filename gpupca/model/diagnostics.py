@@ -15,7 +15,7 @@ from gpupca.model.projection import map_rows
 def _squared_distance(
     matrix: Matrix, model: Model, inside: HostArray, outside: float, constant: float = 0.0
 ) -> Array:
-    """`constant` plus the squares of the scores times `inside` and of the rest times `outside`."""
+    """Return `|scores * inside|**2 + |residual * outside|**2 + constant` for each row."""
     xp = matrix.backend.f64.xp
     with matrix.scope():
         columns = model.columns
@@ -44,7 +44,7 @@ def hotelling_t2(matrix: Matrix, model: Model) -> Array:
 
 
 def _gaussian(model: Model) -> tuple[HostArray, float]:
-    """Probabilistic PCA's deviations along the components, and across them.
+    """Return probabilistic PCA's deviations along the components, (k,), and across them.
 
     One that is 0, or only noise, is raised to the input's rounding, so the density is finite.
     """
@@ -74,7 +74,7 @@ def mean_log_likelihood(matrix: Matrix, model: Model) -> float:
 
 
 def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> Array:
-    """Probabilistic PCA's covariance in the data's own units, or its inverse."""
+    """Return probabilistic PCA's covariance in the data's own units, or its inverse."""
     width, scale = model.columns.width, model.columns.scale
     require(backend, 3 * width**2, "A p x p matrix", "Work with components_ instead.")
     along, across = np.maximum(model.deviations, model.noise_deviation), model.noise_deviation

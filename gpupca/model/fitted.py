@@ -1,4 +1,4 @@
-"""A fitted PCA: immutable, and in float64."""
+"""The fitted PCA, which is immutable and held in float64."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -20,17 +20,17 @@ from gpupca.moments.columns import Columns
 
 @dataclass(frozen=True)
 class Model:
-    """It is on the host, except that large directions stay on their device until asked for."""
+    """A fitted PCA. It is on the host, but large directions stay on their device until needed."""
 
     columns: Columns
-    directions: Array  # k x p, orthonormal
+    directions: Array  # (k, p), with orthonormal rows
     singular_values: HostArray
-    is_signal: HostArray  # False where a component's spread is only rounding noise
-    dropped_norm: float  # the root of the dropped singular values' summed squares
+    is_signal: HostArray  # It is False where a component's spread is only rounding noise.
+    dropped_norm: float  # This is the Euclidean norm of the dropped singular values.
     route: str
-    first_dropped: float = 0.0  # the next singular value, where the solver found it
+    first_dropped: float = 0.0  # This is the next singular value, if the solver found it.
     attempts: tuple[Attempt, ...] = ()
-    hidden_column: int | None = None  # one that the input resolves, and the solver could not
+    hidden_column: int | None = None  # The input resolves this column, but the solver could not.
 
     @classmethod
     def of(
@@ -43,9 +43,10 @@ class Model:
         route: str,
         noise: HostArray | None = None,
     ) -> "Model":
-        """Apply the conventions. Under `resolution`, the solver cannot tell a value from 0.
+        """Build a model from a solver's result, and apply the rules for signs and noise.
 
-        `singular_values` may go on past the components. `noise` is `columns.noise_along` them.
+        The solver cannot tell a value under `resolution` from 0. There may be more
+        `singular_values` than components. `noise` is `columns.noise_along(components)`, if known.
         """
         backend, kept = backend_of(components), components.shape[0]
         padded = np.append(singular_values, np.zeros(kept + 1))[: kept + 1]
@@ -62,7 +63,7 @@ class Model:
         return cls(columns, *fit, hidden_column=hidden)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Nothing that is on a device, or cached, is pickled."""
+        """Leave out whatever is cached or on a device."""
         names = [field.name for field in fields(self) if field.name != "directions"]
         return {name: getattr(self, name) for name in [*names, "components"]}
 
@@ -98,30 +99,27 @@ class Model:
 
     @cached_property
     def whitening(self) -> HostArray:
-        """What whitening multiplies each score by: 0 where there is only noise."""
+        """The factor by which whitening multiplies each score. It is 0 for noise."""
         self.refuse_hidden_column()
         return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
 
     def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
-        """The map from rows to scores, or back. It is made once, and keeps its form on devices."""
-        if (whiten, inverse) not in self._affines:
-            self._affines[whiten, inverse] = (self._decoder if inverse else self._encoder)(whiten)
-        return self._affines[whiten, inverse]
+        """Return the map from rows to scores, or back. It is made once and then kept."""
+        if (whiten, inverse) in self._affines:
+            return self._affines[whiten, inverse]
+        columns = self.columns
+        if inverse:
+            linear = self.components * columns.scale
+            linear = linear * self.deviations[:, None] if whiten else linear
+            affine = Affine.to_rows(linear.T, columns.centre)
+        else:
+            linear = self.components / columns.scale if columns.standardize else self.components
+            affine = Affine.about(columns, linear * self.whitening[:, None] if whiten else linear)
+        return self._affines.setdefault((whiten, inverse), affine)
 
     @cached_property
     def _affines(self) -> dict[tuple[bool, bool], Affine]:
         return {}
-
-    def _encoder(self, whiten: bool) -> Affine:
-        columns = self.columns
-        linear = self.components / columns.scale if columns.standardize else self.components
-        linear = linear * self.whitening[:, None] if whiten else linear
-        return Affine.about(columns, linear)
-
-    def _decoder(self, whiten: bool) -> Affine:
-        linear = self.components * self.columns.scale
-        linear = linear * self.deviations[:, None] if whiten else linear
-        return Affine.to_rows(linear.T, self.columns.centre)
 
     def truncate(self, size: int) -> "Model":
         return replace(
@@ -158,8 +156,8 @@ class Model:
 def _signal(
     columns: Columns, components: HostArray, values: HostArray, resolution: HostArray
 ) -> tuple[HostArray, int | None]:
-    """Which components are more than noise, and a column that only the solver's error hides."""
-    unit = columns.total_norm or 1.0  # in which no square overflows
+    """Return which components are more than noise, and any column that the solver's error hides."""
+    unit = columns.total_norm or 1.0  # In this unit, no square overflows.
     of_columns = columns.fitted_norms / unit, columns.noise / unit
     is_resolved = values > resolution
     is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, columns.count)

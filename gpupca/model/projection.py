@@ -10,18 +10,18 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
 
-SCORE_TOLERANCE = 1e-5  # of the largest score
+SCORE_TOLERANCE = 1e-5  # The contract allows a score to err by this share of the largest score.
 
 
 def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
-    """Apply the map in the cheapest arithmetic whose error is then seen to be small enough."""
+    """Apply the map in the cheapest arithmetic whose error turns out to be small enough."""
     dtype, is_empty = matrix.precision.result, matrix.rows == 0 or affine.linear.size == 0
     with matrix.scope():
         for passes in _passes_to_try(matrix, "float64" if is_empty else dtype):
             try:
                 prepared = affine.prepared(passes)
                 if prepared.is_zero:
-                    matrix.refuse_non_finite()  # the product cannot be relied on to show it
+                    matrix.refuse_non_finite()  # A product with zeros may hide NaN.
                 result, error = passes.project(matrix, prepared, normalize, dtype)
             except PassRefused:
                 continue
@@ -50,7 +50,7 @@ def map_rows(
     dtype: str | None = None,
     shift: Array | None = None,
 ) -> Array:
-    """`function` of dense float64 blocks less `shift`, as one (..., width) array like the input.
+    """Apply `function` to dense float64 blocks less `shift`, and return (..., width) results.
 
     Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
     """
@@ -69,7 +69,7 @@ def map_rows(
 
 
 def _returned(matrix: Matrix, result: Array) -> Array:
-    """In the caller's library, and with the caller's leading axes."""
+    """Return the result in the caller's library, with the caller's leading axes."""
     result = matrix.home.put(result)
     if len(matrix.shape) == 2:
         return result
@@ -78,6 +78,5 @@ def _returned(matrix: Matrix, result: Array) -> Array:
 
 def _refusal(matrix: Matrix, dtype: str) -> ValueError:
     matrix.refuse_non_finite()
-    return overflow(
-        "The results", "float32" if dtype == "float64" and not matrix.home.has_float64 else dtype
-    )
+    is_narrowed = dtype == "float64" and not matrix.home.has_float64
+    return overflow("The results", "float32" if is_narrowed else dtype)

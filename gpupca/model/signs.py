@@ -2,11 +2,11 @@
 
 from typing import Any
 
-NEAR_TIE = 1e-4
+NEAR_TIE = 1e-4  # This share was chosen to lie far above the rounding of float32.
 
 
 def sign_flips(xp: Any, components: Any) -> Any:
-    """The +1 or -1, of shape (..., k, 1), that makes each row's largest entry positive.
+    """Return the +1 or -1, (..., k, 1), that makes each row's largest entry positive.
 
     The first wins among entries within `NEAR_TIE` of the largest, so rounding cannot flip a sign.
     """

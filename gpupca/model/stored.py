@@ -37,7 +37,7 @@ def statistics_from(stored: dict[str, Any], **settings: Any) -> Columns:
 
 
 def _implied_scale(columns: Columns) -> HostArray:
-    """The scale of a standardised model whose file has none, as all files of version 1."""
+    """Return the scale of a standardised model whose file has none. No file of version 1 has."""
     size = np.maximum(np.abs(columns.mean), columns.precision.smallest_normal)
     return columns.scale_above(columns.precision.eps / 2 * size)
 

@@ -15,9 +15,7 @@ class Printable(str):
 class SummaryTable(Printable):
     @classmethod
     def of(cls, model: Model) -> "SummaryTable":
-        lines = [
-            f"{'component':>9} {'deviation':>11} {'variance':>11} {'share':>8} {'cumulative':>10}"
-        ]
+        lines = ["component   deviation    variance    share cumulative"]
         rows = zip(model.deviations, model.shares, accumulate(model.shares), strict=True)
         for index, (deviation, share, reached) in enumerate(rows):
             note = "" if model.is_signal[index] else "  rounding noise"

@@ -1,5 +1,6 @@
 """A cut between equal variances, which leaves the subspace undetermined."""
 
+import sys
 import warnings
 
 from gpupca.data.precision import Precision
@@ -10,15 +11,18 @@ class TiedVariancesWarning(UserWarning):
 
 
 def are_tied(kept: float, dropped: float, precision: Precision) -> bool:
-    """Whether two singular values are closer than the accuracy contract tells apart."""
+    """Tell whether two singular values are closer than the accuracy contract can separate."""
     return bool(kept - dropped < precision.rtol * kept)
 
 
 def warn_of_tie(k: int, variance: float) -> None:
-    """Warn the program that called the function that called this one's caller."""
+    """Warn of a tie, at the line of the user's code that called gpupca or scikit-learn."""
+    frame, level = sys._getframe(), 1  # From Python 3.12, `skip_file_prefixes` can do this search.
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("gpupca.", "sklearn.")):
+        frame, level = frame.f_back, level + 1
     warnings.warn(
         f"k={k} cuts through tied variances (both {variance:.4g}), so the subspace is not unique. "
         "Keep all the tied components, or none of them.",
         TiedVariancesWarning,
-        stacklevel=4,
+        stacklevel=level,
     )

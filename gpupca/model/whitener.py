@@ -1,4 +1,4 @@
-"""Whitening maps from a full PCA: a diagonal plus a low rank, so wide data needs no p x p."""
+"""Whitening maps. Each is a diagonal plus a low rank, so wide data needs no p x p matrix."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,9 +22,8 @@ class Factored:
     right: HostArray
 
     def scaled(self, rows: HostArray, columns: HostArray) -> "Factored":
-        return Factored(
-            rows * self.diagonal * columns, rows[:, None] * self.left, self.right * columns
-        )
+        diagonal = rows * self.diagonal * columns
+        return Factored(diagonal, rows[:, None] * self.left, self.right * columns)
 
     def transposed(self) -> "Factored":
         return Factored(self.diagonal, self.right.T, self.left.T)
@@ -39,10 +38,10 @@ class Factored:
 
 
 def completed(components: HostArray) -> Factored:
-    """An orthogonal matrix whose first rows are these. A block reflection gives the others."""
+    """Return an orthogonal matrix whose first rows are these. A block reflection gives the rest."""
     count, width = components.shape
     outer, cosines, inner = np.linalg.svd(components[:, :count])
-    turned = (outer @ inner).T @ components  # the same span, with a symmetric first block
+    turned = (outer @ inner).T @ components  # This rotation makes the first block symmetric.
     turned[:, :count] += np.eye(count)
     left = np.eye(width, 2 * count)
     left[count:, count:] = -turned[:, count:].T @ (inner.T / (1 + cosines)) @ inner
@@ -51,7 +50,7 @@ def completed(components: HostArray) -> Factored:
 
 @dataclass(frozen=True)
 class Whitener:
-    model: Model  # with every component
+    model: Model  # It has every component.
     method: str
     shrinkage: float
 
@@ -71,13 +70,13 @@ class Whitener:
         """The components that are scaled one by one, and their shrunk deviations."""
         model, floor = self.model, self._floor
         apart = model.is_signal
-        if floor:  # shrinkage amplifies no noise, so even noise is scaled by its own spread
+        if floor:  # Shrinkage amplifies no noise, so even noise is scaled by its own spread.
             apart = apart | (model.deviations > model.columns.precision.rtol**0.5 * floor / 10)
         deviations = np.hypot(np.sqrt(1 - self.shrinkage) * model.deviations[apart], floor)
         return model.components[apart], deviations
 
     def _powered(self, power: int) -> Factored:
-        """The rotation, with each direction times that power of its deviation, or 0 if it is 0."""
+        """Return the map that scales each direction by this power of its deviation, or by 0."""
         components, deviations = self._spectrum
         count, width = components.shape
         gains, rest = deviations**power, self._floor and self._floor**power
@@ -110,22 +109,14 @@ class Whitener:
 
     def apply(self, matrix: Matrix, inverse: bool = False) -> Array:
         factored = self._backward if inverse else self._forward
-        if matrix.width <= 4 * len(factored.right):
+        if matrix.width <= 4 * len(factored.right):  # The factors would then save little work.
             return project(matrix, self.affine(inverse))
-        columns = self.model.columns
-        parts = (
-            columns.centre,
-            columns.centre_rest,
-            factored.diagonal,
-            factored.left,
-            factored.right,
-        )
+        columns, f64 = self.model.columns, matrix.backend.f64
+        factors = factored.diagonal, factored.left, factored.right
+        parts = columns.centre, columns.centre_rest, *factors
         with matrix.scope():
-            centre, rest, diagonal, left, right = self._cache.get(
-                matrix.backend.f64,
-                inverse,
-                lambda: [matrix.backend.f64.put(p) for p in parts],
-            )
+            sent = self._cache.get(f64, inverse, lambda: [f64.put(part) for part in parts])
+            centre, rest, diagonal, left, right = sent
 
             def mapped(block: Array) -> Array:
                 block = block if inverse else block - rest

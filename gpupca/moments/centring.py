@@ -1,10 +1,10 @@
-"""Centring and pooling sums of products, without the rows."""
+"""The centring and pooling of sums of products, without the rows."""
 
 from typing import Any
 
 
 def pooled(first_weight: Any, second_weight: Any, apart: Any) -> tuple[Any, Any]:
-    """Pool two sets of rows, of which the second's mean is `apart` (..., p) from the first's.
+    """Pool two sets of rows. The second mean less the first is `apart`, (..., p).
 
     The joint mean is the first's plus the first result. The joint scatter matrix is the sum of
     both sets' own, plus the outer square of the second result (Chan, Golub and LeVeque 1979).

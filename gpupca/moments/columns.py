@@ -13,7 +13,7 @@ from gpupca.data.precision import INTEGER_NOISE, Precision
 
 
 def along(components: Array, sizes: HostArray) -> HostArray:
-    """The size, along each component, of independent errors with these sizes by column."""
+    """Return the size along each component of independent errors with these sizes by column."""
     backend, largest = backend_of(components), sizes.max() or 1.0
     squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
     return np.asarray(largest * np.sqrt(squares))
@@ -24,15 +24,15 @@ class Columns:
     """Host float64 statistics of the fitted rows."""
 
     mean: HostArray
-    norms: HostArray  # of the weighted columns about their mean
+    norms: HostArray  # These are the norms of the weighted columns about their mean.
     weight: float
-    count: int  # rows that carry weight
+    count: int  # This many rows have a weight other than 0.
     precision: Precision
     center: bool
     standardize: bool
     ddof: float
-    mean_rest: HostArray | float = 0.0  # what float64 rounds off the mean of long integers
-    stored_scale: HostArray | None = None  # from a file, whose components need just this scale
+    mean_rest: HostArray | float = 0.0  # float64 rounds this off the mean of long integers.
+    stored_scale: HostArray | None = None  # A loaded model's components need just this scale.
 
     @classmethod
     def of(
@@ -45,12 +45,13 @@ class Columns:
         precision: Precision,
         options: Options,
     ) -> "Columns":
-        """The columns whose mean is `shift + offset`."""
-        settings, mean = (options.center, options.standardize, options.ddof), shift + offset
-        if not any(precision.long_integers):
-            return cls(mean, norms, weight, count, precision, *settings)
-        is_constant = norms < INTEGER_NOISE * np.abs(mean) * np.sqrt(weight)
-        norms, rest = np.where(is_constant, 0.0, norms), (shift - mean) + offset
+        """Return the columns whose mean is `shift + offset`."""
+        mean = shift + offset
+        rest: HostArray | float = 0.0
+        if any(precision.long_integers):
+            is_constant = norms < INTEGER_NOISE * np.abs(mean) * np.sqrt(weight)
+            norms, rest = np.where(is_constant, 0.0, norms), (shift - mean) + offset
+        settings = options.center, options.standardize, options.ddof
         return cls(mean, norms, weight, count, precision, *settings, rest)
 
     @property
@@ -75,7 +76,7 @@ class Columns:
         return np.zeros_like(self.mean) + self.center * self.mean_rest
 
     def mean_from(self, other: "Columns") -> HostArray:
-        """This mean less the other's."""
+        """Return this mean less the other's."""
         return np.asarray((self.mean - other.mean) + (self.mean_rest - other.mean_rest))
 
     @cached_property
@@ -84,10 +85,10 @@ class Columns:
 
     @cached_property
     def scale(self) -> HostArray:
-        """What columns are divided by.
+        """The divisor of each column.
 
-        A constant may differ in its last bit. Such a column is made negligible, as its deviation
-        would blow that rounding up.
+        A constant column may differ in its last bit. Such a column is made negligible, since
+        dividing by its deviation would magnify that rounding.
         """
         if not self.standardize:
             return np.ones_like(self.mean)
@@ -99,7 +100,7 @@ class Columns:
         return self.scale_above(np.where(precision.long_integers, 0.0, LAST_BIT * step))
 
     def scale_above(self, least: HostArray) -> HostArray:
-        """The deviations, except for columns that spread by no more than `least`."""
+        """Return the deviations, except for columns that spread by no more than `least`."""
         varies, size = self.norms > least * np.sqrt(self.weight), np.abs(self.mean)
         return np.where(varies, self.deviation, np.where(self.norms > 0, np.maximum(size, 1), 1.0))
 
@@ -113,9 +114,9 @@ class Columns:
     @cached_property
     def fitted_norms(self) -> HostArray:
         """The norms of the columns as they are decomposed: about the centre, and scaled."""
-        norms = (
-            self.norms if self.center else np.hypot(self.norms, self.mean * np.sqrt(self.weight))
-        )
+        norms = self.norms
+        if not self.center:
+            norms = np.hypot(norms, self.mean * np.sqrt(self.weight))
         return np.asarray(norms / self.scale)
 
     @cached_property
@@ -124,7 +125,7 @@ class Columns:
 
     @cached_property
     def rank_bound(self) -> int:
-        """Past this many, singular values are exactly 0: there are too few rows or live columns."""
+        """The most singular values that can be non-zero, given the rows and non-zero columns."""
         return min(self.count - self.center, int(np.count_nonzero(self.fitted_norms)))
 
     @cached_property
@@ -134,7 +135,7 @@ class Columns:
         return float(norms.min(initial=np.inf, where=is_resolved(norms, self.noise)))
 
     def noise_along(self, components: Array) -> HostArray:
-        """The largest singular value that the input's rounding alone gives each direction."""
+        """Return the largest singular value that the input's rounding gives each direction."""
         backend, largest = backend_of(components), self.noise.max() or 1.0
         noise = noise_along(components, backend.put(self.noise / largest), self.count)
         return np.asarray(largest * backend.to_host(noise))

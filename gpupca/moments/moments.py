@@ -15,15 +15,20 @@ from gpupca.data.precision import Precision, coarser
 from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
 
+# What the medians miss the mean by is rounded too, and the error estimate was fitted with a sample
+# of 255 rows. The other limits were chosen to keep the sorting cheap: one row in 32, and 32 MB.
+LEAST_SAMPLED, MOST_SAMPLED = 15, 255
+ROWS_PER_SAMPLED, MOST_SAMPLED_ENTRIES = 32, 2**22
+
 
 def typical_row(matrix: Matrix) -> Array:
-    """What to subtract before multiplying, in float64 on `storage.f64`.
+    """Return the shift: the column medians of a sample, in float64 on `storage.f64`.
 
-    Column medians of a sample are values like the data's own. A mean would turn 0/1 data into
-    values that all round the same way.
+    Medians are values like the data's own. A mean would turn 0/1 data into values that all round
+    the same way.
     """
-    # What the medians miss the mean by is rounded too, so more columns need a larger sample.
-    size = min(max(matrix.rows // 32, 15), 255, max(2**22 // matrix.width, 15)) | 1
+    size = min(matrix.rows // ROWS_PER_SAMPLED, MOST_SAMPLED, MOST_SAMPLED_ENTRIES // matrix.width)
+    size = max(size, LEAST_SAMPLED) | 1  # The median of an odd number of values is one of them.
     storage, f64 = matrix.storage, matrix.storage.f64
     rows = matrix.sample(size).reader.read(slice(0, size), ALL)
     sorter = storage if matrix.precision.is_narrow else f64
@@ -48,16 +53,17 @@ class Moments:
 
     @classmethod
     def of(cls, matrix: Matrix, diagonal: bool = False) -> "Moments":
-        """One pass in float64."""
+        """Make one pass in float64."""
         with matrix.scope():
-            passes, shift = matrix.float64_passes(), typical_row(matrix)
-            found = (passes.column_moments if diagonal else passes.moments)(matrix, shift)
+            shift = typical_row(matrix)
+            found = matrix.float64_passes().moments(matrix, shift, diagonal=diagonal)
             return replace(cls.of_parts(matrix, shift, [found]), stated=None)
 
     @classmethod
     def of_parts(cls, matrix: Matrix, shift: Array | None, parts: list[Squares]) -> "Moments":
-        """Add up a pass. The first part states the rounding, as any other is far more exact."""
-        f64, (first, *others) = matrix.backend.f64, parts
+        """Add up the parts of a pass. The first states the rounding, as the rest are float64."""
+        f64 = matrix.backend.f64
+        first, *others = parts
         shift = f64.zeros((matrix.width,)) if shift is None else f64.put(shift)
         sums = sum((part.sums for part in others), first.sums)
         squares = sum((part.matrix for part in others), first.matrix)
@@ -84,9 +90,9 @@ class Moments:
         return self._plus_outer_squares(added, [self.sums / root])
 
     def merge(self, other: "Moments") -> "Moments":
-        """Return the moments of both sets of rows, shifted to their mean as float64 has it.
+        """Return the moments of both sets of rows, shifted to their joint mean in float64.
 
-        The sums keep what that rounds off, which a running mean would lose.
+        The sums keep what float64 rounds off that mean, which a running mean would lose.
         """
         other, weight = other.to(self.backend), self.weight + other.weight
         offset = self.sums / self.weight
@@ -111,12 +117,11 @@ class Moments:
     def read_back(self) -> HostArray:
         """The shift, the sums, the diagonal, and any stated sizes and noise, in one transfer."""
         stated = [] if self.stated is None else [self.stated.sizes, self.stated.noise]
-        return self.backend.to_host(
-            self.backend.xp.stack([self.shift, self.sums, self.diagonal, *stated])
-        )
+        vectors = [self.shift, self.sums, self.diagonal, *stated]
+        return self.backend.to_host(self.backend.xp.stack(vectors))
 
     def on_host(self) -> tuple[HostArray, HostArray, HostArray]:
-        """The shift, the sums and the diagonal, which are read from the device only once."""
+        """Return the shift, the sums and the diagonal. They are read from the device only once."""
         shift, sums, diagonal = self.read_back[:3]
         return shift, sums, diagonal
 

@@ -19,23 +19,23 @@ from gpupca.moments.triangle import Triangle
 
 Summary: TypeAlias = Moments | Triangle
 
-# Small batches are gathered until their products outweigh the fixed costs of a summary. Those
-# are the arithmetic of a few hundred rows and, on a card, its launches.
-LEAST_SUMMARISED, SUMMARY_LAUNCHES = 1024, 50
-MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES = 2**14, 2**22
-TAME = 1e15  # no variance of smaller values overflows float32
+# Small batches are gathered until their products outweigh the fixed costs of a summary. These
+# sizes were chosen from estimates of those costs.
+LEAST_SUMMARISED = 1024  # A summary costs as much as the arithmetic of a few hundred rows.
+SUMMARY_LAUNCHES = 50  # On a card, it also costs about this many array operations.
+MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES = 2**14, 2**22  # They limit a card's copies to 32 MB.
+TAME = 1e15  # Smaller values have squares under 1e30, so no variance overflows float32.
+LARGEST_NORM = 1e153  # Its square is about 180 times under the largest float64.
 
 
 def summarise(matrix: Matrix) -> Summary:
-    """One pass cannot move to a safer route afterwards, so it takes the safe one."""
+    """Summarise the rows by the safest route, since a stream cannot be read a second time."""
     with matrix.scope():
-        if matrix.precision.is_narrow:
-            return Moments.of(matrix)
-        return Triangle.of(matrix)
+        return Moments.of(matrix) if matrix.precision.is_narrow else Triangle.of(matrix)
 
 
 def merge(first: Summary | None, second: Summary | None) -> Summary | None:
-    """The summary of both, on the first one's backend. None stands for no rows."""
+    """Return the summary of both, on the first one's backend. None stands for no rows."""
     if first is None or second is None:
         return first or second
     with first.backend.scope():
@@ -47,7 +47,7 @@ def merge(first: Summary | None, second: Summary | None) -> Summary | None:
 
 
 def _worth_summarising(matrix: Matrix) -> int:
-    """The rows from which a batch like this one is summarised, and not kept for later."""
+    """Return how many rows like these are worth a summary. Fewer are kept for later."""
     f64, width = matrix.backend.f64, matrix.width
     of_launches = f64.is_card * f64.costs.overhead(SUMMARY_LAUNCHES, 0)
     hiding_launches = int(of_launches / (width**2 * f64.costs.double))
@@ -57,7 +57,7 @@ def _worth_summarising(matrix: Matrix) -> int:
 
 @dataclass(frozen=True)
 class _Pending:
-    """A copy of a small batch, and those before it."""
+    """A copy of a small batch. It links to earlier ones, so adding a batch copies no list."""
 
     rows: Array
     weights: Array | None
@@ -81,12 +81,11 @@ class Stream:
         return cls() if summary is None else cls(summary.weight, summary.count, summary)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pending, held = self._pending_matrix(), None
-        if pending is not None:
+        held = None
+        if (pending := self._pending_matrix()) is not None:
             rows = HOST.put(pending.reader.read(ALL, ALL))
-            held = _Pending(
-                rows, pending.weights and pending.host_weights(), pending.precision, HOST, None
-            )
+            weights = pending.weights and pending.host_weights()
+            held = _Pending(rows, weights, pending.precision, HOST, None)
         summary = self._summary and self._summary.to(HOST)
         return Stream, (self.weight, self.count, summary, held, self._pending_rows)
 
@@ -97,19 +96,16 @@ class Stream:
         with matrix.scope():
             # Rows are kept for later as floats, which long integers may not fit.
             is_large = matrix.rows >= enough or not matrix.is_exact_as_floats()
-            # Looking at rows on their way to a device spares waiting for their summary.
+            # Checking rows before they are sent to a device avoids a wait for their summary.
             is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
                 sharing = matrix.float64_passes().sharing(matrix, matrix.width)
                 with sharing if matrix.precision.is_narrow else nullcontext():
                     stream = self.flushed().with_summary(summarise(matrix))
                 return stream if is_tame else stream._checked(matrix)
-            rows, dtype = (
-                f64.put(matrix.reader.read(slice(0, matrix.rows), ALL)),
-                matrix.precision.result,
-            )
-            # The caller may reuse its buffer.
-            rows = f64.xp.astype(rows, f64.dtype(dtype), copy=True)
+            rows = f64.put(matrix.reader.read(slice(0, matrix.rows), ALL))
+            # The rows are copied because the caller may reuse its buffer.
+            rows = f64.xp.astype(rows, f64.dtype(matrix.precision.result), copy=True)
             weights = matrix.weights and f64.put(matrix.weights.values)
         stream = self.flushed() if self._pending and self._pending.backend is not f64 else self
         stream = replace(
@@ -122,17 +118,18 @@ class Stream:
         return stream.flushed() if stream._pending_rows >= enough else stream
 
     def _checked(self, latest: Matrix) -> "Stream":
-        """NaN, or a variance that overflows, would spoil the rows already seen for good."""
+        """Refuse NaN and variances that overflow, which would spoil the summary for good."""
         assert self._summary is not None
         columns = self._summary.columns(Options(ddof=0))
         dtype = columns.precision.result
-        if not (columns.deviation.max() ** 2 < np.finfo(dtype).max and norm(columns.norms) < 1e153):
+        variance = columns.deviation.max() ** 2
+        if not (variance < np.finfo(dtype).max and norm(columns.norms) < LARGEST_NORM):
             latest.refuse_non_finite()
             raise overflow("The variances", dtype)
         return self
 
     def with_summary(self, summary: Summary | None) -> "Stream":
-        """These rows too. The joint summary lives where the new one does."""
+        """Return the stream with these rows too. Its summary moves to the new one's backend."""
         if summary is None:
             return self
         weight, count = self.weight + summary.weight, self.count + summary.count
@@ -157,7 +154,7 @@ class Stream:
             return replace(matrix, weights=Weights(backend.xp.concat(weights), backend))
 
     def all_rows(self) -> Matrix | None:
-        """The rows themselves, while they are too few to have been summarised."""
+        """Return the rows themselves, or None once any have been summarised."""
         return self._pending_matrix() if self._summary is None else None
 
     def flushed(self) -> "Stream":
@@ -165,5 +162,5 @@ class Stream:
         return self if matrix is None else Stream.of(self._summary).with_summary(summarise(matrix))
 
     def summary(self) -> Summary | None:
-        """None until a row has been seen."""
+        """Return the summary of all the rows, or None if there are none."""
         return self.flushed()._summary

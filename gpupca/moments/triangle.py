@@ -13,7 +13,7 @@ from gpupca.moments.moments import Moments, typical_row
 
 
 def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
-    """The triangle of the rows so far and these."""
+    """Return the triangle of the rows so far together with those of `block`."""
     # Added one by one to a large triangle, repeated rows would all round the same way.
     if triangle is not None and block.shape[0] > 2 * block.shape[1]:
         block = backend.triangle(block)
@@ -38,7 +38,7 @@ class Triangle:
     def of(cls, matrix: Matrix) -> "Triangle":
         f64 = matrix.backend.f64
         shift = f64.put(typical_row(matrix))
-        factor = f64.zeros((1, matrix.width + 1))  # so that even one row leaves a centred part
+        factor = f64.zeros((1, matrix.width + 1))  # With this, even one row leaves a centred part.
         for rows in matrix.dense_spans():
             block = matrix.weighted_block(rows, shift)
             roots = matrix.root_weights(rows, Products.DOUBLE)
@@ -56,13 +56,13 @@ class Triangle:
         return self.factor[0, 1:] / self.factor[0, 0]
 
     def shifted(self, shift: Array) -> Array:
-        """The factor for another shift: only its first row changes."""
+        """Return the factor for another shift. Only its first row changes."""
         xp, corner = self.backend.xp, self.factor[:1, :1]
         top = xp.concat([corner, self.factor[:1, 1:] + corner * (self.shift - shift)], axis=1)
         return xp.concat([top, self.factor[1:, :]])
 
     def root(self, center: bool) -> Array:
-        """A matrix with the singular values and right vectors of the rows."""
+        """Return a matrix that has the singular values and right singular vectors of the rows."""
         return self.factor[1:, 1:] if center else self.shifted(0 * self.shift)[:, 1:]
 
     def merge(self, other: "Triangle") -> "Triangle":
