@@ -79,9 +79,7 @@ class AffineLayer(RunningMoments):
             check_enough_rows(rows.shape[0])
         weights = None if weights is None else checked_weights(widen(weights))
         batch = centre(self._grouped(rows), weights, sync=sync)
-        moments = batch.moments()
-        self._track(moments, rows.dtype)
-        return self._fit_and_map(batch, moments)
+        return self._fit_and_map(batch, batch.moments())
 
     def _map_by_running(self, rows: Tensor) -> Tensor:
         mean, matrix = self.running_mean, self._current_matrix()

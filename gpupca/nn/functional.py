@@ -6,14 +6,12 @@ return the input's dtype. A problem that holds NaN or inf gives NaN, and leaves 
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from gpupca.nn import eigh
 from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
 from gpupca.nn.moments import Centred, centre
 from gpupca.nn.principal import project, signed, solve_axes, solve_wide_axes
-from gpupca.nn.runtime import range_guard
+from gpupca.nn.runtime import range_guard, whitening_guard
 from gpupca.nn.zca import solve_zca, whiten_batch
 
 __all__ = ["PCAResult", "pca", "whiten"]
@@ -56,7 +54,7 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
 
     With `eps > 0` the gradient is exact for every input, ties and singular covariances included.
     With `eps=0` a direction whose spread is only rounding whitens to 0, and the gradient is that
-    of the rank staying as it is.
+    of the rank staying as it is. Features too far apart in scale for the solver are refused.
 
     >>> x = torch.tensor([[-2.0], [0.0], [2.0]])
     >>> whiten(x, eps=0).flatten()
@@ -64,12 +62,17 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     """
     eps = check_eps(eps)
     batch = _centred(x)
-    wide = x.shape[-2] < x.shape[-1] and eps > 0
-    moments = (batch._replace(centred=batch.centred.mT) if wide else batch).moments()
-    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
-        guard = range_guard(eigh.trace(moments.covariance) + eps, x.detach())
-        moments.covariance.add_(guard.unsqueeze(-1))
-    return whiten_batch(batch, solve_zca(moments, eps, batch.rounding()))
+    if x.shape[-2] < x.shape[-1] and eps > 0:  # Wide rows solve the smaller n x n matrix.
+        moments = batch._replace(centred=batch.centred.mT).moments()
+        variances = batch.centred.square().sum(-2) / batch.freedom
+    else:
+        moments = batch.moments()
+        variances = moments.variances()
+    root = solve_zca(moments, eps, batch.rounding())
+    root.matrix.add_(
+        whitening_guard(root.values, batch.mean, variances, x.detach(), eps)[..., None]
+    )
+    return whiten_batch(batch, root)
 
 
 def _centred(x: Tensor) -> Centred:

@@ -56,6 +56,8 @@ class PCA(AffineLayer):
 
     def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
         axes = solve_axes(moments, self.n_components, batch.rounding())
+        whitened = axes.values[: self.n_components] if self.whiten else None
+        self._track(moments, batch.rows.dtype, whitened)
         kept, reference = axes.components(), self.sign_reference
         kept.mul_(follow_signs(kept, axes.values, batch.total, reference, self._sign_history))
         return scores_of(batch, axes._replace(whiten=self.whiten))
@@ -114,8 +116,10 @@ class Whitening(AffineLayer):
         return f"{self.num_features}, eps={self.eps}, {options}"
 
     def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
+        root = solve_zca(moments, self.eps, batch.rounding())
+        self._track(moments, batch.rows.dtype, root.values, self.eps)
         warn_of_few_rows(batch.total, self.group_size, self._warned)
-        return whiten_batch(batch, solve_zca(moments, self.eps, batch.rounding()))
+        return whiten_batch(batch, root)
 
     def _running_matrix(self) -> Tensor:
         return solve_zca(self._running_moments(), self.eps, self._running_rounding()).matrix

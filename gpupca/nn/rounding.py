@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.data.noise import NoiseLevels, column_noise, is_noise
+from gpupca.data.noise import LOST_SHARE, NoiseLevels, column_noise, is_noise, is_resolved
 from gpupca.data.precision import PRECISIONS
 from gpupca.nn.eigh import Spectrum, solver_error
 
@@ -17,11 +17,15 @@ class Rounding(NamedTuple):
     of_spread: float | Tensor
     floor: float | Tensor
 
-    def is_noise(self, spectrum: Spectrum, rows: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
-        """Which directions are only the rounding of the input, or of the eigensolve."""
-        (values, vectors), deviations = spectrum, variances.sqrt()
+    def of_features(self, mean: Tensor, deviations: Tensor) -> Tensor:
+        """Return the deviation (..., p) that rounding gives each feature."""
         levels = NoiseLevels(self.of_mean**0.5, self.of_spread**0.5, self.floor**0.5)
-        noise = column_noise(torch, levels, mean, deviations)
+        return torch.as_tensor(column_noise(torch, levels, mean, deviations))
+
+    def is_noise(self, spectrum: Spectrum, rows: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
+        """Return which directions vary only by the rounding of the input or of the eigensolve."""
+        (values, vectors), deviations = spectrum, variances.sqrt()
+        noise = self.of_features(mean, deviations)
         of_input: Tensor = is_noise(
             torch, values.sqrt(), vectors, deviations, noise, rows.clamp(min=1)
         )
@@ -32,3 +36,32 @@ ROUNDINGS = {
     getattr(torch, name): Rounding(*(level**2 for level in precision.noise))
     for name, precision in PRECISIONS.items()
 }
+
+
+def refuse_hidden_feature(
+    whitened: Tensor, rows: float, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
+) -> None:
+    """Refuse to whiten where the solver's error hides a feature that the input resolves.
+
+    `whitened` (..., m) holds the eigenvalues, plus `eps`, whose roots the result is divided by.
+    `mean` and `variances` (..., p) are the features'. This reads values, so call it in an operator.
+    """
+    # The solver's error can exceed LOST_SHARE of any variance under this share of the largest.
+    share = solver_error(variances.shape[-1]) / LOST_SHARE
+    values = whitened.flatten().tolist()
+    if not values or min(values) > share * max(values):
+        return
+    reach = share * whitened.amax(-1, keepdim=True)
+    # Centred rows span at most `rows - 1` directions, so the other eigenvalues hide nothing.
+    is_affected = (whitened >= reach).sum(-1, keepdim=True) < min(whitened.shape[-1], rows - 1)
+    deviations = variances.sqrt()
+    is_real = is_resolved(deviations, ROUNDINGS[dtype].of_features(mean, deviations))
+    hidden = is_affected & is_real & (variances > eps) & (variances + eps < reach)
+    if hidden.any():
+        *outer, feature = place = tuple(hidden.nonzero()[0].tolist())
+        where = f" of group or problem {', '.join(map(str, outer))}" if outer else ""
+        raise ValueError(
+            f"Feature {feature}{where} has variance {variances[place]:.3g}, which the solver "
+            f"cannot resolve beside a variance of {whitened[place[:-1]].max():.3g}, so whitening "
+            "would erase or distort it. Standardise the features first, as BatchNorm does."
+        )

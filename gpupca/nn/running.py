@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpupca.nn.buffers import Float64Buffers
 from gpupca.nn.moments import Statistics, pool
-from gpupca.nn.rounding import ROUNDINGS, Rounding
+from gpupca.nn.rounding import ROUNDINGS, Rounding, refuse_hidden_feature
 from gpupca.nn.runtime import is_recomputing, operator
 
 
@@ -56,10 +56,14 @@ class RunningMoments(Float64Buffers):
     def _running_rounding(self) -> Rounding:
         return Rounding(*self.input_rounding.unbind())
 
-    def _track(self, batch: Statistics, dtype: torch.dtype) -> None:
+    def _track(
+        self, batch: Statistics, dtype: torch.dtype, whitened: Tensor | None, eps: float = 0.0
+    ) -> None:
         track_moments(
             *batch,
             dtype,
+            whitened,
+            eps,
             self.momentum,
             self.running_mean,
             self.running_covariance,
@@ -75,6 +79,8 @@ def track_moments(
     mean: Tensor,
     covariance: Tensor,
     dtype: torch.dtype,
+    whitened: Tensor | None,
+    eps: float,
     momentum: float | None,
     running_mean: Tensor,
     running_covariance: Tensor,
@@ -82,11 +88,18 @@ def track_moments(
     rows: Tensor,
     input_rounding: Tensor,
 ) -> None:
-    """Let a finite batch into the buffers, unless checkpointing is only repeating it."""
+    """Add a finite batch to the buffers, unless checkpointing is only repeating it.
+
+    A layer that whitens passes its eigenvalues, so that a batch which they cannot whiten is refused
+    before any buffer changes.
+    """
+    n_rows, variances = weight.item(), covariance.diagonal(0, -2, -1)
     # A single row has no covariance to blend in, but can be pooled.
-    enough = weight.item() > (0 if momentum is None else 1)
-    if is_recomputing() or not enough or not math.isfinite(covariance.diagonal(0, -2, -1).sum()):
+    enough = n_rows > (0 if momentum is None else 1)
+    if is_recomputing() or not enough or not math.isfinite(variances.sum()):
         return
+    if whitened is not None:
+        refuse_hidden_feature(whitened, n_rows, mean, variances, dtype, eps)
     old_mean = running_mean.view_as(mean)
     if momentum is None:
         both = pool(

@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
+
+from gpupca.nn.rounding import refuse_hidden_feature
 
 # The gradient of whitening holds variance ** -1.5, which overflows float64 soon below this.
 _SMALLEST_VARIANCE = 1e-200
@@ -58,11 +61,25 @@ def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     return variance.clamp(max=0.0)
 
 
-def _guard_mapped(_: Any, dims: tuple[int, int], variance: Tensor, x: Tensor) -> tuple[Tensor, int]:
-    return range_guard(variance.movedim(dims[0], 0), x.movedim(dims[1], 0)), 0
+@operator(fake=lambda whitened, *_: torch.empty_like(whitened[..., :1]))
+def whitening_guard(
+    whitened: Tensor, mean: Tensor, variances: Tensor, x: Tensor, eps: float
+) -> Tensor:
+    """Apply `range_guard` and `refuse_hidden_feature` to `x`, and return zeros (..., 1)."""
+    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
+        range_guard(variances.sum(-1, keepdim=True) + eps, x)
+    refuse_hidden_feature(whitened, x.shape[-2], mean, variances, x.dtype, eps)
+    return torch.zeros_like(whitened[..., :1])
 
 
-torch.library.register_vmap("gpupca::range_guard", _guard_mapped)
+def _mapped(guard: Any, _: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
+    """Run a guard under `vmap`, by making the mapped axis one more axis of problems."""
+    pairs = zip(arguments, dims, strict=True)
+    return guard(*(each if dim is None else each.movedim(dim, 0) for each, dim in pairs)), 0
+
+
+torch.library.register_vmap("gpupca::range_guard", partial(_mapped, range_guard))
+torch.library.register_vmap("gpupca::whitening_guard", partial(_mapped, whitening_guard))
 
 
 @operator("warned")
