@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gpupca.nn.batches import Mask, mask_of, on_device_of, run, weights_for
-from gpupca.nn.features import Axis, FeatureAxes, has_channels
+from gpupca.nn.batches import Mask, mask_of, moved, run, weights_for
+from gpupca.nn.features import Axis, FeatureAxes, channel_axis
 
 if TYPE_CHECKING:
     from gpupca.estimators.incremental import IncrementalPCA
@@ -27,30 +27,27 @@ def collect(
     every_call: bool = False,
     **pca_options: Any,
 ) -> dict[str, "IncrementalPCA"]:
-    """Fit a PCA to the output of each layer, on its device, running the model once a batch.
+    """Fit a PCA to the output of each layer, on its device, running the model once per batch.
 
     The model runs in eval mode without gradients, and is left as it was found.
 
     Args:
-        layers: Names as in `model.named_modules()`. Of a tuple or dict output, the first item is
-            taken.
-        batches: Tensors, dicts of keyword arguments, or tuples, of which the model gets as many
-            items as it requires, so that labels are left out. They move to the model's device.
-        mask: The weight of each row, 0 to leave it out. By default, the batch's `attention_mask`.
-            Otherwise another key, a function of the batch, or `False` for none.
-        axis: The axis of an output that holds its features, or a dict of them by layer. By default
-            it is the channels of a convolution, a norm of channels or a pooling, and the last axis
-            otherwise. Another output needs it if it has four or more axes, or keeps the length
-            or the channels of such a layer.
-        every_call: Fit the outputs of all calls together, where the model calls a layer more than
-            once in a batch. By default that is refused.
-        pca_options: Those of `IncrementalPCA`, such as `n_components`.
+        layers: Names as in `model.named_modules()`. A tuple or dict output gives its first item.
+        batches: Tensors, dicts of keyword arguments, or tuples. They move to the model's device.
+            The model gets as many items of a tuple as it requires, so labels are left out.
+        mask: The weight of each row, where 0 leaves it out. The default is the batch's
+            `attention_mask`. Pass another key, a function of the batch, or `False` for no mask.
+        axis: The axis of an output that holds its features, or a dict of them by layer. The default
+            is the channels of a convolution, norm or pooling, and otherwise the last axis. Any
+            other output needs it if it has four or more axes, or such a layer's length or channels.
+        every_call: Allow a layer that runs more than once in a batch, and fit all its outputs.
+        pca_options: The options of `IncrementalPCA`, such as `n_components`.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh())
     >>> collect(model, ["0", "1"], [torch.randn(20, 3)], n_components=2)["1"].components_.shape
     torch.Size([2, 8])
     """
-    # Imported here so that a model with a layer of this package loads no scikit-learn.
+    # This import is late so that a model with a layer of this package loads no scikit-learn.
     from gpupca.estimators.incremental import IncrementalPCA
 
     if isinstance(batches, Mapping):
@@ -78,12 +75,14 @@ def collect(
             raise ValueError(f"Layer {name!r}, batch {index}: {error}") from error
 
     with ExitStack() as hooks, _evaluating(model), torch.no_grad():
-        for module in filter(has_channels, model.modules()):
-            hooks.enter_context(module.register_forward_hook(axes.observe))
+        for module in model.modules():
+            if channel_axis(module, ndim=3) is not None:
+                hooks.enter_context(module.register_forward_hook(axes.observe))
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(fit_output, name)))
         for batch in batches:
-            batch = on_device_of(model, batch)
+            if (parameter := next(model.parameters(), None)) is not None:
+                batch = moved(batch, parameter.device)
             weights = mask_of(model, batch, mask)
             called.clear()
             run(model, batch, mask)
@@ -103,9 +102,7 @@ def _find(model: Module, layers: str | Iterable[str]) -> dict[str, Module]:
         raise ValueError("layers is empty: pass names from model.named_modules().")
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(
-                f"layers must be names from named_modules(), not {type(name).__name__}."
-            )
+            raise TypeError(f"layers must be names of named_modules(), not {type(name).__name__}.")
         if name not in known:
             nearest = difflib.get_close_matches(name, known, cutoff=0)
             raise ValueError(f"The model has no layer {name!r}. The nearest names are {nearest}.")
@@ -131,7 +128,5 @@ def _first_tensor(output: Any) -> Tensor:
     while isinstance(output, tuple | list | Mapping) and output:
         output = next(iter(output.values() if isinstance(output, Mapping) else output))
     if not isinstance(output, Tensor):
-        raise ValueError(
-            f"its output is {type(output).__name__}. Name a layer that gives a tensor."
-        )
+        raise ValueError(f"its output is {type(output).__name__}. Name a layer that gives tensors.")
     return output

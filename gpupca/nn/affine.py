@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, widen
-from gpupca.nn.moments import Centred, Statistics, centre
-from gpupca.nn.running import RunningMoments
+from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, to_float64
+from gpupca.nn.moments import CentredBatch, centre
+from gpupca.nn.running import RunningStatistics
 from gpupca.nn.runtime import checked_weights
 
 
-class AffineLayer(RunningMoments):
-    """Uses the batch's matrix in training, and in eval one solved once from the running moments."""
+class AffineLayer(RunningStatistics):
+    """A layer that maps by the batch's own fit in training, and by a fixed matrix in eval."""
 
     _eval_matrix: Tensor
     _solved_state: Tensor
@@ -37,7 +37,8 @@ class AffineLayer(RunningMoments):
             self._undo_casts()
             self._solve()
 
-    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
+    def _fit_and_map(self, batch: CentredBatch) -> Tensor:
+        """Solve the batch, add it to the running statistics, and return its mapped rows."""
         raise NotImplementedError
 
     def _running_matrix(self) -> Tensor:
@@ -68,7 +69,7 @@ class AffineLayer(RunningMoments):
         return mapped if x.ndim == 2 else mapped.reshape(*x.shape[:-1], mapped.shape[-1])
 
     def _grouped(self, rows: Tensor) -> Tensor:
-        """(n, p) as (groups, n, group_size), if there are several groups."""
+        """Return rows (n, p) as (groups, n, group_size), if there are several groups."""
         if self.running_covariance.ndim == 2:
             return rows
         return torch.unflatten(rows, 1, self.running_covariance.shape[:2]).movedim(1, 0)
@@ -77,22 +78,21 @@ class AffineLayer(RunningMoments):
         sync = self.sync and dist.is_available() and dist.is_initialized()
         if not sync:
             check_enough_rows(rows.shape[0])
-        weights = None if weights is None else checked_weights(widen(weights))
-        batch = centre(self._grouped(rows), weights, sync=sync)
-        return self._fit_and_map(batch, batch.moments())
+        weights = None if weights is None else checked_weights(to_float64(weights))
+        return self._fit_and_map(centre(self._grouped(rows), weights, sync=sync))
 
     def _map_by_running(self, rows: Tensor) -> Tensor:
         mean, matrix = self.running_mean, self._current_matrix()
         if float64_device(rows.device) == rows.device:
             return (self._grouped(rows.double() - mean) @ matrix).to(rows.dtype)
-        # In two float32 parts, a large mean loses nothing.
+        # Subtracting the mean in two float32 parts keeps the precision that a large mean needs.
         high = mean.float()
         centred = rows.float() - high.to(rows.device) - (mean - high).float().to(rows.device)
         with torch.autocast(rows.device.type, enabled=False):
             return (self._grouped(centred) @ matrix.float().to(rows.device)).to(rows.dtype)
 
     def train(self, mode: bool = True) -> Self:
-        """Set the mode; entering eval solves for the fixed map, if the statistics have changed."""
+        """Set the mode. Entering eval solves for the fixed map, if the statistics have changed."""
         super().train(mode)
         if not mode:
             self._undo_casts()
@@ -100,12 +100,11 @@ class AffineLayer(RunningMoments):
         return self
 
     def reset_running_stats(self) -> None:
-        """Forget every batch: the mean is 0 and the covariance the identity, as at the start."""
         super().reset_running_stats()
         self.train(self.training)
 
     def _current_matrix(self) -> Tensor:
-        """The fixed map, also if something, such as a weight average, has written the buffers.
+        """Return the fixed map, solved again if a weight average or the like wrote the buffers.
 
         A write through `.data` or NumPy leaves no trace but the values, so those are compared.
         """
@@ -131,7 +130,7 @@ class AffineLayer(RunningMoments):
         return matrix
 
     def _asserted_matrix(self) -> Tensor:
-        """A recorded program cannot solve again, so it checks that the map is still current."""
+        """Return the map after checking that it is current, for a program that cannot solve."""
         torch._assert_async(
             (self._state() == self._solved_state).all(),
             "The statistics of a gpupca.nn layer were written after its last eval(), as by weight "
@@ -149,16 +148,13 @@ class AffineLayer(RunningMoments):
             self._eval_matrix = self._running_matrix().contiguous()
             self._solved_state = self._state()
 
-    def _statistics(self) -> list[Tensor]:
-        return [
-            self.running_mean,
-            self.running_covariance,
-            self.num_rows_tracked,
-            self.input_rounding,
-        ]
+    def _map_inputs(self) -> list[Tensor]:
+        """Return the buffers that the fixed map is solved from."""
+        for_noise_rule = self.num_rows_tracked, self.input_rounding
+        return [self.running_mean, self.running_covariance, *for_noise_rule]
 
     def _state(self) -> Tensor:
-        return torch.cat([buffer.flatten() for buffer in self._statistics()])
+        return torch.cat([buffer.flatten() for buffer in self._map_inputs()])
 
 
 def _after_loading(layer: AffineLayer, _: Any) -> None:

@@ -5,22 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpupca.nn.inputs import narrow
-from gpupca.nn.moments import Centred
-
-_BATCH_FIELDS = len(Centred._fields)
+from gpupca.nn.inputs import to_input_dtype
+from gpupca.nn.moments import CentredBatch
 
 
 class FitFunction(torch.autograd.Function):
-    """Maps a batch by a fit that was solved from it outside autograd.
+    """A map of a batch by a fit that was solved from that batch outside autograd.
 
-    The inputs are `batch.rows`, which alone get a gradient, the batch, and the fit: a named tuple.
+    The inputs are `batch.rows`, the batch, and the fit as a named tuple. Only the first gets a
+    gradient, which includes the way in which the fit depends on the rows.
     """
 
     generate_vmap_rule = True
 
     @classmethod
-    def run(cls, batch: Centred, fit: tuple[Any, ...]) -> Any:
+    def run(cls, batch: CentredBatch, fit: tuple[Any, ...]) -> Any:
         return cls.apply(batch.rows, batch, fit)  # type: ignore[no-untyped-call]
 
     @staticmethod
@@ -33,29 +32,27 @@ class FitFunction(torch.autograd.Function):
         ctx.others = [None if isinstance(each, Tensor) else each for each in fields]
 
 
-def restore(ctx: Any) -> tuple[Centred, list[Any]]:
-    """The batch of a `FitFunction`, and the fields of its fit."""
+def restore(ctx: Any) -> tuple[CentredBatch, list[Any]]:
+    """Return the batch that a `FitFunction` saved, and the fields of its fit."""
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
     fields = [other if tensor is None else tensor for tensor, other in pairs]
-    return Centred(*fields[:_BATCH_FIELDS]), fields[_BATCH_FIELDS:]
+    split = len(CentredBatch._fields)
+    return CentredBatch(*fields[:split]), fields[split:]
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`, which may overwrite `total`."""
-    return total.addmm(left, right) if total.ndim == 2 else total.add_(left @ right)
-
-
-def gradients(grad_rows: Tensor, batch: Centred) -> tuple[Tensor | None, ...]:
-    """What the `backward` of a `FitFunction` returns."""
-    grad_rows = narrow(grad_rows, batch.rows)
+def gradients(grad_rows: Tensor, batch: CentredBatch) -> tuple[Tensor | None, ...]:
+    """Return the result of a `FitFunction`'s `backward`, from the float64 gradient of the rows."""
+    grad_rows = to_input_dtype(grad_rows, batch.rows)
     if torch.is_grad_enabled():
         # Differentiating this again would take the fit for a constant. `once_differentiable`
         # stays silent about that when the incoming gradient is a constant too.
-        grad_rows = _Refuse.apply(grad_rows, batch.rows)  # type: ignore[no-untyped-call]
+        grad_rows = _Final.apply(grad_rows, batch.rows)  # type: ignore[no-untyped-call]
     return grad_rows, None, None
 
 
-class _Refuse(torch.autograd.Function):
+class _Final(torch.autograd.Function):
+    """A copy of a gradient, which raises if it is differentiated."""
+
     generate_vmap_rule = True
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""A batch as a model's arguments, and as the weights of the rows that the model gives."""
+"""Turning a batch into a model's arguments, and into weights for the rows that the model gives."""
 
 import copy
 import inspect
@@ -10,21 +10,18 @@ from torch import Tensor
 from torch.nn import Module
 
 Mask = Callable[[Any], Tensor | None] | str | Literal[False] | None
+# Additive attention masks hide a row with this value, as BERT's does, or with a lower one.
+_ADDITIVE_PADDING = -1e4
 
 
-def on_device_of(model: Module, batch: Any) -> Any:
-    """`batch`, with its tensors where the model's parameters are."""
-    parameter = next(model.parameters(), None)
-    return batch if parameter is None else _moved(batch, parameter.device)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
+def moved(value: Any, device: torch.device) -> Any:
+    """Return a batch, or an item of one, with all its tensors on `device`."""
     if isinstance(value, MutableMapping):
-        moved = copy.copy(value)
-        moved.update({key: _moved(item, device) for key, item in value.items()})
-        return moved
+        result = copy.copy(value)
+        result.update({key: moved(item, device) for key, item in value.items()})
+        return result
     if type(value) in (tuple, list):
-        return type(value)(_moved(item, device) for item in value)
+        return type(value)(moved(item, device) for item in value)
     return value.to(device) if isinstance(value, Tensor) else value
 
 
@@ -34,7 +31,7 @@ def _required(model: Module) -> list[str]:
 
 
 def run(model: Module, batch: Any, mask: Mask) -> None:
-    """Call the model on what it takes of `batch`."""
+    """Call the model on those items of `batch` that it takes."""
     parameters, required = inspect.signature(model.forward).parameters, _required(model)
     if isinstance(batch, Mapping):
         keywords = batch
@@ -57,7 +54,7 @@ def run(model: Module, batch: Any, mask: Mask) -> None:
 
 
 def _refuse_columns(batch: list[Any]) -> None:
-    """Refuse what a DataLoader makes of rows that are lists: a list with a tensor a column."""
+    """Refuse what a DataLoader makes of rows that are lists: a list with one tensor per column."""
     if all(isinstance(x, Tensor) and x.ndim == 1 and x.dtype == batch[0].dtype for x in batch):
         raise ValueError(
             f"A batch is a list of {len(batch)} vectors, which a DataLoader makes of rows that are "
@@ -67,7 +64,7 @@ def _refuse_columns(batch: list[Any]) -> None:
 
 
 def mask_of(model: Module, batch: Any, mask: Mask) -> Tensor | None:
-    """The weights that the `mask` argument of `collect` finds in `batch`."""
+    """Return the weights that the `mask` argument of `collect` finds in `batch`."""
     if mask is False:
         return None
     keyed = _named_items(model, batch)
@@ -84,7 +81,7 @@ def mask_of(model: Module, batch: Any, mask: Mask) -> Tensor | None:
 
 
 def _named_items(model: Module, batch: Any) -> Mapping[Any, Any]:
-    """The items of a dict, or those of a tuple under the names of the model's arguments."""
+    """Return the items of a dict, or those of a tuple under the names of the model's arguments."""
     if not isinstance(batch, tuple | list):
         return batch if isinstance(batch, Mapping) else {}
     named = dict(zip(_required(model), batch, strict=False))
@@ -107,21 +104,17 @@ def _refuse_other_masks(batch: Any, keyed: Mapping[Any, Any]) -> None:
                 if len(rows) > 1 and isinstance(item, Tensor) and item.shape == rows:
                     suspects[str(index)] = item
     for place, item in suspects.items():
-        if isinstance(item, Tensor) and _may_mark_padding(item):
+        if not isinstance(item, Tensor) or not (zero := item == 0).any() or zero.all():
+            continue
+        if (zero | (item == 1) | (item <= _ADDITIVE_PADDING)).all():
             raise ValueError(
                 f"batch[{place}] may be a mask of padding. Pass as mask its key, or a function of "
                 "the batch that gives 0 for the rows to leave out, or False to use every row."
             )
 
 
-def _may_mark_padding(item: Tensor) -> bool:
-    """Whether `item` holds 0 and 1, or 0 and what an additive mask hides rows with."""
-    zero = item == 0
-    return bool(zero.any() and not zero.all() and (zero | (item == 1) | (item <= -1e4)).all())
-
-
 def weights_for(output: Tensor, mask: Tensor | None, *, may_be_pooled: bool) -> Tensor | None:
-    """`mask`, with one entry for each row of `output`."""
+    """Return `mask` with one entry for each row of `output`."""
     if mask is None:
         return None
     mask, shape = mask.to(output.device), output.shape[:-1]

@@ -43,8 +43,8 @@ class Float64Buffers(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_views" not in state:
-            wide = [(name, b) for name, b in self.named_buffers() if b.dtype == torch.float64]
-            self._views = {name: buffer.detach() for name, buffer in wide}
+            buffers = self.named_buffers()
+            self._views = {name: b.detach() for name, b in buffers if b.dtype == torch.float64}
         self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -86,8 +86,8 @@ class Float64Buffers(torch.nn.Module):
                     "too coarse for the statistics of a gpupca.nn layer. Give them to the layer "
                     "with load_state_dict, after any wrapping in FSDP."
                 )
-            self._buffers[name] = wide = buffer.double()
-            self._views[name] = wide.detach()
+            self._buffers[name] = restored = buffer.double()
+            self._views[name] = restored.detach()
 
 
 def _is_same_memory(buffer: Tensor, view: Tensor) -> bool:
@@ -95,7 +95,7 @@ def _is_same_memory(buffer: Tensor, view: Tensor) -> bool:
 
 
 def _is_rounding(buffer: Tensor, exact: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `buffer` holds the values of `exact`, rounded to `dtype`."""
+    """Return whether `buffer` holds the values of `exact`, rounded to `dtype`."""
     if buffer.is_meta or exact.is_meta:
         return False
     return torch.equal(buffer.double(), exact.to(buffer.device, dtype).double())

@@ -10,15 +10,16 @@ from torch import Tensor
 from gpupca.model.signs import sign_flips
 from gpupca.nn.runtime import is_recomputing, operator
 
-# How many forward passes a checkpointed backward pass may reach back.
+# A checkpointed backward pass may reach back this many forward passes. It was chosen as ample.
 REMEMBERED_PASSES = 128
-# The reference follows the components slowly enough that one odd batch cannot turn it round.
+# This rate was chosen to be slow enough that one odd batch cannot turn the reference round.
 _FOLLOW_RATE = 0.25
+# Fingerprints this close are taken for the same pass. It was chosen to allow for rounding.
 _SAME_PASS = 1e-4
 
 
 def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
-    """The +1 or -1, of shape (k, 1), that points each component the way of its reference."""
+    """Return the signs (k, 1) that point each component the way of its reference."""
     against = (components * reference).sum(-1, keepdim=True) < 0
     return 1 - 2 * against.to(components.dtype)
 
@@ -27,10 +28,10 @@ def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
 def follow_signs(
     components: Tensor, variances: Tensor, weight: Tensor, reference: Tensor, history: Tensor
 ) -> Tensor:
-    """`flips_towards` the reference, which then moves towards the components of a real batch.
+    """Return the signs that agree with `reference`, and move it towards the signed components.
 
     Where the reference is no guide, as at first, the signs are the estimators'. They are NaN if
-    the `variances` are.
+    the `variances` are. A batch of one row or none leaves the reference alone.
 
     Activation checkpointing repeats a pass after later ones have moved the reference, and its
     gradient is wrong unless it gets the signs it had. So `history` keeps a signed fingerprint
@@ -56,5 +57,5 @@ def follow_signs(
 
 @functools.cache
 def _probe(width: int, device: torch.device) -> Tensor:
-    """For fingerprints: any fixed direction that structured data is unlikely to be normal to."""
+    """Return a fixed direction for fingerprints, to which real data is unlikely to be normal."""
     return torch.arange(width, dtype=torch.float64, device=device).square().cos()

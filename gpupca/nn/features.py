@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# The axis of the channels, as torch documents it. Counted from the end, it also holds for an
-# input without a batch axis.
+# Each key is the axis of the channels, as torch documents it. One that is counted from the end
+# also holds for an input without a batch axis.
 _CHANNEL_AXES: dict[int, tuple[type[nn.Module], ...]] = {
     1: (
         nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm,
@@ -22,7 +22,7 @@ _CHANNEL_AXES: dict[int, tuple[type[nn.Module], ...]] = {
         nn.AdaptiveMaxPool3d, nn.AdaptiveAvgPool3d, nn.FractionalMaxPool3d, nn.MaxUnpool3d,
     ),
 }  # fmt: skip
-# These count only with a batch axis: given a matrix, they are used to pool the features of rows.
+# These have channels only with a batch axis. On a matrix, they are used to pool a row's features.
 _POOLS_1D = (
     nn.MaxPool1d, nn.AvgPool1d, nn.LPPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d,
     nn.MaxUnpool1d,
@@ -48,12 +48,12 @@ class FeatureAxes:
         self._channels_first: set[tuple[int, ...]] = set()
 
     def observe(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        """A forward hook for every layer with channels, which records the shape that it gives."""
-        if isinstance(output, Tensor) and _channel_axis(module, output.ndim) is not None:
+        """Record the shape that a layer with channels gives. This is a forward hook."""
+        if isinstance(output, Tensor) and channel_axis(module, output.ndim) is not None:
             self._channels_first.add(tuple(output.shape))
 
     def features_last(self, name: str, module: nn.Module, output: Tensor) -> Tensor:
-        """A view of `output` with its features on the last axis."""
+        """Return a view of `output` with its features on the last axis."""
         if name not in self._axes:
             self._axes[name] = self._infer(module, tuple(output.shape))
         axis = self._axes[name]
@@ -64,10 +64,16 @@ class FeatureAxes:
     def _infer(self, module: nn.Module, shape: tuple[int, ...]) -> int:
         # A subclass with a `forward` of its own may rearrange the axes.
         is_torchs = type(module).forward.__module__.startswith("torch.nn.")
-        if is_torchs and (axis := _channel_axis(module, len(shape))) is not None:
+        if is_torchs and (axis := channel_axis(module, len(shape))) is not None:
             return axis
         is_linear = is_torchs and isinstance(module, nn.Linear)
-        if len(shape) < 4 and (is_linear or not self._may_be_channels_first(shape)):
+        # An output with the length or the channels of an earlier layer may have channels first.
+        is_ambiguous = any(
+            (len(seen) == len(shape) and seen[-1] == shape[-1])
+            or (len(shape) == 3 and seen[1] == shape[1])
+            for seen in self._channels_first
+        )
+        if len(shape) < 4 and (is_linear or not is_ambiguous):
             return -1
         raise ValueError(
             f"its output has shape {shape}, which does not tell where the features are. Pass "
@@ -75,22 +81,9 @@ class FeatureAxes:
             "each layer that needs one."
         )
 
-    def _may_be_channels_first(self, shape: tuple[int, ...]) -> bool:
-        """Whether `shape` has the length or the channels of an earlier layer with channels."""
-        return any(
-            (len(seen) == len(shape) and seen[-1] == shape[-1])
-            or (len(shape) == 3 and seen[1] == shape[1])
-            for seen in self._channels_first
-        )
 
-
-def has_channels(module: nn.Module) -> bool:
-    """Whether `module` is a convolution, or a norm or a pooling of channels."""
-    return _channel_axis(module, 3) is not None
-
-
-def _channel_axis(module: nn.Module, ndim: int) -> int | None:
-    """The axis of the channels in an output of `ndim` axes, if it has any that are not last."""
+def channel_axis(module: nn.Module, ndim: int) -> int | None:
+    """Return the axis of the channels in an output of `ndim` axes, unless it is last or absent."""
     if isinstance(module, _POOLS_1D):
         return 1 if ndim == 3 else None
     axis = next((axis for axis, kinds in _CHANNEL_AXES.items() if isinstance(module, kinds)), None)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
-from gpupca.nn.moments import Centred, centre
-from gpupca.nn.principal import project, signed, solve_axes, solve_wide_axes
+from gpupca.nn.moments import CentredBatch, centre
+from gpupca.nn.principal import Project, signed, solve_axes, solve_wide_axes
 from gpupca.nn.runtime import range_guard, whitening_guard
-from gpupca.nn.zca import solve_zca, whiten_batch
+from gpupca.nn.zca import Whiten, solve_zca
 
 __all__ = ["PCAResult", "pca", "whiten"]
 
 
 class PCAResult(NamedTuple):
-    """Mean (..., p), components (..., k, p), variances (..., k) and scores (..., n, k)."""
+    """The mean (..., p), components (..., k, p), variances (..., k) and scores (..., n, k)."""
 
     mean: Tensor
     components: Tensor
@@ -27,7 +27,7 @@ class PCAResult(NamedTuple):
 
 
 def pca(x: Tensor, k: int) -> PCAResult:
-    """The first `k` principal components of `x`, differentiable in all four results.
+    """Return the first `k` principal components of `x`, differentiable in all four results.
 
     Variances divide by n - 1, and signs follow the estimators' convention. Gradients are exact
     with ties among the dropped variances, and with ties among the kept ones if the loss depends
@@ -44,13 +44,13 @@ def pca(x: Tensor, k: int) -> PCAResult:
     if 2 * max(n, k) <= p:
         axes = solve_wide_axes(batch, k)
     else:
-        axes = solve_axes(batch.moments(), k, batch.rounding())
-    guard = range_guard(axes.largest().to(x.dtype), x.detach())
-    return PCAResult(*project(batch, signed(axes, guard)))
+        axes = solve_axes(batch.statistics(), k, batch.rounding())
+    guard = range_guard(axes.values[..., :1].to(x.dtype), x.detach())
+    return PCAResult(*Project.run(batch, signed(axes, guard)))
 
 
 def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
-    """ZCA whitening: `(x - mean) @ (covariance + eps * I) ** -0.5`, dividing by n - 1.
+    """Return the ZCA whitening `(x - mean) @ (covariance + eps * I) ** -0.5`, with ddof 1.
 
     With `eps > 0` the gradient is exact for every input, ties and singular covariances included.
     With `eps=0` a direction whose spread is only rounding whitens to 0, and the gradient is that
@@ -63,19 +63,18 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     eps = check_eps(eps)
     batch = _centred(x)
     if x.shape[-2] < x.shape[-1] and eps > 0:  # Wide rows solve the smaller n x n matrix.
-        moments = batch._replace(centred=batch.centred.mT).moments()
+        stats = batch._replace(centred=batch.centred.mT).statistics()
         variances = batch.centred.square().sum(-2) / batch.freedom
     else:
-        moments = batch.moments()
-        variances = moments.variances()
-    root = solve_zca(moments, eps, batch.rounding())
-    root.matrix.add_(
-        whitening_guard(root.values, batch.mean, variances, x.detach(), eps)[..., None]
-    )
-    return whiten_batch(batch, root)
+        stats = batch.statistics()
+        variances = stats.variances()
+    root = solve_zca(stats, eps, batch.rounding())
+    guard = whitening_guard(root.values, batch.mean, variances, x.detach(), eps)
+    root.matrix.add_(guard.unsqueeze(-1))
+    return Whiten.run(batch, root)  # type: ignore[no-any-return]
 
 
-def _centred(x: Tensor) -> Centred:
+def _centred(x: Tensor) -> CentredBatch:
     check_rows(x)
     check_enough_rows(x.shape[-2])
     return centre(x)

@@ -10,23 +10,23 @@ from gpupca.nn.rounding import ROUNDINGS
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """`device`, or the CPU if it has no float64."""
+    """Return `device`, or the CPU if it has no float64."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def widen(x: Tensor, *, copy: bool = False) -> Tensor:
-    """`x` in float64."""
+def to_float64(x: Tensor, *, copy: bool = False) -> Tensor:
+    """Return `x` in float64, on the CPU if its device has none."""
     return (x.cpu() if x.is_mps else x).to(torch.float64, copy=copy)
 
 
-def narrow(result: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
-    """`result` in the dtype and on the device of `like`."""
+def to_input_dtype(result: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
+    """Return `result` in the dtype and on the device of `like`."""
     result = result.to(like.dtype, copy=copy)
     return result.to(like.device) if like.is_mps else result
 
 
 def check_rows(x: Tensor) -> None:
-    """Refuse all but a floating-point tensor with an axis of rows and one of features."""
+    """Refuse anything but a floating-point tensor with an axis of rows and one of features."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
     if x.dtype not in ROUNDINGS:
@@ -41,7 +41,6 @@ def check_rows(x: Tensor) -> None:
 
 
 def check_enough_rows(n_rows: int) -> None:
-    """Refuse a batch that has no covariance."""
     if n_rows < 2:
         raise ValueError(
             f"A covariance needs at least 2 rows, but x has {n_rows}. Pass a larger batch: "
@@ -50,7 +49,7 @@ def check_enough_rows(n_rows: int) -> None:
 
 
 def check_count(name: str, value: int, most: float = math.inf) -> int:
-    """`value` as an int between 1 and `most`, the number of features."""
+    """Return `value` as an int, if it is between 1 and `most`, the number of features."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if value < 1:
@@ -61,14 +60,13 @@ def check_count(name: str, value: int, most: float = math.inf) -> int:
 
 
 def check_eps(eps: float) -> float:
-    """`eps` as a finite float of at least 0."""
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be a finite number of at least 0, not {eps}.")
     return float(eps)
 
 
 def row_weights(mask: Tensor, x: Tensor) -> Tensor:
-    """`mask` as a column with one weight for each row of `x`."""
+    """Return `mask` as a column with one weight for each row of `x`."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
     if mask.shape != x.shape[:-1]:

@@ -1,19 +1,21 @@
 """PCA and whitening as layers that behave as BatchNorm does."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gpupca.nn.affine import AffineLayer
 from gpupca.nn.continuity import REMEMBERED_PASSES, flips_towards, follow_signs
 from gpupca.nn.inputs import check_count, check_eps
-from gpupca.nn.moments import Centred, Statistics
-from gpupca.nn.principal import scores_of, signed, solve_axes
+from gpupca.nn.moments import CentredBatch
+from gpupca.nn.principal import Scores, signed, solve_axes
 from gpupca.nn.runtime import warn_of_few_rows
-from gpupca.nn.zca import solve_zca, whiten_batch
+from gpupca.nn.zca import Whiten, solve_zca
 
 
 class PCA(AffineLayer):
-    """Projects (..., num_features) onto its first `n_components` principal components.
+    """A projection of (..., num_features) onto its first `n_components` principal components.
 
     In training the components are the batch's own, gradients flow through them, and each keeps
     its sign from step to step. In eval the layer is a fixed affine map of the running statistics.
@@ -46,7 +48,7 @@ class PCA(AffineLayer):
         self.whiten = whiten
         self._add_buffer("sign_reference", k, p)
         self._reserve_map(p, k)
-        # Not a buffer, because DistributedDataParallel would overwrite it with that of rank 0.
+        # If this were a buffer, DistributedDataParallel would overwrite it with that of rank 0.
         self._sign_history = torch.zeros(REMEMBERED_PASSES, k, dtype=torch.float64, device="cpu")
         self.reset_running_stats()
 
@@ -54,22 +56,23 @@ class PCA(AffineLayer):
         options = f"whiten={self.whiten}, momentum={self.momentum}, sync={self.sync}"
         return f"{self.num_features}, {self.n_components}, {options}"
 
-    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
-        axes = solve_axes(moments, self.n_components, batch.rounding())
+    def _fit_and_map(self, batch: CentredBatch) -> Any:
+        stats = batch.statistics()
+        axes = solve_axes(stats, self.n_components, batch.rounding())
         whitened = axes.values[: self.n_components] if self.whiten else None
-        self._track(moments, batch.rows.dtype, whitened)
+        self._track(stats, batch.rows.dtype, whitened)
         kept, reference = axes.components(), self.sign_reference
         kept.mul_(follow_signs(kept, axes.values, batch.total, reference, self._sign_history))
-        return scores_of(batch, axes._replace(whiten=self.whiten))
+        return Scores.run(batch, axes._replace(whiten=self.whiten))
 
     def _running_matrix(self) -> Tensor:
-        axes = solve_axes(self._running_moments(), self.n_components, self._running_rounding())
-        kept = signed(axes, axes.largest().clamp(max=0.0)).components()
+        axes = solve_axes(self._running_statistics(), self.n_components, self._running_rounding())
+        kept = signed(axes, axes.values[:1].clamp(max=0.0)).components()
         matrix = (kept * flips_towards(kept, self.sign_reference)).mT
         return matrix * axes.gains() if self.whiten else matrix
 
-    def _statistics(self) -> list[Tensor]:
-        return [*super()._statistics(), self.sign_reference]
+    def _map_inputs(self) -> list[Tensor]:
+        return [*super()._map_inputs(), self.sign_reference]
 
 
 class Whitening(AffineLayer):
@@ -81,8 +84,8 @@ class Whitening(AffineLayer):
     Args:
         momentum: The weight of a batch in the running statistics. `None` gives the exact
             statistics of all rows so far.
-        group_size: Whiten each run of so many features apart. It must divide `num_features`, and
-            should be well under the rows in a batch. `None` whitens all features together.
+        group_size: Whiten each run of this many features separately. It must divide `num_features`
+            and be well under the rows in a batch. `None` whitens all features together.
         sync: Use the rows of all ranks of the default process group, if there is one.
 
     >>> Whitening(16, group_size=4)(torch.randn(64, 16)).shape
@@ -101,9 +104,7 @@ class Whitening(AffineLayer):
         p = check_count("num_features", num_features)
         size = p if group_size is None else check_count("group_size", group_size, p)
         if p % size:
-            raise ValueError(
-                f"group_size must divide num_features, but {size} does not divide {p}."
-            )
+            raise ValueError(f"group_size must divide num_features, {p}, but is {size}.")
         super().__init__(p, size, momentum, sync)
         self.eps = check_eps(eps)
         self.group_size = size
@@ -115,11 +116,12 @@ class Whitening(AffineLayer):
         options = f"momentum={self.momentum}, group_size={self.group_size}, sync={self.sync}"
         return f"{self.num_features}, eps={self.eps}, {options}"
 
-    def _fit_and_map(self, batch: Centred, moments: Statistics) -> Tensor:
-        root = solve_zca(moments, self.eps, batch.rounding())
-        self._track(moments, batch.rows.dtype, root.values, self.eps)
+    def _fit_and_map(self, batch: CentredBatch) -> Any:
+        stats = batch.statistics()
+        root = solve_zca(stats, self.eps, batch.rounding())
+        self._track(stats, batch.rows.dtype, root.values, self.eps)
         warn_of_few_rows(batch.total, self.group_size, self._warned)
-        return whiten_batch(batch, root)
+        return Whiten.run(batch, root)
 
     def _running_matrix(self) -> Tensor:
-        return solve_zca(self._running_moments(), self.eps, self._running_rounding()).matrix
+        return solve_zca(self._running_statistics(), self.eps, self._running_rounding()).matrix

@@ -1,4 +1,4 @@
-"""Principal axes and scores, whose gradient survives tied variances."""
+"""Principal axes and scores, with a gradient that stays finite where variances are tied."""
 
 from typing import Any, NamedTuple
 
@@ -9,15 +9,15 @@ from torch import Tensor
 from gpupca.model.signs import sign_flips
 from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
-from gpupca.nn.inputs import narrow, widen
-from gpupca.nn.inverse_root import gains_of, slopes_of
-from gpupca.nn.moments import Centred, Statistics
+from gpupca.nn.eigh import gains_of, slopes_of
+from gpupca.nn.inputs import to_float64, to_input_dtype
+from gpupca.nn.moments import CentredBatch, Statistics
 from gpupca.nn.rounding import Rounding
 
-# Relative gaps. Arithmetic breaks a float64 tie by many roundings, while 16-bit roundings average
-# out over the rows, and a tie as wide as one of them would swallow real gaps.
-_NARROWEST_TIE = 1e-11
-_WIDEST_TIE = 5e-4
+# Two variances are tied if their relative gap is within 8 roundings of the input, kept between
+# these chosen limits. Arithmetic breaks a float64 tie by many roundings, while 16-bit roundings
+# average out over the rows, and a tie as wide as one of them would swallow real gaps.
+_NARROWEST_TIE, _TIE_ROUNDINGS, _WIDEST_TIE = 1e-11, 8, 5e-4
 
 
 class Axes(NamedTuple):
@@ -33,86 +33,65 @@ class Axes(NamedTuple):
     whiten: bool = False
 
     def components(self) -> Tensor:
-        """A view of the first `k` directions."""
+        """Return a view of the first `k` directions."""
         return self.vectors.narrow(-2, 0, self.k)
 
-    def largest(self) -> Tensor:
-        """The first variance, (..., 1)."""
-        return self.values.narrow(-1, 0, 1)
-
     def gains(self) -> Tensor:
-        """The factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
+        """Return the factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
         return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
 
-def solve_axes(moments: Statistics, k: int, rounding: Rounding) -> Axes:
-    """The axes of a covariance, with whatever signs the solver gave them."""
-    spectrum = eigh.solve(moments.covariance)
-    noise = rounding.is_noise(spectrum, moments.weight, moments.mean, moments.variances())
-    return _ordered(spectrum, noise, k)
-
-
-def solve_wide_axes(batch: Centred, k: int) -> Axes:
-    """As `solve_axes`, in a basis that spans the rows, so that nothing p x p is formed."""
-    rows = batch.centred / batch.freedom.sqrt()
-    basis, inside = torch.linalg.qr(
-        torch.nn.functional.pad(rows.mT, (0, max(k - rows.shape[-2], 0)))
-    )
-    values, vectors = eigh.solve(inside @ inside.mT)
-    spectrum, variances = eigh.Spectrum(values, vectors @ basis.mT), rows.square().sum(-2)
-    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, variances)
-    return _ordered(spectrum, noise, k)
-
-
-def _ordered(spectrum: eigh.Spectrum, noise: Tensor, k: int) -> Axes:
+def solve_axes(stats: Statistics, k: int, rounding: Rounding) -> Axes:
+    """Return the axes of a covariance, with whatever signs the solver gave them."""
+    spectrum = eigh.solve(stats.covariance)
+    noise = rounding.is_noise(spectrum, stats.weight, stats.mean, stats.variances())
     return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
 
 
-def signed(axes: Axes, failed: Tensor) -> Axes:
-    """Give the components the estimators' signs. `failed` (..., 1) is 0, or NaN to spoil them."""
+def solve_wide_axes(batch: CentredBatch, k: int) -> Axes:
+    """Return the axes, solved in a basis that spans the rows so that nothing p x p is formed."""
+    rows = batch.centred / batch.freedom.sqrt()
+    padding = 0, max(k - rows.shape[-2], 0)  # The basis needs at least k vectors.
+    basis, inside = torch.linalg.qr(torch.nn.functional.pad(rows.mT, padding))
+    values, vectors = eigh.solve(inside @ inside.mT)
+    spectrum = eigh.Spectrum(values, vectors @ basis.mT)
+    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, rows.square().sum(-2))
+    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+
+
+def signed(axes: Axes, guard: Tensor) -> Axes:
+    """Give the components the estimators' signs, or NaN where `guard` (..., 1) is NaN and not 0."""
     kept = axes.components()
-    kept.mul_(sign_flips(xp, kept).add_(failed.unsqueeze(-1)))
+    kept.mul_(sign_flips(xp, kept).add_(guard.unsqueeze(-1)))
     return axes
 
 
-def project(batch: Centred, axes: Axes) -> tuple[Tensor, ...]:
-    """Mean, components, variances and scores, with gradients through the solve that gave `axes`.
+class Scores(FitFunction):
+    """The scores of any batch on its own `Axes`."""
 
-    The batch must have neither `sync` nor weights.
-    """
-    return tuple(_Project.run(batch, axes))
-
-
-def scores_of(batch: Centred, axes: Axes) -> Tensor:
-    """The scores of `project` alone, for any batch."""
-    scores: Tensor = _Scores.run(batch, axes)
-    return scores
-
-
-class _Scores(FitFunction):
     @staticmethod
-    def forward(rows: Tensor, batch: Centred, axes: Axes) -> Tensor:
-        return _scores(batch, axes)
+    def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> Tensor:
+        matrix = axes.components().mT
+        matrix = matrix * axes.gains() if axes.whiten else matrix
+        return to_input_dtype(batch.centred @ matrix, rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _backward(ctx, None, None, None, grad)
 
 
-class _Project(FitFunction):
+class Project(FitFunction):
+    """The mean, components, variances and scores of a batch that has no `sync` and no weights."""
+
     @staticmethod
-    def forward(rows: Tensor, batch: Centred, axes: Axes) -> tuple[Tensor, ...]:
+    def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> tuple[Tensor, ...]:
         fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
-        return *[narrow(part, rows, copy=True) for part in fit], _scores(batch, axes)
+        scores = to_input_dtype(batch.centred @ axes.components().mT, rows)
+        return *[to_input_dtype(part, rows, copy=True) for part in fit], scores
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return _backward(ctx, *grads)
-
-
-def _scores(batch: Centred, axes: Axes) -> Tensor:
-    matrix = axes.components().mT
-    return narrow(batch.centred @ (matrix * axes.gains() if axes.whiten else matrix), batch.rows)
 
 
 def _backward(
@@ -127,24 +106,24 @@ def _backward(
     kept = axes.components()
     if grad_scores is None:
         grad_scores = torch.zeros_like(centred[..., : axes.k])
-    grad_scores = batch.through_centring(widen(grad_scores))
+    grad_scores = batch.through_centring(to_float64(grad_scores))
     grad_map = batch.summed(grad_scores.mT @ centred)
     # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
-    terms = [] if grad_variances is None else [widen(grad_variances).unsqueeze(-1) * kept]
+    terms = [] if grad_variances is None else [to_float64(grad_variances).unsqueeze(-1) * kept]
     if axes.whiten:
         grad_map, stretching = _through_whitening(grad_map, axes)
         grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
     if grad_components is not None:
-        grad_map = grad_map + widen(grad_components)
+        grad_map = grad_map + to_float64(grad_components)
     factor = sum(terms, _turning(grad_map, axes, kept, torch.finfo(batch.rows.dtype).eps))
     grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
     if grad_mean is not None:
-        grad_rows = grad_rows + (widen(grad_mean) / centred.shape[-2]).unsqueeze(-2)
+        grad_rows = grad_rows + (to_float64(grad_mean) / centred.shape[-2]).unsqueeze(-2)
     return gradients(grad_rows, batch)
 
 
 def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    """The gradient of the components, and a term of the factor, from that of the whitened map.
+    """Return the components' gradient and a term of the factor, from the whitened map's gradient.
 
     The map is taken as `(V C V') ** -0.5 @ V`. Dividing by the roots gives the same value, but
     between tied variances it lacks the term that keeps the scores uncorrelated.
@@ -157,7 +136,7 @@ def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
 
 
 def _turning(grad: Tensor, axes: Axes, kept: Tensor, resolution: float) -> Tensor:
-    """F, such that the covariance's gradient is `V' F` if that of the `kept` V is `grad`."""
+    """Return F such that the covariance's gradient is `V' F`, given the `grad` of `kept`, or V."""
     vectors = axes.vectors
     # pull[i, j] is what the loss gains as component i turns towards direction j.
     pull = grad @ vectors.mT
@@ -174,18 +153,18 @@ def _turning(grad: Tensor, axes: Axes, kept: Tensor, resolution: float) -> Tenso
 
 
 def _gaps(axes: Axes, resolution: float) -> Tensor:
-    """Each kept variance less every other; infinite where rounding could explain the gap."""
+    """Return each kept variance less each other, or inf where rounding could explain the gap."""
     values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
-    relative = min(max(8 * resolution, _NARROWEST_TIE), _WIDEST_TIE)
+    relative = min(max(_TIE_ROUNDINGS * resolution, _NARROWEST_TIE), _WIDEST_TIE)
     error = values.narrow(-1, 0, 1) * eigh.solver_error(values.shape[-1])
     tied = gaps.abs() <= error.add(kept, alpha=relative)
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 
 def _to_rows(rows: Tensor, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
-    """`grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
+    """Return `grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
     k, p = components.shape[-2:]
     if 3 * k > p:
         grad_scatter = components.mT @ factor

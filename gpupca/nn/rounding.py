@@ -1,4 +1,4 @@
-"""The estimators' noise rule, for a spectrum of torch tensors."""
+"""The estimators' noise rule for torch tensors, and the refusal of what the solver hides."""
 
 from typing import NamedTuple
 

@@ -12,7 +12,7 @@ from gpupca.nn.rounding import ROUNDINGS, Rounding, refuse_hidden_feature
 from gpupca.nn.runtime import is_recomputing, operator
 
 
-class RunningMoments(Float64Buffers):
+class RunningStatistics(Float64Buffers):
     """A running mean and covariance, which stay float64 whatever dtype the module is given.
 
     The covariance is (p, p), or (groups, group_size, group_size) for several groups of features.
@@ -35,7 +35,7 @@ class RunningMoments(Float64Buffers):
         self._add_buffer("running_covariance", *groups, group_size, group_size)
         self._add_buffer("num_batches_tracked", dtype=torch.long)
         self._add_buffer("num_rows_tracked")
-        # That of the last batch's dtype, to tell its rounding from its spread in eval.
+        # Eval needs the rounding of the last batch's dtype, to tell noise from spread.
         self._add_buffer("input_rounding", len(Rounding._fields))
 
     def reset_running_stats(self) -> None:
@@ -46,10 +46,10 @@ class RunningMoments(Float64Buffers):
         self.running_covariance.diagonal(dim1=-2, dim2=-1).fill_(1)
 
     def reset_parameters(self) -> None:
-        """As `reset_running_stats`, under the name that initialisers look for."""
+        """Call `reset_running_stats`, under the name that initialisers look for."""
         self.reset_running_stats()
 
-    def _running_moments(self) -> Statistics:
+    def _running_statistics(self) -> Statistics:
         mean = self.running_mean.view(self.running_covariance.shape[:-1])
         return Statistics(self.num_rows_tracked, mean, self.running_covariance)
 
@@ -59,22 +59,15 @@ class RunningMoments(Float64Buffers):
     def _track(
         self, batch: Statistics, dtype: torch.dtype, whitened: Tensor | None, eps: float = 0.0
     ) -> None:
-        track_moments(
-            *batch,
-            dtype,
-            whitened,
-            eps,
-            self.momentum,
-            self.running_mean,
-            self.running_covariance,
-            self.num_batches_tracked,
-            self.num_rows_tracked,
-            self.input_rounding,
+        running = self.running_mean, self.running_covariance
+        counts = self.num_batches_tracked, self.num_rows_tracked
+        track_batch(
+            *batch, dtype, whitened, eps, self.momentum, *running, *counts, self.input_rounding
         )
 
 
 @operator("running_mean", "running_covariance", "batches", "rows", "input_rounding")
-def track_moments(
+def track_batch(
     weight: Tensor,
     mean: Tensor,
     covariance: Tensor,
@@ -102,9 +95,8 @@ def track_moments(
         refuse_hidden_feature(whitened, n_rows, mean, variances, dtype, eps)
     old_mean = running_mean.view_as(mean)
     if momentum is None:
-        both = pool(
-            Statistics(rows, old_mean, running_covariance), Statistics(weight, mean, covariance)
-        )
+        old = Statistics(rows, old_mean, running_covariance)
+        both = pool(old, Statistics(weight, mean, covariance))
         old_mean.copy_(both.mean)
         running_covariance.copy_(both.covariance)
     else:

@@ -1,4 +1,4 @@
-"""What can be known only while running, as operators that `torch.compile` leaves whole."""
+"""Checks that read values, as custom operators that `torch.compile` does not trace into."""
 
 import warnings
 from collections.abc import Callable
@@ -13,8 +13,6 @@ from gpupca.nn.rounding import refuse_hidden_feature
 
 # The gradient of whitening holds variance ** -1.5, which overflows float64 soon below this.
 _SMALLEST_VARIANCE = 1e-200
-
-
 _TRACKER = ModuleTracker()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -22,9 +20,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def operator(
     *mutated: str, fake: Callable[..., Tensor | None] = lambda *_: None
 ) -> Callable[[_Function], _Function]:
-    """Register a function that writes its `mutated` arguments; `fake` gives the result's shape.
+    """Register a function that writes its `mutated` arguments. `fake` gives the result's shape.
 
-    As `torch.library.custom_op`, without the wrappers that would slow a small batch.
+    This is `torch.library.custom_op` without the wrappers that would slow a small batch.
     """
 
     def register(function: _Function) -> _Function:
@@ -38,7 +36,7 @@ def operator(
 
 
 def is_recomputing() -> bool:
-    """Whether activation checkpointing is repeating a forward pass, inside the backward one."""
+    """Return whether activation checkpointing is repeating a forward pass inside a backward one."""
     return bool(_TRACKER.is_bw)
 
 
@@ -46,7 +44,7 @@ def is_recomputing() -> bool:
 def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     """Refuse a finite problem of `x` (..., n, p) whose `variance` (..., 1) is out of range.
 
-    Returns 0, or NaN for NaN, to be added to a result so that a compiler cannot drop the check.
+    Add the result, which is 0 or NaN, to an output so that a compiler cannot drop the check.
     """
     if all(_SMALLEST_VARIANCE <= each < torch.inf for each in variance.flatten().tolist()):
         return variance.clamp(max=0.0)
@@ -97,7 +95,7 @@ def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
 
 @operator(fake=lambda weights: torch.empty_like(weights))
 def checked_weights(weights: Tensor) -> Tensor:
-    """A copy of `weights`, refused unless all are finite and at least 0."""
+    """Return a copy of `weights`, after checking that all are finite and at least 0."""
     if not ((weights >= 0) & (weights < torch.inf)).all():
         raise ValueError(
             "mask must be finite and at least 0, with 0 on the rows to ignore. "

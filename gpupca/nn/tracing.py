@@ -5,5 +5,5 @@ import torch
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting()`, which torch 2.10's compiler would trace as always true."""
+    """Return `torch.compiler.is_exporting()`, which torch 2.10 would trace as always true."""
     return torch.compiler.is_exporting()
