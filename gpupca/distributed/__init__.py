@@ -1,1 +1,1 @@
-"""Rows on many machines. Dask and torch load only when they are used."""
+"""Fitting rows that are on many machines. Dask and torch load only when they are used."""

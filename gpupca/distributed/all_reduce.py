@@ -1,4 +1,4 @@
-"""One stream, and one model of it, from the streams of all ranks."""
+"""Merging the streams of all ranks into one stream, and solving it once."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from gpupca.backends import HOST, Backend
 from gpupca.data.options import Options
-from gpupca.distributed.copies import HOW_TO_SHARE, Runs, TrackedStream, parts_to_add
+from gpupca.distributed.copies import HOW_TO_SHARE, TrackedStream, parts_to_add
 from gpupca.distributed.ranks import Ranks
 from gpupca.model.fitted import Model
 from gpupca.moments.stream import Summary, merge
@@ -19,8 +19,16 @@ Solved: TypeAlias = dict[Options, Model]
 def all_reduce(
     ranks: Ranks, stream: TrackedStream, options: Callable[[], Options]
 ) -> tuple[TrackedStream, Solved]:
-    """The root alone solves, since other threads or devices would round differently."""
-    runs = _runs_of_all(ranks, stream)
+    """Return the stream of all ranks' rows, and its model if it has enough rows for one.
+
+    Only the first rank solves, since other threads or devices would round differently.
+    """
+    # The inherited runs grow with the number of ranks, so they are sent only if they differ.
+    digest = hashlib.sha256(repr(stream.inherited_runs).encode()).digest()
+    digests, recent = zip(*ranks.gather((digest, stream.recent_runs)), strict=True)
+    own_runs = stream.inherited_runs
+    inherited = [own_runs] * ranks.size if len(set(digests)) == 1 else ranks.gather(own_runs)
+    runs = list(zip(inherited, recent, strict=True))
     chosen = parts_to_add(runs)
     if chosen is None:
         raise ValueError(
@@ -28,7 +36,7 @@ def all_reduce(
             f"counted twice. Reduce over groups that nest. {HOW_TO_SHARE}"
         )
 
-    backend: Backend = HOST  # merges and solves run where this rank's rows were summarised
+    backend: Backend = HOST  # Merges and solves run where this rank's rows were summarised.
 
     def own() -> Summary | None:
         nonlocal backend
@@ -44,19 +52,10 @@ def all_reduce(
 
     def finish(summary: Summary | None) -> tuple[Summary | None, Solved]:
         solved, wanted = {}, options()
-        with suppress(ValueError):  # too few rows so far: reading a result will say so
+        with suppress(ValueError):  # If there are too few rows, reading a result will say so.
             solved[wanted] = solve_summary(summary and summary.to(backend), wanted)
         return summary, solved
 
     summary, solved = ranks.reduce(own, combine, finish)
     distinct = {part for parts in runs for part in parts}
     return TrackedStream.of(summary, (run for part in distinct for run in part)), solved
-
-
-def _runs_of_all(ranks: Ranks, stream: TrackedStream) -> list[tuple[Runs, Runs]]:
-    """The inherited runs grow with the ranks, so they are sent only when the ranks' differ."""
-    digest = hashlib.sha256(repr(stream.inherited_runs).encode()).digest()
-    digests, recent = zip(*ranks.gather((digest, stream.recent_runs)), strict=True)
-    if len(set(digests)) == 1:
-        return [(stream.inherited_runs, runs) for runs in recent]
-    return list(zip(ranks.gather(stream.inherited_runs), recent, strict=True))

@@ -1,9 +1,7 @@
 """One chunk of a Dask array, as the task that works on it sees it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from gpupca.data.matrix import Matrix
 
 
 class _OneThread(Host):
-    """Dask has a thread a core already, and the rounding must not follow a worker's settings."""
+    """The host on one thread. Dask fills the cores, and rounding must not vary between workers."""
 
     spans = Backend.spans
     longer = Backend.longer
@@ -28,22 +26,22 @@ _ONE_THREAD = _OneThread()
 
 @dataclass(frozen=True)
 class Layout:
-    """What a task must know of the whole array."""
+    """What a task needs to know about the whole array, to name the place of a bad value."""
 
-    starts: Sequence[Sequence[float]]  # of the chunks along each leading axis; NaN if unknown
+    # These are the offsets of the chunks along each leading axis, or NaN where they are unknown.
+    starts: Sequence[Sequence[float]]
     labels: Sequence[Any] | None
     device: Any
 
-    @classmethod
-    def of(cls, array: Any, labels: Sequence[Any] | None, device: Any) -> "Layout":
-        return cls([[0, *accumulate(sizes)] for sizes in array.chunks[:-1]], labels, device)
-
-    @contextmanager
-    def open(self, values: Any, weights: Any, index: tuple[int, ...]) -> Iterator[Matrix]:
+    def apply(
+        self, function: Callable[[Matrix], Any], values: Any, weights: Any, index: tuple[int, ...]
+    ) -> Any:
+        """Return `function` of the chunk at `index`, which has these values and weights."""
         origin = [starts[at] for starts, at in zip(self.starts, index, strict=True)]
         placing: dict[str, Any] = {"name": f"chunk {index[0] if len(index) == 1 else index} of X"}
         if not np.isnan(origin).any():
             placing = {"origin": tuple(map(int, origin))}
         with single_threaded_blas():
             matrix = as_matrix(values, weights, device=self.device, labels=self.labels, **placing)
-            yield replace(matrix, backend=_ONE_THREAD) if matrix.backend is HOST else matrix
+            is_host = matrix.backend is HOST
+            return function(replace(matrix, backend=_ONE_THREAD) if is_host else matrix)

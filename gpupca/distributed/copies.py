@@ -26,7 +26,7 @@ Runs: TypeAlias = tuple[Run, ...]
 
 
 def joined(runs: Iterable[Run]) -> Runs:
-    """The same rows in the fewest runs, each row once."""
+    """Return the same rows in the fewest runs, each row once."""
     result: list[Run] = []
     for name, start, stop in sorted(runs):
         if result and result[-1][0] == name and result[-1][2] >= start:
@@ -51,7 +51,7 @@ class TrackedStream:
 
     @classmethod
     def of(cls, summary: Summary | None, runs: Iterable[Run]) -> "TrackedStream":
-        """Rows that other models may hold too."""
+        """Return a stream of inherited rows, which other models may hold too."""
         return cls(summary and summary.to(HOST), joined(runs))
 
     @property
@@ -70,27 +70,26 @@ class TrackedStream:
         return None if self.inherited else self.recent.all_rows()
 
     def summary(self, inherited: bool = True, recent: bool = True) -> Summary | None:
-        """The summary of the chosen parts, or None if they have no rows."""
-        return merge(
-            self.recent.summary() if recent else None, self.inherited if inherited else None
-        )
+        """Return the summary of the chosen parts, or None if they have no rows."""
+        own = self.recent.summary() if recent else None
+        return merge(own, self.inherited if inherited else None)
 
     def ready_for(self, name: str) -> "TrackedStream":
-        """The stream to which the estimator of that name adds its rows."""
+        """Return the stream to which `name` adds rows. Any other's rows become inherited."""
         if not self.recent_runs or any(name == own for own, _, _ in self.recent_runs):
             return self
         return self.of(self.summary(), self.inherited_runs + self.recent_runs)
 
     def advanced(self, recent: Stream, run: Run) -> "TrackedStream":
-        """With these recent rows, of which `run` are new."""
+        """Return the stream with these recent rows, of which `run` numbers the new ones."""
         if recent.count == self.recent.count:
             return self
         return replace(self, recent=recent, recent_runs=joined([*self.recent_runs, run]))
 
     def merged(self, other: "TrackedStream", backend: Backend) -> "TrackedStream":
-        """The rows of both streams, each row once. New rows are merged on `backend`."""
+        """Return the rows of both streams, each once. New rows are merged on `backend`."""
         names = set(map(itemgetter(0), chain(*self.runs)))
-        # The usual merge, of strangers, must stay quick however many have gone before.
+        # Most merges share no rows, and those must stay quick however many have gone before.
         are_strangers = names.isdisjoint(map(itemgetter(0), chain(*other.runs)))
         join = tuple if are_strangers else joined
         chosen = [(True, True)] * 2 if are_strangers else parts_to_add([self.runs, other.runs])
@@ -138,7 +137,7 @@ HOW_TO_SHARE = (
 
 
 def parts_to_add(streams: Sequence[tuple[Runs, Runs]]) -> list[tuple[bool, bool]] | None:
-    """Whether to add each stream's inherited and recent rows, so that every row counts once.
+    """Return whether to add each stream's inherited and recent rows, to count each row once.
 
     The result is None if no such choice is found.
     """
@@ -150,7 +149,7 @@ def parts_to_add(streams: Sequence[tuple[Runs, Runs]]) -> list[tuple[bool, bool]
     wanted = _length(joined(run for runs in parts for run in runs))
     sizes = {runs: _length(runs) for runs in parts}
     totals = [sum(sizes.get(runs, 0) for runs in stream) for stream in streams]
-    # A part comes before those that it holds. Failing that, a whole stream does.
+    # Large parts go first, as they may hold smaller ones. If that misses rows, large streams do.
     for size_of in (sizes.__getitem__, lambda runs: totals[parts[runs][0]]):
         taken = _without_overlap(sorted(parts, key=size_of, reverse=True))
         if sum(sizes[runs] for runs in taken) == wanted:
@@ -160,7 +159,7 @@ def parts_to_add(streams: Sequence[tuple[Runs, Runs]]) -> list[tuple[bool, bool]
 
 
 def _without_overlap(parts: Iterable[Runs]) -> list[Runs]:
-    """Each part that has no row in common with those taken before it."""
+    """Return each part that has no row in common with those taken before it."""
     taken, ranges = [], defaultdict[str, list[tuple[int, int]]](list)
     for runs in parts:
         if not any(a < stop and start < b for name, start, stop in runs for a, b in ranges[name]):

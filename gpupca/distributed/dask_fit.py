@@ -1,4 +1,4 @@
-"""Fitting Dask data: only p x p summaries, or products with a few vectors, leave the workers."""
+"""Fitting Dask data. Only p x p summaries, or products with a few vectors, leave the workers."""
 
 import operator
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from gpupca.solvers.tier import Tier
 
 T = TypeVar("T")
 
-# Every running task holds summaries, and past this width one outgrows Dask's default chunk.
+# Each task holds summaries, and past this width one outgrows Dask's default 128 MiB chunk.
 WIDEST_CHEAP_SUMMARY = 4096
 
 

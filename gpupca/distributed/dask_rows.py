@@ -1,8 +1,10 @@
-"""A Dask array as chunks of whole rows: mapped lazily, or reduced in a fixed tree."""
+"""A Dask array as chunks of whole rows, which are mapped lazily or reduced in a fixed tree."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -23,29 +25,27 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Reduced(Generic[T]):
     value: T
-    device: str  # that read the first rows
+    device: str  # This device read the first rows.
 
 
 @dataclass(frozen=True)
 class DaskRows:
-    array: Any  # no row is split between chunks
-    weights: Any  # None, one number, or an array chunked as the rows are
-    frame: Any  # None, or a DataFrame with the columns' names and no rows
+    array: Any  # No row is split between chunks.
+    weights: Any  # This is None, one number, or an array that is chunked as the rows are.
+    frame: Any  # For a DataFrame, this has its columns and no rows. Otherwise it is None.
     device: Any
 
     @classmethod
     def of(cls, X: Any, sample_weight: Any = None, device: Any = None) -> "DaskRows":
         frame = X._meta if hasattr(type(X), "columns") else None
-        array = _as_array(
-            X if frame is None else X.map_partitions(_converted, _common_dtype(frame)), "X"
-        )
+        if frame is not None:
+            X = X.map_partitions(_converted, _common_dtype(frame))
+        array = _as_array(X, "X")
         if np.isnan(array.shape[-1:]).any():
-            raise ValueError(
-                "X has an unknown number of columns. Call X.compute_chunk_sizes() first."
-            )
-        as_matrix(_outline(array))
+            raise ValueError("X has an unknown number of columns. Call X.compute_chunk_sizes().")
+        as_matrix(_outline(array))  # This refuses a bad shape or dtype.
         if is_dask(sample_weight) or np.ndim(sample_weight) > 0:
-            array = _with_sizes(array)  # to pair rows with their weights
+            array = _with_sizes(array)  # Pairing rows with their weights needs the sizes.
         array = _with_whole_rows(array)
         weights = None if sample_weight is None else _chunked_like(array, sample_weight)
         return cls(array, weights, frame, device)
@@ -62,16 +62,18 @@ class DaskRows:
 
     @cached_property
     def empty(self) -> Matrix:
-        """None of the rows, on this machine's CPU."""
+        """A matrix with X's columns and no rows, on this machine's CPU."""
         return as_matrix(np.empty((0, self.array.shape[-1]), _outline(self.array).dtype))
 
-    @property
-    def _layout(self) -> Layout:
+    def _on_chunks(self, function: Callable[[Matrix], Any]) -> Any:
+        """Return `function` as a task of its own, so that a worker receives a model once."""
+        starts = [[0, *accumulate(sizes)] for sizes in self.array.chunks[:-1]]
         labels = None if self.frame is None else list(self.frame.columns)
-        return Layout.of(self.array, labels, self.device)
+        work = partial(Layout(starts, labels, self.device).apply, function)
+        return delayed(work, pure=False, traverse=False)
 
     def map(self, function: Callable[[Matrix], Array]) -> Any:
-        """A lazy array of `function`'s results: a value or a vector for each row."""
+        """Return a lazy array of `function`'s results: one value or vector for each row."""
         array, example = self.array, function(self.empty)
         chunks = (*array.chunks[:-1], *((size,) for size in example.shape[1:]))
         like = np.empty(0) if self.frame is not None or _is_sparse(array) else array._meta
@@ -79,7 +81,7 @@ class DaskRows:
         return array.map_blocks(
             _mapped,
             weights,
-            _sent_once(partial(_apply, function, self._layout)),
+            self._on_chunks(function),
             chunks=chunks,
             drop_axis=None if example.ndim == 2 else array.ndim - 1,
             dtype=example.dtype,
@@ -89,7 +91,7 @@ class DaskRows:
     def reduce(
         self, function: Callable[[Matrix], T], combine: Callable[[T, T], T]
     ) -> Reduced[T] | None:
-        """`function` of each chunk that carries weight, combined in pairs. None if none does.
+        """Return `function` of each chunk that carries weight, combined in pairs, or None.
 
         The tree follows from the chunks alone, so a task that is run again changes nothing.
         """
@@ -106,7 +108,7 @@ class DaskRows:
     ) -> Reduced[T] | None:
         blocks = self.array.to_delayed()[..., 0]
         weights = self.weights.to_delayed() if is_dask(self.weights) else None
-        work, leaf = _sent_once(partial(_of_chunk, function, self._layout)), delayed(_call)
+        work, leaf = self._on_chunks(partial(_reduced, function)), delayed(operator.call)
         level = [
             leaf(work, blocks[index], self.weights if weights is None else weights[index], index)
             for index in np.ndindex(blocks.shape)
@@ -161,11 +163,11 @@ def _with_sizes(array: Any) -> Any:
 
 
 def _with_whole_rows(array: Any) -> Any:
-    """Joining columns makes chunks larger, up to all of the array, so their rows are cut anew."""
+    """Join split columns. That makes the chunks larger, so their rows are cut anew."""
     if array.numblocks[-1] == 1:
         return array
     chunks: dict[int, Any] = {array.ndim - 1: -1}
-    if array.size > 0 and array.dtype.kind != "O":  # false for an unknown size too
+    if array.size > 0 and array.dtype.kind != "O":  # An unknown size is NaN, and fails this too.
         chunks |= dict.fromkeys(range(array.ndim - 1), "auto")
     return array.rechunk(chunks, method="tasks")
 
@@ -186,43 +188,16 @@ def _chunked_like(array: Any, sample_weight: Any) -> Any:
     return weights.rechunk(array.chunks[:-1], method="tasks")
 
 
-def _sent_once(function: Callable[..., Any]) -> Any:
-    """A key of its own, so that a worker receives a model once and not with every task."""
-    return delayed(function, pure=False, traverse=False)
-
-
-def _call(work: Callable[..., T], *arguments: Any) -> T:
-    return work(*arguments)
-
-
 def _mapped(
     values: Any, weights: Any, work: Callable[..., Array], block_id: Sequence[int] = ()
 ) -> Array:
-    return work(
-        values, weights[..., 0] if np.ndim(weights) else weights, tuple(block_id[: values.ndim - 1])
-    )
+    index = tuple(block_id[: values.ndim - 1])
+    return work(values, weights[..., 0] if np.ndim(weights) else weights, index)
 
 
-def _apply(
-    function: Callable[[Matrix], Array],
-    layout: Layout,
-    values: Any,
-    weights: Any,
-    index: tuple[int, ...],
-) -> Array:
-    with layout.open(values, weights, index) as matrix:
-        return function(matrix)
-
-
-def _of_chunk(
-    function: Callable[[Matrix], T],
-    layout: Layout,
-    values: Any,
-    weights: Any,
-    index: tuple[int, ...],
-) -> Reduced[T] | None:
-    with layout.open(values, weights, index) as matrix, matrix.scope():
-        return Reduced(function(matrix), matrix.backend.name) if matrix.count else None
+def _reduced(function: Callable[[Matrix], T], chunk: Matrix) -> Reduced[T] | None:
+    with chunk.scope():
+        return Reduced(function(chunk), chunk.backend.name) if chunk.count else None
 
 
 def _combined(

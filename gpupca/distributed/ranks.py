@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Failure:
-    """Sent in place of a value, since a rank that raised at once would leave the others waiting."""
+    """An error that is sent in place of a value, since raising would leave other ranks waiting."""
 
     message: str
 
@@ -29,11 +29,11 @@ class Ranks:
     group: Any
     rank: int
     size: int
-    device: str  # that this rank computes on
+    device: str  # This rank computes on this device.
 
     @classmethod
     def of(cls, group: Any, device: str) -> "Ranks | None":
-        """None if this process is on its own, or no member of the group."""
+        """Return this process's place in the group, or None if it is alone or not a member."""
         if not (dist.is_available() and dist.is_initialized()):
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise ValueError(
@@ -45,7 +45,7 @@ class Ranks:
         return None if rank < 0 else cls(group, rank, dist.get_world_size(group), device)
 
     def scope(self) -> AbstractContextManager[Any]:
-        """NCCL sends objects from the current card, which has to be this rank's own."""
+        """Make this rank's card the current one, since NCCL sends objects from that card."""
         if "cpu:" in dist.get_backend_config(self.group):
             return nullcontext()
         group: Any = self.group or dist.group.WORLD
@@ -53,7 +53,7 @@ class Ranks:
         return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
@@ -61,7 +61,7 @@ class Ranks:
     def reduce(
         self, own: Callable[[], T], combine: Callable[[T, T], T], finish: Callable[[T], Any]
     ) -> Any:
-        """The ranks' values are combined in a fixed tree. All get what the root makes of that."""
+        """Combine the ranks' `own()` in a fixed tree, and give all ranks `finish` of the result."""
         value, step = self._attempt(own), 1
         while step < self.size and self.rank % (2 * step) == 0:
             if self.rank + step < self.size:

@@ -1,1 +1,1 @@
-"""Parameters and scikit-learn's protocol, over the solvers."""
+"""The public estimators, which add parameters and scikit-learn's protocol to the solvers."""

@@ -1,4 +1,4 @@
-"""Fitted attributes, an edit of which must not be lost in silence.
+"""Fitted attributes. A user who edits one gets an error, since the model would ignore the edit.
 
 NumPy arrays are handed out read-only. Other libraries have no such arrays, so theirs are copies,
 which are checked when the model is next used.
@@ -51,7 +51,7 @@ else:
 
 
 def settle_edits(estimator: Any) -> None:
-    """Let the estimator take over what was written into its attributes, or else raise once."""
+    """Let the estimator adopt each in-place edit of its attributes, or raise once if it cannot."""
     identity = identity_of(estimator)
     if not identity.handed_out:
         return

@@ -82,7 +82,7 @@ class LinearAutoencoder(Estimator):
     _trained: Network
     _losses: list[float]
     _steps: int
-    _final_loss: float | None  # of the present weights on all the rows, which only `fit` knows
+    _final_loss: float | None  # Only `fit` knows the loss of the last weights on all the rows.
 
     def __init__(
         self,
@@ -107,16 +107,11 @@ class LinearAutoencoder(Estimator):
         self.random_state = random_state
         self.device = device
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def _rule(self) -> Rule:
         self._validate_params()
         seed = self.random_state or 0
         if isinstance(seed, np.random.RandomState):
-            seed = copy.deepcopy(seed).randint(2**31)  # it may be NumPy's global one
+            seed = copy.deepcopy(seed).randint(2**31)  # It may be NumPy's global generator.
         tied, ordered, rate = bool(self.tied), bool(self.ordered), float(self.learning_rate)
         return Rule(int(self.n_components), tied, ordered, rate, int(seed))
 
@@ -171,7 +166,15 @@ class LinearAutoencoder(Estimator):
             BY_WEIGHT.check_size(matrix.weight, matrix.count, matrix.width)
         else:
             self._schema.check(schema, type(self).__name__)
-        _check_codes(rule.codes, matrix.width, network)
+        if rule.codes > matrix.width:
+            raise ValueError(
+                f"n_components={rule.codes} invalid for n_features={matrix.width}. Ask for fewer."
+            )
+        if network is not None and rule.codes != len(network.encoder):
+            raise ValueError(
+                f"n_components={rule.codes}, but the weights have {len(network.encoder)} codes. "
+                "Set it back to go on training, or call fit to start again."
+            )
         if matrix.count == 0:
             return
         self._trained, loss = train_on_batch(network, matrix, rule)
@@ -180,8 +183,6 @@ class LinearAutoencoder(Estimator):
         self._losses.append(loss)
         self._steps, self._final_loss = self._steps + 1, None
         self._record(self._schema or schema, matrix.home)
-
-    # Attributes
 
     @property
     def _network(self) -> Network:
@@ -193,12 +194,12 @@ class LinearAutoencoder(Estimator):
 
     @fitted
     def encoder_(self) -> Array:
-        """k x p: the codes are `(X - mean_) @ encoder_.T`."""
+        """The k x p weights for which the codes are `(X - mean_) @ encoder_.T`."""
         return self._result(self._network.encoder)
 
     @fitted
     def decoder_(self) -> Array:
-        """p x k, with columns of length 1: rows are rebuilt as `codes @ decoder_.T + mean_`."""
+        """The p x k weights, with unit columns. Rows decode as `codes @ decoder_.T + mean_`."""
         return self._result(self._network.decoder)
 
     @fitted
@@ -230,22 +231,19 @@ class LinearAutoencoder(Estimator):
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    # Methods
-
     def _affine(self, inverse: bool = False) -> Affine:
-        """`transform`, or `inverse_transform`."""
         return self._network.decoding if inverse else self._network.encoding
 
     def transform(self, X: Any) -> Any:
-        """The codes of X, (..., k), in its library and on its device."""
+        """Return the codes of X, (..., k), in its library and on its device."""
         return project(self._read(X), self._affine())
 
     def inverse_transform(self, X: Any) -> Array:
-        """The rows that these codes decode to."""
+        """Return the rows that these codes decode to."""
         return project(self._read_scores(X, self.n_components_), self._affine(inverse=True))
 
     def to_pca(self, *, ddof: float = 1) -> PCA:
-        """A fitted `PCA` of the learnt subspace, whose axes make the codes uncorrelated.
+        """Return a fitted `PCA` of the learnt subspace, whose axes make the codes uncorrelated.
 
         It is as near the exact PCA as the training came. After `partial_fit`, its variances are
         running estimates, which can be a little low.
@@ -273,15 +271,3 @@ class LinearAutoencoder(Estimator):
         self._trained = Network(columns, **{name: stored[name] for name in _WEIGHTS})
         self._losses = stored["loss_curve"].tolist()
         self._steps, self._final_loss = stored["n_iter"], stored["final_loss"]
-
-
-def _check_codes(codes: int, width: int, network: Network | None) -> None:
-    if codes > width:
-        raise ValueError(
-            f"n_components={codes} invalid for n_features={width}. Ask for fewer components."
-        )
-    if network is not None and codes != len(network.encoder):
-        raise ValueError(
-            f"n_components={codes}, but the weights have {len(network.encoder)} codes. "
-            "Set it back to go on training, or call fit to start again."
-        )

@@ -1,11 +1,12 @@
 """What every estimator shares: reading input, fitted attributes, and saving."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -22,14 +23,20 @@ from gpupca.estimators import storage
 from gpupca.estimators.attributes import settle_edits
 from gpupca.estimators.identity import identity_of
 
-# What a file holds of a fit: host arrays, and values that JSON can hold.
+if TYPE_CHECKING:
+    from gpupca.distributed.dask_rows import DaskRows
+
+# A file holds a fit as host arrays and values that JSON can hold.
 Stored = dict[str, Any]
+# A reader checks the input of a fitted estimator, as `_read` and `_read_scores` do.
+Reader = Callable[["Estimator", Any], Matrix]
 
 
 class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """A fit computes first and calls `_record` last, so one that fails changes nothing.
+    """The base of every estimator.
 
-    Fitted state is kept on the host. Attributes are properties that hand it out with `_expose`.
+    A fit computes first and calls `_record` last, so one that fails changes nothing. Fitted state
+    is kept on the host, and attributes are properties that hand it out with `_expose`.
     """
 
     device: Any = None
@@ -43,7 +50,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         tags.array_api_support = True
-        tags.input_tags.three_d_array = True
+        tags.input_tags.three_d_array = tags.input_tags.sparse = True
         return tags
 
     def __getstate__(self) -> Any:
@@ -56,14 +63,14 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self._forget_absent_device()
 
     def _forget_absent_device(self) -> None:
-        """A model fitted on a GPU still serves where there is none."""
+        """Drop a device that this machine lacks, so that a model fitted on a GPU still works."""
         try:
             backend_on(None if self.device == "auto" else self.device)
         except ValueError:
             self.device = None
 
     @classmethod
-    @cache  # reading the signature would take a tenth of a small fit
+    @cache  # Reading the signature each time would take a tenth of a small fit.
     def _get_param_names(cls) -> Any:
         return super()._get_param_names()
 
@@ -81,7 +88,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return self._schema
 
     def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
-        """Make an edit of that attribute part of the fit, if it can be."""
+        """Make an edit of that attribute part of the fit, and return whether that was possible."""
         return False
 
     @property
@@ -102,9 +109,22 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         refuse_mask_as_y(y, matrix)
         return matrix, Schema.of(X, matrix)
 
+    def _read_dask(
+        self, X: Any, y: Any, sample_weight: Any, read: Reader | None = None
+    ) -> tuple["DaskRows", Schema]:
+        """Return X's chunks and columns, after the checks that read no values, such as `read`'s."""
+        from gpupca.distributed.dask_rows import DaskRows
+
+        rows = DaskRows.of(X, sample_weight, self.device)
+        checker = copy.copy(self)
+        checker.device = None  # The device may exist only on the workers.
+        if read is not None:
+            read(checker, rows.outline)
+        return rows, checker._read_to_fit(rows.outline, y)[1]
+
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
-        """For a call that can still fail after its fit has been recorded."""
+        """Restore the estimator if a call fails after its fit has been recorded."""
         before = dict(self.__dict__)
         try:
             yield
@@ -117,7 +137,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self._schema, self._home = schema, home
 
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
-        """Input with the fitted columns. Gradients pass through it."""
+        """Check that X has the fitted columns, and return a matrix that passes gradients on."""
         fitted, owner = self._fitted_schema(), type(self).__name__
         refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
@@ -145,17 +165,13 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self,
         X: Any,
         function: Callable[[Matrix], Array],
-        read: Callable[["Estimator", Any], Matrix] = _read,
+        read: Reader = _read,
         sample_weight: Any = None,
     ) -> Array:
         """Return `function` of X's rows. Dask data gives a lazy result."""
-        if not is_dask(X):
-            return function(
-                read(self, X) if sample_weight is None else self._read(X, sample_weight)
-            )
-        from gpupca.estimators.dask_input import dask_rows
-
-        return dask_rows(self, X, None, sample_weight, read)[0].map(function)
+        if is_dask(X):
+            return self._read_dask(X, None, sample_weight, read)[0].map(function)
+        return function(read(self, X) if sample_weight is None else self._read(X, sample_weight))
 
     def _refuse_lazy_table(self, X: Any) -> None:
         if not (is_dask(X) or is_stream(X)):
@@ -167,9 +183,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             )
 
     def _expose(self, values: HostArray, dtype: str) -> Array:
-        """Fitted values, in the library and on the device of the data.
+        """Return fitted values in the library and on the device of the data.
 
-        NumPy's are read-only, and the others are copies.
+        A NumPy result is read-only, and any other is a copy.
         """
         shown = dtype if self._home.has_float64 else "float32"
         if shown.startswith("float") and np.abs(values).max(initial=0) > np.finfo(shown).max:

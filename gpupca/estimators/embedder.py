@@ -1,4 +1,4 @@
-"""What the estimators that give coordinates from an n x n matrix share."""
+"""The base of KernelPCA and ClassicalMDS, which get coordinates from an n x n matrix."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from gpupca.pairwise.embedding import Embedding
 
 
 def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:
-    """Of a wrong shape and a NaN together, scikit-learn's checks expect the NaN to be named."""
+    """Report a NaN before a wrong shape, which is the order that scikit-learn's checks expect."""
     if matrix.width != width:
         with matrix.scope():
             matrix.refuse_non_finite()
@@ -31,7 +31,7 @@ class Embedder(Explains, Estimator):
 
     @property
     def _is_pairwise(self) -> bool:
-        """Whether X is to be the n x n matrix itself."""
+        """Whether X is expected to be the n x n matrix itself."""
         raise NotImplementedError
 
     def _fit(self, X: Any) -> Matrix:
@@ -64,7 +64,7 @@ class Embedder(Explains, Estimator):
         return matrix.home.put(scores, embedding.precision.result)
 
     def transform(self, X: Any) -> Any:
-        """The coordinates of new rows, (..., k), in their library and on their device.
+        """Return the coordinates of new rows, (..., k), in their library and on their device.
 
         With "precomputed", a row holds its n entries against the fitted rows.
         """

@@ -1,4 +1,4 @@
-"""Saying what a fit did."""
+"""The `explain` method, which says what a fit did."""
 
 from gpupca.backends.checks import CHECKS
 from gpupca.model.attempts import Attempt
@@ -11,7 +11,7 @@ class Explains:
         raise NotImplementedError
 
     def explain(self) -> str:
-        """A line for each route and arithmetic that the fit took, and why it moved on.
+        """Return a line for each route and arithmetic that the fit took, and why it moved on.
 
         A line follows for each GPU kernel that failed its check in this process, and is not used.
         """

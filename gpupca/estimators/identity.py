@@ -1,4 +1,4 @@
-"""What belongs to one estimator object, and must not pass to its copies, pickles or forks."""
+"""State of one estimator object, which must not pass to its copies, pickles or forks."""
 
 import os
 import secrets
@@ -14,12 +14,12 @@ class Identity:
         self.lock = threading.RLock()  # It is held while rows are added, or solved.
         self.name = secrets.token_hex(8)
         self.rows_given = 0
-        # Writable attributes that were handed out since the last call, each with a copy.
+        # Each writable attribute that was read since the last call is kept with a copy of it.
         self.handed_out: dict[str, tuple[Array, Array]] = {}
-        self.readers = 0  # of attributes, at this moment
+        self.readers = 0  # This counts the reads of attributes that are under way.
 
     def numbered(self, rows: int) -> tuple[str, int, int]:
-        """The name, and the range of numbers for so many new rows."""
+        """Number this many new rows, and return the estimator's name and their start and stop."""
         self.rows_given += rows
         return self.name, self.rows_given - rows, self.rows_given
 

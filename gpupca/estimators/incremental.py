@@ -81,7 +81,7 @@ class IncrementalPCA(PCABase):
             fresh = copy.copy(self)
             fresh._schema, fresh._stream = None, TrackedStream()
             fresh.partial_fit(X, y, sample_weight)
-            fresh._solve()
+            fresh._solve()  # A refusal must come before this estimator changes.
             self.__dict__ = fresh.__dict__
             return self
         stream = Stream()
@@ -119,11 +119,10 @@ class IncrementalPCA(PCABase):
 
     def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
         from gpupca.distributed.dask_fit import summarise_chunks
-        from gpupca.estimators.dask_input import dask_rows
 
-        rows, schema = dask_rows(self, X, y, sample_weight)
+        rows, schema = self._read_dask(X, y, sample_weight)
         self._agreed(schema)
-        _extended(Stream(), rows.empty, self._options())  # These refuse before a pass is spent.
+        _extended(Stream(), rows.empty, self._options())  # This refuses before a pass is spent.
         found = summarise_chunks(rows)
         summary = found.value if found else None
         self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
@@ -134,7 +133,8 @@ class IncrementalPCA(PCABase):
     def _add(self, extend: Callable[[Stream], Stream], schema: Schema, latest: Matrix) -> None:
         """Add rows, one thread at a time, and number them as this estimator's own."""
         with (identity := identity_of(self)).lock:
-            schema, stream = self._agreed(schema), self._stream.ready_for(identity.name)
+            schema = self._agreed(schema)
+            stream = self._stream.ready_for(identity.name)
             recent = extend(stream.recent)
             run = identity.numbered(recent.count - stream.recent.count)
             self._advance(stream.advanced(recent, run), schema, latest)
@@ -173,9 +173,8 @@ class IncrementalPCA(PCABase):
             return self
         home = self._home.xp.__name__, self._home.name.partition(":")[0]
         with ranks.scope(), identity_of(self).lock:
-            schemas, homes = zip(
-                *ranks.gather((self._schema, home if self._stream.count else None)), strict=True
-            )
+            own = self._schema, home if self._stream.count else None
+            schemas, homes = zip(*ranks.gather(own), strict=True)
             schema = _common_schema(schemas)
             stream, solved = all_reduce(ranks, self._stream, self._options)
             if stream.count and self._schema is None:
@@ -210,7 +209,7 @@ class IncrementalPCA(PCABase):
             if options not in self._solved:
                 try:
                     options.check_size(self._stream.weight, self._stream.count, self.n_features_in_)
-                except ValueError as too_few:  # also an AttributeError, as `hasattr` expects
+                except ValueError as too_few:  # Unlike this, NotFittedError works with `hasattr`.
                     raise NotFittedError(str(too_few)) from None
                 model = solve_stream(self._stream, options)
                 model.warn_if_tied()
@@ -231,7 +230,7 @@ class IncrementalPCA(PCABase):
 
     @fitted
     def mean_(self) -> Array:
-        """What is subtracted from rows: their mean, or zeros with `center=False`."""
+        """The mean that is subtracted from rows. It is zeros with `center=False`."""
         columns = self._columns()
         return self._expose(columns.centre, columns.precision.result)
 
@@ -248,7 +247,7 @@ class IncrementalPCA(PCABase):
 
     @fitted
     def batch_size_(self) -> int:
-        return self.batch_size or 5 * self.n_features_in_
+        return self.batch_size or 5 * self.n_features_in_  # That is scikit-learn's default.
 
     def _stored(self) -> Stored:
         return self._stream.stored()
@@ -258,7 +257,7 @@ class IncrementalPCA(PCABase):
 
 
 def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
-    """Every rank checks the same list, so that all of them refuse or none does."""
+    """Return the ranks' shared columns. Each rank checks the same list, so all refuse or none."""
     known = {rank: schema for rank, schema in enumerate(schemas) if schema is not None}
     if not known:
         return None

@@ -44,7 +44,7 @@ class KernelPCA(Embedder):
     fit_inverse_transform : bool
         Learn pre-images, for `inverse_transform`.
     eigen_solver : "auto", "dense", "arpack" or "randomized"
-        The route to start from: the last two are block Krylov. Each is as accurate as the others.
+        The route to start from: the last two are block Krylov. All are equally accurate.
     tol : float
         The relative error allowed in the eigenvalues, where that is looser than the default.
     max_iter : int or None
@@ -128,11 +128,6 @@ class KernelPCA(Embedder):
         self.n_jobs = n_jobs
         self.device = device
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def _options(self) -> Options:
         stops = self.eigen_solver == "randomized" and self.iterated_power != "auto"
         return Options(
@@ -212,7 +207,7 @@ class KernelPCA(Embedder):
 
     @fitted
     def eigenvectors_(self) -> Array:
-        """Of the centred kernel, n x k: unit columns, or zeros where the eigenvalue is 0."""
+        """The centred kernel's n x k eigenvectors, with zeros where the eigenvalue is 0."""
         return self._result(self._embedding.vectors)
 
     @fitted
@@ -226,7 +221,7 @@ class KernelPCA(Embedder):
 
     @fitted
     def X_transformed_fit_(self) -> Array:
-        """Their scores, where pre-images were learned."""
+        """The scores of the fitted rows, if pre-images were learned."""
         return self._result(self._learned_preimage().scores)
 
     @fitted

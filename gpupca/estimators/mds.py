@@ -18,7 +18,9 @@ from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.mds import Scaling, fit_scaling
 from gpupca.pairwise.metrics import Metric
 
-CLEARLY_NEGATIVE = 0.01  # of the largest eigenvalue
+# A negative eigenvalue over this share of the largest draws a warning. It was chosen to be far
+# above rounding, so that the warning means that the distances are not Euclidean.
+CLEARLY_NEGATIVE = 0.01
 COMPUTED_WHEN_READ = ("dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_")
 
 
@@ -76,7 +78,7 @@ class ClassicalMDS(Embedder):
         return tags
 
     def __dir__(self) -> list[str]:
-        # scikit-learn reads all that is listed, to complete a name or to draw a notebook's cell.
+        # To complete a name or draw a notebook's cell, scikit-learn reads every listed attribute.
         names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
         return [name for name in names if hasattr(self, name)]
 
@@ -88,7 +90,11 @@ class ClassicalMDS(Embedder):
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:
             _refuse_sparse(scipy.sparse.issparse(X))
-            _refuse_condensed(X)
+            if getattr(X, "ndim", None) == 1:
+                raise ValueError(
+                    "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
+                    "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
+                )
         matrix, schema = self._read_all(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
         scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
@@ -170,12 +176,4 @@ def _refuse_sparse(is_sparse: bool) -> None:
         raise TypeError(
             "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
             "X.toarray(), or for a graph scipy.sparse.csgraph.shortest_path(X, directed=False)."
-        )
-
-
-def _refuse_condensed(X: Any) -> None:
-    if getattr(X, "ndim", None) == 1:
-        raise ValueError(
-            "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: for the "
-            "result of pdist, pass scipy.spatial.distance.squareform(X)."
         )

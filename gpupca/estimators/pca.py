@@ -56,11 +56,11 @@ class PCA(PCABase):
     iterated_power : int or "auto"
         An integer stops the Krylov route after that many passes and two more, converged or not.
     n_oversamples : int
-        The Krylov block's vectors beyond `n_components`: at least 8 are used.
+        The number of vectors in the Krylov block beyond `n_components`. At least 8 are used.
     random_state : int or None
         An integer seeds the Krylov start. Results repeat without one.
     copy, power_iteration_normalizer
-        Accepted from scikit-learn programs, and without effect: the input is never changed.
+        These are accepted from scikit-learn programs and ignored. The input is never changed.
 
     Examples
     --------
@@ -130,14 +130,14 @@ class PCA(PCABase):
         options = self._options()
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
             refuse_mask(X[0], "Batch 0")
-            X = data_of(X[0])  # one batch can take every route
+            X = data_of(X[0])  # As an array, a single batch can take every route.
         home: Backend
         if is_dask(X):
             from gpupca.distributed.dask_fit import fit_chunks
-            from gpupca.estimators.dask_input import dask_rows
 
-            rows, schema = dask_rows(self, X, y, sample_weight)
-            (model, device_name), home = fit_chunks(rows, options), HOST
+            rows, schema = self._read_dask(X, y, sample_weight)
+            model, device_name = fit_chunks(rows, options)
+            home = HOST
         elif is_stream(X):
             batches = self._batches(X, sample_weight)
             model, matrix = fit_batches(batches, options)
@@ -145,9 +145,10 @@ class PCA(PCABase):
             schema, home, device_name = batches.schema, matrix.home, matrix.backend.name
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
-            model, home, device_name = fit_matrix(matrix, options), matrix.home, matrix.backend.name
+            model = fit_matrix(matrix, options)
+            home, device_name = matrix.home, matrix.backend.name
         if self.svd_solver == "arpack" and self.n_components is None:
-            model = model.truncate(model.size - 1)  # as many as scikit-learn keeps
+            model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
@@ -165,7 +166,7 @@ class PCA(PCABase):
         self._kept = model
 
     def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
-        """A component's sign is a free choice, so the model follows a flip of it."""
+        """Adopt flipped components, since a component's sign is a free choice."""
         if name != "components_" or values.shape != before.shape:
             return False
         flips = np.where((values == -before).all(axis=1, keepdims=True), -1, 1)

@@ -57,11 +57,6 @@ class PCABase(Explains, Estimator):
     def _keep(self, model: Model) -> None:
         raise NotImplementedError
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def _options(self) -> Options:
         self._validate_params()
         count = self.n_components
@@ -77,8 +72,6 @@ class PCABase(Explains, Estimator):
             )
         return Batches(X, self.device, type(self).__name__)
 
-    # Attributes
-
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._model.columns.precision.result)
 
@@ -88,10 +81,9 @@ class PCABase(Explains, Estimator):
         model, home = self._model, self._home
         if home is HOST or backend_of(model.directions) is not home:
             return self._result(model.components)
+        dtype = home.dtype(model.columns.precision.result)
         with home.scope():
-            return home.xp.astype(
-                model.directions, home.dtype(model.columns.precision.result), copy=True
-            )
+            return home.xp.astype(model.directions, dtype, copy=True)
 
     @fitted
     def singular_values_(self) -> Array:
@@ -112,12 +104,12 @@ class PCABase(Explains, Estimator):
 
     @fitted
     def mean_(self) -> Array:
-        """What is subtracted from rows: their mean, or zeros with `center=False`."""
+        """The mean that is subtracted from rows. It is zeros with `center=False`."""
         return self._result(self._model.columns.centre)
 
     @fitted
     def scale_(self) -> Array:
-        """What columns are divided by: their deviations with `standardize=True`, and else ones."""
+        """The divisor of each column: its deviation with `standardize=True`, and otherwise 1."""
         return self._result(self._model.columns.scale)
 
     @fitted
@@ -140,7 +132,7 @@ class PCABase(Explains, Estimator):
 
     @fitted
     def solver_(self) -> str:
-        """What gave the result: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
+        """The route that was used: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
         return self._model.route
 
     @fitted
@@ -172,10 +164,8 @@ class PCABase(Explains, Estimator):
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    # Methods
-
     def _affine(self, inverse: bool = False) -> Affine:
-        """`transform` before any normalising, or `inverse_transform`."""
+        """Return the map of `transform` before any normalising, or that of `inverse_transform`."""
         if inverse and self.normalize:
             raise ValueError(
                 "Scores of a model with normalize=True have lost their lengths, so they cannot be "
@@ -195,7 +185,7 @@ class PCABase(Explains, Estimator):
             return self.fit(X, y, sample_weight)._transform(X, sample_weight)
 
     def transform(self, X: Any) -> Any:
-        """The scores of X, (..., k), in its library and on its device. Of batches, lazily."""
+        """Return X's scores (..., k), in its library and on its device. Batches map lazily."""
         self._refuse_lazy_table(X)
         return self._transform(X)
 
@@ -203,7 +193,8 @@ class PCABase(Explains, Estimator):
         if not is_stream(X):
             scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
             return self._by_rows(X, scores_of, sample_weight=sample_weight)
-        affine, frozen = self._affine(), copy.copy(self)  # a later fit must not reach these batches
+        # The batches are mapped later, so a copy shields them from another fit.
+        affine, frozen = self._affine(), copy.copy(self)
         names = getattr(X, "feature_names", None)
         if names is not None:
             self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
@@ -215,12 +206,12 @@ class PCABase(Explains, Estimator):
         return mapped(scores, X)
 
     def inverse_transform(self, X: Any) -> Array:
-        """The rows that have these scores, with whitening and standardising undone."""
+        """Return the rows that have these scores, with whitening and standardising undone."""
         rows_of = partial(project, affine=self._affine(inverse=True))
         return self._by_rows(X, rows_of, partial(Estimator._read_scores, width=self.n_components_))
 
     def remove(self, X: Any, components: Any) -> Array:
-        """X without the components at these indices, with its mean and dtype kept."""
+        """Return X without the components at these indices, with its mean and dtype kept."""
         model, size = self._model, self.n_components_
         indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
         if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
@@ -236,36 +227,34 @@ class PCABase(Explains, Estimator):
         )
 
     def reconstruction_error(self, X: Any) -> Array:
-        """Each row's squared distance to the subspace, after any standardising."""
+        """Return each row's squared distance to the subspace, after any standardising."""
         return self._by_rows(X, partial(diagnostics.reconstruction_error, model=self._model))
 
     def hotelling_t2(self, X: Any) -> Array:
-        """Each row's squared Mahalanobis distance from the mean, inside the subspace."""
+        """Return each row's squared Mahalanobis distance from the mean, inside the subspace."""
         return self._by_rows(X, partial(diagnostics.hotelling_t2, model=self._model))
 
     def score_samples(self, X: Any) -> Array:
-        """Each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
+        """Return each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
         return self._by_rows(X, partial(diagnostics.log_likelihood, model=self._model))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log-likelihood of the rows."""
+        """Return the mean log-likelihood of the rows."""
         if is_dask(X):
             from gpupca.distributed.dask_fit import score_chunks
-            from gpupca.estimators.dask_input import dask_rows
 
-            return score_chunks(
-                dask_rows(self, X, y, sample_weight, Estimator._read)[0], self._model
-            )
+            rows, _ = self._read_dask(X, y, sample_weight, Estimator._read)
+            return score_chunks(rows, self._model)
         matrix = self._read(X, sample_weight)
         refuse_mask_as_y(y, matrix)
         return diagnostics.mean_log_likelihood(matrix, self._model)
 
     def get_covariance(self) -> Array:
-        """The covariance that probabilistic PCA gives the data, in the data's own units."""
+        """Return the covariance that probabilistic PCA gives the data, in the data's own units."""
         return self._square_matrix(inverse=False)
 
     def get_precision(self) -> Array:
-        """The inverse of `get_covariance()`."""
+        """Return the inverse of `get_covariance()`."""
         return self._square_matrix(inverse=True)
 
     def _square_matrix(self, inverse: bool) -> Array:
@@ -278,7 +267,7 @@ class PCABase(Explains, Estimator):
         return result
 
     def truncate(self, k: int) -> Self:
-        """A new model with the first k components, without fitting again."""
+        """Return a new model with the first k components, without fitting again."""
         if isinstance(k, bool) or not isinstance(k, Integral):
             raise TypeError(f"k={k!r} is not a count. Pass an integer.")
         if not 0 <= k <= self.n_components_:
@@ -295,5 +284,5 @@ class PCABase(Explains, Estimator):
         return smaller
 
     def summary(self) -> SummaryTable:
-        """A printable table of each component's deviation, variance and share."""
+        """Return a printable table of each component's deviation, variance and share."""
         return SummaryTable.of(self._model)

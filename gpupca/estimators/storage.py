@@ -24,14 +24,13 @@ MODULES = {
 
 def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     schema, stored = estimator._fitted_schema(), estimator._stored()
-    kind: Any = next(
-        kind for kind in type(estimator).__mro__ if kind.__module__.startswith("gpupca.")
-    )
+    # A user's subclass is saved as the class of this package that it extends.
+    kind: Any = next(c for c in type(estimator).__mro__ if c.__module__.startswith("gpupca."))
     arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
     description = {
         "class": kind.__name__,
         "parameters": {
-            name: _plain(name, getattr(estimator, name)) for name in kind._get_param_names()
+            key: _plain(key, getattr(estimator, key)) for key in kind._get_param_names()
         },
         "columns": asdict(schema),
         "output": getattr(estimator, "_sklearn_output_config", {}),
@@ -49,7 +48,7 @@ def _plain(name: str, value: Any) -> Any:
         return [_plain(name, item) for item in value]
     if value is None or isinstance(value, int | float | str):
         return value
-    if name in ("device", "random_state"):  # a generator's state is no part of the fit
+    if name in ("device", "random_state"):  # A generator's state is no part of the fit.
         return str(value) if name == "device" else None
     raise TypeError(
         f"{name}={value!r} cannot be saved: a model file holds no code or objects. "
@@ -58,7 +57,14 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The estimator that `save` wrote to `path`, holding NumPy arrays. No code in it is run."""
+    """Return the estimator that `save` wrote to `path`, with NumPy arrays. No stored code is run.
+
+    >>> import gpupca, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     gpupca.PCA(1).fit([[0, 0], [3, 4]]).save(f"{folder}/pca.safetensors")
+    ...     gpupca.load(f"{folder}/pca.safetensors").components_
+    array([[0.6, 0.8]])
+    """
     description, arrays = model_file.read(path)
     try:
         name, columns = description["class"], description["columns"]

@@ -22,7 +22,7 @@ from gpupca.model.whitener import Whitener
 
 
 class _SpanningPCA(PCA):
-    """Finds no more components than there are rows, however heavy they are."""
+    """A PCA that finds no more components than there are rows, whatever their weights."""
 
     def _options(self) -> Options:
         return replace(super()._options(), counts_repeats=False)
@@ -77,19 +77,14 @@ class Whitening(Explains, Estimator):
         self.ddof = ddof
         self.device = device
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit an array of shape (..., p), a DataFrame, a sparse matrix, Dask data or batches.
 
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
         self._validate_params()
-        settings = {"standardize": self.standardize, "ddof": self.ddof, "device": self.device}
-        pca = _SpanningPCA(whiten=not self.shrinkage, **settings)
+        pca = _SpanningPCA(whiten=not self.shrinkage, standardize=self.standardize, ddof=self.ddof)
+        pca.device = self.device
         pca.fit(X, y, sample_weight)
         self._kept = Whitener(pca._model, self.method, float(self.shrinkage))
         self._record(pca._fitted_schema(), pca._home)
@@ -104,17 +99,17 @@ class Whitening(Explains, Estimator):
             return self._by_rows(X, whiten, sample_weight=sample_weight)
 
     def transform(self, X: Any) -> Any:
-        """X whitened, in its library and on its device."""
+        """Return X whitened, in its library and on its device."""
         self._refuse_lazy_table(X)
         return self._by_rows(X, self._whitener.apply)
 
     def inverse_transform(self, X: Any) -> Array:
-        """The rows that whiten to X. Directions that whiten to 0 come back at their mean."""
+        """Return the rows that whiten to X. Directions that whiten to 0 come back at their mean."""
         read = partial(Estimator._read_scores, width=self.n_features_in_)
         return self._by_rows(X, partial(self._whitener.apply, inverse=True), read)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
-        """The input's names under "zca", whose columns match the input's, and else new ones."""
+        """Return the input's names under "zca", whose columns match them, or else new names."""
         if self._whitener.method == "zca":
             return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
         return super().get_feature_names_out(input_features)
@@ -135,11 +130,11 @@ class Whitening(Explains, Estimator):
         return self._expose(values, self._whitener.model.columns.precision.result)
 
     def whitening_matrix(self) -> Array:
-        """The p x p matrix W for which `transform(X)` is `(X - mean_) @ W.T`."""
+        """Return the p x p matrix W for which `transform(X)` is `(X - mean_) @ W.T`."""
         return self._result(self._affine().linear)
 
     def coloring_matrix(self) -> Array:
-        """The p x p matrix A for which `inverse_transform(Z)` is `Z @ A.T + mean_`."""
+        """Return the p x p matrix A for which `inverse_transform(Z)` is `Z @ A.T + mean_`."""
         return self._result(self._affine(inverse=True).linear)
 
     @fitted
@@ -148,7 +143,7 @@ class Whitening(Explains, Estimator):
 
     @fitted
     def scale_(self) -> Array:
-        """What columns are divided by: their deviations with `standardize=True`, and else ones."""
+        """The divisor of each column: its deviation with `standardize=True`, and otherwise 1."""
         return self._result(self._whitener.model.columns.scale)
 
     @fitted
@@ -158,12 +153,12 @@ class Whitening(Explains, Estimator):
 
     @fitted
     def explained_variance_(self) -> Array:
-        """The variance along each of them, before shrinkage."""
+        """The variance along each component, before shrinkage."""
         return self._result(self._whitener.model.variances)
 
     @fitted
     def rank_(self) -> int:
-        """The directions in which the rows vary by more than their rounding noise."""
+        """The number of directions in which the rows vary by more than their rounding noise."""
         return int(self._whitener.model.is_signal.sum())
 
     @property
