@@ -6,21 +6,19 @@ return the input's dtype. A problem that holds NaN or inf gives NaN, and leaves 
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from gpupca.nn import eigh
 from gpupca.nn.inputs import check_count, check_enough_rows, check_eps, check_rows
-from gpupca.nn.moments import Centred, centre
-from gpupca.nn.principal import project, signed, solve_axes, solve_wide_axes
-from gpupca.nn.runtime import range_guard
-from gpupca.nn.zca import solve_zca, whiten_batch
+from gpupca.nn.moments import CentredBatch, centre
+from gpupca.nn.principal import Project, signed, solve_axes, solve_wide_axes
+from gpupca.nn.runtime import range_guard, whitening_guard
+from gpupca.nn.zca import Whiten, solve_zca
 
 __all__ = ["PCAResult", "pca", "whiten"]
 
 
 class PCAResult(NamedTuple):
-    """Mean (..., p), components (..., k, p), variances (..., k) and scores (..., n, k)."""
+    """The mean (..., p), components (..., k, p), variances (..., k) and scores (..., n, k)."""
 
     mean: Tensor
     components: Tensor
@@ -29,7 +27,7 @@ class PCAResult(NamedTuple):
 
 
 def pca(x: Tensor, k: int) -> PCAResult:
-    """The first `k` principal components of `x`, differentiable in all four results.
+    """Return the first `k` principal components of `x`, differentiable in all four results.
 
     Variances divide by n - 1, and signs follow the estimators' convention. Gradients are exact
     with ties among the dropped variances, and with ties among the kept ones if the loss depends
@@ -46,17 +44,17 @@ def pca(x: Tensor, k: int) -> PCAResult:
     if 2 * max(n, k) <= p:
         axes = solve_wide_axes(batch, k)
     else:
-        axes = solve_axes(batch.moments(), k, batch.rounding())
-    guard = range_guard(axes.largest().to(x.dtype), x.detach())
-    return PCAResult(*project(batch, signed(axes, guard)))
+        axes = solve_axes(batch.statistics(), k, batch.rounding())
+    guard = range_guard(axes.values[..., :1].to(x.dtype), x.detach())
+    return PCAResult(*Project.run(batch, signed(axes, guard)))
 
 
 def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
-    """ZCA whitening: `(x - mean) @ (covariance + eps * I) ** -0.5`, dividing by n - 1.
+    """Return the ZCA whitening `(x - mean) @ (covariance + eps * I) ** -0.5`, with ddof 1.
 
     With `eps > 0` the gradient is exact for every input, ties and singular covariances included.
     With `eps=0` a direction whose spread is only rounding whitens to 0, and the gradient is that
-    of the rank staying as it is.
+    of the rank staying as it is. Features too far apart in scale for the solver are refused.
 
     >>> x = torch.tensor([[-2.0], [0.0], [2.0]])
     >>> whiten(x, eps=0).flatten()
@@ -64,15 +62,19 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     """
     eps = check_eps(eps)
     batch = _centred(x)
-    wide = x.shape[-2] < x.shape[-1] and eps > 0
-    moments = (batch._replace(centred=batch.centred.mT) if wide else batch).moments()
-    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
-        guard = range_guard(eigh.trace(moments.covariance) + eps, x.detach())
-        moments.covariance.add_(guard.unsqueeze(-1))
-    return whiten_batch(batch, solve_zca(moments, eps, batch.rounding()))
+    if x.shape[-2] < x.shape[-1] and eps > 0:  # Wide rows solve the smaller n x n matrix.
+        stats = batch._replace(centred=batch.centred.mT).statistics()
+        variances = batch.centred.square().sum(-2) / batch.freedom
+    else:
+        stats = batch.statistics()
+        variances = stats.variances()
+    root = solve_zca(stats, eps, batch.rounding())
+    guard = whitening_guard(root.values, batch.mean, variances, x.detach(), eps)
+    root.matrix.add_(guard.unsqueeze(-1))
+    return Whiten.run(batch, root)  # type: ignore[no-any-return]
 
 
-def _centred(x: Tensor) -> Centred:
+def _centred(x: Tensor) -> CentredBatch:
     check_rows(x)
     check_enough_rows(x.shape[-2])
     return centre(x)
