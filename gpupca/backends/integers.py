@@ -15,7 +15,7 @@ def refuse_blurred(least: int, largest: int, place: str) -> None:
     if size > LARGEST_EXACT and 0 < largest - least < LEAST_RANGE * size:
         raise ValueError(
             f"{place} holds integers from {least} to {largest}, which float64 cannot tell apart "
-            f"accurately. Subtract {least} from them, or pass them in a pandas DataFrame."
+            f"accurately. Subtract {least} from them first."
         )
 
 

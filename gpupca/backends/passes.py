@@ -176,9 +176,6 @@ class Passes:
         is_plain = rows.weights is None and rows.reader.dtype == self.products.dtype
         return is_here and is_plain and self.backend.is_contiguous(whole)
 
-    def column_moments(self, rows: Rows, shift: Array | None) -> Squares:
-        return self.moments(rows, shift, diagonal=True)
-
     def gram(self, rows: Rows, shift: Array | None, factors: Array | None, reach: float) -> Squares:
         """Return `Y @ Y.T`, (n, n). No entry of Y may be larger than `reach`."""
         shift, factors = self.vector(shift), self.vector(factors)

@@ -1,7 +1,6 @@
 """The linear autoencoder estimator."""
 
 import copy
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -19,6 +18,7 @@ from gpupca.data.inputs import refuse_collated
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
+from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
 from gpupca.estimators.identity import identity_of
@@ -133,12 +133,11 @@ class LinearAutoencoder(Estimator):
         Options(rule.codes, ddof=0).check_size(matrix.weight, matrix.count, matrix.width)
         training = train(matrix, rule, Schedule(self.batch_size, self.max_iter, self.tol))
         if not training.converged:
-            warnings.warn(
+            warn_user(
                 f"LinearAutoencoder stopped at max_iter={self.max_iter} epochs before it "
                 "converged, so its loss may be more than 0.1% above PCA's. Raise max_iter, or use "
                 "gpupca.PCA.",
                 ConvergenceWarning,
-                stacklevel=2,
             )
         self._trained, self._losses = training.network, training.losses
         self._steps, self._final_loss = len(training.losses) - 1, training.losses[-1]

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +18,7 @@ from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
+from gpupca.data.warning import warn_user
 from gpupca.estimators import storage
 from gpupca.estimators.attributes import settle_edits
 from gpupca.estimators.identity import identity_of
@@ -145,10 +145,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         fitted.check(given, owner)
         if expect_names and fitted.names and not given.names:
             message = f"X does not have valid feature names, but {owner} was fitted with"
-            warnings.warn(f"{message} feature names", stacklevel=3)
+            warn_user(f"{message} feature names")
         elif given.names and not fitted.names:
             message = f"X has feature names, but {owner} was fitted without"
-            warnings.warn(f"{message} feature names", stacklevel=3)
+            warn_user(f"{message} feature names")
         return matrix
 
     def _read_scores(self, X: Any, width: int) -> Matrix:

@@ -17,7 +17,7 @@ from gpupca.estimators.embedder import Embedder
 from gpupca.model.ties import warn_of_tie
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.kept_rows import KeptRows
-from gpupca.pairwise.kernel_pca import KernelModel, Request, fit_kernel
+from gpupca.pairwise.kernel_pca import KernelModel, Wanted, fit_kernel
 from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.preimage import PreImage, fit_preimage
 
@@ -156,8 +156,8 @@ class KernelPCA(Embedder):
         matrix, schema = self._read_all(X)
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
-        request = Request(count, matrix.precision, self._options(), self.max_iter)
-        model = fit_kernel(matrix, rows, kernel, request)
+        wanted = Wanted(count, matrix.precision, self._options(), self.max_iter)
+        model = fit_kernel(matrix, rows, kernel, wanted)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
         if model.embedding.is_tied:

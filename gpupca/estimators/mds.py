@@ -1,6 +1,5 @@
 """The ClassicalMDS estimator."""
 
-import warnings
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -10,6 +9,7 @@ from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array
 from gpupca.data.matrix import Matrix
+from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.embedder import Embedder
@@ -99,11 +99,10 @@ class ClassicalMDS(Embedder):
         metric = Metric(self.metric, dict(self.metric_params or {}))
         scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
         if lowest < -CLEARLY_NEGATIVE:
-            warnings.warn(
+            warn_user(
                 "The distances are not Euclidean: they give a negative eigenvalue of at least "
                 f"{-lowest:.1%} of the largest, so no coordinates can match them exactly. See "
                 "min_eigenvalue_ and stress_.",
-                stacklevel=3,
             )
         if scaling.embedding.is_tied:
             warn_of_tie(scaling.embedding.size, scaling.embedding.values[-1])

@@ -1,7 +1,6 @@
 """Read CSV and TSV, refusing any cell that is not plainly a number."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.data.warning import warn_user
 from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
 from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_rows
 from gpupca.io.row_labels import label_places
@@ -116,7 +116,7 @@ class CsvShard(Shard):
         if empty is not None and len(empty.cells) > 1 and _SKIPPED not in self.notes:
             self.notes.append(_SKIPPED)
             message = f"{self.path} ends in rows of empty cells, from line {empty.line}."
-            warnings.warn(f"{message} They are left out.", stacklevel=2)
+            warn_user(f"{message} They are left out.")
 
     def _refuse_empty(self, row: Row) -> NoReturn:
         raise ValueError(

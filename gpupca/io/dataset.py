@@ -1,6 +1,5 @@
 """Read many files as one sequence of rows."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.data.warning import warn_user
 from gpupca.io.paths import Paths, find_files, open_shard
 from gpupca.io.shard import Batch, ReadOptions, Shard, file_stamp, is_narrow, listing
 
@@ -134,7 +134,7 @@ def read(
     dataset = open_dataset(paths, options)
     if labels := sorted({name for shard in dataset.shards for name in shard.index_columns}):
         message = f"Left out the row labels {listing(labels)}. Name them in keep= or drop=."
-        warnings.warn(message, stacklevel=2)
+        warn_user(message)
     return dataset
 
 

@@ -34,6 +34,7 @@ def pca(x: Tensor, k: int) -> PCAResult:
     only on the subspace. Where a tie leaves no derivative, the gradient is that of the tied
     components not turning into each other, and so stays finite.
 
+    >>> import torch
     >>> x = torch.tensor([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
     >>> pca(x, 1).variances
     tensor([2.6667])
@@ -56,6 +57,7 @@ def whiten(x: Tensor, eps: float = 1e-5) -> Tensor:
     With `eps=0` a direction whose spread is only rounding whitens to 0, and the gradient is that
     of the rank staying as it is. Features too far apart in scale for the solver are refused.
 
+    >>> import torch
     >>> x = torch.tensor([[-2.0], [0.0], [2.0]])
     >>> whiten(x, eps=0).flatten()
     tensor([-1.,  0.,  1.])

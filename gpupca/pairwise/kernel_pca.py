@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.backends.arithmetic import SMALLEST_NORMAL, UNIT
+from gpupca.backends.arithmetic import FLOAT32_BOUND, SMALLEST_NORMAL
 from gpupca.backends.base import PRODUCT_ROWS
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
@@ -24,7 +24,7 @@ from gpupca.pairwise.tiles import Tiles
 from gpupca.solvers.outcome import Failure
 
 # Float32 products move an eigenvalue by up to this share of the Frobenius norm, as in `ErrorBound`.
-SINGLE_ERROR = 64 * UNIT["float32"]
+SINGLE_ERROR = FLOAT32_BOUND.of_value * FLOAT32_BOUND.unit
 MOST_IN_FLOAT32 = 8  # This was chosen because float32 rarely resolves later eigenvalues.
 
 
@@ -54,7 +54,7 @@ class KernelModel:
 
 
 @dataclass(frozen=True)
-class Request:
+class Wanted:
     """What a fit asks for: up to `count` components of rows that have this precision."""
 
     count: int
@@ -68,11 +68,11 @@ class Request:
         )
 
 
-def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request) -> KernelModel:
+def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: Wanted) -> KernelModel:
     """Fit `matrix`, whose kept copy is `rows`. The caller still has to finish the embedding."""
     # The components of wide sparse rows would be dense, and far larger than their kernel.
     if kernel.name == "linear" and not (rows.is_sparse and rows.width > rows.count):
-        embedding = spectral.linear_embedding(matrix, request.count, request.options)
+        embedding = spectral.linear_embedding(matrix, wanted.count, wanted.options)
         return KernelModel(embedding, rows, kernel)
     with matrix.scope():
         matrix.refuse_non_finite()
@@ -80,35 +80,33 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, request: Request)
             tiles, means, norm = kernel_tiles(matrix.backend.f64, rows, matrix)
             require_finite_kernel(norm)
             noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
-            embedding = _solved(
-                spectral.prepared(tiles, request.count), means, norm, noise, request
-            )
+            embedding = _solved(spectral.prepared(tiles, wanted.count), means, norm, noise, wanted)
             embedding = embedding.judged(embedding.values > noise, erases_noise=True)
             return KernelModel(embedding, rows, kernel)
         refuse_rounded_integers(matrix)
         origin = kernel.origin(matrix)
         pairs = Pairs(matrix.backend.f64, rows, kernel, origin)
-        narrow, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, request)
-        embedding = narrow or _in_float64(pairs, request)
+        narrow, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, wanted)
+        embedding = narrow or _in_float64(pairs, wanted)
         embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
         if not callable(kernel.name):  # A callable may not be smooth, as the noise rule needs.
             embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
 
 
-def _in_float64(pairs: Pairs, request: Request) -> Embedding:
-    tiles = spectral.prepared(pairs.tiles(), request.count)
+def _in_float64(pairs: Pairs, wanted: Wanted) -> Embedding:
+    tiles = spectral.prepared(pairs.tiles(), wanted.count)
     require_finite_kernel(tiles.norm)
-    return _solved(tiles, tiles.means, tiles.norm, spectral.ARITHMETIC_NOISE * tiles.norm, request)
+    return _solved(tiles, tiles.means, tiles.norm, spectral.ARITHMETIC_NOISE * tiles.norm, wanted)
 
 
-def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[Attempt]]:
+def _in_float32(pairs: Pairs, wanted: Wanted) -> tuple[Embedding | None, list[Attempt]]:
     """Solve with tiles rounded to float32. Return the embedding, or None and what was attempted."""
-    f64, precision, size = pairs.backend, request.precision, pairs.kept.count
+    f64, precision, size = pairs.backend, wanted.precision, pairs.kept.count
     exact = pairs.tiles()
     is_short = f64.tile_side <= PRODUCT_ROWS  # A longer float32 sum would err by more.
-    suits = precision.is_narrow and is_short and request.count <= MOST_IN_FLOAT32
-    if not (suits and spectral.prefers_krylov(exact, request.count, request.options)):
+    suits = precision.is_narrow and is_short and wanted.count <= MOST_IN_FLOAT32
+    if not (suits and spectral.prefers_krylov(exact, wanted.count, wanted.options)):
         return None, []
     level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))
 
@@ -117,33 +115,31 @@ def _in_float32(pairs: Pairs, request: Request) -> tuple[Embedding | None, list[
         entries -= level  # Centring removes a constant anyway, and without it less is rounded.
         return entries.astype(np.float32)
 
-    tiles = spectral.prepared(Tiles(f64, size, tile, pairs.width, "float32"), request.count)
+    tiles = spectral.prepared(Tiles(f64, size, tile, pairs.width, "float32"), wanted.count)
     underflow = SMALLEST_NORMAL["float32"]
     error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + underflow)
     if not tiles.norm < np.finfo(np.float32).max / size:
         return None, [Attempt("krylov", "float32", failure=Failure.RANGE.value)]
     least = error / (2 * precision.rtol)
-    values, vectors, attempts = request.pairs(tiles, least)
-    if not values[request.count - 1] > least:
+    values, vectors, attempts = wanted.pairs(tiles, least)
+    if not values[wanted.count - 1] > least:
         return None, [*attempts[:-1], replace(attempts[-1], failure=Failure.ROUNDING.value)]
     return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
 
 
-def _solved(
-    tiles: Tiles, means: HostArray, norm: float, noise: float, request: Request
-) -> Embedding:
+def _solved(tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: Wanted) -> Embedding:
     """Embed a kernel that had this `norm`, and refuse a negative eigenvalue beyond `noise`."""
     resolution = spectral.ARITHMETIC_NOISE * norm
-    values, vectors, attempts = request.pairs(tiles, resolution)
-    kept = values[: request.count]
-    significant = 5e-3 if request.precision.is_narrow else 1e-5  # These are scikit-learn's shares.
+    values, vectors, attempts = wanted.pairs(tiles, resolution)
+    kept = values[: wanted.count]
+    significant = 5e-3 if wanted.precision.is_narrow else 1e-5  # These are scikit-learn's shares.
     if kept[-1] < -max(noise, significant * kept[0]):
         raise ValueError(
             f"There are significant negative eigenvalues among the {len(kept)} largest, down to "
             f"{kept[-1]:.3g}: the kernel is not positive semi-definite. Pass "
             f"n_components={max(np.count_nonzero(kept > noise), 1)} or fewer, or another kernel."
         )
-    return Embedding.of_pairs(request.precision, values, vectors, resolution, means, attempts)
+    return Embedding.of_pairs(wanted.precision, values, vectors, resolution, means, attempts)
 
 
 def require_finite_kernel(norm: float) -> None:

@@ -63,7 +63,7 @@ class Tier:
         """Make one pass for the sums of the columns and of their squares."""
         if self.narrow is None:
             return self.reduce(_column_moments, Moments.merge)
-        parts = [passes.column_moments(rows, self.shift) for rows, passes in self.parts()]
+        parts = [passes.moments(rows, self.shift, diagonal=True) for rows, passes in self.parts()]
         return Moments.of_parts(self.matrix, self.shift, parts)
 
     @cached_property

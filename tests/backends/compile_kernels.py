@@ -71,7 +71,7 @@ def launch_usual_cases(card, is_thorough):
         vector, count = np.ones(rows.width), 16 if factors is None else 21
         split.moments(rows, vector, vector)
         rounded.gram(rows, vector, factors, 1.0)
-        split.column_moments(rows, vector)
+        split.moments(rows, vector, diagonal=True)
         split.row_lengths(rows, vector)
         split.scatter_product(rows, vector, factors, np.ones((rows.width, count)), np.ones(count))
         prepared = split.prepare(vector, np.ones((count, rows.width)), np.ones(count))

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.pipeline import make_pipeline
 
-from gpupca import ClassicalMDS, KernelPCA
+from gpupca import PCA, ClassicalMDS, KernelPCA
 from gpupca.select import TiedVariancesWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -28,3 +29,10 @@ def test_a_circle_has_no_one_best_axis(view, dtype):
     assert [warning.filename for warning in caught] == [__file__]
     assert VIEWS[view](2, circle).rank_ == 2
     assert VIEWS[view](1, circle * np.array([1.01, 1], dtype)).rank_ == 1
+
+
+def test_the_warning_names_the_line_that_called():
+    square = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
+    with pytest.warns(TiedVariancesWarning) as caught:
+        make_pipeline(PCA(1)).fit_transform(square)
+    assert caught[0].filename == __file__

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from gpupca.backends.arithmetic import KERNEL_BOUND, ROUNDING_NOISE, UNIT, Products
 from gpupca.backends.base import Array, HostArray, even_spans
 from gpupca.backends.checks import CHECKS
-from gpupca.backends.cuda import Cuda
 from gpupca.backends.kernels import reading
 from gpupca.backends.kernels.operand import Operand
 from gpupca.backends.kernels.product import LONGEST_SUM, SplitVectors, multiply, power_of_two
@@ -22,6 +21,9 @@ from gpupca.backends.kernels.symmetric import SymmetricSum
 from gpupca.backends.kernels.trials import Trial
 from gpupca.backends.passes import Passes, PassRefused, PreparedMap, Squares, Stated
 from gpupca.backends.rows import ALL, Rows
+
+if TYPE_CHECKING:
+    from gpupca.backends.cuda import Cuda
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 # A column's reach is scaled to between this and twice this. A value 4,000 times as large still
@@ -40,7 +42,7 @@ MOST_SENT_ENTRIES = 2**24  # Blocks this short were chosen so that sending and m
 class Kernels:
     """The kernel passes of one card."""
 
-    def __init__(self, card: Cuda) -> None:
+    def __init__(self, card: "Cuda") -> None:
         self.card = card
         tiers = Products.STORED, Products.ROUNDED, Products.SPLIT
         self.stored, self.rounded, self.split = (KernelPasses(card, tier) for tier in tiers)
@@ -62,7 +64,7 @@ class Kernels:
 class KernelPasses(Passes):
     """The kernel passes. Only symmetric products depend on `products`: the others are split."""
 
-    def __init__(self, card: Cuda, products: Products, on_trial: bool = False) -> None:
+    def __init__(self, card: "Cuda", products: Products, on_trial: bool = False) -> None:
         super().__init__(card, products)
         self.card, self.shapes, self.bound = card, shapes_for(card.capability), KERNEL_BOUND
         self.processors, self.on_trial = card.processors, on_trial

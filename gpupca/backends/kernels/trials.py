@@ -112,7 +112,7 @@ class _Comparison:
         self._require_squares(found, self.exact.T)
 
     def column_moments(self) -> None:
-        found, bound = self.passes.column_moments(self.rows, self.shift), self.passes.bound
+        found, bound = self.passes.moments(self.rows, self.shift, diagonal=True), self.passes.bound
         squares = (self.exact**2).sum(axis=0)
         require_within(self._host(found.matrix), squares, bound.of_trace * bound.unit * squares)
         self._require_sums(found.sums)
