@@ -9,11 +9,11 @@ import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
 from gpupca.backends import threads
-from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans, slices
+from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
 
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
-QR_ROWS = 2048  # Over this many, repeated rows left a tenth of the error that the contract allows.
+
 
 # The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
 SLICE_ROWS = 64  # A slice this short keeps a thin product within SMALL_PRODUCT.
@@ -186,12 +186,6 @@ class Host(Backend):
         return largest * values[: -count - 1 : -1], vectors
 
     def triangle(self, matrix: Array) -> Array:
-        """Reduce long columns in slices first, as the rounding of equal terms adds up."""
-        rows = max(QR_ROWS, 8 * matrix.shape[1])
-        if len(matrix) > 2 * rows:
-            stacks = slices(np, matrix, rows, len(matrix))
-            parts: list[Array] = [np.linalg.qr(stack, mode="r") for stack in stacks]
-            matrix = np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
         return np.linalg.qr(matrix, mode="r")
 
 

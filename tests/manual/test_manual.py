@@ -52,6 +52,12 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[a-z_/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 10
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "gpupca" / p).exists())] == []
+
+
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_docstring_examples(path):
     if path.parent.name == "nn":
