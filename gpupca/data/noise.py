@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 # A column that takes two neighbouring values deviates by at most half the step between them.
 LAST_BIT = 0.51
+LEAST_SPREAD = 1e-150  # The inverse square of this still fits in float64.
 SMALLEST_FLOAT = 5e-324
 # The next three thresholds are judgements. A column is clearly resolved by the input if its spread
 # is this many times its noise, which is four bits.
@@ -52,14 +53,9 @@ def is_resolved(spreads: Any, noise: Any) -> Any:
     return spreads > CLEARLY_RESOLVED * noise
 
 
-def erased_shares(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any) -> Any:
-    """Return what each resolved column loses if components of `spreads` (..., k) are erased.
-
-    The result (..., k, p) holds shares of the columns' variances, and 0 unless a column is lost.
-    """
-    divisors = xp.where(is_resolved(of_columns, noise), of_columns, xp.inf)
-    shares = (spreads[..., None] * directions / divisors[..., None, :]) ** 2
-    return xp.where(shares.sum(-2)[..., None, :] > LOST_SHARE, shares, 0.0)
+def share_factors(xp: Any, of_columns: Any, noise: Any) -> Any:
+    """Return what turns a variance into a share of each column's, or 0 if it is not resolved."""
+    return xp.where(is_resolved(of_columns, noise), of_columns, xp.inf).clip(min=LEAST_SPREAD) ** -2
 
 
 def is_noise(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any, rows: Any) -> Any:
@@ -69,5 +65,7 @@ def is_noise(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any
     when a small column is mixed with the noise of large ones.
     """
     is_small = spreads <= noise_along(directions, noise, rows)
-    shares = erased_shares(xp, spreads * is_small, directions, of_columns, noise)
-    return is_small & ~(shares > SAVING_SHARE).any(-1)
+    squares, factors = directions * directions, share_factors(xp, of_columns, noise)[..., None]
+    erased = (spreads * spreads * is_small)[..., None]
+    is_lost = (squares.mT @ erased) * factors > LOST_SHARE
+    return is_small & (erased * (squares @ (factors * is_lost)) <= SAVING_SHARE)[..., 0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
 from gpupca.backends.norms import norm
-from gpupca.data.noise import LOST_SHARE, erased_shares, is_noise
+from gpupca.data.noise import LOST_SHARE, is_noise, share_factors
 from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
@@ -162,8 +162,9 @@ def _signal(
     is_resolved = values > resolution
     is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, columns.count)
     is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
-    lost = erased_shares(np, is_hidden * resolution / unit, components, *of_columns).sum(axis=0)
+    shares = components**2 * share_factors(np, *of_columns)
+    lost = (is_hidden * resolution / unit) ** 2 @ shares
+    held = (is_signal * values / unit) ** 2 @ shares
     # A column that the other components explain has lost nothing.
-    held = erased_shares(np, is_signal * values / unit, components, *of_columns).sum(axis=0)
-    lost[np.abs(held - 1) < LOST_SHARE] = 0
+    lost[(lost <= LOST_SHARE) | (np.abs(held - 1) < LOST_SHARE)] = 0
     return is_signal, int(lost.argmax()) if lost.any() else None

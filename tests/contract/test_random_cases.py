@@ -27,6 +27,6 @@ def test_long_sparse_sums_of_equal_terms(rows, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_qr_of_two_rows_repeated_many_times(seed):
     rng = np.random.default_rng(seed)
-    X = rng.integers(0, 10, (2, 32)).astype(float)[rng.integers(0, 2, 500_000)]
+    X = rng.integers(0, 10, (2, 64)).astype(float)[rng.integers(0, 2, 400_000)]
     values = PCA().fit(X).singular_values_
     assert values[1] <= 1e-13 * values[0]
