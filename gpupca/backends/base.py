@@ -56,7 +56,7 @@ class Backend:
     def has_float64(self) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
-    @property
+    @cached_property
     def f64(self) -> "Backend":
         """The backend that does this one's float64 work. It is another if this has no float64."""
         return self
