@@ -38,7 +38,7 @@ def columns_of(matrix: Matrix) -> Columns:
     return replace(columns, norms=reduce(np.hypot, norms))
 
 
-def joined(first: Columns, second: Columns) -> tuple[Columns, HostArray]:
+def pooled_columns(first: Columns, second: Columns) -> tuple[Columns, HostArray]:
     """Return the statistics of both sets of rows, and the `pooled` term between their means."""
     step, between = pooled(first.weight, second.weight, second.mean_from(first))
     norms = np.hypot(np.hypot(first.norms, second.norms), between)

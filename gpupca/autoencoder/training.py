@@ -6,7 +6,7 @@ import numpy as np
 
 from gpupca.autoencoder.gradient import RESOLUTION, Gradient, Rule, frame_of, normalised
 from gpupca.autoencoder.network import Network
-from gpupca.autoencoder.rows import UnitRows, columns_of, joined, unit_of
+from gpupca.autoencoder.rows import UnitRows, columns_of, pooled_columns, unit_of
 from gpupca.backends import HOST, Array, Backend
 from gpupca.backends.norms import norm
 from gpupca.data.matrix import Matrix
@@ -184,7 +184,7 @@ def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple
     """Return the network after one step, and the batch's loss before that step."""
     with matrix.scope():
         backend, own = matrix.backend.f64, columns_of(matrix)
-        columns, between = (own, 0.0) if network is None else joined(network.columns, own)
+        columns, between = (own, 0.0) if network is None else pooled_columns(network.columns, own)
         share, unit = own.weight / columns.weight, unit_of(columns)
         # With its centre moved by this, the batch's scatter includes the term between the means.
         apart = between / np.sqrt(own.weight)

@@ -16,7 +16,7 @@ from gpupca.data.precision import precision_of
 
 ENTRIES_PER_BLOCK = 2**21  # Such a block takes 24 MB in float64.
 MOST_BLOCKS = 16  # Slicing across the compressed axis reads every index, so it is kept rare.
-# These are the measured prices of a multiply-add, in those of a large dense float32 product.
+# A multiply-add with a dense or a sparse factor is priced at this many dense float32 ones.
 PRICE_WITH_DENSE, PRICE_WITH_SPARSE = 30, 300
 
 

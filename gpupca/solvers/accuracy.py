@@ -26,7 +26,7 @@ class Rounding:
     noise: HostArray  # (p,): No entry was rounded at random with a larger deviation.
     offset: HostArray  # (p,): Centring subtracts this vector's outer square.
     terms: int  # Each sum has this many.
-    mean_squares: float = 0.0  # A mean that `sizes` leave out added this to the products.
+    mean_squares: float = 0.0  # Uncentred products also hold these squares of the mean.
 
     @classmethod
     def of(cls, moments: Moments, columns: Columns) -> "Rounding":

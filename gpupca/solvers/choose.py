@@ -17,15 +17,15 @@ from gpupca.solvers.outcome import FIRST_COUNT
 from gpupca.solvers.survey import survey, survey_seconds
 from gpupca.solvers.tier import Tier
 
-# A matrix that is too large for a dense solver is iterated on, for up to one component in so many
-# columns. Past that, the iteration's basis would be nearly as large as the matrix.
+# A matrix that is too large for a dense solver is iterated on, if it has 20 columns a component.
+# With fewer, the iteration's basis would be nearly as large as the matrix.
 COLUMNS_PER_COMPONENT = 20
-NAMED_PASSES = 60  # A caller who names Krylov gets these. A flat spectrum took 16 to 22.
+NAMED_PASSES = 60  # Krylov gets 60 passes if it is asked for. A flat spectrum took 22.
 # Krylov goes first if it can afford the passes that it usually needs. Variances 1/i took 7, and
 # took 5 for a few components, which start from a good guess. A share needs several solves.
 USUAL_PASSES, FEW_PASSES, SHARE_PASSES = 7, 5, 40
 FEW_COMPONENTS = 4
-# For up to one component in so many, deflation was chosen over making a sparse matrix dense for QR.
+# With 10 columns a component, deflation was chosen over making a sparse matrix dense for QR.
 COLUMNS_PER_DEFLATED = 10
 # A card's memory is scarce. Where a square matrix would take more than this share of a large
 # input's size, which is the limit in docs/gpu.md, Krylov goes first even at this premium.

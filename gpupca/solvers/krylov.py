@@ -47,7 +47,7 @@ MOST_GUESS_ROWS, MOST_GUESS_ENTRIES, GUESS_ROWS_PER_VECTOR = 2**16, 2**23, 128
 # From this many columns, keeping vectors orthogonal costs more than a sparse product. A block is
 # then only one vector for every 8 components.
 LONG_VECTORS, COMPONENTS_PER_VECTOR = 2048, 8
-DEFLATED_RESOLUTION = 1e-12  # Deflation resolves this share of the largest singular value.
+DEFLATED_RESOLUTION = 1e-12  # This is 10 times the float64 contract's absolute term.
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Scatter:
 def fit_krylov(
     tier: Tier, options: Options, passes: int = MOST_PASSES, may_give_way: bool = False
 ) -> Outcome:
-    """Iterate for at most `passes` passes. Unless it `may_give_way`, it then raises."""
+    """Fit within `passes` passes. Past them, fail as slow if `may_give_way`, and else raise."""
     source, moments = tier.source, tier.column_moments()
     options.check_size(moments.weight, moments.count, source.width)
     columns = usable_columns(source, moments, options)

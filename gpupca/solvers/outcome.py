@@ -27,8 +27,8 @@ from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.krylov import Eigenpairs, Tolerance
 from gpupca.solvers.tier import Tier
 
-FIRST_COUNT = 32  # A share of the variance is sought among so many components, then twice as many.
-# Errors are estimated one by one for twice the kept pairs and these. One bound serves the rest.
+FIRST_COUNT = 32  # The search for a share of the variance starts with 32 components.
+# The first 2k + 64 pairs each get their own error estimate. One bound serves all the others.
 EXTRA_JUDGED = 64
 
 

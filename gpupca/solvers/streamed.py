@@ -82,7 +82,7 @@ class _Rereadable:
     batches: Batches
     width: int
     passes: Passes
-    first_rows: int | None = None  # The first complete pass gave so many.
+    first_rows: int | None = None  # Each later pass must give as many rows as the first.
 
     def float64_passes(self) -> Passes:
         return self.passes

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass
 class Tier:
-    """By default all is float64. Narrow passes need one matrix, and what a survey says of it."""
+    """The rows and the arithmetic of one attempt, which is float64 unless `narrow` is given."""
 
     source: Source
     narrow: Passes | None = None

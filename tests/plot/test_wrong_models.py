@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+
+pytest.importorskip("matplotlib")
 from sklearn import decomposition, preprocessing
 
 from gpupca import PCA, export, select

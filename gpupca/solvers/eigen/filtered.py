@@ -22,7 +22,7 @@ LEAST_EXTRA = 24
 MOST_GROWTH = 1e6
 # Under this share of the largest eigenvalue, a residual or an eigenvalue may be only rounding.
 RESOLUTION = 2.0**-46
-# These took variances 1/i, 1/i**2 and language-model states to the contract of float32 input.
+# Variances 1/i, 1/i**2 and language-model states met the float32 contract in this much work.
 USUAL_PRODUCTS, USUAL_ROUNDS = 16, 7
 ROUND_LAUNCHES, PRODUCT_LAUNCHES = 14, 5  # These count the array operations below.
 THIN_PRODUCT = 1.5  # A multiply-add with few vectors costs so many of those in a large product.

@@ -8,7 +8,7 @@ from gpupca.backends import HostArray
 # A correction gains about 16 orders of magnitude, so these rounds cover all that float32 can hold.
 CORRECTIONS = 6
 FAR_LARGER = 1e3  # The trace of a value that is nearer than this changes no score's variance.
-LARGEST_CORRECTION = 1e-10  # More than this is no rounding, and would bend the vectors.
+LARGEST_CORRECTION = 1e-10  # A larger correction would spoil the vectors' orthogonality.
 
 
 def graded_svd(matrix: HostArray) -> tuple[HostArray, HostArray]:

@@ -21,7 +21,7 @@ MOST_PASSES = 300  # This is over 10 times what a flat spectrum took.
 # A residual under this share of the largest eigenvalue may be only rounding, so it gets only a few
 # more steps in which to fall.
 RESIDUAL_FLOOR, STEPS_AT_FLOOR = 32 * 2.0**-52, 8
-USUAL_STEPS = 8  # Block Krylov takes variances 1/i to the contract in so many.
+USUAL_STEPS = 8  # On variances 1/i, block Krylov meets the contract in 8 steps.
 STEP_LAUNCHES, STEP_WAITS = 50, 5  # These count a step's array operations and its reads.
 # A basis has 512 MB at most, but from 4 to 11 blocks, so that a usual solve needs no restart.
 BASIS_ENTRIES, LEAST_BLOCKS, MOST_BLOCKS = 2**26, 4, 11
