@@ -37,7 +37,7 @@ def statistics_from(stored: dict[str, Any], **settings: Any) -> Columns:
 
 
 def _implied_scale(columns: Columns) -> HostArray:
-    """Return the scale of a standardised model whose file has none. No file of version 1 has."""
+    """Return the scale that version 1 implies, for a standardised model whose file stores none."""
     size = np.maximum(np.abs(columns.mean), columns.precision.smallest_normal)
     return columns.scale_above(columns.precision.eps / 2 * size)
 

@@ -15,7 +15,7 @@ from gpupca.data.precision import Precision, coarser
 from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
 
-# What the medians miss the mean by is rounded too, and the error estimate was fitted with a sample
+# Any mean that the shift leaves in adds to the rounding. The error estimate was fitted with medians
 # of 255 rows. The other limits were chosen to keep the sorting cheap: one row in 32, and 32 MB.
 LEAST_SAMPLED, MOST_SAMPLED = 15, 255
 ROWS_PER_SAMPLED, MOST_SAMPLED_ENTRIES = 32, 2**22

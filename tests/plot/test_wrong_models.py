@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-
-pytest.importorskip("matplotlib")
 from sklearn import decomposition, preprocessing
 
 from gpupca import PCA, export, select
 
-plot = pytest.importorskip("gpupca.plot")
+plot = pytest.importorskip("gpupca.plot", exc_type=ImportError)
 
 X = np.random.default_rng(0).normal(size=(20, 4))
 THEIRS = decomposition.PCA(2).fit(X)
