@@ -56,7 +56,6 @@ def open_shard(path: Path, options: ReadOptions) -> Shard:
 
             return ArrayShard(path, options, torch_arrays(path))
         case ".parquet":
-            require_extra("pyarrow", "tables", path)
             from gpupca.io.parquet import ParquetShard
 
             return ParquetShard(path, options)

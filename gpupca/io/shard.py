@@ -33,6 +33,7 @@ class ReadOptions:
     input_dtype: str | None = None
     header: bool | None = None
     encoding: str = "utf-8-sig"
+    skip_missing: bool = False
 
     def __post_init__(self) -> None:
         if self.input_dtype not in (None, *_INPUT_DTYPES):

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
-from gpupca.io.shard import BFLOAT16, Batch, require_extra
+from gpupca.io.shard import BFLOAT16, Batch
 
 ARRAY_SUFFIXES = (".npy", ".safetensors")
 OUTPUT_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", ".csv", ".tsv")
@@ -37,8 +37,6 @@ def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
         )
     if dtype == BFLOAT16.name and suffix != ".safetensors":
         raise ValueError(f"{path} cannot hold bfloat16. Write .safetensors, or use float16.")
-    if suffix == ".parquet":
-        require_extra("pyarrow", "tables", path)
 
 
 def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
