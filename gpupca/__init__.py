@@ -16,6 +16,8 @@ _HOMES = {
     "ClassicalMDS": "estimators.mds",
     "KernelPCA": "estimators.kernel_pca",
     "LinearAutoencoder": "estimators.autoencoder",
+    "Compressor": "compress.compressor",
+    "compare": "select.comparison",
     "load": "estimators.storage",
     "double_center": "pairwise.double_center",
     "read": "io",

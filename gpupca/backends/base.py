@@ -159,6 +159,15 @@ class Backend:
         finite = self.xp.isfinite(block)
         return None if bool(self.xp.all(finite)) else np.nonzero(~self.to_host(finite))
 
+    def packed_bits(self, bits: Array) -> Array:
+        """Pack each row of booleans into uint8, with its first bit highest, as NumPy does."""
+        xp, (rows, count) = self.xp, bits.shape
+        padding = self.zeros((rows, -count % 8), "uint8")
+        bits = xp.concat([xp.astype(bits, xp.uint8), padding], axis=1)
+        places = self.put(np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8))
+        octets = xp.reshape(bits, (rows, bits.shape[1] // 8, 8))
+        return xp.sum(octets * places, axis=2, dtype=xp.uint8)
+
     def differ(self, first: Array, second: Array) -> bool:
         return first.shape != second.shape or bool(self.xp.any(first != second))
 

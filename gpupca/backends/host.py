@@ -68,6 +68,9 @@ class Host(Backend):
         block = block.astype(np.float32) if block.itemsize == 2 else block
         return abs(block).max() if block.size < CACHED else np.maximum(block.max(), -block.min())
 
+    def packed_bits(self, bits: Array) -> Array:
+        return np.packbits(bits, axis=1)
+
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
         count = -(-rows // self.block_rows(rows, width, result_rows))
         if count > 1 or (rows >= result_rows and rows * width * result_rows > WORTH_A_THREAD):

@@ -91,6 +91,14 @@ def refuse_stream(X: Any) -> None:
         )
 
 
+def refuse_weights(sample_weight: Any) -> None:
+    if sample_weight is not None:
+        raise ValueError(
+            "sample_weight cannot go with an iterable of batches. Pass each batch with its "
+            "weights to IncrementalPCA.partial_fit."
+        )
+
+
 def can_read_again(batches: Iterable[Any]) -> bool:
     return not isinstance(batches, Iterator)
 

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
-from gpupca.data.batches import is_stream, refuse_stream
+from gpupca.data.batches import can_read_again, is_stream, mapped, refuse_stream
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
@@ -42,6 +42,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     device: Any = None
     _schema: Schema | None = None
     _home: Backend = HOST
+    _device_name = "cpu"
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._schema is not None
@@ -172,6 +173,27 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if is_dask(X):
             return self._read_dask(X, None, sample_weight, read)[0].map(function)
         return function(read(self, X) if sample_weight is None else self._read(X, sample_weight))
+
+    def _by_batches(
+        self, X: Any, function: Callable[[Matrix], Array], sample_weight: Any = None
+    ) -> Any:
+        """Return `_by_rows` of X, or lazily of each of its batches."""
+        if not is_stream(X):
+            return self._by_rows(X, function, sample_weight=sample_weight)
+        frozen = copy.copy(self)  # The batches are mapped later, perhaps after another fit.
+        names = getattr(X, "feature_names", None)
+        if names is not None:
+            self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
+        return mapped(lambda batch: function(frozen._read(batch, expect_names=names is None)), X)
+
+    def _refuse_single_reading(self, X: Any) -> None:
+        """Refuse what `fit_transform` could fit but not then transform."""
+        if is_stream(X) and not can_read_again(X):
+            raise ValueError(
+                "fit_transform reads the batches twice, and an iterator can be read only once. "
+                "Pass a list or a DataLoader, or call fit and transform on one iterator each."
+            )
+        self._refuse_lazy_table(X)
 
     def _refuse_lazy_table(self, X: Any) -> None:
         if not (is_dask(X) or is_stream(X)):

@@ -7,13 +7,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpupca.backends import HOST, Backend, HostArray
+from gpupca.backends import HOST, Array, Backend, HostArray
 from gpupca.data.batches import data_of, is_stream, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.options import Options
+from gpupca.data.schema import Schema
+from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
+from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.sample import Sample
 from gpupca.model.fitted import Model
+from gpupca.model.rotation import alignment, itq, random_rotation, varimax
 from gpupca.model.stored import model_from, stored_model
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
@@ -152,10 +157,70 @@ class PCA(PCABase):
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
+        return self._take(model, schema, home, device_name)
+
+    def _take(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
         self._keep(model)
         self._record(schema, home)
         self._device_name = device_name
         return self
+
+    def rotate(self, method: str, X: Any = None) -> Self:
+        """Return a new model whose scores are the unrotated ones times its `rotation_`.
+
+        Lengths and angles stay as they are. "random" evens out the scores' variances, for rounding
+        them to integers. "itq" suits their signs to serve as bits, and learns that from a sample of
+        X. "varimax" makes each column of `loadings_` simple to read.
+        """
+        if not isinstance(method, str) or method not in ("random", "itq", "varimax"):
+            raise ValueError(f"method={method!r} is not known. Use 'random', 'itq' or 'varimax'.")
+        model, seed = self._unrotated(), self._options().seed
+        if method == "varimax":
+            return self._rotated_by(varimax(model))
+        if method == "random":
+            return self._rotated_by(random_rotation(model.size, seed))
+        if X is None:
+            raise ValueError("ITQ learns from rows. Pass some, as in rotate('itq', X).")
+        sample = Sample.of(X, seed=seed, device=self.device)
+        self._fitted_schema().check(sample.schema, type(self).__name__)
+        with sample.backend.scope():
+            scores = sample.scores(model, bool(self.whiten), bool(self.normalize))
+            return self._rotated_by(itq(sample.backend, scores, seed))
+
+    def align(self, reference: Any) -> Self:
+        """Return a new model, rotated so that its scores are closest to those of `reference`.
+
+        A refitted model then goes on serving an index of the earlier model's scores.
+        """
+        model = self._unrotated()
+        reference = reference.pca_ if hasattr(type(reference), "pca_") else reference
+        if isinstance(reference, type) or not hasattr(reference, "_affine"):
+            raise TypeError(
+                f"The reference is {described(reference)}, whose scores are not a known linear "
+                "map. Pass a fitted gpupca PCA, IncrementalPCA or Compressor."
+            )
+        self._fitted_schema().check(reference._fitted_schema(), "this model", "The reference")
+        target = reference._affine()
+        if (size := len(target.linear)) != model.size:
+            raise ValueError(
+                f"The reference gives {size} scores and this model {model.size}, so no rotation "
+                f"turns these into those. Fit with n_components={size}."
+            )
+        return self._rotated_by(alignment(model, bool(self.whiten), target))
+
+    def _unrotated(self) -> Model:
+        if self._model.size == 0:
+            raise ValueError("The model has 0 components to rotate. Fit at least one.")
+        return replace(self._model, rotation=None)
+
+    def _rotated_by(self, rotation: HostArray) -> Self:
+        return self._copy_with(replace(self._model, rotation=rotation))
+
+    @fitted
+    def rotation_(self) -> Array | None:
+        """The orthogonal k x k matrix that `rotate` or `align` gave this model, or else None."""
+        rotation = self._model.rotation
+        return None if rotation is None else self._result(rotation)
 
     @property
     def _model(self) -> Model:
@@ -172,7 +237,10 @@ class PCA(PCABase):
         flips = np.where((values == -before).all(axis=1, keepdims=True), -1, 1)
         if not np.array_equal(values, before * flips):
             return False
-        self._keep(replace(self._kept, directions=self._kept.components * flips))
+        if (rotation := self._kept.rotation) is None:
+            self._keep(replace(self._kept, directions=self._kept.components * flips))
+        else:
+            self._keep(replace(self._kept, rotation=rotation * flips.T))
         return True
 
     def _stored(self) -> Stored:

@@ -9,11 +9,10 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.data.batches import Batches, can_read_again, is_stream, mapped
+from gpupca.data.batches import Batches, refuse_weights
 from gpupca.data.inputs import is_array, is_dask
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
-from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.explains import Explains
@@ -48,7 +47,6 @@ class PCABase(Explains, Estimator):
     standardize: bool
     normalize: bool
     ddof: float
-    _device_name = "cpu"
 
     @property
     def _model(self) -> Model:
@@ -65,11 +63,7 @@ class PCABase(Explains, Estimator):
         return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
 
     def _batches(self, X: Any, sample_weight: Any) -> Batches:
-        if sample_weight is not None:
-            raise ValueError(
-                "sample_weight cannot go with an iterable of batches. Pass each batch with its "
-                "weights to IncrementalPCA.partial_fit."
-            )
+        refuse_weights(sample_weight)
         return Batches(X, self.device, type(self).__name__)
 
     def _result(self, values: HostArray) -> Array:
@@ -77,30 +71,38 @@ class PCABase(Explains, Estimator):
 
     @fitted
     def components_(self) -> Array:
-        """The principal directions, k x p, orthonormal and ordered by variance."""
+        """The principal directions, k x p, orthonormal and ordered by variance, or rotated."""
         model, home = self._model, self._home
-        if home is HOST or backend_of(model.directions) is not home:
-            return self._result(model.components)
+        self._refuse_slanted("components_")
+        if home is HOST or backend_of(model.directions) is not home or model.rotation is not None:
+            return self._result(model.rotated(model.components))
         dtype = home.dtype(model.columns.precision.result)
         with home.scope():
             return home.xp.astype(model.directions, dtype, copy=True)
 
+    def _refuse_slanted(self, what: str) -> None:
+        """Refuse what needs orthogonal directions, which whitened scores lose in a rotation."""
+        if self.whiten:
+            remedy = "After whitening their directions are not orthogonal: see loadings_."
+            self._model.refuse_rotated(what, remedy)
+
     @fitted
     def singular_values_(self) -> Array:
+        self._model.refuse_rotated("singular_values_", "See explained_variance_.")
         return self._result(self._model.singular_values)
 
     @fitted
     def explained_variance_(self) -> Array:
-        return self._result(self._model.variances)
+        return self._result(self._model.of_each_score(self._model.variances))
 
     @fitted
     def explained_variance_ratio_(self) -> Array:
-        return self._result(self._model.shares)
+        return self._result(self._model.of_each_score(self._model.shares))
 
     @fitted
     def loadings_(self) -> Array:
-        """The components scaled by their standard deviations, p x k."""
-        return self._result(self._model.components.T * self._model.deviations)
+        """The components scaled by their standard deviations, p x k, and then rotated."""
+        return self._result(self._model.loadings)
 
     @fitted
     def mean_(self) -> Array:
@@ -175,12 +177,7 @@ class PCABase(Explains, Estimator):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then transform X. Batches are read twice, so a generator is refused."""
-        if is_stream(X) and not can_read_again(X):
-            raise ValueError(
-                "fit_transform reads the batches twice, and an iterator can be read only once. "
-                "Pass a list or a DataLoader, or call fit and transform on one iterator each."
-            )
-        self._refuse_lazy_table(X)
+        self._refuse_single_reading(X)
         with self._undone_on_failure():
             return self.fit(X, y, sample_weight)._transform(X, sample_weight)
 
@@ -190,20 +187,8 @@ class PCABase(Explains, Estimator):
         return self._transform(X)
 
     def _transform(self, X: Any, sample_weight: Any = None) -> Any:
-        if not is_stream(X):
-            scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
-            return self._by_rows(X, scores_of, sample_weight=sample_weight)
-        # The batches are mapped later, so a copy shields them from another fit.
-        affine, frozen = self._affine(), copy.copy(self)
-        names = getattr(X, "feature_names", None)
-        if names is not None:
-            self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
-
-        def scores(batch: Any) -> Array:
-            matrix = frozen._read(batch, expect_names=names is None)
-            return project(matrix, affine, frozen.normalize)
-
-        return mapped(scores, X)
+        scores_of = partial(project, affine=self._affine(), normalize=self.normalize)
+        return self._by_batches(X, scores_of, sample_weight)
 
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that have these scores, with whitening and standardising undone."""
@@ -213,6 +198,7 @@ class PCABase(Explains, Estimator):
     def remove(self, X: Any, components: Any) -> Array:
         """Return X without the components at these indices, with its mean and dtype kept."""
         model, size = self._model, self.n_components_
+        self._refuse_slanted("remove")
         indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
         if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
             raise TypeError(f"components={components!r} are not indices. Pass, say, [0, 1].")
@@ -275,13 +261,17 @@ class PCABase(Explains, Estimator):
                 f"k={k} must be between 0 and the {self.n_components_} components that were "
                 "fitted. For more, fit again."
             )
-        smaller = copy.copy(self)
-        if hasattr(self, "_sklearn_output_config"):
-            smaller._sklearn_output_config = dict(self._sklearn_output_config)
-        smaller.n_components = int(k)
-        smaller._keep(self._model.truncate(int(k)))
+        smaller = self._copy_with(self._model.truncate(int(k)), n_components=int(k))
         smaller._model.warn_if_tied()
         return smaller
+
+    def _copy_with(self, model: Model, **parameters: Any) -> Self:
+        new = copy.copy(self)
+        if hasattr(self, "_sklearn_output_config"):
+            new._sklearn_output_config = dict(self._sklearn_output_config)
+        new.__dict__.update(parameters)
+        new._keep(model)
+        return new
 
     def summary(self) -> SummaryTable:
         """Return a printable table of each component's deviation, variance and share."""

@@ -13,12 +13,13 @@ from gpupca.io import model_file
 
 # A file can name only these classes.
 MODULES = {
-    "PCA": "pca",
-    "IncrementalPCA": "incremental",
-    "Whitening": "whitening",
-    "ClassicalMDS": "mds",
-    "KernelPCA": "kernel_pca",
-    "LinearAutoencoder": "autoencoder",
+    "PCA": "estimators.pca",
+    "IncrementalPCA": "estimators.incremental",
+    "Whitening": "estimators.whitening",
+    "ClassicalMDS": "estimators.mds",
+    "KernelPCA": "estimators.kernel_pca",
+    "LinearAutoencoder": "estimators.autoencoder",
+    "Compressor": "compress.compressor",
 }
 
 
@@ -68,7 +69,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     description, arrays = model_file.read(path)
     try:
         name, columns = description["class"], description["columns"]
-        kind = getattr(import_module(f"gpupca.estimators.{MODULES[name]}"), name)
+        kind = getattr(import_module(f"gpupca.{MODULES[name]}"), name)
         estimator = kind(**description["parameters"])
         estimator._restore({**description["values"], **arrays})
         names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))

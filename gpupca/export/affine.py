@@ -8,6 +8,7 @@ import numpy as np
 
 from gpupca.backends import HostArray, backend_of
 from gpupca.backends.norms import norm
+from gpupca.compress.compressor import Compressor
 from gpupca.estimators.naming import described
 from gpupca.model.affine import Affine
 
@@ -38,6 +39,11 @@ class Exported:
 
     @classmethod
     def of(cls, model: Any, inverse: bool = False) -> "Exported":
+        if isinstance(model, Compressor):
+            raise TypeError(
+                "A Compressor rounds its scores, which of the exports only to_faiss can do. Export "
+                "its pca_, which gives the scores before they are rounded."
+            )
         if isinstance(model, type) or not hasattr(model, "_affine"):
             raise TypeError(
                 f"The model is {described(model)}, which cannot be exported as a linear map. "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
+from gpupca.compress.compressor import Compressor
 from gpupca.export.affine import Exported, narrowed, require
 
 
@@ -19,8 +20,18 @@ def to_faiss(model: Any, index: Any = None) -> Any:
     Given an `index` of the reduced vectors, it returns a `faiss.IndexPreTransform` around it, which
     takes full vectors. Only that form can include `normalize=True`. Its `reconstruct` is the
     model's `inverse_transform`, or fails if the model whitens, standardises or normalises.
+
+    A `Compressor` always gives an index, by default one that holds its codes and searches them all.
     """
-    faiss, exported = require("faiss", "faiss"), Exported.of(model)
+    faiss = require("faiss", "faiss")
+    if isinstance(index, faiss.IndexBinary):
+        raise TypeError(
+            "A binary index takes codes, and faiss cannot put a transform before it. Add "
+            "compressor.transform(X) to it, or call to_faiss(compressor) with no index."
+        )
+    if isinstance(model, Compressor):
+        model, index = model.pca_, _index_of_codes(faiss, model) if index is None else index
+    exported = Exported.of(model)
     matrix, bias = exported.arrays("float32")
     centre = exported.affine.centre
     size, width = matrix.shape
@@ -52,6 +63,24 @@ def to_faiss(model: Any, index: Any = None) -> Any:
         chain.prepend_transform(faiss.RemapDimensionsTransform(size + 1, size, False))
     chain.prepend_transform(_linear(faiss, matrix, bias, can_undo=is_projection))
     return chain
+
+
+def _index_of_codes(faiss: Any, compressor: Compressor) -> Any:
+    """Return an empty, trained index that rounds scores as the compressor does."""
+    size, dtype, kinds = compressor.n_components_, compressor.dtype_, faiss.ScalarQuantizer
+    metric = faiss.METRIC_INNER_PRODUCT if compressor._metric == "dot" else faiss.METRIC_L2
+    if dtype == "binary":
+        return faiss.IndexLSH(size, size, False, False)
+    if dtype == "float32":
+        return faiss.IndexFlat(size, metric)
+    if dtype == "float16":
+        return faiss.IndexScalarQuantizer(size, kinds.QT_fp16, metric)
+    index = faiss.IndexScalarQuantizer(size, kinds.QT_8bit_uniform, metric)
+    # faiss stores floor(255 * (x - least) / span), which is then the int8 code plus 128.
+    least_and_span = np.array([-128.5, 255]) / compressor.scale_
+    faiss.copy_array_to_vector(narrowed(least_and_span, "float32"), index.sq.trained)
+    index.is_trained = True
+    return index
 
 
 def _linear(faiss: Any, matrix: HostArray, bias: HostArray, can_undo: bool) -> Any:

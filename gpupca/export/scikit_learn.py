@@ -1,5 +1,6 @@
 """Export to scikit-learn, using only its own classes."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,22 @@ def to_sklearn(model: Any) -> Any:
 
     It is a `FrozenEstimator`, so cloning or fitting a pipeline around it keeps the map. Its
     `estimator` is a scikit-learn PCA, in a Pipeline if it standardises, whitens or normalises.
+    A rotated model and any other linear map are held in a FastICA.
     """
     exported = Exported.of(model)
-    if isinstance(model, PCABase):
+    if isinstance(model, PCABase) and model._model.rotation is None:
         steps = _pca_steps(model._model, bool(model.whiten), exported)
     else:
         # FastICA is the scikit-learn class that holds a mean and any pair of matrices.
         size, width = exported.affine.linear.shape
+        # The inverse of a model that normalises is refused, but its pipeline never asks for it.
+        plain = copy(model).set_params(normalize=False) if exported.normalize else model
         ica = _fitted(
             FastICA(size),
             width,
             mean_=narrowed(exported.affine.centre, exported.dtype),
-            components_=narrowed(exported.affine.linear, exported.dtype),
-            mixing_=narrowed(Exported.of(model, inverse=True).affine.linear, exported.dtype),
+            components_=narrowed(exported.affine.linear * exported.gain, exported.dtype),
+            mixing_=narrowed(Exported.of(plain, inverse=True).affine.linear, exported.dtype),
         )
         steps = [("linear", ica)]
     if hasattr(model, "feature_names_in_"):

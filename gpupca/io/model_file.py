@@ -16,9 +16,9 @@ from gpupca.io.safetensors_header import checked_header, stored_metadata
 
 FORMAT = "gpupca"
 VERSION = 2
-# A reader of version 1 would ignore these arrays, and give wrong scores. A file without them
-# is written as version 1, which earlier releases open.
-NEW_IN_VERSION_2 = {"scale"}
+# A reader of version 1 would ignore these arrays and give wrong scores, and would not know these
+# classes. A file without them is written as version 1, which earlier releases open.
+NEW_IN_VERSION_2 = {"scale", "rotation", "Compressor"}
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 
@@ -44,7 +44,7 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
         for name, array in arrays.items()
     }
     _check_description(path, text, arrays)
-    version = 2 if NEW_IN_VERSION_2 & arrays.keys() else 1
+    version = 2 if NEW_IN_VERSION_2 & {*arrays, description.get("class")} else 1
     metadata = {"format": FORMAT, "version": str(version), "description": text}
     with atomic_path(path) as temporary:
         try:

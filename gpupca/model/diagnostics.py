@@ -90,7 +90,7 @@ def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> A
 
 def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> Array:
     with matrix.scope():
-        chosen, columns = model.components[list(indices)], model.columns
+        chosen, columns = model.rotated(model.components)[list(indices)], model.columns
         parts = columns.centre, chosen / columns.scale, chosen * columns.scale
         centre, encoder, decoder = (matrix.backend.f64.put(part) for part in parts)
 

@@ -18,6 +18,10 @@ from gpupca.model.ties import are_tied, warn_of_tie
 from gpupca.moments.columns import Columns
 
 
+class RotatedError(ValueError, AttributeError):
+    """A rotated model lacks what was asked for. As with `NotFittedError`, `hasattr` gives False."""
+
+
 @dataclass(frozen=True)
 class Model:
     """A fitted PCA. It is on the host, but large directions stay on their device until needed."""
@@ -31,6 +35,7 @@ class Model:
     first_dropped: float = 0.0  # This is the next singular value, if the solver found it.
     attempts: tuple[Attempt, ...] = ()
     hidden_column: int | None = None  # The input resolves this column, but the solver could not.
+    rotation: HostArray | None = None  # (k, k), orthogonal. The scores are multiplied by it last.
 
     @classmethod
     def of(
@@ -91,6 +96,18 @@ class Model:
     def shares(self) -> HostArray:
         return shares(self.singular_values, self.columns)
 
+    def rotated(self, rows: HostArray) -> HostArray:
+        """Turn rows, one for each principal component, into one for each score."""
+        return rows if self.rotation is None else self.rotation.T @ rows
+
+    def of_each_score(self, variances: HostArray) -> HostArray:
+        """Return how the rotation shares out the components' variances, or their shares."""
+        return variances if self.rotation is None else variances @ self.rotation**2
+
+    @property
+    def loadings(self) -> HostArray:
+        return self.rotated(self.components * self.deviations[:, None]).T
+
     @property
     def noise_deviation(self) -> float:
         """The root of the mean dropped variance."""
@@ -111,10 +128,11 @@ class Model:
         if inverse:
             linear = self.components * columns.scale
             linear = linear * self.deviations[:, None] if whiten else linear
-            affine = Affine.to_rows(linear.T, columns.centre)
+            affine = Affine.to_rows(self.rotated(linear).T, columns.centre)
         else:
             linear = self.components / columns.scale if columns.standardize else self.components
-            affine = Affine.about(columns, linear * self.whitening[:, None] if whiten else linear)
+            linear = linear * self.whitening[:, None] if whiten else linear
+            affine = Affine.about(columns, self.rotated(linear))
         return self._affines.setdefault((whiten, inverse), affine)
 
     @cached_property
@@ -122,6 +140,7 @@ class Model:
         return {}
 
     def truncate(self, size: int) -> "Model":
+        self.refuse_rotated("Truncating", "Truncate the model first, and then rotate it.")
         return replace(
             self,
             directions=self.components[:size].copy(),
@@ -130,6 +149,13 @@ class Model:
             first_dropped=float(np.append(self.singular_values, self.first_dropped)[size]),
             dropped_norm=norm(np.append(self.singular_values[size:], self.dropped_norm)),
         )
+
+    def refuse_rotated(self, what: str, remedy: str) -> None:
+        if self.rotation is not None:
+            raise RotatedError(
+                f"{what} has no meaning for this rotated model, each of whose scores mixes all "
+                f"the principal components. {remedy}"
+            )
 
     def refuse_hidden_column(self) -> None:
         """Refuse to whiten where that would erase a column which the input resolves."""

@@ -50,6 +50,8 @@ def stored_model(model: Model) -> dict[str, Any]:
         stored["scale"] = columns.scale
     if model.hidden_column is not None:
         stored["hidden_column"] = model.hidden_column
+    if model.rotation is not None:
+        stored["rotation"] = model.rotation
     return stored
 
 
@@ -59,7 +61,9 @@ def model_from(stored: dict[str, Any]) -> Model:
         columns = replace(columns, stored_scale=stored.get("scale", _implied_scale(columns)))
     fit = {name: stored[name] for name in _MODEL}
     model = Model(columns, stored["components"], **fit, attempts=attempts_from(stored))
-    return replace(model, hidden_column=stored.get("hidden_column"))
+    return replace(
+        model, hidden_column=stored.get("hidden_column"), rotation=stored.get("rotation")
+    )
 
 
 def stored_summary(summary: Summary) -> dict[str, Any]:

@@ -16,9 +16,11 @@ class SummaryTable(Printable):
     @classmethod
     def of(cls, model: Model) -> "SummaryTable":
         lines = ["component   deviation    variance    share cumulative"]
-        rows = zip(model.deviations, model.shares, accumulate(model.shares), strict=True)
+        shares, is_rotated = model.of_each_score(model.shares), model.rotation is not None
+        deviations = model.of_each_score(model.variances) ** 0.5 if is_rotated else model.deviations
+        rows = zip(deviations, shares, accumulate(shares), strict=True)
         for index, (deviation, share, reached) in enumerate(rows):
-            note = "" if model.is_signal[index] else "  rounding noise"
+            note = "" if model.is_signal[index] or is_rotated else "  rounding noise"
             spread = f"{deviation:11.4g} {deviation**2:11.4g}"
             lines.append(f"{index:9} {spread} {share:8.2%} {reached:10.2%}{note}")
         return cls("\n".join(lines))

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
+from gpupca.data.arguments import as_count
+from gpupca.estimators.sample import Sample
 from gpupca.plot.style import INK, PALETTE, axes_for, legend, open_frame
-from gpupca.select.arguments import as_count
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search
 from gpupca.select.recall import COMPARED
-from gpupca.select.sample import Sample
 from gpupca.select.spectrum import Spectrum
 
 _MOST_BARS = 40  # More components are drawn as one filled outline. This was chosen for legibility.

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
 from gpupca.backends.norms import column_norms
+from gpupca.data.arguments import as_count
 from gpupca.plot.colours import Colouring
 from gpupca.plot.inputs import component_indices, component_name, model_of, score_columns
 from gpupca.plot.points import draw_points
 from gpupca.plot.style import INK, LITERAL, PALETTE, axes_for, legend, open_frame, printable
-from gpupca.select.arguments import as_count
 
 
 def loadings(
@@ -102,7 +102,7 @@ def _heaviest(
     if given is not None and (isinstance(given, str) or len(given) != width):
         raise ValueError(f"names must hold one name for each of the {width} columns.")
     every_name = [f"column {index}" for index in range(width)] if given is None else list(given)
-    values = fitted.components[indices].T * fitted.deviations[indices]
+    values = fitted.loadings[:, indices]
     order = np.argsort(-column_norms(values.T), kind="stable")
     order = order[:top] if as_count(top, "top") < len(order) else np.sort(order)
     return values[order], [str(every_name[index]) for index in order]

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
 from gpupca.backends.rows import ALL
+from gpupca.data.arguments import as_count
 from gpupca.data.inputs import as_matrix
 from gpupca.data.schema import Schema
 from gpupca.plot.inputs import component_name, host_block, model_of
 from gpupca.plot.style import axes_for
-from gpupca.select.arguments import as_count
 
 
 def eigenimages(
@@ -26,7 +26,7 @@ def eigenimages(
     """
     fitted = model_of(model)
     shape = image_shape(shape, fitted.columns.width)
-    components = fitted.components[: as_count(count, "count")]
+    components = fitted.rotated(fitted.components)[: as_count(count, "count")]
     if len(components) == 0:
         raise ValueError("The model has no components to draw. Fit at least one.")
     images = components / np.abs(components).max(axis=1, keepdims=True) / 2 + 0.5
@@ -49,6 +49,7 @@ def reconstructions(
     `shape` is as in `eigenimages`. By default k runs from 1 to all the model's components.
     """
     fitted, matrix = model_of(model), as_matrix(X)
+    fitted.refuse_rotated("Rebuilding from the first k components", "Pass the unrotated model.")
     model._fitted_schema().check(Schema.of(X, matrix), type(model).__name__)
     shape = image_shape(shape, matrix.width)
     if ks is None:

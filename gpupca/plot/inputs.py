@@ -37,11 +37,15 @@ def component_indices(components: Any, size: int) -> list[int]:
 
 
 def component_name(index: int, estimator: Any = None) -> str:
-    """Return a label such as "PC1 (42.0%)" for the component whose index counts from 0."""
+    """Return a label such as "PC1 (42.0%)" for the component whose index counts from 0.
+
+    A rotated component is "RC1".
+    """
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
-    share = estimator._model.shares[index]
-    return f"PC{index + 1} ({share:.1%})" if share >= 0.001 else f"PC{index + 1} (<0.1%)"
+    model = estimator._model
+    name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
+    return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
 
 
 def host_block(matrix: Matrix, count: int, spans: Sequence[slice]) -> HostArray:
@@ -65,7 +69,7 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
             f"Got {described(source)} {'alone' if X is None else 'and a second argument'}. Pass a "
             "fitted model and the rows to draw, or their scores alone. Labels go by name: labels=y."
         )
-    if isinstance(source, PCABase) and not source.normalize:
+    if isinstance(source, PCABase) and not source.normalize and source._model.rotation is None:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)
     parts = []

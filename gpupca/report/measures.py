@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpupca.estimators.sample import Sample
 from gpupca.model.fitted import Model
 from gpupca.select.cross_validation import cross_validate
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search
 from gpupca.select.recall import COMPARED
-from gpupca.select.sample import Sample
 
 TARGET = 0.9  # The report gives the least k with this recall, which was chosen as a common goal.
 _FOLDS = 5  # This is the default of `by_cross_validation`.

@@ -4,7 +4,7 @@ from gpupca.model.ties import TiedVariancesWarning
 from gpupca.select.cross_validation import by_cross_validation, cross_validation_curve
 from gpupca.select.curve import Curve
 from gpupca.select.recall import by_recall, recall_curve
-from gpupca.select.rules import by_elbow, by_error, by_gap
+from gpupca.select.rules import by_elbow, by_error, by_gap, effective_rank
 
 __all__ = [
     "Curve",
@@ -15,5 +15,6 @@ __all__ = [
     "by_gap",
     "by_recall",
     "cross_validation_curve",
+    "effective_rank",
     "recall_curve",
 ]

@@ -7,11 +7,11 @@ import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.norms import norm
+from gpupca.data.arguments import as_count
+from gpupca.estimators.sample import Sample
 from gpupca.model.diagnostics import reconstruction_error
 from gpupca.model.fitted import Model
-from gpupca.select.arguments import as_count
 from gpupca.select.curve import Curve
-from gpupca.select.sample import Sample
 from gpupca.select.spectrum import Spectrum
 
 

@@ -1,73 +1,99 @@
-"""Cosine search of held-out queries, before and after a reduction."""
+"""A search by held-out queries, before and after a reduction."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array
-from gpupca.select.arguments import as_count
-from gpupca.select.cosines import Cosines, blocks_of
+from gpupca.backends import HostArray
+from gpupca.data.arguments import as_count
+from gpupca.estimators.sample import Sample
 from gpupca.select.curve import Curve, usual_counts
-from gpupca.select.sample import Sample
+from gpupca.select.nearest import Nearest
 from gpupca.select.spectrum import Spectrum
 
 MOST_QUERIES = 1000  # This was chosen to bound the cost, and leaves a sampling error near 0.01.
 _PATIENCE = 16  # This many misses end a search. It was chosen to bound the cost of a plateau.
-_TIE = 1e-13  # Cosines this close are equal, allowing for float64's rounding of a long sum.
+_TIE = 1e-13  # Rows this close are tied, allowing for float64's rounding of a long sum.
+
+
+class TooFewRows(ValueError):
+    """There are not enough rows to measure a recall."""
+
+
+def sampled_queries(queries: Any, device: Any = None) -> Sample | None:
+    if queries is None:
+        return None
+    try:
+        return Sample.of(queries, MOST_QUERIES, device=device)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"The queries cannot be used. {error}") from None
 
 
 class Search:
-    """A sample, split into queries and the rows that are fitted and searched.
+    """Queries, and the rows that are fitted. The last `most` of those rows are searched.
 
-    The true neighbours are those of the rows as given. With `standardize` the columns' units are
-    not meant to matter, so the true neighbours are those of the standardised rows.
+    Without `queries`, some rows of the sample are held out as such. The true neighbours are those
+    of the rows as given. With `standardize` the columns' units are not meant to matter, so they
+    are those of the standardised rows.
     """
 
     def __init__(
-        self, sample: Sample, neighbors: int, *, standardize: bool = False, center: bool = True
+        self,
+        sample: Sample,
+        neighbors: int,
+        *,
+        standardize: bool = False,
+        center: bool = True,
+        metric: str = "cosine",
+        queries: Sample | None = None,
+        most: int | None = None,
     ) -> None:
         self.standardize = standardize
         self.neighbors = as_count(neighbors, "neighbors")
-        self.backend = sample.backend
+        self.backend, xp = sample.backend, sample.backend.xp
         with self.backend.scope():
-            has_direction = self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1))
-            usable = np.flatnonzero(has_direction)
-            held = min(MOST_QUERIES, -(-len(usable) // 5))
-            if len(usable) - held <= self.neighbors:
-                raise ValueError(
-                    f"{len(usable)} rows that are not all zero are too few to hold out queries "
-                    f"and find neighbors={neighbors} among the rest. Pass more rows, or ask for "
-                    "fewer neighbours."
-                )
-            self.queries, self.rows = sample.take(usable[:held]), sample.take(usable[held:])
-            self.trials = held * self.neighbors
+            self.queries, self.rows = self._split(sample, queries)
+            self.searched = slice(max(len(self.rows) - (most or len(self.rows)), 0), None)
+            self.trials = len(self.queries) * self.neighbors
             self.fit = cache(self.rows.fit)  # A whitened reduction shares the plain one's fit.
-            queries, rows = self.queries.rows, self.rows.rows
+            asking, rows = self.queries.rows, self.rows.rows[self.searched, :]
             if standardize:
                 columns = self.fit(center, standardize).columns
                 centre, scale = self.backend.put(columns.centre), self.backend.put(columns.scale)
-                queries, rows = (queries - centre) / scale, (rows - centre) / scale
-            whole = Cosines(self.backend, queries, rows, reused=False)
-            self._unit = whole.queries, whole.rows
-            true = self._true_cosines(whole.nearest(self.neighbors, sample.rows.shape[1]))
-            self._least = self.backend.xp.min(true, axis=1, keepdims=True) - _TIE
+                asking, rows = (asking - centre) / scale, (rows - centre) / scale
+            self._whole = Nearest(self.backend, asking, rows, metric)
+            true = self._whole.closeness(self._whole.nearest(self.neighbors, rows.shape[1]))
+            least = xp.min(true, axis=1, keepdims=True)
+            self._least = least - _TIE * (1.0 if metric == "cosine" else xp.abs(least))
 
-    def recall(self, reduced: Cosines, k: int) -> float:
+    def _split(self, sample: Sample, queries: Sample | None) -> tuple[Sample, Sample]:
+        usable = self._not_zero(sample)
+        held = min(MOST_QUERIES, -(-len(usable) // 5)) if queries is None else 0
+        if len(usable) - held <= self.neighbors:
+            raise TooFewRows(
+                f"{len(usable)} rows that are not all zero are too few to hold out queries and "
+                f"find neighbors={self.neighbors} among the rest. Pass more rows, or ask for "
+                "fewer neighbours."
+            )
+        if queries is None:
+            return sample.take(usable[:held]), sample.take(usable[held:])
+        sample.schema.check(queries.schema, "a search of X", "queries")
+        queries = replace(queries, rows=self.backend.put(queries.rows), backend=self.backend)
+        if len(asking := self._not_zero(queries)) == 0:
+            raise ValueError("The queries are all zero, so they have no neighbours. Pass others.")
+        return queries.take(asking), sample.take(usable)
+
+    def _not_zero(self, sample: Sample) -> HostArray:
+        return np.flatnonzero(self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)))
+
+    def recall(self, reduced: Nearest, k: int) -> float:
         """Return the share of the true neighbours that k columns find, counting ties as found."""
-        found = reduced.nearest(self.neighbors, k)
-        hits = self.backend.xp.count_nonzero(self._true_cosines(found) >= self._least)
-        return int(hits) / self.trials
-
-    def _true_cosines(self, found: Array) -> Array:
-        xp, (queries, rows) = self.backend.xp, self._unit
-        cosines = []
-        for block in blocks_of(queries.shape[0], self.neighbors * rows.shape[1]):
-            chosen = xp.take(rows, xp.reshape(found[block, :], (-1,)), axis=0)
-            chosen = xp.reshape(chosen, (-1, self.neighbors, rows.shape[1]))
-            cosines.append((chosen @ queries[block, :][:, :, None])[:, :, 0])
-        return xp.concat(cosines)
+        found = self._whole.closeness(reduced.nearest(self.neighbors, k))
+        return int(self.backend.xp.count_nonzero(found >= self._least)) / self.trials
 
 
 class Reduction:
@@ -82,13 +108,13 @@ class Reduction:
         with backend.scope():
             factors = backend.put(model.whitening) if whiten else 1.0
             queries, rows = (part.scores(model) * factors for part in (search.queries, search.rows))
-            self._cosines = Cosines(backend, queries, rows, reused=True)
+            self._nearest = Nearest(backend, queries, rows[search.searched, :], reused=True)
         self.measured: dict[int, float] = {}
 
     def recall(self, k: int) -> float:
         if k not in self.measured:
             with self.search.backend.scope():
-                self.measured[k] = self.search.recall(self._cosines, k)
+                self.measured[k] = self.search.recall(self._nearest, k)
         return self.measured[k]
 
     def curve(self, ks: Iterable[int] | None) -> Curve:

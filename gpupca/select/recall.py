@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gpupca.select.arguments import as_real
+from gpupca.data.arguments import as_real
+from gpupca.estimators.sample import Sample
 from gpupca.select.curve import Curve
-from gpupca.select.neighbours import Reduction, Search
-from gpupca.select.sample import Sample
+from gpupca.select.neighbours import Reduction, Search, sampled_queries
 
 # These pairs of (center, whiten) are the ones worth comparing for cosine search.
 COMPARED = ((True, False), (False, False), (True, True))
@@ -16,6 +16,7 @@ def by_recall(
     X: Any,
     target: float,
     *,
+    queries: Any = None,
     neighbors: int = 10,
     center: bool = True,
     whiten: bool = False,
@@ -35,6 +36,8 @@ def by_recall(
     X : array of shape (..., p), DataFrame, sparse matrix or iterable of batches
     target : float
         The recall to reach, above 0 and at most 1.
+    queries : optional
+        Real queries, in any form that X may take. Up to 1,000 are used, and no row is held out.
     neighbors : int
         How many neighbours each query asks for.
     center, whiten, standardize : bool
@@ -47,7 +50,8 @@ def by_recall(
     target = as_real(target, "target")
     if not 0 < target <= 1:
         raise ValueError(f"target={target:g} is not a recall. Pass a share such as 0.9.")
-    search = Search(Sample.of(X, max_rows, seed), neighbors, standardize=standardize, center=center)
+    asked, sample = sampled_queries(queries), Sample.of(X, max_rows, seed)
+    search = Search(sample, neighbors, standardize=standardize, center=center, queries=asked)
     reduction = Reduction(search, center, whiten)
     k = reduction.least_reaching(target)
     if k is None:
@@ -66,6 +70,7 @@ def recall_curve(
     X: Any,
     ks: Iterable[int] | None = None,
     *,
+    queries: Any = None,
     neighbors: int = 10,
     center: bool = True,
     whiten: bool = False,
@@ -74,5 +79,6 @@ def recall_curve(
     seed: int = 0,
 ) -> Curve:
     """Return the recall that `by_recall` measures at each of `ks`, by default 1, 2, 3, 4, 6, ..."""
-    search = Search(Sample.of(X, max_rows, seed), neighbors, standardize=standardize, center=center)
+    asked, sample = sampled_queries(queries), Sample.of(X, max_rows, seed)
+    search = Search(sample, neighbors, standardize=standardize, center=center, queries=asked)
     return Reduction(search, center, whiten).curve(ks)

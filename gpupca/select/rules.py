@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.data.arguments import as_real
 from gpupca.estimators.naming import described
-from gpupca.select.arguments import as_real
 from gpupca.select.spectrum import Spectrum
 
 _FIT_MORE = "Fit more components, or all of them with n_components=None."
@@ -65,6 +65,25 @@ def by_elbow(variances: Any) -> int:
     values = spectrum.variances
     depths = (np.linspace(values[0], values[-1], len(values)) - values)[1:]
     return spectrum.cut(int(depths.argmax()) + 1 if len(depths) else 1)
+
+
+def effective_rank(variances: Any) -> float:
+    """Return how many equal variances would be as spread out as these: `exp(-sum(q * log(q)))`.
+
+    q is each variance's share of their sum. The result is between 1 and the rank, or 0 for no
+    variance at all. It needs every variance, so a model must have all its components.
+
+    >>> round(effective_rank([5, 5, 5, 0]), 2), round(effective_rank([100, 1, 1, 1]), 2)
+    (3.0, 1.18)
+    """
+    spectrum = Spectrum.of(variances)
+    if spectrum.unlisted != 0:
+        raise ValueError(
+            f"The effective rank depends on every variance, and the model kept "
+            f"{len(spectrum.variances)}. Fit all its components, with n_components=None."
+        )
+    shares = spectrum.shares[spectrum.shares > 0]
+    return float(np.exp(-shares @ np.log(shares))) if len(shares) else 0.0
 
 
 def _with_at_least(count: int, variances: Any, what: str) -> Spectrum:

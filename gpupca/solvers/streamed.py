@@ -77,6 +77,18 @@ def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
     )
 
 
+def extended(stream: Stream, matrix: Matrix, options: Options) -> Stream:
+    """Return the stream with these rows too, unless it could not be solved for these options."""
+    if isinstance(options.n_components, int) and options.n_components > matrix.width:
+        raise ValueError(
+            f"n_components={options.n_components} invalid for n_features={matrix.width}: there "
+            "cannot be more components than columns. Ask for fewer."
+        )
+    if stream.count < matrix.width and (refusal := one_pass_refusal(matrix, options)) is not None:
+        raise refusal
+    return stream.with_batch(matrix)
+
+
 @dataclass
 class _Rereadable:
     batches: Batches

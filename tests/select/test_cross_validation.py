@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
+from gpupca.estimators.sample import Sample
 from gpupca.select import by_cross_validation, cross_validation_curve
-from gpupca.select.sample import Sample
 from tests.support.reference import reference
 
 pytestmark = pytest.mark.filterwarnings("error")

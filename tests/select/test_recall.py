@@ -4,8 +4,8 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
 from gpupca.cli.demo import SAMPLE
+from gpupca.estimators.sample import Sample
 from gpupca.select import by_recall, recall_curve
-from gpupca.select.sample import Sample
 from tests.support.reference import reference, with_deviations
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 import pytest
 from sklearn.utils import estimator_checks as checks
 
-from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, Whitening
+from gpupca import PCA, ClassicalMDS, Compressor, IncrementalPCA, KernelPCA, Whitening
 
 ESTIMATORS = [
     PCA(2),
@@ -10,6 +10,7 @@ ESTIMATORS = [
     ClassicalMDS(),
     KernelPCA(),
     Whitening(),
+    Compressor(2),
 ]
 VARIANTS = [
     ClassicalMDS(metric="precomputed"),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from gpupca.estimators.sample import Sample
 from gpupca.select import by_cross_validation, by_recall
-from gpupca.select.sample import Sample
 
 ROWS = np.arange(3000.0).reshape(1000, 3)
 

@@ -1,19 +1,29 @@
-"""Cosine search among the first k columns of the same vectors, for many values of k."""
+"""Search among the first k columns of the same vectors, for many values of k."""
+
+from math import frexp
 
 from gpupca.backends import Array, Backend
 from gpupca.backends.norms import unit_vectors
 from gpupca.data.memory import fits
 
+METRICS = ("cosine", "euclidean", "dot")
 _BLOCK_ENTRIES = 2**21  # This was chosen to keep a temporary array at 16 MiB.
 _STRIDE = 32  # Sums are kept at multiples of this. It was chosen so that nearby ks share them.
 
 
-class Cosines:
+class Nearest:
     """A search of rows by queries. If it is `reused`, a larger k builds on a smaller one's sums."""
 
-    def __init__(self, backend: Backend, queries: Array, rows: Array, reused: bool) -> None:
-        self.backend = backend
-        self.queries, self.rows = (unit_vectors(backend.xp, a, 1)[0] for a in (queries, rows))
+    def __init__(
+        self,
+        backend: Backend,
+        queries: Array,
+        rows: Array,
+        metric: str = "cosine",
+        reused: bool = False,
+    ) -> None:
+        self.backend, self.metric = backend, metric
+        self.queries, self.rows = _prepared(backend, queries, rows, metric)
         self._blocks = blocks_of(queries.shape[0], rows.shape[0])
         self._sums: list[Array] = [0.0] * len(self._blocks)
         self._summed = 0  # This counts the leading columns that `_sums` covers.
@@ -26,9 +36,9 @@ class Cosines:
 
     def nearest(self, count: int, k: int) -> Array:
         """Return the indices of the rows nearest to each query in k columns: (queries, count)."""
-        # A query's own length does not change the order, so only the rows are normalised again.
+        # A query's own length does not change the order, so only those of the rows are needed.
         xp, norms = self.backend.xp, self.backend.row_norms(self.rows[:, :k])
-        factors = -1 / xp.where(norms > 0, norms, 1.0)
+        factors = -1 / xp.where(norms > 0, norms, 1.0) if self.metric == "cosine" else -2.0
         stop = (k - 1) // _STRIDE * _STRIDE if self._keeps_sums else 0
         if stop < self._summed:  # Start again, since subtracting columns could cancel digits.
             self._sums, self._summed = [0.0] * len(self._blocks), 0
@@ -40,9 +50,36 @@ class Cosines:
             if stop:
                 products += self._sums[index]
             products *= factors
+            if self.metric == "euclidean":
+                products += norms * norms
             found.append(self.backend.smallest(products, count))
         self._summed = stop
         return xp.concat(found)
+
+    def closeness(self, found: Array) -> Array:
+        """Return how close each query is to its found rows in all columns. Larger is closer."""
+        xp, (count, width) = self.backend.xp, (found.shape[1], self.rows.shape[1])
+        parts = []
+        for block in blocks_of(self.queries.shape[0], count * width):
+            chosen = xp.take(self.rows, xp.reshape(found[block, :], (-1,)), axis=0)
+            chosen, queries = xp.reshape(chosen, (-1, count, width)), self.queries[block, :]
+            if self.metric == "euclidean":
+                parts.append(-xp.sum((chosen - queries[:, None, :]) ** 2, axis=2))
+            else:
+                parts.append((chosen @ queries[:, :, None])[:, :, 0])
+        return xp.concat(parts)
+
+
+def _prepared(backend: Backend, queries: Array, rows: Array, metric: str) -> tuple[Array, Array]:
+    """Return vectors with the same neighbours, whose products neither overflow nor cancel."""
+    xp = backend.xp
+    if metric == "cosine":
+        return unit_vectors(xp, queries, 1)[0], unit_vectors(xp, rows, 1)[0]
+    # A row lies among the others, where a mean might follow one outlier. Integers stay exact too.
+    origin = rows[:1, :] if metric == "euclidean" else 0.0
+    queries, rows = queries - origin, rows - origin
+    unit = 2.0 ** frexp(backend.number(backend.peak(rows)))[1]
+    return queries / unit, rows / unit
 
 
 def blocks_of(length: int, entries_each: int) -> list[slice]:

@@ -1,0 +1,235 @@
+"""The estimator that turns embeddings into short codes."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpupca.backends import Backend
+from gpupca.compress.choice import Request, choose
+from gpupca.compress.codes import BITS, Rounding, bytes_per_row
+from gpupca.compress.encoding import encode
+from gpupca.compress.reading import fitted_rows
+from gpupca.compress.trials import Trials, learned
+from gpupca.data.batches import no_batches
+from gpupca.data.matrix import Matrix
+from gpupca.data.schema import Schema
+from gpupca.estimators.attributes import fitted
+from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
+from gpupca.estimators.naming import described
+from gpupca.estimators.pca import PCA
+from gpupca.estimators.sample import Sampler, parts_of
+from gpupca.model.fitted import Model
+from gpupca.model.stored import model_from, stored_model
+from gpupca.moments.stream import Stream
+from gpupca.select.nearest import METRICS
+from gpupca.select.neighbours import sampled_queries
+from gpupca.solvers.streamed import extended, solve_stream
+
+
+class Compressor(Estimator):
+    """Short codes for nearest-neighbour search: an exact PCA, a rotation and a rounding.
+
+    It reads the rows once. A sample of them gives the rotation, and the recall@10 of each choice
+    on held-out queries. With no parameters it keeps all the components, in float32.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        The number of values in a code, which for binary codes are bits.
+    dtype : "float32", "float16", "int8" or "binary", optional
+        int8 codes have one scale for all columns. Binary codes are packed as by `np.packbits`.
+    recall : float, optional
+        Choose whatever is not given so as to reach this recall in the fewest bytes.
+    max_bytes : int, optional
+        The most bytes for a row. Without `recall`, choose the best recall within them.
+    metric : "cosine", "euclidean" or "dot"
+        The search whose neighbours are to be kept.
+    device : str or None
+        As in `PCA`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> rows = np.random.default_rng(0).normal(size=(500, 32))
+    >>> codes = Compressor(16, dtype="binary").fit(rows).transform(rows)
+    >>> codes.shape, codes.dtype.name
+    ((500, 2), 'uint8')
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [Interval(Integral, 1, None, closed="left"), None],
+        "dtype": [StrOptions(set(BITS)), None],
+        "recall": [Interval(Real, 0, 1, closed="right"), None],
+        "max_bytes": [Interval(Integral, 1, None, closed="left"), None],
+        "metric": [StrOptions(set(METRICS))],
+        "device": "no_validation",
+    }
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        dtype: str | None = None,
+        recall: float | None = None,
+        max_bytes: int | None = None,
+        metric: str = "cosine",
+        device: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.dtype = dtype
+        self.recall = recall
+        self.max_bytes = max_bytes
+        self.metric = metric
+        self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []
+        return tags
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Self:
+        """Fit anything that `PCA.fit` takes. Batches are read once, so a generator will do.
+
+        Recall is measured with up to 1,000 of `queries`, or else with rows held out of X.
+        """
+        self._fit_parts(parts_of(X, sample_weight, self.device), y, queries)
+        return self
+
+    def _fit_parts(
+        self, parts: Iterable[tuple[Matrix, Schema]], y: Any = None, queries: Any = None
+    ) -> Stream:
+        """Fit, and return the stream of the rows, to which a later fit can add."""
+        self._validate_params()
+        options = _pca_for(self.metric, self.n_components, self.device)._options()
+        asked = sampled_queries(queries, self.device)
+        stream, sampler, first = Stream(), Sampler(), None
+        for matrix, schema in parts:
+            if first is None:
+                first = matrix.home, matrix.backend.name
+                refuse_mask_as_y(y, matrix)
+                request = self._request(matrix.home)
+                request.candidates(matrix.width)  # This refuses before a pass is spent.
+            for rows in fitted_rows(matrix, self.metric):
+                stream = extended(stream, rows, options)
+                sampler.add(rows, schema)
+        if first is None:
+            raise no_batches()
+        sample = sampler.sample()
+        whole = solve_stream(stream, options)
+        # Queries that are held out of a small input are too large a share of it to stay in its PCA.
+        is_unbiased = asked is not None or stream.count > len(sample)
+        trials = partial(Trials, sample, self.metric, asked, whole if is_unbiased else None)
+        recipe, recall = choose(request, whole.size, trials)
+        model = whole.truncate(recipe.size)
+        with sample.backend.scope():
+            rotation, rounding = learned(recipe, sample, sample.scores(model), self.metric)
+        self._keep(replace(model, rotation=rotation), rounding, self.metric, recall)
+        self._record(sample.schema, first[0])
+        self._device_name = first[1]
+        return stream
+
+    def _request(self, home: Backend) -> Request:
+        is_open = self.recall is not None or self.max_bytes is not None
+        dtypes = [self.dtype or "float32"]
+        if self.dtype is None and is_open:
+            dtypes = [name for name in BITS if name == "binary" or hasattr(home.xp, name)]
+        return Request(self.n_components, dtypes, self.recall, self.max_bytes)
+
+    def _keep(self, model: Model, rounding: Rounding, metric: str, recall: float | None) -> None:
+        self._model, self._rounding, self._metric, self._recall = model, rounding, metric, recall
+
+    def fit_transform(
+        self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
+    ) -> Any:
+        """Fit, then transform X. Batches are read twice, so a generator is refused."""
+        self._refuse_single_reading(X)
+        with self._undone_on_failure():
+            return self.fit(X, y, sample_weight, queries)._encoded(X, True, sample_weight)
+
+    def transform(self, X: Any) -> Any:
+        """Return X's codes, in its library and on its device. Batches map lazily."""
+        self._refuse_lazy_table(X)
+        return self._encoded(X, True)
+
+    def project(self, X: Any) -> Any:
+        """Return the floats (..., k) that `transform` rounds, for queries and for rescoring."""
+        return self._encoded(X, False)
+
+    def _encoded(self, X: Any, is_rounded: bool, sample_weight: Any = None) -> Any:
+        self._fitted_schema()
+        rounding = self._rounding if is_rounded else None
+        affine, normalize = self._model.affine(), self._metric == "cosine"
+        function = partial(encode, affine=affine, normalize=normalize, rounding=rounding)
+        return self._by_batches(X, function, sample_weight)
+
+    def align(self, reference: "Compressor") -> Self:
+        """Return a new compressor whose codes can share an index with those of `reference`."""
+        if not isinstance(reference, Compressor):
+            raise TypeError(f"The reference is {described(reference)}. Pass a fitted Compressor.")
+        own, other = ((each.dtype_, each._metric) for each in (self, reference))
+        if own != other:
+            raise ValueError(
+                f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
+                f"{own[0]} codes for {own[1]} search. Fit with the reference's dtype and metric."
+            )
+        aligned = copy.copy(self)
+        aligned._keep(self.pca_.align(reference)._model, reference._rounding, self._metric, None)
+        return aligned
+
+    @fitted
+    def pca_(self) -> PCA:
+        """The rotated `PCA` whose `transform` is `project`."""
+        schema = self._fitted_schema()
+        pca = _pca_for(self._metric, self._model.size, self.device)
+        pca._take(self._model, schema, self._home, self._device_name)
+        return pca
+
+    @fitted
+    def n_components_(self) -> int:
+        self._fitted_schema()
+        return self._model.size
+
+    @fitted
+    def dtype_(self) -> str:
+        self._fitted_schema()
+        return self._rounding.dtype
+
+    @fitted
+    def scale_(self) -> float:
+        """What the scores are multiplied by before they are rounded. It is 1 but for int8."""
+        self._fitted_schema()
+        return self._rounding.scale
+
+    @fitted
+    def bytes_per_row_(self) -> int:
+        return bytes_per_row(self.dtype_, self.n_components_)
+
+    @fitted
+    def recall_(self) -> float | None:
+        """The codes' recall@10 on held-out queries. It is None after `align`, or with few rows."""
+        self._fitted_schema()
+        return self._recall
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.bytes_per_row_ if self.dtype_ == "binary" else self.n_components_
+
+    def _stored(self) -> Stored:
+        rounding = self._rounding
+        codes = {"code_dtype": rounding.dtype, "code_scale": rounding.scale}
+        return stored_model(self._model) | codes | {"metric": self._metric, "recall": self._recall}
+
+    def _restore(self, stored: Stored) -> None:
+        rounding = Rounding(stored["code_dtype"], stored["code_scale"])
+        self._keep(model_from(stored), rounding, stored["metric"], stored["recall"])
+
+
+def _pca_for(metric: str, size: int | None, device: Any) -> PCA:
+    """Centring keeps distances, but would change angles and dot products."""
+    center, normalize = metric == "euclidean", metric == "cosine"
+    return PCA(size, center=center, normalize=normalize, ddof=0, device=device)

@@ -1,0 +1,56 @@
+"""A matrix as several shorter ones, for work whose intermediate results would be too large."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gpupca.backends import HOST, Array
+from gpupca.backends.base import even_spans
+from gpupca.backends.rows import Reader
+from gpupca.backends.weights import Weights
+from gpupca.data.matrix import Matrix
+from gpupca.data.sparse import SparseReader, sparse_array
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A reader of a run of another's rows."""
+
+    reader: Reader
+    span: slice
+
+    @property
+    def dtype(self) -> str:
+        return self.reader.dtype
+
+    @property
+    def whole(self) -> Array | None:
+        whole = self.reader.whole
+        return None if whole is None else whole[self.span, :]
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self.reader.read(self._within(rows), columns)
+
+    def take(self, indices: Array) -> Array:
+        return self.reader.take(indices + self.span.start)
+
+    def rounded_off(self, rows: slice, columns: slice) -> Array | None:
+        return self.reader.rounded_off(self._within(rows), columns)
+
+    def _within(self, rows: slice) -> slice:
+        chosen = range(self.span.start, self.span.stop)[rows]
+        return slice(chosen.start, chosen.stop)
+
+
+def in_spans(matrix: Matrix, entries: int) -> Iterator[Matrix]:
+    """Yield the rows as one or more matrices of two axes, each of about that many entries.
+
+    Each numbers its rows from 0, so an error that names a row must come from `matrix`.
+    """
+    count = -(-matrix.rows * matrix.width // entries)
+    for span in even_spans(matrix.rows, count) or [slice(0, 0)]:
+        reader: Reader = _Span(matrix.reader, span)
+        if matrix.is_sparse:
+            reader = SparseReader(sparse_array(matrix)[span], HOST)
+        weights = matrix.weights and Weights(matrix.weights.values[span], matrix.weights.backend)
+        shape = span.stop - span.start, matrix.width
+        yield replace(matrix, reader=reader, shape=shape, weights=weights)

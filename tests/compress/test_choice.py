@@ -1,0 +1,84 @@
+"""The recall that a compressor reports and chooses by, against a search in plain NumPy."""
+
+import numpy as np
+import pytest
+
+from gpupca import Compressor
+from gpupca.compress import trials
+from gpupca.select import by_recall, recall_curve
+from tests.support.search import decaying, embeddings, recall_of
+
+X, QUERIES = decaying(1500, 40), decaying(500, 40, seed=1)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean", "dot"])
+@pytest.mark.parametrize("dtype", ["float16", "int8", "binary"])
+def test_the_reported_recall_is_that_of_the_codes(metric, dtype):
+    compressor = Compressor(16, dtype=dtype, metric=metric).fit(X, queries=QUERIES)
+    allowed = 0.02 if dtype == "binary" else 0.003  # Searches break ties between bits differently.
+    assert compressor.recall_ == pytest.approx(recall_of(compressor, QUERIES, X), abs=allowed)
+
+
+def test_rows_that_itq_has_fitted_do_not_flatter_a_large_index(monkeypatch):
+    rows, queries = embeddings()
+    monkeypatch.setattr(trials, "LEARNED_ROWS", 500)
+    apart = Compressor(128, dtype="binary").fit(rows, queries=queries).recall_
+    monkeypatch.setattr(trials, "LEARNED_ROWS", 1000)
+    assert apart < Compressor(128, dtype="binary").fit(rows[:500], queries=queries).recall_ - 0.02
+
+
+@pytest.mark.parametrize("target", [0.3, 0.9, 0.995])
+def test_a_target_holds_for_new_queries_in_few_bytes(target):
+    compressor = Compressor(recall=target).fit(X)
+    assert compressor.recall_ >= target
+    assert recall_of(compressor, QUERIES, X) >= target - 0.005
+    assert Compressor(max_bytes=compressor.bytes_per_row_ * 2 // 3).fit(X).recall_ < target
+
+
+def test_real_embeddings_reach_their_recall_in_a_tenth_of_the_bytes():
+    rows, queries = embeddings()
+    compressor = Compressor(recall=0.9).fit(rows)
+    assert compressor.dtype_ == "int8"
+    assert compressor.bytes_per_row_ <= 176
+    assert recall_of(compressor, queries, rows) >= 0.89
+
+
+def test_a_budget_takes_the_best_codes_within_it():
+    rows, queries = embeddings()
+    chosen = Compressor(max_bytes=16).fit(rows)
+    assert (chosen.dtype_, chosen.n_components_) == ("binary", 128)
+    other = Compressor(dtype="int8", max_bytes=16).fit(rows)
+    assert other.n_components_ == 16
+    assert recall_of(chosen, queries, rows) > recall_of(other, queries, rows)
+
+
+def test_what_is_given_is_kept():
+    assert Compressor(30, recall=0.9).fit(X).n_components_ == 30
+    assert Compressor(dtype="float16", recall=0.9).fit(X).dtype_ == "float16"
+    assert Compressor(20, max_bytes=39).fit(X).dtype_ == "int8"
+    plain = Compressor().fit(X)
+    assert (plain.n_components_, plain.dtype_, plain.recall_) == (40, "float32", 1)
+
+
+def test_a_target_out_of_reach_is_refused_with_the_best_that_can_be():
+    best = Compressor(max_bytes=8).fit(X)
+    with pytest.raises(ValueError, match=f"best is {best.recall_:.3f}, from 8 int8 .* 8 bytes"):
+        Compressor(max_bytes=8, recall=0.9).fit(X)
+    assert Compressor(max_bytes=8, recall=best.recall_).fit(X).bytes_per_row_ == 8
+
+
+def test_an_impossible_size_is_refused_before_the_rows_are_read():
+    batches = iter([X, X])
+    with pytest.raises(ValueError, match="8 int8 components take 8 bytes"):
+        Compressor(8, dtype="int8", max_bytes=7).fit(batches)
+    assert len(list(batches)) == 1
+
+
+def test_queries_unlike_the_rows_need_more_components():
+    spread = np.random.default_rng(0).normal(size=(200, 40)) / 4 + QUERIES[:200]
+    assert by_recall(X, 0.8, queries=spread, center=False) > by_recall(X, 0.8, center=False)
+    assert recall_curve(X, [40], queries=spread, center=False).values == [1]
+    assert recall_of(Compressor(recall=0.8).fit(X, queries=spread), spread, X) >= 0.8
+    for bad, cause in (QUERIES[:, 1:], "queries has 39 features"), (QUERIES * np.nan, "queries"):
+        with pytest.raises(ValueError, match=cause):
+            Compressor(4).fit(X, queries=bad)

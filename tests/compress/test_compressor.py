@@ -1,0 +1,146 @@
+"""What a compressor's codes are, for every kind of input."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from safetensors import safe_open
+
+import gpupca
+from gpupca import Compressor
+from gpupca.compress import encoding
+from tests.support.reference import assert_contract
+from tests.support.search import decaying, neighbours, neighbours_by_codes, recall, recall_of
+
+X, QUERIES = decaying(400, 24), decaying(100, 24, seed=1)
+DTYPES = ["float32", "float16", "int8", "binary"]
+
+
+def rounded(compressor, scores):
+    if compressor.dtype_ == "binary":
+        return np.packbits(scores > 0, axis=-1)
+    if compressor.dtype_ == "int8":
+        scores = np.rint(scores * np.float32(compressor.scale_)).clip(-128, 127)
+    return scores.astype(compressor.dtype_)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_codes_round_the_projection_in_every_library(library, dtype):
+    if dtype == "float16" and not library.has_16_bits:
+        pytest.skip("The library has no float16.")
+    rows = library.array(X[:120].reshape(4, 30, 24))
+    compressor = Compressor(11, dtype=dtype).fit(rows)
+    codes, scores = compressor.transform(rows), compressor.project(rows)
+    assert library.owns(codes)
+    assert library.owns(scores)
+    codes, expected = library.host(codes), rounded(compressor, library.host(scores))
+    assert codes.dtype == expected.dtype
+    assert np.array_equal(codes, expected)
+    assert codes[0, 0].nbytes == compressor.bytes_per_row_
+    assert np.allclose(
+        library.host(scores), compressor.pca_.transform(X[:120]).reshape(4, 30, 11), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean", "dot"])
+def test_the_pca_is_exact_for_the_metric(metric):
+    weights = np.arange(400) % 3
+    rows = X * np.random.default_rng(0).uniform(0.2, 5, (400, 1)).astype(np.float32)
+    pca = Compressor(6, metric=metric).fit(rows, sample_weight=weights).pca_
+    assert (pca.center, pca.normalize) == (metric == "euclidean", metric == "cosine")
+    if metric == "cosine":
+        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    assert_contract(pca, rows, weights)
+
+
+@pytest.mark.parametrize("form", ["generator", "sparse", "dask", "frame"])
+def test_every_form_of_the_rows_gives_the_same_codes(form):
+    make = {
+        "generator": lambda: (X[start : start + 70] for start in range(0, 400, 70)),
+        "sparse": lambda: scipy.sparse.csc_array(X),
+        "dask": lambda: pytest.importorskip("dask.array").from_array(X, (90, 24)),
+        "frame": lambda: pytest.importorskip("pandas").DataFrame(X),
+    }[form]
+    expected, found = (Compressor(8, dtype="int8").fit(rows) for rows in (X, make()))
+    assert found.recall_ == pytest.approx(expected.recall_, abs=0.005)
+    codes = found.transform(make())
+    codes = np.concatenate(list(codes)) if form == "generator" else np.asarray(codes)
+    assert codes.dtype == np.int8
+    assert np.abs(codes.astype(int) - expected.transform(X)).max() <= 1
+
+
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+def test_long_input_is_encoded_in_spans_and_errors_name_its_own_rows(convert, monkeypatch):
+    compressor = Compressor(16, dtype="binary").fit(X)
+    whole = compressor.transform(X)
+    monkeypatch.setattr(encoding, "_SPAN_ENTRIES", 24 * 50)
+    assert np.array_equal(compressor.transform(convert(X)), whole)
+    bad = X.copy()
+    bad[333, 5] = np.nan
+    for call in compressor.transform, compressor.fit:
+        with pytest.raises(ValueError, match="NaN at row 333, column 5"):
+            call(convert(bad))
+    assert np.array_equal(compressor.transform(X), whole)
+    assert compressor.transform(X[:0]).shape == (0, 2)
+
+
+def test_rows_of_weight_zero_are_ignored_whatever_they_hold():
+    padded, mask = np.vstack([X, np.full((9, 24), np.nan, np.float32)]), np.arange(409) < 400
+    codes = Compressor(8, dtype="int8").fit_transform(padded, sample_weight=mask)
+    expected = Compressor(8, dtype="int8").fit_transform(X)
+    assert np.abs(codes[:400].astype(int) - expected).max() <= 1
+
+
+def test_a_few_huge_rows_do_not_round_the_others_away():
+    rows = X.copy()
+    rows[7] *= 200
+    assert (
+        recall_of(Compressor(24, dtype="int8", metric="euclidean").fit(rows), QUERIES, rows) > 0.9
+    )
+
+
+def test_a_large_shared_mean_does_not_fix_the_bits():
+    compressor = Compressor(24, dtype="binary").fit(X + 3)
+    ones = np.unpackbits(compressor.transform(X + 3), axis=1).mean(axis=0)
+    assert np.sum(np.abs(ones - 0.5) > 0.2) == 1
+
+
+def test_scores_that_float16_cannot_hold_are_refused_and_never_chosen():
+    with pytest.raises(ValueError, match="too large for float16"):
+        Compressor(4, dtype="float16", metric="dot").fit_transform(X * 1e6)
+    assert Compressor(recall=1, metric="dot").fit(X * 1e6).dtype_ == "float32"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_saved_compressor_gives_the_same_codes(dtype, tmp_path):
+    compressor = Compressor(9, dtype=dtype).fit(X)
+    compressor.save(tmp_path / "m")
+    loaded = gpupca.load(tmp_path / "m")
+    assert np.array_equal(loaded.transform(QUERIES), compressor.transform(QUERIES))
+    assert (loaded.recall_, loaded.get_params()) == (compressor.recall_, compressor.get_params())
+    with safe_open(tmp_path / "m", "numpy") as file:
+        assert file.metadata()["version"] == "2"
+
+
+@pytest.mark.parametrize("dtype", ["int8", "binary"])
+def test_an_aligned_refit_shares_the_old_index(dtype):
+    old = Compressor(16, dtype=dtype).fit(X[:300])
+    aligned = Compressor(16, dtype=dtype).fit(X).align(old)
+    assert aligned.scale_ == old.scale_
+    assert aligned.recall_ is None
+    assert np.abs(aligned.project(QUERIES) - old.project(QUERIES)).mean() < 0.01
+    same = recall(neighbours_by_codes(aligned, QUERIES, X), neighbours_by_codes(old, QUERIES, X))
+    assert same > 0.8
+    with pytest.raises(ValueError, match="reference's dtype and metric"):
+        Compressor(16).fit(X).align(old)
+
+
+def test_few_rows_are_fitted_but_not_measured():
+    compressor = Compressor(dtype="int8").fit(X[:8])
+    assert (compressor.n_components_, compressor.recall_) == (8, None)
+    with pytest.raises(ValueError, match="too few to hold out queries"):
+        Compressor(recall=0.9).fit(X[:8])
+    wide = Compressor().fit(X[:20])  # The fit that is measured has only 16 rows.
+    assert (wide.n_components_, wide.recall_) == (20, 1)
+    assert np.array_equal(
+        neighbours(wide.transform(X[:20]), wide.transform(X[:20])), neighbours(X[:20], X[:20])
+    )
