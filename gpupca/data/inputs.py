@@ -19,6 +19,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.objects import as_floats
 from gpupca.data.precision import precision_of
 from gpupca.data.sparse import sparse_matrix
+from gpupca.data.weight_shape import check_weight_shape
 
 
 def is_array(X: Any) -> bool:
@@ -164,11 +165,7 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
     dtype = origin.dtype_name(values)
     if dtype.startswith(("complex", "str", "bytes")):
         raise TypeError(f"sample_weight has dtype {values.dtype}. Pass real numbers.")
-    if values.ndim and tuple(values.shape) != shape:
-        raise ValueError(
-            f"sample_weight has shape {tuple(values.shape)}, but {matrix.name} has shape "
-            f"{matrix.shape}. Pass one weight a row, in shape {shape}."
-        )
+    check_weight_shape(tuple(values.shape), matrix.shape, matrix.name)
     xp = origin.xp
     with origin.scope():
         values = xp.astype(xp.broadcast_to(values, shape), xp.float64, copy=True)

@@ -17,6 +17,7 @@ from gpupca.backends.integers import refuse_blurred
 from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
+from gpupca.data.weight_shape import check_weight_shape
 from gpupca.distributed.chunk import Layout
 
 T = TypeVar("T")
@@ -180,12 +181,8 @@ def _chunked_like(array: Any, sample_weight: Any) -> Any:
         if np.ndim(sample_weight) == 0:
             return float(sample_weight)
         weights = da.from_array(checked.reshape(array.shape[:-1]), array.chunks[:-1])
-    if weights.shape != array.shape[:-1]:
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}, but X has shape {array.shape}. "
-            f"Pass one weight a row, in shape {array.shape[:-1]}."
-        )
-    return weights.rechunk(array.chunks[:-1], method="tasks")
+    check_weight_shape(weights.shape, array.shape, "X")
+    return da.broadcast_to(weights, array.shape[:-1]).rechunk(array.chunks[:-1], method="tasks")
 
 
 def _mapped(
