@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_torch_array
 
 from gpupca.backends import backend_of
 from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
@@ -78,8 +79,15 @@ def is_stream(X: Any) -> bool:
 
 def one_batch(X: Any) -> Any:
     """Return the data of a DataLoader's (data, labels). Arrays of one width stay a stream."""
+    if isinstance(X, list | tuple) and X and _starts_with_data(X[0]):
+        return X
     data = data_of(X)
     shapes = [] if data is X else [tuple(getattr(item, "shape", ())) for item in X[1:]]
+    if shapes and shapes == [data.shape] and (isinstance(X, tuple) or is_torch_array(data)):
+        raise ValueError(
+            "X is a pair of arrays of one shape, which could be two batches, or data and its "
+            "targets. Pass iter(X) for both, or X[0] for the first."
+        )
     return X if any(len(s) >= 2 and s[-1] == data.shape[-1] for s in shapes) else data
 
 

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import chain
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -10,7 +12,7 @@ from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import HOST, Array
 from gpupca.backends.lookup import restore
-from gpupca.data.batches import is_stream, one_batch, refuse_mask
+from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
@@ -19,6 +21,7 @@ from gpupca.distributed.copies import TrackedStream
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Stored
 from gpupca.estimators.identity import identity_of
+from gpupca.estimators.pca import PCA
 from gpupca.estimators.pca_base import PCABase
 from gpupca.model.fitted import Model
 from gpupca.moments.columns import Columns
@@ -107,14 +110,24 @@ class IncrementalPCA(PCABase):
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, check_input: bool = True
     ) -> Self:
-        """Add a batch of any number of rows. It is checked whatever `check_input` says."""
-        options = self._options()
+        """Add a batch of any number of rows, Dask data or an iterable of batches.
+
+        If any batch is refused, none is added. Each is checked whatever `check_input` says.
+        """
+        extend = partial(_extended, options=self._options())
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
         if sample_weight is None:
             refuse_mask(X, "X")
-        matrix, schema = self._read_to_fit(one_batch(X), y, sample_weight)
-        self._add(lambda stream: _extended(stream, matrix, options), schema, matrix)
+        if is_stream(X := one_batch(X)):
+            rest = iter(batches := self._batches(X, sample_weight))
+            if (first := next(rest, None)) is None:
+                raise no_batches()
+            assert batches.schema is not None
+            schema = batches.schema
+        else:
+            rest, (first, schema) = iter(()), self._read_to_fit(X, y, sample_weight)
+        self._add(lambda stream: reduce(extend, chain([first], rest), stream), schema, first)
         return self
 
     def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
@@ -129,6 +142,11 @@ class IncrementalPCA(PCABase):
         if found:
             self._home, self._device_name = HOST, found.device
         return self
+
+    def _take_stream(self, stream: Stream, empty: Matrix) -> None:
+        """Take rows that were streamed elsewhere. So far it has had only that empty batch."""
+        assert self._schema is not None
+        self._add(lambda _: stream, self._schema, empty)
 
     def _add(self, extend: Callable[[Stream], Stream], schema: Schema, latest: Matrix) -> None:
         """Add rows, one thread at a time, and number them as this estimator's own."""
@@ -181,6 +199,17 @@ class IncrementalPCA(PCABase):
                 self._home = restore(*next(filter(None, homes)))
             self._schema, self._stream, self._solved = schema, stream, solved
         return self
+
+    def to_pca(self) -> PCA:
+        """Return this fit as a `PCA`, which has no p x p state and so cannot take more rows."""
+        model = self._model
+        shared = PCABase._parameter_constraints
+        pca = PCA(**{name: getattr(self, name) for name in shared})
+        pca._keep(model)
+        pca._record(self._fitted_schema(), self._home)
+        pca._device_name = self._device_name
+        pca.set_output(**getattr(self, "_sklearn_output_config", {}))
+        return pca
 
     def _agreed(self, schema: Schema, name: str = "X") -> Schema:
         if self._schema is None:

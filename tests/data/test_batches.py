@@ -128,7 +128,7 @@ def test_a_fill_value_does_not_spoil_a_float32_stream(rows):
 def test_methods_for_one_array_say_so():
     pca = IncrementalPCA(2).partial_fit([X, np.arange(len(X))])  # a DataLoader's data and labels
     assert pca.n_samples_seen_ == len(X)
-    for method in [pca.partial_fit, pca.score, pca.inverse_transform, pca.hotelling_t2]:
+    for method in [pca.score, pca.inverse_transform, pca.hotelling_t2]:
         with pytest.raises(TypeError, match="got batches"):
             method(BATCHES)
     with pytest.raises(ValueError, match="polars table"):

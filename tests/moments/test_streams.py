@@ -4,11 +4,13 @@ import pickle
 from functools import reduce
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
+from sklearn.exceptions import NotFittedError
 
-from gpupca import PCA, IncrementalPCA
+from gpupca import PCA, IncrementalPCA, load
 from gpupca.backends import Backend
 from gpupca.solvers import streamed
 from tests.support.hard_inputs import HARD_INPUTS, seconds_since_1970
@@ -142,3 +144,52 @@ class TestTooWideForOnePass:
 
         with pytest.raises(ValueError, match="stay the same"):
             PCA(3).fit(Once())
+
+
+@pytest.mark.parametrize(
+    "container", [list, tuple, iter, lambda batches: [(batch, "labels") for batch in batches]]
+)
+def test_partial_fit_takes_an_iterable_of_batches(container):
+    X = with_deviations(4000, [3, 2, 1])
+    pca = IncrementalPCA(2).partial_fit(container(ragged(X[:1500])))
+    assert_contract(pca.partial_fit(container(ragged(X[1500:]))), X)
+    assert pca.n_samples_seen_ == len(X)
+
+
+def test_partial_fit_adds_all_of_its_batches_or_none():
+    X = with_deviations(4000, [3, 2, 1])
+    pca = IncrementalPCA(2).partial_fit(X)
+    for given, message in [
+        ([X, X, X * np.nan], "batch 2 contains NaN"),
+        (iter([X[:, :2]]), "has 2 features"),
+        (iter([]), "no batches"),
+        ((X, X + 1), r"two batches, or data and its targets"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pca.partial_fit(given)
+    assert pca.n_samples_seen_ == len(X)
+    assert_contract(pca, X)
+
+
+def test_to_pca_keeps_the_fit_and_drops_the_stream(library, tmp_path):
+    X = (with_deviations(1500, np.geomspace(3, 0.1, 200)) + 9).astype(np.float32)
+    stream = IncrementalPCA(4, whiten=True, ddof=0).partial_fit(library.array(X))
+    pca, scores = stream.to_pca(), library.host(stream.transform(library.array(X)))
+    stream.partial_fit(library.array(X[:9] * 5))
+    assert type(pca) is PCA
+    assert pca.get_params() == PCA(4, whiten=True, ddof=0).get_params()
+    assert library.owns(pca.components_)
+    assert_contract(pca, X, None, library.host)
+    pca.save(path := tmp_path / "pca.safetensors")
+    assert_allclose(load(path).transform(X), scores, atol=1e-5 * np.abs(scores).max())
+    assert max(path.stat().st_size, len(pickle.dumps(pca))) < 200 * 200 * 8 / 10
+
+
+def test_to_pca_keeps_the_names_and_the_kind_of_output():
+    table = pd.DataFrame(with_deviations(50, [3, 2, 1]), columns=list("abc"))
+    stream = IncrementalPCA(2).set_output(transform="pandas")
+    with pytest.raises(NotFittedError):
+        stream.to_pca()
+    pca = stream.partial_fit(table).to_pca()
+    assert list(pca.feature_names_in_) == list("abc")
+    assert list(pca.transform(table).columns) == ["pca0", "pca1"]
