@@ -12,7 +12,7 @@ from gpupca.backends.rows import ALL
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser
-from gpupca.moments.centring import pooled
+from gpupca.moments.centring import divisor, pooled
 from gpupca.moments.columns import Columns
 
 # Any mean that the shift leaves in adds to the rounding. The error estimate was fitted with medians
@@ -83,6 +83,12 @@ class Moments:
         shift, sums, squares = map(backend.put, (self.shift, self.sums, self.squares))
         return replace(self, backend=backend, shift=shift, sums=sums, squares=squares)
 
+    def part(self, columns: slice) -> "Moments":
+        """Return the moments of these columns alone. They keep no view of the others."""
+        parts = self.shift[columns], self.sums[columns], self.squares[columns, columns]
+        shift, sums, squares = (self.backend.xp.asarray(part, copy=True) for part in parts)
+        return replace(self, shift=shift, sums=sums, squares=squares)
+
     def scatter(self, center: bool) -> Array:
         """Return the summed outer products about the mean, or about the origin."""
         root = self.weight**0.5
@@ -95,13 +101,13 @@ class Moments:
         The sums keep what float64 rounds off that mean, which a running mean would lose.
         """
         other, weight = other.to(self.backend), self.weight + other.weight
-        offset = self.sums / self.weight
-        apart = (other.shift - self.shift) + (other.sums / other.weight - offset)
+        offset = self.sums / divisor(self.weight)
+        apart = (other.shift - self.shift) + (other.sums / divisor(other.weight) - offset)
         step, between = pooled(self.weight, other.weight, apart)
         shift = self.shift + (offset + step)
         sums = ((self.shift - shift) + (offset + step)) * weight
-        removed = [part.sums / part.weight**0.5 for part in (self, other)]
-        squares = self._plus_outer_squares([between, sums / weight**0.5], removed)
+        removed = [part.sums / divisor(part.weight) ** 0.5 for part in (self, other)]
+        squares = self._plus_outer_squares([between, sums / divisor(weight) ** 0.5], removed)
         squares += other.squares
         totals = coarser(self.precision, other.precision), weight, self.count + other.count
         return Moments(self.backend, *totals, shift, sums, squares)

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -55,6 +55,11 @@ def _worth_summarising(matrix: Matrix) -> int:
     return max(LEAST_SUMMARISED, width, gathered)
 
 
+def is_summarised_at_once(matrix: Matrix) -> bool:
+    # Rows are kept for later as floats, which long integers may not fit.
+    return matrix.rows >= _worth_summarising(matrix) or not matrix.is_exact_as_floats()
+
+
 @dataclass(frozen=True)
 class _Pending:
     """A copy of a small batch. It links to earlier ones, so adding a batch copies no list."""
@@ -77,7 +82,7 @@ class Stream:
     _pending_rows: int = 0
 
     @classmethod
-    def of(cls, summary: Summary | None) -> "Stream":
+    def of(cls, summary: Summary | None) -> Self:
         return cls() if summary is None else cls(summary.weight, summary.count, summary)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,20 +94,26 @@ class Stream:
         summary = self._summary and self._summary.to(HOST)
         return Stream, (self.weight, self.count, summary, held, self._pending_rows)
 
-    def with_batch(self, matrix: Matrix) -> "Stream":
+    def with_batch(self, matrix: Matrix) -> Self:
         if matrix.count == 0:
             return self
-        enough, f64 = _worth_summarising(matrix), matrix.backend.f64
         with matrix.scope():
-            # Rows are kept for later as floats, which long integers may not fit.
-            is_large = matrix.rows >= enough or not matrix.is_exact_as_floats()
+            is_large = is_summarised_at_once(matrix)
             # Checking rows before they are sent to a device avoids a wait for their summary.
             is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
-                sharing = matrix.float64_passes().sharing(matrix, matrix.width)
-                with sharing if matrix.precision.is_narrow else nullcontext():
-                    stream = self.flushed().with_summary(summarise(matrix))
-                return stream if is_tame else stream._checked(matrix)
+                stream = self._summarising(matrix)
+                return stream if is_tame else stream.checked(matrix)
+        return self._gathering(matrix)
+
+    def _summarising(self, matrix: Matrix) -> Self:
+        sharing = matrix.float64_passes().sharing(matrix, matrix.width)
+        with sharing if matrix.precision.is_narrow else nullcontext():
+            return self.flushed().with_summary(summarise(matrix))
+
+    def _gathering(self, matrix: Matrix) -> Self:
+        f64 = matrix.backend.f64
+        with matrix.scope():
             rows = f64.put(matrix.reader.read(slice(0, matrix.rows), ALL))
             # The rows are copied because the caller may reuse its buffer.
             rows = f64.xp.astype(rows, f64.dtype(matrix.precision.result), copy=True)
@@ -115,20 +126,21 @@ class Stream:
             _pending=_Pending(rows, weights, matrix.precision, f64, stream._pending),
             _pending_rows=stream._pending_rows + matrix.rows,
         )
-        return stream.flushed() if stream._pending_rows >= enough else stream
+        return stream.flushed() if stream._pending_rows >= _worth_summarising(matrix) else stream
 
-    def _checked(self, latest: Matrix) -> "Stream":
+    def checked(self, latest: Matrix | None = None) -> Self:
         """Refuse NaN and variances that overflow, which would spoil the summary for good."""
         assert self._summary is not None
         columns = self._summary.columns(Options(ddof=0))
         dtype = columns.precision.result
         variance = columns.deviation.max() ** 2
         if not (variance < np.finfo(dtype).max and norm(columns.norms) < LARGEST_NORM):
-            latest.refuse_non_finite()
+            if latest is not None:
+                latest.refuse_non_finite()
             raise overflow("The variances", dtype)
         return self
 
-    def with_summary(self, summary: Summary | None) -> "Stream":
+    def with_summary(self, summary: Summary | None) -> Self:
         """Return the stream with these rows too. Its summary moves to the new one's backend."""
         if summary is None:
             return self
@@ -157,9 +169,9 @@ class Stream:
         """Return the rows themselves, or None once any have been summarised."""
         return self._pending_matrix() if self._summary is None else None
 
-    def flushed(self) -> "Stream":
+    def flushed(self) -> Self:
         matrix = self._pending_matrix()
-        return self if matrix is None else Stream.of(self._summary).with_summary(summarise(matrix))
+        return self if matrix is None else self.of(self._summary).with_summary(summarise(matrix))
 
     def summary(self) -> Summary | None:
         """Return the summary of all the rows, or None if there are none."""

@@ -50,10 +50,16 @@ class Triangle:
         shift, factor = backend.put(self.shift), backend.put(self.factor)
         return replace(self, backend=backend, shift=shift, factor=factor)
 
+    def part(self, columns: slice) -> "Triangle":
+        """Return the triangle of these columns alone."""
+        kept = self.backend.xp.concat([self.factor[:, :1], self.factor[:, 1:][:, columns]], axis=1)
+        return replace(self, shift=self.shift[columns], factor=self.backend.triangle(kept))
+
     @property
     def offset(self) -> Array:
-        """The mean, less the shift."""
-        return self.factor[0, 1:] / self.factor[0, 0]
+        """The mean, less the shift. It is 0 if no row has a weight."""
+        corner = self.factor[0, 0]
+        return self.factor[0, 1:] / self.backend.xp.where(corner == 0, 1.0, corner)
 
     def shifted(self, shift: Array) -> Array:
         """Return the factor for another shift. Only its first row changes."""

@@ -1,20 +1,18 @@
 """Fitting the activations of many layers in one pass over the data."""
 
-import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from gpupca.nn.batches import Mask, mask_of, moved, run, weights_for
-from gpupca.nn.features import Axis, FeatureAxes, channel_axis
-
-if TYPE_CHECKING:
-    from gpupca.estimators.incremental import IncrementalPCA
+from gpupca.nn.batches import Mask
+from gpupca.nn.features import FeatureAxes, channel_axis
+from gpupca.nn.patterns import by_layer, chosen
+from gpupca.nn.tokens import Tokens
 
 
 def collect(
@@ -23,90 +21,78 @@ def collect(
     batches: Iterable[Any],
     *,
     mask: Mask = None,
-    axis: Axis = None,
+    axis: int | Mapping[str, int] | None = None,
+    inputs: bool = False,
+    skip: int = 0,
+    heads: int | Mapping[str, int] | None = None,
+    batch_first: bool | Mapping[str, bool] | None = None,
     every_call: bool = False,
     **pca_options: Any,
-) -> dict[str, "IncrementalPCA"]:
-    """Fit a PCA to the output of each layer, on its device, running the model once per batch.
+) -> dict[str, Any]:
+    """Return an `IncrementalPCA` of each layer's output, from one pass over the batches.
 
-    The model runs in eval mode without gradients, and is left as it was found.
+    The model runs in eval mode without gradients, and is left as it was found. On a GPU nothing is
+    read back before the last batch, so a NaN is reported then, with its layer and batch.
 
     Args:
-        layers: Names as in `model.named_modules()`. A tuple or dict output gives its first item.
+        layers: Names as in `model.named_modules()`, or patterns: "h.*" is the children of `h`, and
+            "**.mlp" is every `mlp` at any depth. A tuple or dict output gives its first item.
         batches: Tensors, dicts of keyword arguments, or tuples. They move to the model's device.
             The model gets as many items of a tuple as it requires, so labels are left out.
         mask: The weight of each row, where 0 leaves it out. The default is the batch's
             `attention_mask`. Pass another key, a function of the batch, or `False` for no mask.
-        axis: The axis of an output that holds its features, or a dict of them by layer. The default
-            is the channels of a convolution, norm or pooling, and otherwise the last axis. Any
-            other output needs it if it has four or more axes, or such a layer's length or channels.
+        axis: The axis of an output that holds its features. The default is the channels of a
+            convolution, norm or pooling, and otherwise the last axis. Any other output needs it
+            if it has four or more axes, or such a layer's length or channels.
+        inputs: Fit each layer's first argument instead of its output.
+        skip: Leave out this many first tokens of each sequence, not counting its padding.
+        heads: Split the features into this many equal parts, and give the layer a list of fits.
+        batch_first: Whether a layer's rows are (batch, length) or (length, batch). It is asked for
+            where that matters and their shapes do not tell.
         every_call: Allow a layer that runs more than once in a batch, and fit all its outputs.
         pca_options: The options of `IncrementalPCA`, such as `n_components`.
 
+    `axis`, `heads` and `batch_first` may be dicts, whose keys are names or patterns.
+
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh())
-    >>> collect(model, ["0", "1"], [torch.randn(20, 3)], n_components=2)["1"].components_.shape
+    >>> collect(model, "*", [torch.randn(20, 3)], n_components=2)["1"].components_.shape
     torch.Size([2, 8])
     """
     # This import is late so that a model with a layer of this package loads no scikit-learn.
-    from gpupca.estimators.incremental import IncrementalPCA
+    from gpupca.nn.listener import Listener
 
     if isinstance(batches, Mapping):
         raise TypeError("batches must be an iterable of batches: pass a single one as [batch].")
     if not (mask is None or mask is False or isinstance(mask, str) or callable(mask)):
         raise TypeError("mask must be a function of the batch, one of its keys, False or None.")
-    modules = _find(model, layers)
-    fits = {name: IncrementalPCA(**pca_options) for name in modules}
-    axes = FeatureAxes(axis, list(modules))
-    index, weights, called = 0, None, set[str]()
-
-    def fit_output(name: str, module: Module, inputs: Any, output: Any) -> None:
-        try:
-            is_repeat = name in called
-            if is_repeat and not every_call:
-                raise ValueError(
-                    "the model calls it more than once, so its fit would mix the calls. Name a "
-                    "layer that runs once, or pass every_call=True to fit the calls together."
-                )
-            called.add(name)
-            rows = axes.features_last(name, module, _first_tensor(output))
-            row_weights = weights_for(rows, weights, may_be_pooled=not is_repeat)
-            fits[name].partial_fit(rows, sample_weight=row_weights)
-        except ValueError as error:
-            raise ValueError(f"Layer {name!r}, batch {index}: {error}") from error
+    if not isinstance(inputs, bool):
+        raise TypeError(f"inputs must be True or False, not {inputs!r}. It holds for all layers.")
+    if not isinstance(skip, Integral) or int(skip) < 0:
+        raise ValueError(f"skip={skip!r} is not a number of tokens. Pass an integer, such as 1.")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    matches = chosen(layers, modules)
+    modules = {name: modules[name] for names in matches.values() for name in names}
+    split = by_layer("heads", heads, modules)
+    if min(split.values(), default=1) < 1:
+        raise ValueError(f"heads={heads!r} is not a number of heads. Pass 1 or more.")
+    axes = FeatureAxes(by_layer("axis", axis, modules), inputs)
+    orders = by_layer("batch_first", batch_first, modules, bool)
+    tokens = Tokens(model, orders, int(skip), is_mask_computed=callable(mask))
+    listener = Listener(modules, split, axes, tokens, every_call, pca_options)
 
     with ExitStack() as hooks, _evaluating(model), torch.no_grad():
         for module in model.modules():
             if channel_axis(module, ndim=3) is not None:
                 hooks.enter_context(module.register_forward_hook(axes.observe))
         for name, module in modules.items():
-            hooks.enter_context(module.register_forward_hook(partial(fit_output, name)))
+            if inputs:  # This runs before the layer, which may overwrite its input.
+                hook = partial(listener.on_input, name)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            else:
+                hooks.enter_context(module.register_forward_hook(partial(listener.on_output, name)))
         for batch in batches:
-            if (parameter := next(model.parameters(), None)) is not None:
-                batch = moved(batch, parameter.device)
-            weights = mask_of(model, batch, mask)
-            called.clear()
-            run(model, batch, mask)
-            index += 1
-    if idle := [name for name, fit in fits.items() if not fit.__sklearn_is_fitted__()]:
-        raise ValueError(
-            f"Layers {idle} gave no rows in {index} batches. Check that the model calls them (it "
-            "never calls a ModuleList), and that the batches and the mask are not empty."
-        )
-    return fits
-
-
-def _find(model: Module, layers: str | Iterable[str]) -> dict[str, Module]:
-    known = dict(model.named_modules(remove_duplicate=False))
-    names = [layers] if isinstance(layers, str) else list(layers)
-    if not names:
-        raise ValueError("layers is empty: pass names from model.named_modules().")
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"layers must be names of named_modules(), not {type(name).__name__}.")
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, cutoff=0)
-            raise ValueError(f"The model has no layer {name!r}. The nearest names are {nearest}.")
-    return {name: known[name] for name in names}
+            listener.run(model, batch, mask)
+    return listener.fits(matches)
 
 
 @contextmanager
@@ -122,11 +108,3 @@ def _evaluating(model: Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, mode in modes.items():  # Parents come first, so each child has the last word.
             module.train(mode)
-
-
-def _first_tensor(output: Any) -> Tensor:
-    while isinstance(output, tuple | list | Mapping) and output:
-        output = next(iter(output.values() if isinstance(output, Mapping) else output))
-    if not isinstance(output, Tensor):
-        raise ValueError(f"its output is {type(output).__name__}. Name a layer that gives tensors.")
-    return output

@@ -1,4 +1,4 @@
-"""Turning a batch into a model's arguments, and into weights for the rows that the model gives."""
+"""Turning a batch into a model's arguments, and finding its mask."""
 
 import copy
 import inspect
@@ -9,20 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gpupca.nn.faults import Faults
+
 Mask = Callable[[Any], Tensor | None] | str | Literal[False] | None
 # Additive attention masks hide a row with this value, as BERT's does, or with a lower one.
 _ADDITIVE_PADDING = -1e4
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """Return a batch, or an item of one, with all its tensors on `device`."""
+def with_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Return a batch, or an item of one, with `change` applied to each of its tensors."""
     if isinstance(value, MutableMapping):
         result = copy.copy(value)
-        result.update({key: moved(item, device) for key, item in value.items()})
+        result.update({key: with_tensors(change, item) for key, item in value.items()})
         return result
     if type(value) in (tuple, list):
-        return type(value)(moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+        return type(value)(with_tensors(change, item) for item in value)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def first_item(value: Any) -> Any:
+    """Return the first item of nested tuples, lists and dicts, passing over any None."""
+    while isinstance(value, tuple | list | Mapping):
+        items = value.values() if isinstance(value, Mapping) else value
+        value = next((item for item in items if item is not None), None)
+    return value
 
 
 def _required(model: Module) -> list[str]:
@@ -63,7 +73,7 @@ def _refuse_columns(batch: list[Any]) -> None:
         )
 
 
-def mask_of(model: Module, batch: Any, mask: Mask) -> Tensor | None:
+def mask_of(model: Module, batch: Any, mask: Mask, faults: Faults) -> Tensor | None:
     """Return the weights that the `mask` argument of `collect` finds in `batch`."""
     if mask is False:
         return None
@@ -72,7 +82,7 @@ def mask_of(model: Module, batch: Any, mask: Mask) -> Tensor | None:
         found = mask(batch)
     elif mask is None:
         found = keyed.get("attention_mask")
-        _refuse_other_masks(batch, keyed)
+        _refuse_other_masks(batch, keyed, faults)
     elif mask in keyed:
         found = keyed[mask]
     else:
@@ -91,7 +101,7 @@ def _named_items(model: Module, batch: Any) -> Mapping[Any, Any]:
     return named
 
 
-def _refuse_other_masks(batch: Any, keyed: Mapping[Any, Any]) -> None:
+def _refuse_other_masks(batch: Any, keyed: Mapping[Any, Any], faults: Faults) -> None:
     """Refuse a batch that seems to mark its padding by anything but `attention_mask`."""
     if keyed.get("attention_mask") is not None:
         suspects = {repr(key): keyed[key] for key in keyed if key == "decoder_attention_mask"}
@@ -104,25 +114,11 @@ def _refuse_other_masks(batch: Any, keyed: Mapping[Any, Any]) -> None:
                 if len(rows) > 1 and isinstance(item, Tensor) and item.shape == rows:
                     suspects[str(index)] = item
     for place, item in suspects.items():
-        if not isinstance(item, Tensor) or not (zero := item == 0).any() or zero.all():
-            continue
-        if (zero | (item == 1) | (item <= _ADDITIVE_PADDING)).all():
-            raise ValueError(
+        if isinstance(item, Tensor):
+            zero = item == 0
+            has_mask_values = (zero | (item == 1) | (item <= _ADDITIVE_PADDING)).all()
+            faults.refuse_if(
+                has_mask_values & zero.any() & ~zero.all(),
                 f"batch[{place}] may be a mask of padding. Pass as mask its key, or a function of "
-                "the batch that gives 0 for the rows to leave out, or False to use every row."
+                "the batch that gives 0 for the rows to leave out, or False to use every row.",
             )
-
-
-def weights_for(output: Tensor, mask: Tensor | None, *, may_be_pooled: bool) -> Tensor | None:
-    """Return `mask` with one entry for each row of `output`."""
-    if mask is None:
-        return None
-    mask, shape = mask.to(output.device), output.shape[:-1]
-    if shape in (mask.shape, (mask.numel(),)):  # Some layers see the tokens flattened.
-        return mask.reshape(shape)
-    if may_be_pooled and shape == mask.shape[:1]:  # There is one row for each sequence.
-        return mask.flatten(1).any(1)
-    raise ValueError(
-        f"the mask has shape {tuple(mask.shape)}, but the output has rows of shape {tuple(shape)}. "
-        "Pass as mask a function of the batch that gives that shape, or False to use every row."
-    )

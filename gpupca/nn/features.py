@@ -1,4 +1,4 @@
-"""Which axis of a layer's output holds its features."""
+"""Which axis of a layer's output or input holds its features."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,23 +28,12 @@ _POOLS_1D = (
     nn.MaxUnpool1d,
 )  # fmt: skip
 
-Axis = int | Mapping[str, int] | None
-
 
 class FeatureAxes:
-    """The feature axis of each named layer, which its first output settles."""
+    """The feature axis of each named layer, which its first batch settles."""
 
-    def __init__(self, axis: Axis, names: list[str]) -> None:
-        if not isinstance(axis, Mapping):
-            axis = {} if axis is None else dict.fromkeys(names, axis)
-        for name, value in axis.items():
-            if name not in names:
-                raise ValueError(f"axis has the key {name!r}, which is not among layers: {names}.")
-            if isinstance(value, bool) or not isinstance(value, int):
-                raise TypeError(
-                    f"axis must be an integer, or a dict with one for each layer, not {value!r}."
-                )
-        self._axes = dict(axis)
+    def __init__(self, given: Mapping[str, int], of_inputs: bool) -> None:
+        self._axes, self._of_inputs = dict(given), of_inputs
         self._channels_first: set[tuple[int, ...]] = set()
 
     def observe(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -52,14 +41,14 @@ class FeatureAxes:
         if isinstance(output, Tensor) and channel_axis(module, output.ndim) is not None:
             self._channels_first.add(tuple(output.shape))
 
-    def features_last(self, name: str, module: nn.Module, output: Tensor) -> Tensor:
-        """Return a view of `output` with its features on the last axis."""
+    def features_last(self, name: str, module: nn.Module, values: Tensor) -> Tensor:
+        """Return a view of `values` with its features on the last axis."""
         if name not in self._axes:
-            self._axes[name] = self._infer(module, tuple(output.shape))
+            self._axes[name] = self._infer(module, tuple(values.shape))
         axis = self._axes[name]
-        if not -output.ndim <= axis < output.ndim:
-            raise ValueError(f"its output has shape {tuple(output.shape)}, and no axis {axis}.")
-        return output.movedim(axis, -1)
+        if not -values.ndim <= axis < values.ndim:
+            raise ValueError(f"its values have shape {tuple(values.shape)}, and no axis {axis}.")
+        return values.movedim(axis, -1)
 
     def _infer(self, module: nn.Module, shape: tuple[int, ...]) -> int:
         # A subclass with a `forward` of its own may rearrange the axes.
@@ -73,10 +62,12 @@ class FeatureAxes:
             or (len(shape) == 3 and seen[1] == shape[1])
             for seen in self._channels_first
         )
+        if self._of_inputs and len(shape) == 3:  # The layers inside it have not yet been observed.
+            is_ambiguous |= any(channel_axis(inner, 3) is not None for inner in module.modules())
         if len(shape) < 4 and (is_linear or not is_ambiguous):
             return -1
         raise ValueError(
-            f"its output has shape {shape}, which does not tell where the features are. Pass "
+            f"its values have shape {shape}, which does not tell where the features are. Pass "
             "axis=1 for channels first, axis=-1 for features last, or a dict with an axis for "
             "each layer that needs one."
         )

@@ -1,0 +1,84 @@
+"""A stream that never waits for its card, as it reads nothing back until its last batch is in.
+
+Its total weight and count stay on the card, as arrays of one entry. NaN, infinity and negative
+weights all make its summary non-finite for good, so they are still refused, but only at the end.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from math import sqrt
+from typing import Any, Self
+
+from gpupca.backends import Backend
+from gpupca.backends.rows import ALL, ArrayReader
+from gpupca.data.matrix import Matrix
+from gpupca.moments.stream import (
+    MOST_GATHERED_ROWS,
+    SUMMARY_LAUNCHES,
+    Stream,
+    is_summarised_at_once,
+)
+
+
+def worth_joining(backend: Backend) -> int:
+    """Return the width up to which one summary of several parts is cheaper than one of each.
+
+    It multiplies the parts by each other for nothing, and saves all but one part's launches.
+    """
+    costs = backend.costs
+    return int(sqrt(costs.overhead(SUMMARY_LAUNCHES, 0) / (MOST_GATHERED_ROWS * costs.double)))
+
+
+class _UnreadMatrix(Matrix):
+    """Rows whose totals are left beside their weights."""
+
+    @cached_property
+    def weight(self) -> Any:
+        return self.backend.xp.sum(self.weights.values) if self.weights else float(self.rows)
+
+    @cached_property
+    def count(self) -> Any:
+        return self.backend.xp.count_nonzero(self.weights.values) if self.weights else self.rows
+
+    def sample(self, size: int) -> Matrix:
+        sample = super().sample(size)
+        if self.weights is None:
+            return sample
+        # Where every row is padding, what was drawn may be NaN, and must not become the shift.
+        rows = self.backend.xp.where(self.weight > 0, sample.reader.read(ALL, ALL), 0)
+        return replace(sample, reader=ArrayReader(rows, self.storage))
+
+
+class UnreadStream(Stream):
+    """A stream of batches that are on the card which multiplies them."""
+
+    def with_batch(self, matrix: Matrix) -> Self:
+        if matrix.rows == 0:
+            return self
+        matrix = _UnreadMatrix(**vars(matrix))
+        with matrix.scope():
+            add = self._summarising if is_summarised_at_once(matrix) else self._gathering
+            return add(matrix)
+
+    def _pending_matrix(self) -> Matrix | None:
+        matrix = super()._pending_matrix()
+        return matrix and _UnreadMatrix(**vars(matrix))
+
+    def read(self, width: int) -> Iterator[Stream]:
+        """Wait for the card, and yield an ordinary, checked stream for each `width` columns."""
+        summary, pending = self._summary, super()._pending_matrix()
+        if summary is not None:
+            summary = replace(summary, weight=float(summary.weight), count=int(summary.count))
+        whole = summary.shift.shape[0] if summary else pending.width if pending else 0
+        for start in range(0, whole, width):
+            stream, columns = Stream(), slice(start, start + width)
+            if summary is not None and summary.count:
+                with summary.backend.scope():
+                    part = summary if width == whole else summary.part(columns)
+                    stream = Stream.of(part).checked()
+            if pending is not None:
+                rows = pending.reader.read(ALL, columns)
+                held = Matrix.of(rows, pending.backend, pending.precision)
+                stream = stream.with_batch(replace(held, weights=pending.weights))
+            yield stream

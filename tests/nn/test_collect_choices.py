@@ -1,0 +1,184 @@
+"""Which layers, features and tokens `collect` takes."""
+
+import pytest
+import torch
+from torch import nn
+
+from gpupca.nn import collect
+from tests.nn.references import assert_near, normal, svd_pca
+
+
+def assert_fits(fit, rows):
+    rows = rows.flatten(0, -2)
+    mean, components, variances, _ = svd_pca(rows, 2)
+    assert fit.n_samples_seen_ == len(rows)
+    assert_near(fit.mean_, mean, 1e-9)
+    assert_near(fit.components_[:2], components, 1e-8)
+    assert_near(fit.explained_variance_[:2], variances, 1e-9)
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.h = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(11))
+        self.head, self.unused = nn.Linear(4, 2), nn.Tanh()
+
+    def forward(self, x):
+        return self.head(nn.Sequential(*self.h)(x))
+
+
+@pytest.mark.parametrize(
+    ("layers", "names"),
+    [
+        ("h.*", [f"h.{index}" for index in range(11)]),
+        ("h.[13].0", ["h.1.0", "h.3.0"]),
+        ("h.1?.**", ["h.10.0", "h.10.1"]),
+        ("**.10", ["h.10"]),
+        ("**.head", ["head"]),
+        ("*", ["head"]),  # The others never run.
+        (["head", "h.2.*", "h.2.0"], ["head", "h.2.0", "h.2.1"]),
+    ],
+)
+def test_patterns(layers, names):
+    assert list(collect(Blocks(), layers, [normal(9, 4).float()])) == names
+
+
+def test_a_pattern_without_its_prefix_is_told_the_prefix():
+    with pytest.raises(ValueError, match=r"nearest names are \['body\.h\.\*'\]"):
+        collect(nn.ModuleDict({"body": Blocks()}), "h.*", [])
+
+
+def test_heads_by_pattern_and_by_name():
+    model, x = Blocks().double(), normal(3, 9, 4)
+    fits = collect(model, ["h.[01]", "head"], [x], heads={"h.1": 1, "h.*": 2})
+    for fit, rows in zip(fits["h.0"], model.h[0](x).chunk(2, -1), strict=True):
+        assert_fits(fit, rows)
+    assert [fit.n_features_in_ for fit in fits["h.1"]] == [4]
+    assert fits["head"].n_features_in_ == 2
+
+
+def test_heads_on_an_axis_of_their_own_are_not_split_again():
+    with pytest.raises(ValueError, match="axis of their own"):
+        collect(nn.Identity(), "", [normal(3, 2, 9, 4)], axis=-1, heads=2)
+
+
+def test_inputs_are_taken_before_the_layer_overwrites_them():
+    x = normal(30, 3)
+    assert_fits(collect(nn.ReLU(inplace=True), "", [x.clone()], inputs=True)[""], x)
+
+
+def test_an_input_by_keyword_is_the_first_parameter():
+    batch = {"input2": normal(30, 3), "input1": normal(30, 4, seed=1)}
+    fit = collect(nn.Bilinear(4, 3, 2).double(), "", [batch], inputs=True)[""]
+    assert_fits(fit, batch["input1"])
+
+
+def test_inputs_with_channels_or_ids():
+    model, x = nn.Sequential(nn.Conv1d(3, 4, 1)).double(), normal(5, 3, 9)
+    assert_fits(collect(model, "0", [x], inputs=True)["0"], x.mT)
+    with pytest.raises(ValueError, match="axis=1"):
+        collect(model, "", [x], inputs=True)
+    with pytest.raises(ValueError, match=r"its input is torch\.int64"):
+        collect(nn.Embedding(9, 3), "", [torch.arange(9).view(3, 3)], inputs=True)
+
+
+class Layouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, self.flat, self.pooled, self.turned = (nn.Identity() for _ in range(4))
+        self.calls = 0
+
+    def forward(self, x, attention_mask=None):
+        self.calls += 1
+        self.plain(x), self.flat(x.flatten(0, 1)), self.pooled(x[:, -1])
+        return self.turned(x.transpose(0, 1).contiguous())
+
+
+def padded(size, length, left=False):
+    mask = torch.arange(length) < 1 + torch.arange(size)[:, None] * 3 % length
+    return {
+        "x": normal(size, length, 3, seed=size),
+        "attention_mask": mask.flip(1) if left else mask,
+    }
+
+
+def kept(batches, skip=0):
+    pairs = (pair for batch in batches for pair in zip(*batch.values(), strict=True))
+    return torch.cat([x[mask][skip:] for x, mask in pairs])
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("skip", [0, 2])
+@pytest.mark.parametrize(
+    ("shapes", "trials"), [([(7, 7), (5, 5)], 1), ([(4, 7), (5, 5)], 0), ([(2, 2), (4, 7)], 1)]
+)
+def test_the_mask_and_skip_follow_each_layers_order(shapes, trials, skip, left):
+    model, batches = Layouts(), [padded(*shape, left) for shape in shapes]
+    fits = collect(model, ["plain", "turned", "pooled"], batches, skip=skip)
+    assert model.calls == len(batches) + trials
+    assert_fits(fits["plain"], kept(batches, skip))
+    assert_fits(fits["turned"], kept(batches, skip))
+    assert_fits(fits["pooled"], torch.cat([batch["x"][:, -1] for batch in batches]))
+    assert_fits(collect(model, "flat", batches, skip=skip)["flat"], kept(batches, skip))
+
+
+@pytest.mark.parametrize("size", [1, 4, 7])
+def test_skip_without_a_mask(size):
+    x = normal(size, 7, 3)
+    for fit in collect(Layouts(), ["plain", "turned"], [x], skip=1).values():
+        assert_fits(fit, x[:, 1:])
+
+
+def test_flattened_tokens_beside_a_length_first_layer_need_their_order():
+    with pytest.raises(ValueError, match=r"'flat'.*batch_first"):
+        collect(Layouts(), ["turned", "flat"], [padded(4, 7)] * 2)
+
+
+def test_a_model_that_cannot_run_fewer_sequences_needs_the_order():
+    class Fixed(nn.Module):
+        def forward(self, x, attention_mask):
+            return x.view(7, 7, 3).transpose(0, 1)
+
+    batches = [padded(7, 7)]
+    with pytest.raises(ValueError, match="batch_first"):
+        collect(Fixed(), "", batches)
+    assert_fits(collect(Fixed(), "", batches, batch_first=False)[""], kept(batches))
+
+
+@pytest.mark.parametrize(("size", "skip"), [(7, 0), (7, 1), (4, 1)])
+def test_torchs_length_first_layers_need_the_order_where_it_matters(size, skip):
+    class Recurrent(nn.GRU):
+        def forward(self, x, attention_mask=None):
+            return super().forward(x)
+
+    model, batch = Recurrent(3, 4).double(), padded(size, 7)
+    given = batch | {"x": batch["x"].transpose(0, 1)}
+    with pytest.raises(ValueError, match="batch_first"):
+        collect(model, "", [given], skip=skip)
+    fit = collect(model, "", [given], skip=skip, batch_first=False)[""]
+    assert_fits(fit, kept([batch | {"x": model(**given)[0].transpose(0, 1)}], skip))
+
+
+def transposed_mask(batch):
+    return batch["attention_mask"].T
+
+
+@pytest.mark.parametrize("layer", ["plain", "flat", "pooled"])
+@pytest.mark.parametrize("skip", [0, 1])
+@pytest.mark.parametrize("shapes", [[(4, 7)], [(5, 5), (7, 4)]])
+def test_a_transposed_mask_is_refused(layer, skip, shapes):
+    batches = [padded(*shape) for shape in shapes]
+    with pytest.raises(ValueError, match="the batch's transposed"):
+        collect(Layouts(), layer, batches, mask=transposed_mask, skip=skip)
+    batches = [batch | {"attention_mask": transposed_mask(batch)} for batch in batches]
+    with pytest.raises(ValueError, match="the batch's transposed"):
+        collect(Layouts(), layer, batches, skip=skip)
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_mask_may_be_transposed_for_a_length_first_layer(skip):
+    batches = [padded(4, 7), padded(5, 5)]
+    fit = collect(Layouts(), "turned", batches, mask=transposed_mask, skip=skip)["turned"]
+    assert_fits(fit, kept(batches, skip))
+    with pytest.raises(ValueError, match="batch_first"):  # A square mask may be in either order.
+        collect(Layouts(), "turned", batches[::-1], mask=transposed_mask, skip=skip)
