@@ -24,30 +24,22 @@ SENTENCES = [
 ]
 LAYER = "h.2"
 
-
-def after_first_token(batch):
-    mask = batch["attention_mask"].clone()
-    mask[:, 0] = 0
-    return mask
-
-
 tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
 tokenizer.pad_token = tokenizer.eos_token
 model = AutoModel.from_pretrained("distilbert/distilgpt2")
 batches = [tokenizer(SENTENCES[i : i + 6], padding=True, return_tensors="pt") for i in (0, 6)]
 
 # The first token's state is so large that it takes the first component for itself.
-layers = [f"h.{index}" for index in range(model.config.n_layer)]
-with_first = collect(model, layers, batches, n_components=4)
-fits = collect(model, layers, batches, mask=after_first_token, n_components=4)
+with_first = collect(model, "h.*", batches, n_components=4)
+fits = collect(model, "h.*", batches, skip=1, n_components=4)
 print("Share of the variance in the first component, with and without the first token:")
-for name in layers:
+for name in fits:
     shares = (fit[name].explained_variance_ratio_[0] for fit in (with_first, fits))
     print(name, *(f"{share:6.1%}" for share in shares))
 
 pca, block = fits[LAYER], model.get_submodule(LAYER)
 with block.register_forward_hook(lambda module, inputs, states: pca.remove(states, [0])):
-    edited = collect(model, LAYER, batches, mask=after_first_token, n_components=3)[LAYER]
+    edited = collect(model, LAYER, batches, skip=1, n_components=3)[LAYER]
 print(f"Variances in {LAYER}:", pca.explained_variance_.numpy().round(1))
 print("With the first direction removed:", edited.explained_variance_.numpy().round(1))
 torch.testing.assert_close(

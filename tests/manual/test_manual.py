@@ -16,6 +16,7 @@ import gpupca
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "dinov2_patches"]
+WITH_TRANSFORMERS = [path for path in EXAMPLES if "from transformers import" in path.read_text()]
 WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
 EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
 
@@ -41,9 +42,19 @@ def test_page(page, tmp_path):
     run("page.py", tmp_path)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example", [path for path in EXAMPLES if path not in WITH_TRANSFORMERS], ids=lambda p: p.name
+)
 def test_example(example, tmp_path):
     run(example, tmp_path)
+
+
+def test_examples_with_transformers(tmp_path):
+    """They share a process, because importing that package takes most of their time."""
+    calls = [f"runpy.run_path({str(path)!r}, run_name='__main__')" for path in WITH_TRANSFORMERS]
+    steps = [f"with torch.enable_grad(): {call}" for call in calls]  # A script may turn it off.
+    (tmp_path / "all.py").write_text("\n".join(["import runpy, torch", *steps]))
+    run("all.py", tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
