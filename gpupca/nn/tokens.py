@@ -39,7 +39,7 @@ class Tokens:
     def is_in_doubt(self, name: str, rows: torch.Size) -> bool:
         """Tell whether the weights of these rows depend on an order that is not yet known."""
         is_weighted = self._skip > 0 or self._mask is not None
-        is_square = rows == (self.sequences,) * 2 and rows.numel() > 1
+        is_square = len(rows) == 2 and 1 < rows[0] == rows[1] == self.sequences
         return is_weighted and is_square and name not in self._given and name not in self._seen
 
     def weights(self, name: str, values: Tensor, may_be_pooled: bool) -> Tensor | None:
