@@ -250,10 +250,9 @@ class LinearAutoencoder(Estimator):
         columns = self._network.columns
         pca = PCA(self.n_components_, ddof=ddof, device=self.device)
         pca._options().check_size(columns.weight, columns.count, columns.width)
-        pca._keep(self._network.to_model(float(ddof), self._final_loss))
-        pca._record(self._fitted_schema(), self._home)
-        pca._device_name = backend_on(self.device, self._home).name
-        return pca
+        model = self._network.to_model(float(ddof), self._final_loss)
+        device_name = backend_on(self.device, self._home).name
+        return pca._take(model, self._fitted_schema(), self._home, device_name)
 
     def _stored(self) -> Stored:
         network = self._network

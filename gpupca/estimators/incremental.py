@@ -27,7 +27,7 @@ from gpupca.model.fitted import Model
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
 from gpupca.moments.stream import Stream
-from gpupca.solvers.streamed import can_hold, one_pass_refusal, solve_stream
+from gpupca.solvers.streamed import can_hold, extended, solve_stream
 
 
 class IncrementalPCA(PCABase):
@@ -90,12 +90,12 @@ class IncrementalPCA(PCABase):
         stream = Stream()
         if is_stream(X):
             for matrix in (batches := self._batches(X, sample_weight)):
-                stream = _extended(stream, matrix, options)
+                stream = extended(stream, matrix, options)
             schema = batches.schema
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
             is_held = can_hold(matrix, matrix.rows)
-            stream = stream.with_batch(matrix) if is_held else _extended(stream, matrix, options)
+            stream = stream.with_batch(matrix) if is_held else extended(stream, matrix, options)
         model = solve_stream(stream, options)
         if self.whiten:
             model.refuse_hidden_column()
@@ -114,7 +114,7 @@ class IncrementalPCA(PCABase):
 
         If any batch is refused, none is added. Each is checked whatever `check_input` says.
         """
-        extend = partial(_extended, options=self._options())
+        extend = partial(extended, options=self._options())
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
         if sample_weight is None:
@@ -135,7 +135,7 @@ class IncrementalPCA(PCABase):
 
         rows, schema = self._read_dask(X, y, sample_weight)
         self._agreed(schema)
-        _extended(Stream(), rows.empty, self._options())  # This refuses before a pass is spent.
+        extended(Stream(), rows.empty, self._options())  # This refuses before a pass is spent.
         found = summarise_chunks(rows)
         summary = found.value if found else None
         self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
@@ -205,11 +205,17 @@ class IncrementalPCA(PCABase):
         model = self._model
         shared = PCABase._parameter_constraints
         pca = PCA(**{name: getattr(self, name) for name in shared})
-        pca._keep(model)
-        pca._record(self._fitted_schema(), self._home)
-        pca._device_name = self._device_name
+        pca._take(model, self._fitted_schema(), self._home, self._device_name)
         pca.set_output(**getattr(self, "_sklearn_output_config", {}))
         return pca
+
+    def rotate(self, method: str, X: Any = None) -> PCA:
+        """Return `to_pca().rotate(method, X)`. More rows would change what is rotated."""
+        return self.to_pca().rotate(method, X)
+
+    def align(self, reference: Any) -> PCA:
+        """Return `to_pca().align(reference)`."""
+        return self.to_pca().align(reference)
 
     def _agreed(self, schema: Schema, name: str = "X") -> Schema:
         if self._schema is None:
@@ -294,14 +300,3 @@ def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
     for rank, schema in known.items():
         known[first].check(schema, f"rank {first}", f"Rank {rank}")
     return known[first]
-
-
-def _extended(stream: Stream, matrix: Matrix, options: Options) -> Stream:
-    if isinstance(options.n_components, int) and options.n_components > matrix.width:
-        raise ValueError(
-            f"n_components={options.n_components} invalid for n_features={matrix.width}: there "
-            "cannot be more components than columns. Ask for fewer."
-        )
-    if stream.count < matrix.width and (refusal := one_pass_refusal(matrix, options)) is not None:
-        raise refusal
-    return stream.with_batch(matrix)
