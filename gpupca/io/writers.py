@@ -1,9 +1,7 @@
 """Write scores batch by batch, in the format that a file's suffix names."""
 
-import csv
 import json
 import math
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
@@ -19,8 +17,6 @@ ARRAY_SUFFIXES = (".npy", ".safetensors")
 OUTPUT_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", ".csv", ".tsv")
 
 _SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the scores start at 512.
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
@@ -51,7 +47,9 @@ def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
 
             write_parquet(path, schema, batches)
         case text:
-            _write_text(path, "\t" if text == ".tsv" else ",", schema, batches)
+            from gpupca.io.csv_writer import write_csv
+
+            write_csv(path, "\t" if text == ".tsv" else ",", schema, batches)
 
 
 def _write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
@@ -79,22 +77,3 @@ def _write_header(file: IO[bytes], suffix: str, schema: ScoreSchema, n_rows: int
     contents = {"__metadata__": {MODEL_KEY: schema.fingerprint}, "scores": entry}
     header = json.dumps(contents).encode().ljust(_SAFETENSORS_HEADER_BYTES)
     file.write(len(header).to_bytes(8, "little") + header)
-
-
-def _write_text(path: Path, separator: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, delimiter=separator)
-        writer.writerow(map(_inert, [*schema.keep, *schema.names]))
-        for batch in batches:
-            kept = [batch.kept[name].tolist() for name in schema.keep]
-            for scores, *labels in zip(batch.values, *kept, strict=True):
-                # str() of a NumPy number is the shortest text that reads back as the same value.
-                writer.writerow([*map(_inert, labels), *map(str, scores)])
-
-
-def _inert(value: object) -> str:
-    """Return a cell's text, behind an apostrophe if a spreadsheet would run it as a formula."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    text = "" if value is None else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
