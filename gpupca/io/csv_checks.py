@@ -1,19 +1,22 @@
 """Checks for the faults of a text table that show in no single cell.
 
 Each check takes the `names` of the data columns, by their positions in a row. `add` is given every
-batch of one pass, and `finish` then raises a ValueError if the table has the fault.
+block of one pass with its values, and `finish` then raises a ValueError if the table has the fault.
 """
 
 import re
+from collections import deque
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
-from gpupca.io.csv_layout import Row
+from gpupca.io.csv_blocks import Block
+from gpupca.io.csv_layout import Layout, Row
 
 TOTAL = re.compile(r"\s*(grand )?(totals?|sum|all$)\b", re.IGNORECASE)
 # These numbers were chosen so that a sound table rarely passes for one with totals.
@@ -23,39 +26,42 @@ _OTHER_ROW_DIGITS = 4  # Several other rows are tried, which gives chance more r
 _FEWEST_TERMS = 3  # A small sound table often has a row that is the sum of two others.
 _FOOTER_ROWS = 8  # The totals may be followed by a few rows of other statistics.
 
-_INTEGER = re.compile(r"\s*[+-]?\d+\s*")
-_GROUPED = r"[+-]?[1-9]\d{0,2}\.\d{3}"
-_DECIMAL_POINT = re.compile(rf"^(?!{_GROUPED}$).*\.", re.MULTILINE)
-_LONG_INTEGER = re.compile(r"^[+-]?\d{4,}$", re.MULTILINE)
-_SHORT_INTEGER = re.compile(r"^[+-]?\d{1,3}$", re.MULTILINE)
-_TRAILING_ZERO = re.compile(r"\.\d\d0$", re.MULTILINE)
+_INTEGER = r"^\s*[+-]?\d+\s*$"
+_GROUPED = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
 
 
 class TotalsCheck:
     """A check for a row of totals, which is the first row or one of the last few."""
 
-    def __init__(self, path: Path, names: dict[int, str]) -> None:
-        self._path, self._places = path, list(names)
-        # The rows that may be totals are held whole.
-        self._rows: list[Row] = []
+    def __init__(self, layout: Layout, names: dict[int, str]) -> None:
+        self._path, self._places = layout.path, list(names)
+        # The rows that may be totals are held whole, with the blocks that have their text.
+        self._rows = layout.first_rows[:1]
+        self._blocks: deque[Block] = deque(maxlen=_FOOTER_ROWS)
         self._held = np.empty((0, len(names)))
         # The rest are summarised by their count, sums, counts of nonzeros and largest magnitudes.
         self._count = 0
         self._sums, self._terms, self._peaks = np.zeros((3, len(names)))
 
-    def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
-        rows, values = [*self._rows, *rows], np.vstack([self._held, values])
-        middle = values[1:-_FOOTER_ROWS]
+    def add(self, block: Block, values: NDArray[np.float64]) -> None:
+        if len(values) >= _FOOTER_ROWS:
+            self._blocks.clear()
+        self._blocks.append(block)
+        # NumPy sums a narrow table several times faster if each column is contiguous.
+        joined = np.empty((len(self._held) + len(values), len(self._places)), order="F")
+        np.concatenate([self._held, values], out=joined)
+        joined[np.isnan(joined)] = 0  # A spreadsheet's sum leaves out missing cells too.
+        middle = joined[1:-_FOOTER_ROWS]
         self._count += len(middle)
         self._sums, self._terms, self._peaks = self._summary_with(middle)
-        self._rows = rows[:1] + rows[1 + len(middle) :]
-        self._held = np.vstack([values[:1], values[1 + len(middle) :]])
+        self._held = np.vstack([joined[:1], joined[1 + len(middle) :]])
 
     def finish(self) -> None:
-        if len(self._rows) < 2:
+        if len(self._held) < 2:
             return
-        printed = [[row.cells[p].replace(",", ".") for p in self._places] for row in self._rows]
-        exponents = np.array([[Decimal(c).as_tuple().exponent for c in r] for r in printed], float)
+        last = [row for block in self._blocks for row in block.last_rows(_FOOTER_ROWS)]
+        self._rows += last[1 - len(self._held) :]
+        exponents = np.array([[_exponent(row, p) for p in self._places] for row in self._rows])
         with np.errstate(all="ignore"):
             # Each is the value of a number's last decimal, or 0 for a whole number.
             units = np.where(exponents < 0, 10**exponents, 0.0)
@@ -110,6 +116,12 @@ class TotalsCheck:
         return bool(agreeing - _SUM_DIGITS * differing >= needed)
 
 
+def _exponent(row: Row, place: int) -> float:
+    """Return the power of ten of a cell's last digit, or 0 if the cell is missing."""
+    cell = "".join(row.cells[place : place + 1]).replace(",", ".")
+    return float(Decimal(cell).as_tuple().exponent) if re.search(r"\d", cell) else 0.0
+
+
 def _is_near(values: NDArray[Any], means: NDArray[Any], units: NDArray[Any]) -> NDArray[Any]:
     """Return which values equal the means, as far as their printed digits show."""
     tolerance = np.maximum(np.abs(values) / 10**_SUM_DIGITS, np.where(units > 0, units, 0.5))
@@ -119,40 +131,47 @@ def _is_near(values: NDArray[Any], means: NDArray[Any], units: NDArray[Any]) -> 
 class ThousandsCheck:
     """A check for a table in which every point may group thousands, as 1.234 does in German."""
 
-    def __init__(self, path: Path, separator: str, names: dict[int, str]) -> None:
-        self._path, self._separator, self._names = path, separator, names
+    def __init__(self, layout: Layout, names: dict[int, str]) -> None:
+        self._path, self._separator, self._names = layout.path, layout.separator, names
         # Where the point groups thousands, the comma marks decimals and does not part cells.
-        self._is_settled = separator == ","
-        self._first_grouped: dict[int, Row] = {}
-        self._columns_with: dict[re.Pattern[str], set[int]] = {
-            pattern: set() for pattern in (_LONG_INTEGER, _SHORT_INTEGER, _TRAILING_ZERO)
-        }
+        self._is_settled = layout.separator == ","
+        # These say which columns have had numbers like 1.234, 3.100, 987 and 9870.
+        self._point, self._zero, self._short, self._long = np.zeros((4, len(names)), bool)
+        self._first_grouped: dict[int, tuple[int, str]] = {}
 
-    def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
-        """Take in a batch. One number such as 0.5 clears the whole table."""
-        for place in self._names:
+    def add(self, block: Block, values: NDArray[np.float64]) -> None:
+        """Take in a block. One number such as 0.5 clears the whole table."""
+        if self._is_settled:
+            return
+        places, pointed = list(self._names), np.zeros_like(values, bool)
+        if b"." in block.data:
+            cells = pa.concat_arrays([c.combine_chunks() for c in block.text(places).columns])
+            has_point = pc.match_substring(cells, ".")
+            grouped = pc.match_substring_regex(cells.filter(has_point), _GROUPED)
+            self._is_settled = grouped.false_count > 0
             if self._is_settled:
                 return
-            column = "\n".join([row.cells[place].strip() for row in rows])
-            if "." in column:
-                self._is_settled = bool(_DECIMAL_POINT.search(column))
-                first = next(row for row in rows if "." in row.cells[place])
-                self._first_grouped.setdefault(place, first)
-            for pattern, places in self._columns_with.items():
-                if place not in places and pattern.search(column):
-                    places.add(place)
+            pointed = has_point.to_numpy(zero_copy_only=False).reshape(len(places), -1).T
+            self._zero |= (pointed & (np.rint(values * 1000) % 10 == 0)).any(axis=0)
+        if (new := np.flatnonzero(pointed.any(axis=0) & ~self._point)).size:
+            rows, self._point[new] = block.rows(), True
+            for index in new.tolist():
+                line, row = rows[pointed[:, index].argmax()]
+                self._first_grouped[places[index]] = line, row[places[index]]
+        self._short |= (~pointed & (np.abs(values) < 1000)).any(axis=0)
+        self._long |= (np.abs(values) >= 1000).any(axis=0)
 
     def finish(self) -> None:
-        doubtful = self._first_grouped.keys() - self._columns_with[_LONG_INTEGER]
+        doubtful = self._point & ~self._long
         if self._separator != ";":
             # Semicolons are a sign of decimal commas. Without them, a column must have numbers
             # like both 987 and 3.100, which no one format of decimals prints.
-            doubtful &= self._columns_with[_SHORT_INTEGER] & self._columns_with[_TRAILING_ZERO]
-        if doubtful and not self._is_settled:
-            place = min(doubtful)
-            line, cells = self._first_grouped[place]
+            doubtful &= self._short & self._zero
+        if doubtful.any() and not self._is_settled:
+            place = list(self._names)[doubtful.argmax()]
+            line, cell = self._first_grouped[place]
             raise ValueError(
-                f"{self._path}, line {line}, column {self._names[place]!r} holds {cells[place]!r}, "
+                f"{self._path}, line {line}, column {self._names[place]!r} holds {cell!r}, "
                 "which is ambiguous: its point may mark decimals or thousands. Save the table "
                 "with no thousands separator, or with commas between cells if these are decimals."
             )
@@ -161,21 +180,28 @@ class ThousandsCheck:
 class BlurCheck:
     """A check for a column of integers that are too large and too close together for float64."""
 
-    def __init__(self, path: Path, names: dict[int, str]) -> None:
-        self._path, self._names = path, names
+    def __init__(self, layout: Layout, names: dict[int, str]) -> None:
+        self._path, self._names = layout.path, names
         # This keeps the least and largest value of each column that may still be refused.
         self._extremes: dict[int, list[int]] = {place: [] for place in names}
 
-    def add(self, rows: list[Row], values: NDArray[np.float64]) -> None:
-        """Take in a batch. One fraction or one small value clears its whole column."""
-        first = dict(zip(self._names, values[0], strict=True)) if self._extremes else {}
+    def add(self, block: Block, values: NDArray[np.float64]) -> None:
+        """Take in a block. One fraction or one small value clears its whole column."""
+        if not self._extremes:
+            return
+        columns = dict(zip(self._names, values.T, strict=True))
         for place in list(self._extremes):
-            extremes = self._extremes.pop(place)
-            if abs(first[place]) > LARGEST_EXACT / 2:
-                cells = [row.cells[place] for row in rows]
-                if all(map(_INTEGER.fullmatch, cells)):
-                    found = [*extremes, *map(int, cells)]
-                    self._extremes[place] = [min(found), max(found)]
+            if (np.abs(columns[place]) <= LARGEST_EXACT / 2).any():
+                del self._extremes[place]
+        text = block.text(list(self._extremes)).columns if self._extremes else []
+        for place, cells in zip(list(self._extremes), text, strict=True):
+            column, extremes = columns[place], self._extremes.pop(place)
+            present = cells.filter(~np.isnan(column))
+            if pc.all(pc.match_substring_regex(present, _INTEGER), min_count=0).as_py():
+                # Rounding keeps the order, so the extreme integers are among the extreme floats.
+                ends = (column == np.fmin.reduce(column)) | (column == np.fmax.reduce(column))
+                found = sorted([*extremes, *map(int, cells.filter(ends).unique().to_pylist())])
+                self._extremes[place] = found[:1] + found[-1:]
 
     def finish(self) -> None:
         for place, extremes in self._extremes.items():

@@ -1,20 +1,24 @@
 """Find a text table's separator, title and header.
 
-The csv module splits the cells, because it never skips a row and knows each row's line.
+The csv module splits the first rows, because it allows any number of cells and knows their lines.
 """
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from gpupca.io.shard import ReadOptions, listing
 
+LONGEST_ROW = 2**26  # This was chosen to fit any vector, and to stop an unclosed quote in time.
+# Excel, R, pandas, Spark and PostgreSQL write these for a missing value.
+MISSING = ("", "#N/A", "N/A", "n/a", "NA", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N")
+_VECTOR = re.compile(r"\s*[\[{]\s*(np\.\w+\()?([-+]?\.?\d|nan|NaN|None|NULL|null)[^\]}]*[\]}]\s*")
 _HEAD_ROWS = 100  # This was chosen to reach well past any title or comments.
 _SEPARATORS = "\t;,| "  # The earlier one wins a tie, so that 1,5;2,5 is two numbers.
 
@@ -35,43 +39,46 @@ class Row(NamedTuple):
 class Layout:
     """The layout of a table, as its first rows show it."""
 
+    path: Path
+    encoding: str
     separator: str
     width: int
     titles: list[Row]
     header: list[str] | None
     first_rows: list[Row]
-    gap: list[Row]  # These blank rows stand where the data should start.
+    start: int | None  # The data start on this line, if there are any.
+    is_padded: bool = False  # Spaces at the start of a cell are no part of it.
+    has_padded_text: bool = False
 
 
-def read_rows(
-    path: Path,
-    separator: str,
-    encoding: str,
-    *,
-    start: int = 1,
-    strict: bool = True,
-    padded: bool = True,
-) -> Iterator[Row]:
-    """Yield every row from line `start` on, blank ones too. `padded` cells lose leading spaces."""
-    with path.open(newline="", encoding=encoding) as file:
-        lines, line = islice(file, start - 1, None), start
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
-        try:
-            for cells in reader:
-                yield Row(line, cells)
-                line = start + reader.line_num
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {line}: {error}. Check the quotes there.") from error
-        except UnicodeError as error:
-            raise ValueError(
-                f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
-                "its encoding, such as --encoding utf-16 or --encoding cp1252."
-            ) from error
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Open a table with its line ends as they are, refusing bytes of another encoding."""
+    try:
+        with path.open(newline="", encoding=encoding) as file:
+            yield file
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
+            "its encoding, such as --encoding utf-16 or --encoding cp1252."
+        ) from error
 
 
-def is_blank(row: Row) -> bool:
-    """Return whether the row holds only separators and spaces."""
-    return not any(map(str.strip, row.cells))
+def split_rows(lines: Iterable[str], separator: str, start: int, padded: bool) -> Iterator[Row]:
+    """Yield the rows of lines that count from `start`. `padded` cells lose leading spaces."""
+    # The csv module has only this one limit for the whole process, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=padded), start
+    for cells in reader:
+        yield Row(line, cells)
+        line = start + reader.line_num
+
+
+def vector_length(cell: str) -> int:
+    """Return the number of values in a cell such as [0.1, 0.2], or 0 if it is no vector."""
+    if not _VECTOR.fullmatch(cell):
+        return 0
+    return cell.count(",") + 1 if "," in cell else len(cell.strip()[1:-1].split())
 
 
 def is_number(cell: str) -> bool:
@@ -86,7 +93,7 @@ def is_number(cell: str) -> bool:
 def find_layout(path: Path, options: ReadOptions) -> Layout:
     """Read the first rows, and tell the title and the header from the data."""
     separator = max(_SEPARATORS, key=lambda each: _numbers_found(path, each, options.encoding))
-    head = list(_head(path, separator, options.encoding))
+    head = _head(path, separator, options.encoding)
     if not head:
         raise ValueError(f"{path} is empty. Write it again, or leave it out.")
     width = _usual_width(head)
@@ -97,7 +104,7 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
         place, first = found
         titles, below, has_header = head[:place], head[place + 1 :], True
     if _is_header(path, first, below, options) if has_header is None else has_header:
-        if [any(map(is_number, row.cells)) for row in below[:2]] == [False, True]:
+        if not options.skip_missing and list(map(_has_data, below[:2])) == [False, True]:
             raise ValueError(
                 f"{path}, line {below[0].line} has no number: {listing(below[0].cells, 6)}. If it "
                 f"holds units, or line {first.line} is a title, keep only the line of names."
@@ -107,42 +114,66 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
         # Cells without a name at the end are a trailing separator, if the data lack them too.
         while len(names) > width and not names[-1]:
             names.pop()
-        gap = _blank_rows(path, separator, options.encoding, first.line)
-        return Layout(separator, len(names), titles, names, below, gap)
+        start = _line_after(path, separator, options.encoding, first.line)
+        return Layout(path, options.encoding, separator, len(names), titles, names, below, start)
     if options.header is None and separator == ",":
         _refuse_split_decimals(path, [first, *below], bool(titles) and width == 2)
     # With no header below it, a short row of several cells may be damaged data.
     titles = list(takewhile(lambda row: len(row.filled) == 1 or _is_comment(row), titles))
-    gap = [] if titles else _blank_rows(path, separator, options.encoding, 0)
-    return Layout(separator, width, titles, None, head[len(titles) :], gap)
+    if options.skip_missing:  # A row with only its label must keep its place.
+        titles = list(takewhile(lambda row: len(row.cells) < width or _is_comment(row), titles))
+    rows = head[len(titles) :]
+    start = rows[0].line if titles else 1
+    return Layout(path, options.encoding, separator, width, titles, None, rows, start)
 
 
-def _blank_rows(path: Path, separator: str, encoding: str, after: int) -> list[Row]:
-    rows = read_rows(path, separator, encoding, strict=False)
-    return list(takewhile(is_blank, (row for row in rows if row.line > after)))
+def _rows(path: Path, separator: str, encoding: str, padded: bool = True) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        try:
+            yield from split_rows(file, separator, 1, padded)
+        except csv.Error as error:
+            raise ValueError(f"{path}: {error}. Check the quotes in its first rows.") from error
 
 
-def _head(path: Path, separator: str, encoding: str) -> Iterator[Row]:
-    rows = read_rows(path, separator, encoding, strict=False)  # A title may quote as it likes.
-    return islice((row for row in rows if not is_blank(row)), _HEAD_ROWS)
+def _head(path: Path, separator: str, encoding: str) -> list[Row]:
+    rows = _rows(path, separator, encoding)
+    return list(islice((row for row in rows if any(map(str.strip, row.cells))), _HEAD_ROWS))
+
+
+def _line_after(path: Path, separator: str, encoding: str, line: int) -> int | None:
+    return next((row.line for row in _rows(path, separator, encoding) if row.line > line), None)
+
+
+def with_padding(layout: Layout, places: list[int]) -> Layout:
+    """Add whether the cells are padded, given the positions of the data columns."""
+    if layout.separator == " " or not layout.first_rows:
+        return replace(layout, is_padded=True)
+    # Unless the numbers are padded too, a space belongs to its text, as in the token " the".
+    line, trimmed = layout.first_rows[0]
+    with open_text(layout.path, layout.encoding) as file:
+        whole = next(split_rows(islice(file, line - 1, None), layout.separator, line, False)).cells
+    padded = len(trimmed) != len(whole)
+    padded = padded or any(trimmed[p : p + 1] != whole[p : p + 1] for p in places)
+    return replace(layout, is_padded=padded, has_padded_text=padded and len(places) < layout.width)
 
 
 def _numbers_found(path: Path, separator: str, encoding: str) -> tuple[bool, int, int]:
     """Rank a separator by the numbers that splitting on it gives, or by the cells if none."""
-    counts, cells = [], 0
-    with suppress(ValueError):  # Under the wrong separator, a wide row is one overlong cell.
-        for row in _head(path, separator, encoding):
-            counts.append(sum(map(is_number, row.cells)))
-            cells += len(row.cells)
+    head = _head(path, separator, encoding)
+    cells = [cell for row in head for cell in row.cells]
+    numbers = sum(is_number(cell) or vector_length(cell) for cell in cells)
     # Text cells hold spaces and numbers too, so a space counts only when nothing else will do.
-    numbers = sum(counts)
     if separator == " ":
         return False, numbers, 0
-    return 2 * numbers >= len(counts) > 0, numbers, 0 if numbers else cells
+    return 2 * numbers >= len(head) > 0, numbers, 0 if numbers else len(cells)
+
+
+def _has_data(row: Row) -> bool:
+    return any(is_number(cell) or vector_length(cell) for cell in row.cells)
 
 
 def _usual_width(head: list[Row]) -> int:
-    numeric = [row.cells for row in head if any(map(is_number, row.cells))] or [head[-1].cells]
+    numeric = [row.cells for row in head if _has_data(row)] or [head[-1].cells]
     among_all = Counter(len(row.cells) for row in head)
     among_numeric = Counter(map(len, numeric))
     width = max(among_numeric, key=lambda each: (among_numeric[each], among_all[each]))
@@ -158,14 +189,14 @@ def _is_comment(row: Row) -> bool:
 def _may_be_title(row: Row, width: int) -> bool:
     unnamed_index = not row.cells[0].strip()
     fits = width - unnamed_index <= len(row.filled) <= width
-    return not fits and not is_number(row.filled[0])
+    return not fits and not is_number(row.filled[0]) and not vector_length(row.filled[-1])
 
 
 def _short_header(
     path: Path, separator: str, options: ReadOptions, head: list[Row], width: int
 ) -> tuple[int, Row] | None:
     """Return the position and all the cells of a header that lacks names, and so seems a title."""
-    numeric = (i for i, row in enumerate(head) if any(map(is_number, row.cells)))
+    numeric = (i for i, row in enumerate(head) if _has_data(row))
     place = next((i for i in numeric if len(head[i].cells) >= width), 0) - 1
     if place < 0 or _is_comment(head[place]):
         return None
@@ -217,6 +248,11 @@ def _header_verdict(first: Row, below: list[Row], options: ReadOptions) -> bool 
     """Return whether the row is a header, or None if it could be either."""
     cells = [cell.strip() for cell in first.cells]
     numbers = [cell for cell in cells if is_number(cell)]
+    pairs = (pair for row in below for pair in zip(cells, row.cells, strict=False))
+    if any(map(vector_length, cells)) and (
+        not below or any(vector_length(cell) and vector_length(under) for cell, under in pairs)
+    ):
+        return False
     if not numbers or any(cell in options.named and not is_number(cell) for cell in cells):
         return True
     under = [cell.strip() for row in below for cell in row.cells if is_number(cell)]

@@ -3,24 +3,26 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, partial
-from itertools import chain, islice
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpupca.data.warning import warn_user
+from gpupca.io.csv_blocks import Block, column_options, in_threads, read_blocks
 from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
-from gpupca.io.csv_layout import Row, find_layout, is_blank, is_number, read_rows
+from gpupca.io.csv_layout import MISSING, Row, find_layout, is_number, vector_length, with_padding
+from gpupca.io.csv_vectors import parse_vectors, vector_fault
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import Batch, ReadOptions, Shard, listing
 
-_BATCH_CELLS = 2**18  # This was chosen small, since each cell is a Python string at first.
+_FILL = "Remove the row or fill in the value."
 _SKIPPED = "skipped rows of empty cells"
 _MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class CsvShard(Shard):
@@ -31,25 +33,28 @@ class CsvShard(Shard):
         layout = find_layout(path, options)
         header = layout.header or [""] * layout.width
         self._names = [name or f"column_{index + 1}" for index, name in enumerate(header)]
-        self._separator = layout.separator
-        self._start = layout.first_rows[0].line if layout.first_rows else None
-        self._gap = layout.gap
-        names = self.unclaimed(self._names)
-        self.columns = self.table_columns(names, [self._names[i] for i in label_places(header)])
-        self.note_unused(names)
         places = {name: place for place, name in enumerate(self._names)}
+        names = self.unclaimed(self._names)
+        offered = {name: places[name] for name in options.columns or names}
+        self._choose_columns(offered, layout.first_rows, header)
+        self.note_unused(names)
         self._places = [places[name] for name in self.columns]
         self._kept = {name: places[name] for name in options.keep}
-        self._text_places = sorted(set(range(layout.width)) - set(self._places))
+        self._layout = with_padding(layout, self._places)
         # Where the user had to say that it is a header, a row of data may look the same.
         self._header = None if options.header else layout.header
-        self.feature_names = self.columns if layout.header else None
-        self.is_table, self.width = True, len(self.columns)
+        self.feature_names = self.columns if layout.header and self.is_table else None
         self.dtype = self.real_dtype(np.dtype(np.float64))
-        self._decimal_comma = any(
+        numbers = self._places if self.is_table else []
+        self._text_places = sorted(set(range(layout.width)) - set(numbers))
+        for row in layout.first_rows:
+            self._check_shape(row)
+        has_decimal_comma = any(
             "," in cell and is_number(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell)
-            for cell in self._data_cells([self._checked(row) for row in layout.first_rows])
+            for row in layout.first_rows
+            for cell in map(row.cells.__getitem__, numbers)
         )
+        self._decimal_mark = "," if has_decimal_comma else "."
         if layout.titles:
             titles = [layout.separator.join(row.filled)[:60] for row in layout.titles]
             self.notes.append(f"skipped above the table: {listing(titles, 4)}")
@@ -60,71 +65,140 @@ class CsvShard(Shard):
 
     @cached_property
     def n_rows(self) -> int:
-        return sum(1 for _ in self._rows())
+        try:
+            return sum(in_threads(Block.count, self._blocks()))
+        except pa.ArrowInvalid:  # A full pass names the fault.
+            return sum(len(batch.values) for batch in self.batches())
 
     def batches(self) -> Iterator[Batch]:
-        remaining, step = self._rows(), max(1, _BATCH_CELLS // len(self._names))
         names = dict(zip(self._places, self.columns, strict=True))
-        thousands = ThousandsCheck(self.path, self._separator, names)
-        checks = thousands, TotalsCheck(self.path, names), BlurCheck(self.path, names)
-        while rows := list(islice(remaining, step)):
-            values = self._numbers(rows)
-            kept = {n: np.array([r.cells[i] for r in rows], object) for n, i in self._kept.items()}
-            for check in checks:
-                check.add(rows, values)
-            yield Batch(values, kept)
+        kinds = (ThousandsCheck, TotalsCheck, BlurCheck) if self.is_table else ()
+        checks, n_rows = [kind(self._layout, names) for kind in kinds], 0
+        numbers = self._places if self.is_table else []
+        columns = column_options(numbers, self._text_places, self._decimal_mark)
+        for block, batch in in_threads(lambda b: (b, self._batch(b, columns)), self._blocks()):
+            if len(batch.values):
+                for check in checks:
+                    check.add(block, batch.values)
+                n_rows += len(batch.values)
+                yield batch
         for check in checks:
             check.finish()
+        self.n_rows = n_rows
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
         found: dict[str, set[type]] = {name: set() for name in self._kept}
-        for row in self._rows() if found else ():
-            for name, place in self._kept.items():
-                found[name].add(_exact_type(row.cells[place]))
+        for block in self._blocks() if found else ():
+            try:
+                columns = block.text(list(self._kept.values())).columns
+            except pa.ArrowInvalid:
+                self._refuse_faults(block)
+                raise
+            for types, cells in zip(found.values(), columns, strict=True):
+                types.update([_exact_type(cells)] if len(cells) else [])
+            if all(object in types for types in found.values()):
+                break
         return {
             name: np.dtype(types.pop() if len(types) == 1 else object)
             for name, types in found.items()
             if types
         }
 
-    def _rows(self) -> Iterator[Row]:
-        if self._start is None:
-            return
-        read = partial(
-            read_rows, self.path, self._separator, self.options.encoding, start=self._start
-        )
-        # Unless the numbers are padded too, a space belongs to its text, as in the token " the".
-        trimmed, whole = next(read()), next(read(padded=False, strict=False))
-        padded = self._separator == " " or len(trimmed.cells) != len(whole.cells)
-        padded = padded or self._data_cells([trimmed]) != self._data_cells([whole])
-        yield from map(self._checked, self._filled(chain(self._gap, read(padded=padded)), padded))
+    def _choose_columns(self, offered: dict[str, int], rows: list[Row], header: list[str]) -> None:
+        """Take the one column of vectors as the data, or else the columns of numbers."""
+        lengths = {}
+        for name, place in offered.items():
+            cells = ("".join(row.cells[place : place + 1]) for row in rows)
+            if length := vector_length(next((c for c in cells if c not in MISSING), "")):
+                lengths[name] = length
+        if len(lengths) > 1 or (lengths and len(self.options.columns) > 1):
+            choices = listing(self.options.columns or list(lengths))
+            raise ValueError(f"{self.path} holds {choices}. Pick one list column with --column.")
+        if lengths:
+            self.list_column, self.width = lengths.popitem()
+            self.columns = [self.list_column]
+        else:
+            labels = [self._names[place] for place in label_places(header)]
+            self.columns = self.table_columns(list(offered), labels)
+            self.is_table, self.width = True, len(self.columns)
 
-    def _filled(self, rows: Iterator[Row], padded: bool) -> Iterator[Row]:
-        """Skip blank lines, but refuse a row of missing values, as later rows would move up."""
-        empty, width = None, len(self._names)
-        for row in rows:
-            if width == 1 and row.cells == [""] and not padded:  # This is pandas' lone NaN.
-                self._refuse_empty(row)
-            elif is_blank(row):
-                # A missing value in one column is a blank line, and a run of spaces is one cell.
-                is_row = len(row.cells) >= (1 if self._separator == " " else width) or width == 1
-                empty = empty or (row if is_row else None)
-            elif empty is None:
-                yield row
-            else:
-                self._refuse_empty(empty)
-        if empty is not None and len(empty.cells) > 1 and _SKIPPED not in self.notes:
+    def _blocks(self) -> Iterator[Block]:
+        return read_blocks(self._layout, None if self.options.skip_missing else self._note_end)
+
+    def _note_end(self, blank: Block) -> None:
+        if self._layout.width > 1 and _SKIPPED not in self.notes and (rows := blank.rows()):
             self.notes.append(_SKIPPED)
-            message = f"{self.path} ends in rows of empty cells, from line {empty.line}."
+            message = f"{self.path} ends in rows of empty cells, from line {rows[0].line}."
             warn_user(f"{message} They are left out.")
 
-    def _refuse_empty(self, row: Row) -> NoReturn:
-        raise ValueError(
-            f"{self.path}, line {row.line}, column {self.columns[0]!r} is empty, as is the whole "
-            "row, which may be a row of missing values. Remove the row or fill in the values."
-        )
+    def _batch(self, block: Block, columns: Any) -> Batch:
+        try:
+            table = block.parse(columns)
+            values = self._values(table)
+        except ValueError as error:
+            self._refuse_faults(block)
+            message = f"{self.path} cannot be read from line {block.line} on: {error}"
+            raise ValueError(message) from error
+        if self._is_suspect(block, table, values):
+            self._refuse_faults(block)
+        if set(self._kept.values()) - set(self._text_places):  # A kept column is data too.
+            table = block.text(list(self._kept.values()))
+        return Batch(values, {name: table[str(p)].to_numpy() for name, p in self._kept.items()})
 
-    def _checked(self, row: Row) -> Row:
+    def _values(self, table: Any) -> NDArray[np.float64]:
+        if not len(table):
+            return np.empty((0, self.width or 0))
+        if self.is_table:
+            (numbers,) = table.select(range(len(self._places))).combine_chunks().to_batches()
+            values = np.asarray(numbers.to_tensor(null_to_nan=True, row_major=False))
+        else:
+            values = parse_vectors(table[str(self._places[0])].combine_chunks(), self.width or 0)
+        if np.isinf(values).any() if self.options.skip_missing else not np.isfinite(values).all():
+            raise ValueError("a value is not finite.")
+        return values
+
+    def _is_suspect(self, block: Block, table: Any, values: NDArray[np.float64]) -> bool:
+        """Return whether rows that parse may still repeat the header, or lie in stray quotes."""
+        if self._header and self.is_table and all(map(is_number, self.columns)):
+            header = [float(name.replace(",", ".")) for name in self.columns]
+            if (values == header).all(axis=1).any():
+                return True
+        for place in self._text_places if len(table) < block.n_lines else ():
+            cells = table[str(place)].filter(pc.match_substring(table[str(place)], "\n"))
+            if any(map(self._holds_rows, cells.to_pylist())):
+                return True
+        return False
+
+    def _refuse_faults(self, block: Block) -> None:
+        """Find the first fault of a block, and refuse it with its line and column."""
+        for row in block.rows():
+            place = f"{self.path}, line {row.line}, column"
+            if row.filled:
+                self._check_shape(row)
+            elif self.options.skip_missing:
+                continue
+            else:
+                raise ValueError(
+                    f"{place} {self.columns[0]!r} is empty, as is the whole row, which may be a "
+                    "row of missing values. Remove the row or fill in the values."
+                )
+            for name, index in zip(self.columns, self._places, strict=True):
+                if fault := self._fault(name, row.cells[index]):
+                    raise ValueError(f"{place} {name!r} {fault}")
+
+    def _fault(self, name: str, cell: str) -> str | None:
+        if cell.strip() in MISSING:
+            what = f"holds {cell!r}, a missing value" if cell.strip() else "is empty"
+            return None if self.options.skip_missing else f"{what}. {_FILL}"
+        if not self.is_table:
+            return vector_fault(cell, self.width or 0, self.options.skip_missing)
+        other_mark = "." if self._decimal_mark == "," else ","
+        if is_number(cell) and cell.isascii() and other_mark not in cell:
+            is_finite = np.isfinite(float(cell.replace(",", ".")))
+            return None if is_finite else f"holds {cell!r}, which is not finite. {_FILL}"
+        return _complaint(name, cell)
+
+    def _check_shape(self, row: Row) -> None:
         width = len(self._names)
         if len(row.cells) < width or "".join(row.cells[width:]).strip():
             raise ValueError(
@@ -139,45 +213,18 @@ class CsvShard(Shard):
                 f"{self.path}, line {row.line} opens a quote that takes in the rows below it. "
                 "Put quotes around that cell, and double those inside it."
             )
-        return row
 
     def _holds_rows(self, cell: str) -> bool:
         """Return whether a cell holds whole rows, as it does when two stray quotes pair up."""
         lines = cell.count("\n")
-        if not lines or cell.count(self._separator) != lines * (len(self._names) - 1):
+        if not lines or cell.count(self._layout.separator) != lines * (len(self._names) - 1):
             return False
-        pieces = cell.replace("\n", self._separator).split(self._separator)
-        return sum(map(is_number, pieces)) >= lines * len(self._places)
-
-    def _data_cells(self, rows: list[Row]) -> list[str]:
-        return [cells[place] for _, cells in rows for place in self._places]
-
-    def _convert(self, cells: list[str]) -> NDArray[np.float64] | None:
-        """Return the cells as finite numbers, or None if any is not one."""
-        joined = "".join(cells)
-        if "_" in joined or (self._decimal_comma and "." in joined):
-            return None
-        if self._decimal_comma:
-            cells = [cell.replace(",", ".") for cell in cells]
-        with suppress(ValueError):
-            values = np.fromiter(map(float, cells), np.float64, len(cells))
-            if np.isfinite(values).all():
-                return values
-        return None
-
-    def _numbers(self, rows: list[Row]) -> NDArray[np.float64]:
-        values = self._convert(self._data_cells(rows))
-        if values is not None:
-            return values.reshape(len(rows), -1)
-        row = next(row for row in rows if self._convert(self._data_cells([row])) is None)
-        place = next(place for place in self._places if self._convert([row.cells[place]]) is None)
-        name, cell = self._names[place], row.cells[place]
-        raise ValueError(f"{self.path}, line {row.line}, column {name!r} {_complaint(name, cell)}")
+        pieces = cell.replace("\n", self._layout.separator).split(self._layout.separator)
+        found = sum(is_number(piece) or vector_length(piece) > 0 for piece in pieces)
+        return found >= lines * len(self._places)
 
 
 def _complaint(name: str, cell: str) -> str:
-    if not cell.strip():
-        return "is empty. Remove the row or fill in the value."
     if re.fullmatch(r"[+-]?[\d\s.,]*[.,][\d\s.,]*([eE][+-]?\d+)?", cell):
         return (
             f"holds {cell!r}, whose decimal mark is unclear. Use a decimal point or a decimal "
@@ -185,19 +232,18 @@ def _complaint(name: str, cell: str) -> str:
         )
     if TOTAL.match(cell):
         return f"holds {cell[:60]!r}. Remove the row of totals."
-    if is_number(cell):
-        return f"holds {cell!r}, which is not finite. Remove the row or fill in the value."
     return (
         f"holds {cell[:60]!r}, which is not a number. Correct it, or pass --keep {name!r} to "
         f"carry the column along or --drop {name!r} to leave it out."
     )
 
 
-def _exact_type(cell: str) -> type:
+def _exact_type(cells: Any) -> type:
     """Return the type that prints as this very text, so that an id such as 007 stays text."""
-    if _PLAIN_INTEGER.fullmatch(cell) and abs(int(cell)) < 2**63:
-        return np.int64
     with suppress(ValueError):
-        if repr(float(cell)) == cell:
+        if cells.cast(pa.int64()).cast(pa.string()).equals(cells):
+            return np.int64
+    with suppress(ValueError):
+        if list(map(repr, cells.cast(pa.float64()).to_pylist())) == cells.to_pylist():
             return np.float64
     return object
