@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +19,10 @@ from pyarrow import csv
 
 from gpupca.io.csv_layout import LONGEST_ROW, MISSING, Layout, Row, open_text, split_rows
 
-_BLOCK_SIZE = 2**22  # With smaller blocks, Arrow's work for each column slowed a table of 768.
+_BLOCK_SIZE = 2**20  # Arrow's own blocks have this size.
+_MOST_THREADS = 8  # This was chosen to bound the memory on a machine with many cores.
+# Arrow trims the spaces around a number, but not those around a missing value.
+NULLS = [left + word + right for word in MISSING for left in ("", " ") for right in ("", " ")]
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _T = TypeVar("_T")
 
@@ -43,6 +46,12 @@ class Block:
     def text(self, places: list[int]) -> Any:
         """Return the columns at these positions as they are written."""
         return self.parse(column_options([], places))
+
+    def with_plain_spaces(self) -> "Block":
+        """Replace no-break spaces, which surround numbers that were copied from a web page."""
+        if self.layout.separator == " " or b"\xc2" not in self.data:
+            return self
+        return replace(self, data=self.data.replace("\xa0".encode(), b" "))
 
     def count(self) -> int:
         """Return the number of rows, with no parsing if each line is plainly a row."""
@@ -89,27 +98,31 @@ def column_options(numbers: list[int], texts: list[int], decimal_mark: str = "."
     return csv.ConvertOptions(
         column_types=types,
         include_columns=list(types),
-        null_values=MISSING,
+        null_values=sorted(set(NULLS)),
         decimal_point=decimal_mark,
         check_utf8=False,  # Python has encoded the text.
     )
 
 
-def read_blocks(layout: Layout, on_blank_end: Callable[[Block], None] | None) -> Iterator[Block]:
+def read_blocks(
+    layout: Layout, n_values: int, on_blank_end: Callable[[Block], None] | None
+) -> Iterator[Block]:
     """Yield the data's rows. Blank rows at the end go to `on_blank_end` instead, if it is given."""
     if layout.start is None:
         return
     blank, line, data, is_last = b" \t\r\n" + layout.separator.encode(), layout.start, b"", False
+    # Rows of many values get larger blocks, since each block costs some time for each column.
+    block_size = _BLOCK_SIZE * min(1 + n_values // 192, 8)
     with open_text(layout.path, layout.encoding) as file:
         deque(islice(file, line - 1), maxlen=0)
         while not is_last:
-            size = max(_BLOCK_SIZE, len(data))
+            size = max(block_size, len(data))
             text = file.read(size)
             data, is_last = data + text.encode(), len(text) < size
             # The last filled row waits for the next block, with any blank rows that follow it.
             end = len(data.rstrip(blank)) - 1
             if is_last:
-                data += b"" if data.endswith((b"\n", b"\r")) else b"\n"
+                data += b"" if data.endswith((b"\n", b"\r")) else b"\r\n"
                 ending = re.compile(rb"\r\n?|\n").search(data, end)
                 end = ending.end() if ending and on_blank_end else len(data)
             if cut := _row_start(data, max(end, 0), layout):
@@ -128,10 +141,13 @@ def read_blocks(layout: Layout, on_blank_end: Callable[[Block], None] | None) ->
 
 def in_threads(function: Callable[[Block], _T], blocks: Iterator[Block]) -> Iterator[_T]:
     """Yield the results in order, with one block in hand for each of Arrow's threads."""
-    threads = pa.cpu_count()
+    threads, first = min(pa.cpu_count(), _MOST_THREADS), list(islice(blocks, 2))
+    if len(first) < 2:  # Starting a thread would take longer than parsing a small file.
+        yield from map(function, first)
+        return
     pending: deque[Future[_T]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for block in blocks:
+        for block in chain(first, blocks):
             pending.append(pool.submit(function, block))
             if len(pending) > threads:
                 yield pending.popleft().result()

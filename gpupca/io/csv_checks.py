@@ -26,6 +26,7 @@ _OTHER_ROW_DIGITS = 4  # Several other rows are tried, which gives chance more r
 _FEWEST_TERMS = 3  # A small sound table often has a row that is the sum of two others.
 _FOOTER_ROWS = 8  # The totals may be followed by a few rows of other statistics.
 
+_DIGIT = re.compile(r"\d")
 _INTEGER = r"^\s*[+-]?\d+\s*$"
 _GROUPED = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
 
@@ -70,7 +71,8 @@ class TotalsCheck:
                 terms = self._held[others]
                 # A row of means is no term of the totals, unless it is data that equals them.
                 is_mean = _is_near(terms, self._means_with(terms), units[others]).all(axis=1)
-                if any(self._is_total(index, units[index], t) for t in (terms, terms[~is_mean])):
+                choices = [terms, terms[~is_mean]] if is_mean.any() else [terms]
+                if any(self._is_total(index, units[index], rows) for rows in choices):
                     raise ValueError(
                         f"{self._path}, line {self._rows[index].line} is the sum of the rows "
                         f"{'above' if index else 'below'} it. Remove that line, or move it to the "
@@ -119,7 +121,7 @@ class TotalsCheck:
 def _exponent(row: Row, place: int) -> float:
     """Return the power of ten of a cell's last digit, or 0 if the cell is missing."""
     cell = "".join(row.cells[place : place + 1]).replace(",", ".")
-    return float(Decimal(cell).as_tuple().exponent) if re.search(r"\d", cell) else 0.0
+    return float(Decimal(cell).as_tuple().exponent) if _DIGIT.search(cell) else 0.0
 
 
 def _is_near(values: NDArray[Any], means: NDArray[Any], units: NDArray[Any]) -> NDArray[Any]:

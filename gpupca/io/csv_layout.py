@@ -92,8 +92,7 @@ def is_number(cell: str) -> bool:
 
 def find_layout(path: Path, options: ReadOptions) -> Layout:
     """Read the first rows, and tell the title and the header from the data."""
-    separator = max(_SEPARATORS, key=lambda each: _numbers_found(path, each, options.encoding))
-    head = _head(path, separator, options.encoding)
+    separator, head = _split_head(path, options.encoding)
     if not head:
         raise ValueError(f"{path} is empty. Write it again, or leave it out.")
     width = _usual_width(head)
@@ -157,9 +156,16 @@ def with_padding(layout: Layout, places: list[int]) -> Layout:
     return replace(layout, is_padded=padded, has_padded_text=padded and len(places) < layout.width)
 
 
-def _numbers_found(path: Path, separator: str, encoding: str) -> tuple[bool, int, int]:
+def _split_head(path: Path, encoding: str) -> tuple[str, list[Row]]:
+    """Return the separator, and the first filled rows as it splits them."""
+    heads = {"\t": _head(path, "\t", encoding)}
+    text = "".join(cell for row in heads["\t"] for cell in row.cells)
+    heads |= {each: _head(path, each, encoding) for each in _SEPARATORS if each in text}
+    return max(heads.items(), key=lambda item: _numbers_found(*item))
+
+
+def _numbers_found(separator: str, head: list[Row]) -> tuple[bool, int, int]:
     """Rank a separator by the numbers that splitting on it gives, or by the cells if none."""
-    head = _head(path, separator, encoding)
     cells = [cell for row in head for cell in row.cells]
     numbers = sum(is_number(cell) or vector_length(cell) for cell in cells)
     # Text cells hold spaces and numbers too, so a space counts only when nothing else will do.

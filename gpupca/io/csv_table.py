@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpupca.data.warning import warn_user
-from gpupca.io.csv_blocks import Block, column_options, in_threads, read_blocks
+from gpupca.io.csv_blocks import NULLS, Block, column_options, in_threads, read_blocks
 from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
 from gpupca.io.csv_layout import MISSING, Row, find_layout, is_number, vector_length, with_padding
 from gpupca.io.csv_vectors import parse_vectors, vector_fault
@@ -52,6 +52,7 @@ class CsvShard(Shard):
         has_decimal_comma = any(
             "," in cell and is_number(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell)
             for row in layout.first_rows
+            if "," in "".join(row.cells)
             for cell in map(row.cells.__getitem__, numbers)
         )
         self._decimal_mark = "," if has_decimal_comma else "."
@@ -66,7 +67,7 @@ class CsvShard(Shard):
     @cached_property
     def n_rows(self) -> int:
         try:
-            return sum(in_threads(Block.count, self._blocks()))
+            return sum(in_threads(lambda b: b.with_plain_spaces().count(), self._blocks()))
         except pa.ArrowInvalid:  # A full pass names the fault.
             return sum(len(batch.values) for batch in self.batches())
 
@@ -76,7 +77,7 @@ class CsvShard(Shard):
         checks, n_rows = [kind(self._layout, names) for kind in kinds], 0
         numbers = self._places if self.is_table else []
         columns = column_options(numbers, self._text_places, self._decimal_mark)
-        for block, batch in in_threads(lambda b: (b, self._batch(b, columns)), self._blocks()):
+        for block, batch in in_threads(lambda b: self._parse(b, columns), self._blocks()):
             if len(batch.values):
                 for check in checks:
                     check.add(block, batch.values)
@@ -123,7 +124,8 @@ class CsvShard(Shard):
             self.is_table, self.width = True, len(self.columns)
 
     def _blocks(self) -> Iterator[Block]:
-        return read_blocks(self._layout, None if self.options.skip_missing else self._note_end)
+        on_blank_end = None if self.options.skip_missing else self._note_end
+        return read_blocks(self._layout, self.width or 0, on_blank_end)
 
     def _note_end(self, blank: Block) -> None:
         if self._layout.width > 1 and _SKIPPED not in self.notes and (rows := blank.rows()):
@@ -131,19 +133,22 @@ class CsvShard(Shard):
             message = f"{self.path} ends in rows of empty cells, from line {rows[0].line}."
             warn_user(f"{message} They are left out.")
 
-    def _batch(self, block: Block, columns: Any) -> Batch:
+    def _parse(self, written: Block, columns: Any) -> tuple[Block, Batch]:
+        """Return the block as its numbers were read, and its batch."""
+        block = written.with_plain_spaces()
         try:
-            table = block.parse(columns)
+            table = texts = block.parse(columns)
             values = self._values(table)
+            kept = list(self._kept.values())
+            if kept and (block is not written or not set(kept) <= set(self._text_places)):
+                texts = written.text(kept)
         except ValueError as error:
             self._refuse_faults(block)
             message = f"{self.path} cannot be read from line {block.line} on: {error}"
             raise ValueError(message) from error
         if self._is_suspect(block, table, values):
             self._refuse_faults(block)
-        if set(self._kept.values()) - set(self._text_places):  # A kept column is data too.
-            table = block.text(list(self._kept.values()))
-        return Batch(values, {name: table[str(p)].to_numpy() for name, p in self._kept.items()})
+        return block, Batch(values, {n: texts[str(p)].to_numpy() for n, p in self._kept.items()})
 
     def _values(self, table: Any) -> NDArray[np.float64]:
         if not len(table):
@@ -189,13 +194,14 @@ class CsvShard(Shard):
     def _fault(self, name: str, cell: str) -> str | None:
         if cell.strip() in MISSING:
             what = f"holds {cell!r}, a missing value" if cell.strip() else "is empty"
-            return None if self.options.skip_missing else f"{what}. {_FILL}"
+            return None if self.options.skip_missing and cell in NULLS else f"{what}. {_FILL}"
         if not self.is_table:
             return vector_fault(cell, self.width or 0, self.options.skip_missing)
         other_mark = "." if self._decimal_mark == "," else ","
         if is_number(cell) and cell.isascii() and other_mark not in cell:
-            is_finite = np.isfinite(float(cell.replace(",", ".")))
-            return None if is_finite else f"holds {cell!r}, which is not finite. {_FILL}"
+            value = float(cell.replace(",", "."))
+            is_sound = np.isfinite(value) or (np.isnan(value) and self.options.skip_missing)
+            return None if is_sound else f"holds {cell!r}, which is not finite. {_FILL}"
         return _complaint(name, cell)
 
     def _check_shape(self, row: Row) -> None:

@@ -48,7 +48,7 @@ def _score_cells(values: NDArray[Any], separator: str) -> Any:
         texts = pa.array(codes.view(np.float16).astype(str)).take(places)
     else:
         texts = pa.array(flat).cast(pa.string())
-    starts = np.arange(0, flat.size + 1, values.shape[1], np.int32)
+    starts = np.arange(0, flat.size + 1, values.shape[1], dtype=np.int32)
     return pc.binary_join(pa.ListArray.from_arrays(starts, texts), separator)
 
 

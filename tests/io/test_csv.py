@@ -26,6 +26,7 @@ SAME = {
     "bars": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",", "  "),
     "padded": CLEAN.replace(",", " , "),
+    "no-break spaces": CLEAN.replace(".5", ".5\xa0"),
     "decimal comma": CLEAN.replace(",", ";").replace(".", ","),
     "quoted decimal comma": HEADER + '"1,5","-2,25",3\n4,"5,5","6,125"\n"7,75","8,5",1000\n',
     "BOM": "\ufeff" + CLEAN,

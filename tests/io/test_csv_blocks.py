@@ -1,4 +1,5 @@
 import csv
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_a_column_may_be_both_data_and_kept(path):
     assert np.concatenate(list(dataset)).tolist() == [[7, 1.5], [8, 2]]
 
 
-@pytest.mark.parametrize("separator", [",", ";", ", "])
+@pytest.mark.parametrize("separator", [",", ";", ", ", " , "])
 def test_missing_cells_keep_their_place_when_they_are_to_be_skipped(path, separator):
     text = "a,b\nNA,NA\n1.5,\n\n,\nnull,2\n3,4\n5,NaN\n,\n".replace(",", separator)
     path.write_text(text)
@@ -73,6 +74,38 @@ def test_missing_cells_keep_their_place_when_they_are_to_be_skipped(path, separa
         path.write_text(f"{text}1{separator}{cell}\n")
         with pytest.raises(ValueError, match=f"line 10, column 'b' holds '{cell}'"):
             list(open_dataset(path, ReadOptions(skip_missing=True)))
+
+
+def test_no_break_spaces_stay_in_kept_text(path):
+    path.write_text("t,x\na\xa0b,1.5\xa0\nc,2\n", encoding="utf-8")
+    assert kept_of(gpupca.read(path, keep="t"), "t") == ["a\xa0b", "c"]
+
+
+def test_a_last_line_of_spaces_is_one_missing_value(path):
+    path.write_bytes(b"x\r1.5\r2.5\r    ")
+    dataset = open_dataset(path, ReadOptions(skip_missing=True))
+    assert_array_equal(np.concatenate(list(dataset)), [[1.5], [2.5], [np.nan]])
+
+
+def test_memory_does_not_grow_with_the_rows(path, monkeypatch):
+    monkeypatch.setattr("gpupca.io.csv_blocks._BLOCK_SIZE", 2**13)
+    monkeypatch.setattr("gpupca.io.csv_blocks._MOST_THREADS", 1)
+    path.write_text("t,x,y\n" + "abc,1.5,2.25\n" * 60_000)
+    dataset = gpupca.read(path, keep="t")
+    next(iter(dataset))  # Arrow imports modules on its first call.
+    tracemalloc.start()
+    try:
+        assert sum(map(len, dataset)) == 60_000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_codes_are_written_as_integers(path, dtype):
+    codes = np.arange(256).astype(dtype).reshape(-1, 2)
+    write_csv(path, "\t", ScoreSchema(["p", "q"], codes.dtype, ""), [Batch(codes, {})])
+    assert path.read_text().splitlines() == ["p\tq", *(f"{p}\t{q}" for p, q in codes.tolist())]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
