@@ -5,6 +5,7 @@ that stay in the folder must come from the same model and have the same dtype. N
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from gpupca.cli.scoring import agreeing_scores, open_as_scores
 from gpupca.cli.targets import OutputPlan, check_replaced_scores, other_kind
 from gpupca.io.dataset import open_dataset
 from gpupca.io.model_file import is_model
-from gpupca.io.record import Entry, Records, as_sources, content_digest, file_identity
+from gpupca.io.record import RECORD_NAME, Entry, Record, Records, as_sources, content_digest, file_identity
 from gpupca.io.score_schema import ScoreSchema, stored_fingerprint
 from gpupca.io.shard import listing
-from gpupca.io.writers import OUTPUT_SUFFIXES
+from gpupca.io.suffixes import WRITTEN
 
 
 class Guard:
@@ -29,6 +30,7 @@ class Guard:
         self.notes: list[str] = []
         self._plan = plan
         self._folder = plan.folder or plan.paths[0].resolve().parent
+        self._has_codes = plan.dtype in ("int8", "uint8")
         self._inputs = {file_identity(path) for path in input_files(plan.rows)}
         self._staying: dict[Path, str] = {}  # These scores stay. The values are their fingerprints.
         self._strangers: list[Path] = []  # These files stay too, and nothing says what they are.
@@ -52,7 +54,7 @@ class Guard:
         """Refuse now what `admit` is sure to refuse, so that no fit is wasted."""
         width = n_components if isinstance(n_components, int) else None
         for path, rows in self._unrecorded:
-            stored = open_as_scores(path, rows.options.keep)
+            stored = open_as_scores(path, rows, self._has_codes)
             if not stored or stored.n_rows != rows.n_rows or width not in (None, stored.width):
                 raise other_kind(path)
         self._refuse_strangers(width)
@@ -77,33 +79,48 @@ class Guard:
         removed = self._remove_or_refuse([p for p, by in self._staying.items() if by in others])
 
         # Without --dtype, scores take their input's precision, so float32 may lie beside float64.
-        suitable = {schema.dtype.name, *(() if self._plan.dtype else ("float32", "float64"))}
+        is_fixed = self._plan.dtype or schema.dtype.kind in "iu"
+        suitable = {schema.dtype.name, *(() if is_fixed else ("float32", "float64"))}
         dtypes = {p: entry.dtype for p, entry in self._entries.items() if p in self._staying}
         for dtype in sorted(set(dtypes.values()) - suitable):
             paths = [path for path in dtypes if dtypes[path] == dtype]
             removed |= self._remove_or_refuse(paths, f"are {dtype}", f"Pass --dtype {dtype}")
 
         if self._plan.folder and (rest := {*self._staying, *self._strangers} - removed):
-            names = listing(sorted(path.name for path in rest))
+            names = self._listing(sorted(rest))
             self.notes.append(f"{self._folder} also holds {names}, not from these inputs")
         return sorted(removed)
 
     def _neighbours(self) -> list[Path]:
         """Return the folder's files that could be scores, and that the run does not replace."""
         targets = {file_identity(path) for path in self._plan.paths if path.exists()}
-        files = [p for p in self._folder.glob("[!.]*") if p.suffix.lower() in OUTPUT_SUFFIXES]
+        folders = {self._folder}
+        if self._plan.folder:
+            folders |= {path.parent for path in self._plan.paths}
+            records = self._folder.glob(f"[!.]*/**/{RECORD_NAME}")
+            folders |= {record.parent for record in records if self._is_in_set(record.parent)}
+        files = [p for f in folders for p in f.glob("[!.]*") if p.suffix.lower() in WRITTEN]
         return sorted(p for p in files if p.is_file() and file_identity(p) not in targets)
+
+    def _is_in_set(self, subfolder: Path) -> bool:
+        """Return whether a subfolder's scores were written by a run into the output folder."""
+        # This reading is not kept, since the folders must be listed before their records count.
+        entries = Record(subfolder).latest.values()
+        return any(e.home(subfolder / e.name) == self._folder.resolve() for e in entries)
+
+    def _listing(self, paths: list[Path]) -> str:
+        return listing([str(path.relative_to(self._folder)) for path in paths])
 
     def _refuse_strangers(self, width: int | None) -> None:
         """Refuse files that may be scores of any model, unless the folder has a recorded shard."""
         if any(entry.is_shard for entry in self._entries.values()):
             return
         held_scores = self.records[self._folder.resolve()].has_bare_digests
-        opened = {p: open_as_scores(p, self._plan.rows.options.keep) for p in self._strangers}
-        if names := [p.name for p, s in opened.items() if s and (held_scores or s.width == width)]:
+        opened = {p: open_as_scores(p, self._plan.rows, self._has_codes) for p in self._strangers}
+        if found := [p for p, s in opened.items() if s and (held_scores or s.width == width)]:
             raise ValueError(
-                f"{self._folder} holds {listing(names)}, which may be scores, and no record of "
-                "their model. Name their inputs too, move them, or write to another folder."
+                f"{self._folder} holds {self._listing(found)}, which may be scores, and no record "
+                "of their model. Name their inputs too, move them, or write to another folder."
             )
 
     def _agrees(self, model: Any, fingerprint: str) -> bool:
@@ -116,7 +133,8 @@ class Guard:
                 if any(content_digest(Path(s.path)) != s.digest for s in entry.sources):
                     continue
                 rows = open_dataset([source.path for source in entry.sources], own.options)
-                rows = rows.matching(own.width, own.feature_names, "the model")
+                rows = rows.matching(own.width, own.feature_names, "the model").in_place()
+                rows = replace(rows, keep=own.keep)
                 found = agreeing_scores(model, rows, path, np.dtype(entry.dtype))
                 if found is None or found.any():  # Many models agree on scores of 0.
                     return found is not None
@@ -132,7 +150,7 @@ class Guard:
         if stuck := [path for path in paths if not (self._plan.overwrite and path in free)]:
             last = "pass --overwrite to remove them" if free >= set(paths) else "move them"
             raise ValueError(
-                f"{self._folder} holds the scores {listing([path.name for path in stuck])}, which "
+                f"{self._folder} holds the scores {self._listing(stuck)}, which "
                 f"{fault}. {remedy}, write to another folder, or {last}."
             )
         return free

@@ -23,6 +23,8 @@ def open_inputs(args: Namespace, labels: Sequence[str] = ()) -> Dataset:
         input_dtype=args.input_dtype,
         header=args.header,
         encoding=args.encoding,
+        skip_missing=args.skip_missing,
+        mask=args.mask,
     )
     return open_dataset(args.inputs, options)
 
@@ -39,7 +41,7 @@ def input_files(dataset: Dataset) -> list[Path]:
 
 def progress_bar(dataset: Dataset, task: str) -> Any:
     """Return a bar over the dataset's rows, which shows only on a terminal."""
-    total = dataset.n_rows if sys.stderr.isatty() else None  # Counting a CSV's rows takes a pass.
+    total = dataset.most_rows if sys.stderr.isatty() else None  # A CSV takes a pass to count.
     return tqdm(desc=task, total=total, unit=" rows", unit_scale=True, leave=False, disable=None)
 
 
@@ -50,12 +52,13 @@ def counted(batches: Iterable[Batch], bar: Any) -> Iterator[Batch]:
         bar.update(len(batch.values))
 
 
-def load_rows(dataset: Dataset) -> NDArray[Any]:
-    """Read every row into one array."""
-    values = np.empty((dataset.n_rows, dataset.width), dataset.dtype)
-    start = 0
+def load_rows(dataset: Dataset) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Read every row into one array. Return it, and the rows' weights if they have any."""
+    values = np.empty((dataset.most_rows, dataset.width), dataset.dtype)
+    start, weights = 0, []
     with progress_bar(dataset, "reading") as bar:
         for batch in counted(dataset.batches(), bar):
             values[start : start + len(batch.values)] = batch.values
             start += len(batch.values)
-    return values[:start]
+            weights += [] if batch.weights is None else [batch.weights]
+    return values[:start], np.concatenate(weights) if weights else None

@@ -36,6 +36,7 @@ class Journal:
             sources=as_sources(rows.shards),
             is_shard=bool(self._plan.folder or (former and former.is_shard)),
             job=self._job(temporary, rows),
+            depth=self._depth(output, former),
         )
         self._waiting[real.parent].append(entry)
 
@@ -54,10 +55,15 @@ class Journal:
             except PermissionError as error:  # In /tmp, the record may be another user's.
                 warnings.warn(f"The scores are not on record: {error}.", stacklevel=1)
 
+    def _depth(self, output: Path, former: Entry | None) -> int:
+        if self._plan.folder is None:
+            return former.depth if former else 0
+        return len(output.relative_to(self._plan.folder).parts) - 1
+
     def _job(self, file: Path, rows: Dataset) -> str:
         """Digest the model, the options, and the size and time of the inputs and the output."""
         sources = [(shard.path.resolve(), shard.options, shard.stamp) for shard in rows.shards]
-        facts = self._schema.fingerprint, self._plan.dtype, sources, file_stamp(file)
+        facts = self._schema.fingerprint, self._plan.dtype, rows.keep, sources, file_stamp(file)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

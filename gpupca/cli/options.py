@@ -12,22 +12,26 @@ def add_input_options(parser: ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help=".npy, .npz, .safetensors, .pt, .parquet, .csv or .tsv files, or a folder of them",
+        help=".npy, .npz, .safetensors, .pt, .parquet, .arrow, .jsonl, .csv, .tsv, .fvecs or "
+        ".fbin files, or folders of them",
     )
     add = parser.add_argument_group("reading").add_argument
     for flag, purpose in [
         ("--column", "the tensor or column that holds the data; repeat it for a table's columns"),
-        ("--keep", "carry an id or label column to the output; may be repeated"),
+        ("--keep", "carry a column to the output, or with '*' all the others; may be repeated"),
         ("--drop", "leave a column out; may be repeated"),
     ]:
         add(flag, action="append", default=[], metavar="NAME", help=purpose)
+    purpose = "leave rows with a null or NaN out of the fit, and keep their place in the output"
+    add("--skip-missing", action="store_true", help=purpose)
+    add("--mask", metavar="NAME", help="weigh the rows of a fit by this column; 0 leaves a row out")
     add(
         "--input-dtype",
         choices=["bfloat16", "float16", "int16", "uint16"],
         help="what stored 16-bit integers really are",
     )
     add("--header", action=BooleanOptionalAction, help="whether a CSV's first row is a header")
-    add("--encoding", default="utf-8-sig", help="a CSV's encoding (default: UTF-8)")
+    add("--encoding", default="utf-8-sig", help="a text file's encoding (default: UTF-8)")
 
 
 def add_sample_options(parser: ArgumentParser) -> None:
@@ -72,17 +76,19 @@ def add_output_options(parser: ArgumentParser) -> None:
         "-o",
         "--output",
         required=True,
-        help="a .npy, .safetensors, .parquet, .csv or .tsv file, or FOLDER/ for a file a shard",
+        help="a .npy, .safetensors, .parquet, .arrow, .csv or .tsv file, or FOLDER/ for a file a "
+        "shard",
     )
     add(
         "--format",
-        choices=["npy", "safetensors", "parquet", "csv", "tsv"],
+        choices=["npy", "safetensors", "parquet", "arrow", "csv", "tsv"],
         help="the format of the files in FOLDER/ (default: each shard's own, else npy)",
     )
     add(
         "--dtype",
         choices=["float64", "float32", "float16", "bfloat16"],
-        help="the scores' dtype (default: float32 for float32 or narrower input, else float64)",
+        help="the scores' dtype (default: float32 for float32 or narrower floats and for bytes, "
+        "else float64)",
     )
     add_overwrite_option(parser)
 
@@ -115,7 +121,7 @@ def pca_parameters(args: Namespace) -> dict[str, Any]:
 def model_path(text: str) -> Path:
     """Parse the name of a model to write, refusing one that looks meant for scores."""
     path = Path(text)
-    if path.suffix.lower() in (".npy", ".npz", ".pt", ".parquet", ".csv", ".tsv"):
+    if path.suffix.lower() in (".npy", ".npz", ".pt", ".parquet", ".arrow", ".csv", ".tsv"):
         raise argparse.ArgumentTypeError(
             f"a model is a .safetensors file, not {path.suffix}; `gpupca reduce -o` writes scores"
         )

@@ -12,13 +12,14 @@ import numpy as np
 from gpupca.cli.guard import Guard
 from gpupca.cli.inputs import counted, progress_bar
 from gpupca.cli.journal import Journal
-from gpupca.cli.scoring import fingerprint, scores_of
+from gpupca.cli.scoring import default_dtype, fingerprint, scored
 from gpupca.cli.signals import stops_handled_by
 from gpupca.cli.targets import OutputPlan, naming_failed_write
 from gpupca.io.atomic import Staging, remove_abandoned
 from gpupca.io.dataset import Dataset
 from gpupca.io.score_schema import ScoreSchema
-from gpupca.io.shard import Batch, is_narrow
+from gpupca.io.shard import Batch
+from gpupca.io.suffixes import TYPED_TABLES
 from gpupca.io.writers import write_scores
 
 
@@ -31,6 +32,7 @@ class Written:
     skipped: int
     removed: list[Path]
     rows: int = 0
+    gaps: int = 0  # So many of the rows lack a value, and have no scores.
 
 
 def write_outputs(
@@ -43,9 +45,10 @@ def write_outputs(
     """
     schema = ScoreSchema(
         names=[str(name) for name in model.get_feature_names_out()],
-        dtype=np.dtype(plan.dtype or (np.float32 if is_narrow(plan.rows.dtype) else np.float64)),
+        dtype=np.dtype(plan.dtype or default_dtype(plan.rows)),
         fingerprint=fingerprint(model),
-        keep=plan.rows.options.keep,
+        keep=plan.rows.keep,
+        may_have_gaps=plan.rows.options.may_leave_out,
     )
     displaced = guard.admit(model, schema)
     journal = Journal(guard.records, schema, plan)
@@ -53,21 +56,23 @@ def write_outputs(
     together = not resume or bool(displaced) or any(path.exists() for path, _ in todo)
     written = Written(schema.dtype, len(schema.names), len(plan.parts) - len(todo), displaced)
     remaining = replace(plan.rows, shards=[shard for _, rows in todo for shard in rows.shards])
-    if any(path.suffix.lower() == ".parquet" for path, _ in todo):
-        schema = replace(schema, kept_text_dtypes=_kept_text_dtypes(plan.rows))
+    is_typed = any(path.suffix.lower() in TYPED_TABLES for path, _ in todo)
+    kept_types = _kept_types(plan) if is_typed else {}
     with (
         naming_failed_write(plan.folder or plan.paths[0]),
-        _created(plan.folder),
+        _created(plan),
         progress_bar(remaining, "writing") as bar,
         Staging() as staging,
     ):
-        remove_abandoned(plan.paths[0].parent)  # Staging does so only if a file is written.
+        for folder in {path.parent for path in plan.paths}:
+            remove_abandoned(folder)  # Staging does so only if a file is written.
         if model_path is not None:
             _save_model(model, model_path, staging)
         for path, rows in todo:
             with staging.writing(path) as temporary:
                 scores = _scores(model, counted(rows.batches(), bar), written)
-                write_scores(temporary, path.suffix, _shaped_like(rows, schema), scores)
+                shaped = _shaped_like(rows, replace(schema, kept_types=kept_types.get(path, {})))
+                write_scores(temporary, path.suffix, shaped, scores)
             journal.add(path, temporary, rows)
             if not together:
                 _commit(journal, staging, [])
@@ -94,35 +99,38 @@ def _save_model(model: Any, path: Path, staging: Staging) -> None:
 
 def _shaped_like(rows: Dataset, schema: ScoreSchema) -> ScoreSchema:
     """Give the output its input's form, which is a list column or the shape (..., k)."""
-    inner_shapes = {shard.inner_shape for shard in rows.shards}
+    shards = [shard for shard in rows.shards if not shard.is_empty] or rows.shards
+    inner_shapes = {shard.inner_shape for shard in shards}
     inner_shape = inner_shapes.pop() if len(inner_shapes) == 1 else ()
-    return replace(schema, list_column=rows.shards[0].list_column, inner_shape=inner_shape)
+    return replace(schema, list_column=shards[0].list_column, inner_shape=inner_shape)
 
 
-def _kept_text_dtypes(dataset: Dataset) -> dict[str, np.dtype[Any]]:
-    """Type each kept text column by all its files, so that every output has one schema."""
-    dtypes: dict[str, np.dtype[Any]] = {}
-    for shard in dataset.shards:
-        for name, dtype in shard.kept_text_dtypes().items():
-            dtypes[name] = dtype if dtypes.get(name, dtype) == dtype else np.dtype(object)
-    return dtypes
+def _kept_types(plan: OutputPlan) -> dict[Path, dict[str, Any]]:
+    """Type each output's kept columns, by all the files where they have a type in common."""
+    from gpupca.io.kept_types import KeptTypeError, common_types
+
+    try:
+        return dict.fromkeys(plan.paths, common_types(plan.rows.shards, plan.rows.keep))
+    except KeptTypeError:
+        return {path: common_types(rows.shards, rows.keep) for path, rows in plan.parts}
 
 
 def _scores(model: Any, batches: Iterator[Batch], written: Written) -> Iterator[Batch]:
     for batch in batches:
         written.rows += len(batch.values)
-        yield Batch(scores_of(model, batch.values, written.dtype), batch.kept)
+        written.gaps += 0 if batch.missing is None else int(batch.missing.sum())
+        yield scored(model, batch, written.dtype)
 
 
 @contextmanager
-def _created(folder: Path | None) -> Iterator[None]:
-    """Create the output folder, and take it away again if the run leaves it empty."""
-    if folder is None or folder.exists():
-        yield
-        return
-    folder.mkdir(exist_ok=True)  # Runs on different shards may start together.
+def _created(plan: OutputPlan) -> Iterator[None]:
+    """Create the output's folders, and take away again those that the run leaves empty."""
+    new = sorted({f for path in plan.paths if plan.folder for f in path.parents if not f.exists()})
     try:
+        for folder in new:
+            folder.mkdir(exist_ok=True)  # Runs on different shards may start together.
         yield
     finally:
-        with suppress(OSError):
-            folder.rmdir()
+        for folder in reversed(new):
+            with suppress(OSError):
+                folder.rmdir()

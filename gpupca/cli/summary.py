@@ -25,7 +25,7 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     used = dataset.feature_names or list(dict.fromkeys(c for s in shards for c in s.columns))
     if used:
         lines.append(("columns", listing(used, 40)))
-    if kept := dataset.options.keep:
+    if kept := dataset.keep:
         lines.append(("kept", listing(kept)))
     return lines
 
@@ -35,8 +35,13 @@ def describe_fit(model: Any, dataset: Dataset) -> Lines:
     ratios = np.asarray(model.explained_variance_ratio_)
     kept = f"{ratios.sum():.2%} in {len(ratios)} of {dataset.width} components"
     lines = [("variance kept", kept)]
-    if model.n_samples_ != dataset.n_rows:
-        lines.append(("fitted on", f"a sample of {model.n_samples_} rows"))
+    if (count := model._model.columns.count) != dataset.n_rows:
+        lines.append(("fitted on", f"a sample of {count} rows"))
+    if dataset.is_weighted:
+        lines.append(("weights", repr(dataset.options.mask)))
+    if left_out := dataset.most_rows - dataset.n_rows:
+        causes = ["a null or NaN"] * dataset.options.skip_missing + ["weight 0"] * dataset.is_weighted
+        lines.append(("left out", f"{left_out} of {dataset.most_rows} rows, for {' or '.join(causes)}"))
     routes = [("route", line) for line in model.explain().splitlines()]
     return [*lines, *routes, ("device", model.device_)]
 
@@ -46,6 +51,8 @@ def describe_run(plan: OutputPlan, written: Written, output: str) -> Lines:
     where = f"{_files(len(plan.parts) - written.skipped)} in {output}" if plan.folder else output
     lines = describe_input(plan.rows, written.rows)
     lines.append(("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}"))
+    if written.gaps:
+        lines.append(("no scores", f"for {written.gaps} of the rows, which lack a value"))
     if written.skipped:
         lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
     if written.removed:

@@ -13,7 +13,8 @@ from gpupca.io.dataset import Dataset, open_dataset
 from gpupca.io.model_file import is_model
 from gpupca.io.record import Entry, Records, as_sources, file_identity
 from gpupca.io.shard import ReadOptions, listing
-from gpupca.io.writers import OUTPUT_SUFFIXES, check_format
+from gpupca.io.suffixes import default_output
+from gpupca.io.writers import check_format
 
 _REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re.DOTALL)
 
@@ -22,7 +23,7 @@ _REPORT_START = re.compile(rb"<!doctype html>.*default-src .*<title>PCA of ", re
 class OutputPlan:
     """The files of scores that a command will write, and the options that apply to them."""
 
-    rows: Dataset
+    rows: Dataset  # These are all the rows, also those that a fit leaves out.
     parts: list[tuple[Path, Dataset]]  # Each file comes with the rows that go into it.
     folder: Path | None  # It is None unless -o names a folder.
     dtype: str | None  # It is None unless --dtype was given.
@@ -35,20 +36,24 @@ class OutputPlan:
 
 def plan_output(dataset: Dataset, args: Namespace) -> OutputPlan:
     """Work out the files that -o and --format ask for."""
-    output = Path(args.output)
+    output, dataset = Path(args.output), dataset.in_place()
     suffix = f".{args.format}" if args.format else None
     is_folder = args.output.endswith(("/", os.sep)) or output.is_dir()
     if is_folder and output.exists() and not output.is_dir():
         raise ValueError(f"Cannot write into {output}: it is a file. Name a folder.")
     if not is_folder and suffix not in (None, output.suffix.lower()):
         raise ValueError(f"{output} does not end in {suffix}. For a folder, write {output}/.")
+    if is_folder:  # The subfolders are mirrored, and their names already hold the partition keys.
+        keys = {key for shard in dataset.shards for key, _ in shard.options.partition}
+        keys -= {name for shard in dataset.shards for name in shard.keep}
+        dataset = replace(dataset, keep=[name for name in dataset.keep if name not in keys])
     parts = [] if is_folder else [(output, dataset)]
     for shard in dataset.shards if is_folder else ():
-        own = shard.path.suffix.lower()
-        name = shard.path.stem + (suffix or (own if own in OUTPUT_SUFFIXES else ".npy"))
+        ending = suffix or default_output(shard.path.suffix.lower())
+        name = dataset.relative_paths[shard.path].with_suffix(ending)
         parts.append((output / name, replace(dataset, shards=[shard])))
     for path, _ in parts:
-        check_format(path, args.dtype, args.keep)
+        check_format(path, args.dtype, dataset.keep)
     return OutputPlan(dataset, parts, output if is_folder else None, args.dtype, args.overwrite)
 
 
@@ -57,7 +62,7 @@ def check_targets(
 ) -> None:
     """Refuse targets that are inputs, that clash, or that lie in no writable folder.
 
-    `folder` is one that the command will create.
+    `folder` is one that the command will create, with its subfolders.
     """
     read = {file_identity(path): path for path in inputs}
     seen: set[str] = set()
@@ -71,8 +76,8 @@ def check_targets(
         if target.exists() and not target.is_file():
             raise ValueError(f"Cannot write {target}: it is a folder or a device. Name a file.")
         parent = target.parent
-        if folder is not None and parent.resolve() == folder.resolve() and not folder.exists():
-            parent = folder.parent
+        while folder and parent.resolve().is_relative_to(folder.resolve()) and not parent.exists():
+            parent = parent.parent
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise ValueError(f"Cannot write {target}: {parent} is not a folder you can write in.")
 

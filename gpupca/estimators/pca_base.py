@@ -17,6 +17,7 @@ from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.explains import Explains
+from gpupca.io.weighted import WeightedBatches
 from gpupca.model import diagnostics
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
@@ -70,7 +71,8 @@ class PCABase(Explains, Estimator):
                 "sample_weight cannot go with an iterable of batches. Pass each batch with its "
                 "weights to IncrementalPCA.partial_fit."
             )
-        return Batches(X, self.device, type(self).__name__)
+        kind = WeightedBatches if getattr(X, "is_weighted", False) else Batches
+        return kind(X, self.device, type(self).__name__)
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._model.columns.precision.result)

@@ -21,57 +21,103 @@ class StoredArray:
     blocks: Callable[[int], Iterator[NDArray[Any]]]
 
 
-class ArrayShard(Shard):
-    """A .npy, .npz, .safetensors or .pt file. A lone array has the name ""."""
+# A member that may be data but cannot be read is given as its error, to be raised if it is needed.
+Members = Mapping[str, StoredArray | ValueError]
 
-    def __init__(self, path: Path, options: ReadOptions, arrays: Mapping[str, StoredArray]) -> None:
+
+class ArrayShard(Shard):
+    """A file of arrays, such as a .npz. A lone array has the name ""."""
+
+    def __init__(self, path: Path, options: ReadOptions, members: Members) -> None:
         super().__init__(path, options)
-        name = self._choose(arrays)
-        self._data = arrays[name]
+        self._members = members
+        name = self._choose()
+        self._data = self._array(name)
         shape, dtype = self._data.shape, self._data.dtype
         # bfloat16 is of kind V.
         if dtype is None or dtype.names or not (dtype.kind in "fiub" or dtype.str[1:] == "V2"):
             held = "Python objects or an unsupported type" if dtype is None else dtype
             raise ValueError(f"{path} holds {held}. Save it as an array of real numbers.")
-        if len(shape) < 2 or shape[-1] == 0:
+        self.is_empty = shape[:1] == (0,)
+        if not self.is_empty and (len(shape) < 2 or shape[-1] == 0):
             raise ValueError(
                 f"{path} holds an array of shape {shape}. Save it as (rows, columns), which is "
                 "(1, columns) for a single vector."
             )
         self.columns = [name] if name else []
-        self.note_unused([other for other in arrays if other])
-        self.width, self.inner_shape = shape[-1], shape[1:-1]
-        self.dtype = self.real_dtype(dtype.newbyteorder("="))
-        self._kept = {name: arrays[name] for name in options.keep}
-        for name, kept in self._kept.items():
-            if kept.dtype is None or kept.shape != (self.n_rows,) or self.inner_shape:
-                raise ValueError(
-                    f"{path}: cannot keep {name!r}. It must be a 1-D array of numbers or strings "
-                    "(not Python objects), with an entry for each row of 2-D data."
-                )
+        self.width, self.inner_shape = shape[-1] or None, shape[1:-1]
+        self.dtype = self.real_dtype(dtype.newbyteorder("=")) if self.width else dtype
+        unfit = {name for name in members if self.inner_shape or not self._has_entry_a_row(name)}
+        self.settle_others(unfit)
+        for name in unfit.intersection(self.keep):
+            raise ValueError(
+                f"{path}: cannot keep {name!r}. It must be a 1-D array of numbers or strings "
+                "(not Python objects), with an entry for each row of 2-D data."
+            )
+        if options.mask is not None and not self._has_entry_a_row(options.mask):
+            raise ValueError(
+                f"{path}: the mask {options.mask!r} has shape {self._array(options.mask).shape}. "
+                f"Give it a number for each row, in shape {shape[:-1]}."
+            )
 
     @property
     def n_rows(self) -> int:
-        return math.prod(self._data.shape[:-1])
+        return 0 if self.is_empty else math.prod(self._data.shape[:-1])
 
     def batches(self) -> Iterator[Batch]:
-        step, start = self.batch_rows(), 0
-        kept = {name: array.blocks(step) for name, array in self._kept.items()}
+        step, mask = self.batch_rows(), self.options.mask
+        kept = {name: _Entries(self._array(name), step) for name in self.keep}
+        weights = None if mask is None else _Entries(self._array(mask), step)
         for block in self._data.blocks(step):
-            values = _native(block).view(self.dtype)
-            self.check_finite(values, start)
-            yield Batch(values, {name: _native(next(blocks)) for name, blocks in kept.items()})
-            start += len(values)
+            yield Batch(
+                _native(block).view(self.dtype),
+                {name: entries.next(len(block)) for name, entries in kept.items()},
+                weights.next(len(block)) if weights else None,
+            )
 
-    def _choose(self, arrays: Mapping[str, StoredArray]) -> str:
-        names = self.unclaimed(list(arrays))
-        matrices = [name for name in names if len(arrays[name].shape) > 1]
-        candidates = self.options.columns or matrices or names
+    def kept_types(self) -> dict[str, Any]:
+        import pyarrow as pa
+
+        firsts = {name: next(self._array(name).blocks(1), None) for name in self.keep}
+        return {n: pa.array([] if f is None else _native(f)).type for n, f in firsts.items()}
+
+    def _array(self, name: str) -> StoredArray:
+        member = self._members[name]
+        if isinstance(member, ValueError):
+            raise member
+        return member
+
+    def _has_entry_a_row(self, name: str) -> bool:
+        member = self._members[name]
+        if isinstance(member, ValueError) or member.dtype is None or member.dtype.names:
+            return False
+        return member.shape == (self._data.shape[:-1] or (0,))
+
+    def _choose(self) -> str:
+        members = {name: self._members[name] for name in self.unclaimed(list(self._members))}
+        matrices = [n for n, m in members.items() if isinstance(m, ValueError) or len(m.shape) > 1]
+        candidates = self.options.columns or matrices or list(members)
         if not candidates:
             raise ValueError(f"{self.path} holds no array to read.")
         if len(candidates) > 1:
             raise ValueError(f"{self.path} holds {listing(candidates)}. Pick one with --column.")
         return candidates[0]
+
+
+class _Entries:
+    """An array's entries in C order, handed out in runs of any length."""
+
+    def __init__(self, array: StoredArray, step: int) -> None:
+        row_length = math.prod(array.shape[1:][-1:]) or 1
+        self._blocks = (_native(b).ravel() for b in array.blocks(max(1, step // row_length)))
+        self._waiting: list[NDArray[Any]] = []
+
+    def next(self, count: int) -> NDArray[Any]:
+        while sum(map(len, self._waiting)) < count:
+            self._waiting.append(next(self._blocks))
+        entries = np.concatenate(self._waiting)
+        self._waiting = [entries[count:]]
+        return entries[:count]
 
 
 def _native(block: NDArray[Any]) -> NDArray[Any]:

@@ -15,14 +15,14 @@ _MOST_DIRECTORY_BYTES = 8 * MIB  # That is enough to list over 100,000 arrays.
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[]{}"))
 
 
-class LimitError(ValueError):
-    """A part of a file is larger or deeper than gpupca reads."""
+class UnreadableError(ValueError):
+    """A file that may be sound has a part that is too large, too deep or of a kind not read."""
 
 
 def check_limit(path: Path, what: str, found: int, limit: int) -> None:
     """Refuse a file that has more than `limit` of `what`, such as "bytes of header"."""
     if found > limit:
-        raise LimitError(
+        raise UnreadableError(
             f"{path} has {found:,} {what}, over the limit of {limit:,}. If it is not damaged, "
             "write it again with fewer or shorter names, and with its numbers in a few arrays."
         )

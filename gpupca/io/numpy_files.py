@@ -14,8 +14,8 @@ from typing import IO, Any
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from gpupca.io.arrays import StoredArray
-from gpupca.io.limits import check_limit, zip_members
+from gpupca.io.arrays import Members, StoredArray
+from gpupca.io.limits import UnreadableError, check_limit, zip_members
 from gpupca.io.raw import column_major_blocks, row_major_blocks
 from gpupca.io.shard import damage_named
 
@@ -28,19 +28,24 @@ def npy_arrays(path: Path) -> dict[str, StoredArray]:
         return {"": _describe(path, file, path.stat().st_size, lambda: path.open("rb"))}
 
 
-def npz_arrays(path: Path) -> dict[str, StoredArray]:
+def npz_arrays(path: Path) -> Members:
     """Describe the arrays of a .npz file, compressed or not."""
-    arrays = {}
+    arrays: dict[str, StoredArray | ValueError] = {}
     with damage_named(path):
         members = zip_members(path)
     with damage_named(path), zipfile.ZipFile(path) as archive:
         for member in members:
-            with archive.open(member) as file:
-                reopen = partial(_open_member, path, member.filename)
-                name = member.filename.removesuffix(".npy")
-                arrays[name] = _describe(path, file, member.file_size, reopen)
-    if {"format", "data", "shape"} <= arrays.keys():
-        raise ValueError(f"{path} is a SciPy sparse matrix. Load it and pass it to gpupca.PCA.")
+            name = member.filename.removesuffix(".npy")
+            # NumPy gives other files in the archive as bytes, and macOS adds twins of its own.
+            if name == member.filename or name.startswith("__MACOSX/"):
+                arrays[member.filename] = StoredArray((), None, lambda _: iter(()))
+                continue
+            reopen = partial(_open_member, path, member.filename)
+            try:
+                with damage_named(path), archive.open(member) as file:
+                    arrays[name] = _describe(path, file, member.file_size, reopen)
+            except ValueError as error:
+                arrays[name] = error
     return arrays
 
 
@@ -67,6 +72,12 @@ def _describe(
     # A longer file is refused too: a second np.save to one handle adds rows past the shape.
     expected = offset + math.prod(shape) * dtype.itemsize
     if size != expected and not dtype.hasobject:
+        file.seek(min(size, expected))
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            raise UnreadableError(
+                f"{path} holds several arrays, saved one after another: it has {size:,} bytes, "
+                f"where shape {shape} takes {expected:,}. Save each to a file of its own."
+            )
         raise EOFError(f"it has {size:,} bytes, where shape {shape} takes {expected:,}")
 
     def blocks(step: int) -> Iterator[NDArray[Any]]:

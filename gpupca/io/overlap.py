@@ -60,17 +60,17 @@ def _refuse_doubt(folder: Path, files: list[Path], entries: dict[Path, Entry]) -
                     f"{other} and {path} both hold scores of {source.path}, whose rows would count "
                     "twice. Name the files to read, or move the others."
                 )
-    models = {p.name: recorded[p].model if p in recorded else stored_fingerprint(p) for p in files}
-    scores = [name for name, model in models.items() if model]
+    models = {p: recorded[p].model if p in recorded else stored_fingerprint(p) for p in files}
+    scores = [str(path.relative_to(folder)) for path, model in models.items() if model]
     if 0 < len(scores) < len(files):
         raise ValueError(
             f"{folder} holds the scores {listing(scores)} beside other data. Name the files to "
             "read, or move the scores."
         )
     # A refit joins a set of shards only if it gives the same scores, so they count as one model.
-    has_shards = any(entry.is_shard for entry in recorded.values())
-    alike = {entry.model for entry in recorded.values()} if has_shards else set()
-    if len(set(models.values()) - alike) + has_shards > 1:
+    home = next((entry.home(path) for path, entry in recorded.items() if entry.is_shard), None)
+    alike = {entry.model for path, entry in recorded.items() if entry.home(path) == home}
+    if len(set(models.values()) - alike) + bool(alike) > 1:
         raise ValueError(
             f"{folder} holds the scores {listing(scores)}, which different models wrote. Name "
             "the files to read, or transform all the inputs with one model."

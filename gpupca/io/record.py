@@ -40,6 +40,11 @@ class Entry:
     sources: list[Source]
     is_shard: bool  # A shard is one of a set that `-o FOLDER/` wrote.
     job: str  # This digest changes when the file must be written again.
+    depth: int = 0  # A shard lies this many subfolders below its set's FOLDER/.
+
+    def home(self, path: Path) -> Path:
+        """Return the folder of the set to which the file at `path` belongs."""
+        return Path(os.path.normpath(path.parent.resolve().joinpath(*[".."] * self.depth)))
 
     def lost_to(self, inputs: list[Source]) -> list[Source]:
         """Return the sources whose scores would be lost if those of `inputs` replaced the file.
@@ -103,7 +108,7 @@ class Record:
         named = [entry for entry in found if entry.name == path.name]
         if named or not found:
             return named[-1] if named else None
-        return replace(found[-1], is_shard=False)  # A renamed file has left its set.
+        return replace(found[-1], is_shard=False, depth=0)  # A renamed file has left its set.
 
     def append(self, entries: list[Entry]) -> None:
         """Add entries. Inputs are stored relative to the folder, so that both may move."""

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.io.safetensors_header import stored_metadata
+from gpupca.io.suffixes import TYPED_TABLES
 
-MODEL_KEY = "gpupca.model"  # Parquet and safetensors metadata hold the fingerprint under this key.
+MODEL_KEY = "gpupca.model"  # A file's metadata hold the fingerprint under this key.
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,22 @@ class ScoreSchema:
     dtype: np.dtype[Any]
     fingerprint: str
     keep: Sequence[str] = ()
-    kept_text_dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
-    list_column: str | None = None  # In Parquet, one list column of this name holds the scores.
+    kept_types: dict[str, Any] = field(default_factory=dict)  # These are Arrow types.
+    list_column: str | None = None  # In Parquet and Arrow, one list column holds the scores.
     inner_shape: tuple[int, ...] = ()  # An array of scores is (n, *inner_shape, k).
+    may_have_gaps: bool = False  # If so, a row that lacks a value is written as a null.
 
 
 def stored_fingerprint(path: Path) -> str | None:
     """Return the fingerprint of the model that wrote these scores, if the file holds one."""
-    if path.suffix.lower() == ".parquet":
-        # A damaged file or a missing pyarrow is reported when the file is read as data.
-        with suppress(Exception):
-            import pyarrow as pa
-            import pyarrow.parquet as pq
+    suffix = path.suffix.lower()
+    if suffix in TYPED_TABLES:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
 
-            with pa.OSFile(str(path)) as source:
-                return str(pq.read_metadata(source).metadata[MODEL_KEY.encode()], "ascii")
-    return stored_metadata(path).get(MODEL_KEY) if path.suffix.lower() == ".safetensors" else None
+        # A damaged file is reported when it is read as data.
+        with suppress(Exception), pa.OSFile(str(path)) as source:
+            is_parquet = suffix == ".parquet"
+            found = pq.read_metadata(source) if is_parquet else pa.ipc.open_file(source).schema
+            return str(found.metadata[MODEL_KEY.encode()], "ascii")
+    return stored_metadata(path).get(MODEL_KEY) if suffix == ".safetensors" else None

@@ -4,7 +4,7 @@ import codecs
 import errno
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,10 +15,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupca.io.limits import LimitError
+from gpupca.io.limits import UnreadableError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 BATCH_VALUES = 2**22  # This was chosen to keep a batch of float64 within 32 MiB.
+ALL_OTHERS = "*"  # In `keep`, this stands for every column that is not data and is not dropped.
+MISSING_REMEDY = "Remove the row, fill in the value, or pass --skip-missing."
 _INPUT_DTYPES = ("bfloat16", "float16", "int16", "uint16")
 _MACHINE_FAULTS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EMFILE)
 
@@ -34,6 +36,9 @@ class ReadOptions:
     header: bool | None = None
     encoding: str = "utf-8-sig"
     skip_missing: bool = False
+    mask: str | None = None
+    # These are the keys and values that one file takes from its folders, such as year=2024.
+    partition: tuple[tuple[str, str | None], ...] = ()
 
     def __post_init__(self) -> None:
         if self.input_dtype not in (None, *_INPUT_DTYPES):
@@ -48,7 +53,18 @@ class ReadOptions:
     @property
     def named(self) -> tuple[str, ...]:
         """Every name that the user gave."""
-        return (*self.columns, *self.keep, *self.drop)
+        return (*self.columns, *self.set_aside)
+
+    @property
+    def set_aside(self) -> tuple[str, ...]:
+        """The names that the user said are not data."""
+        masks = () if self.mask is None else (self.mask,)
+        return (*(name for name in self.keep if name != ALL_OTHERS), *self.drop, *masks)
+
+    @property
+    def may_leave_out(self) -> bool:
+        """Whether rows may be left out of a fit, in which case they may lack values."""
+        return self.skip_missing or self.mask is not None
 
 
 @dataclass(frozen=True)
@@ -57,9 +73,19 @@ class Batch:
 
     values: NDArray[Any]
     kept: dict[str, Any]
+    weights: NDArray[Any] | None = None  # (rows,), from the mask
+    missing: NDArray[np.bool_] | None = None  # (rows,), true where `values` means nothing
+
+    @property
+    def used(self) -> NDArray[np.bool_]:
+        """Which rows a fit takes: those that are whole and have a weight above 0."""
+        whole = np.ones(len(self.values), bool) if self.missing is None else ~self.missing
+        return whole if self.weights is None else whole & (self.weights > 0)
 
     def take(self, rows: NDArray[np.integer]) -> "Batch":
-        return Batch(self.values[rows], {name: c.take(rows) for name, c in self.kept.items()})
+        kept = {name: column.take(rows) for name, column in self.kept.items()}
+        weights, missing = (None if a is None else a[rows] for a in (self.weights, self.missing))
+        return Batch(self.values[rows], kept, weights, missing)
 
 
 class Shard(ABC):
@@ -72,6 +98,8 @@ class Shard(ABC):
         self.path = path
         self.options = options
         self.stamp = file_stamp(path)
+        self.is_empty = False  # A file of no rows has no say in the dtype.
+        self.keep: list[str] = []  # These are the kept columns that the file itself holds.
         self.columns: list[str] = []  # These name the array or the columns that hold the data.
         self.feature_names: list[str] | None = None
         self.is_table = False  # In a table, each of `columns` is one feature.
@@ -79,6 +107,7 @@ class Shard(ABC):
         self.inner_shape: tuple[int, ...] = ()  # An array is (n, *inner_shape, p).
         self.index_columns: list[str] = []  # These label the rows, and are not data.
         self.notes: list[str] = []
+        self._names: Sequence[str] = ()
 
     @property
     @abstractmethod
@@ -87,7 +116,11 @@ class Shard(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[Batch]:
-        """Yield the rows in order, refusing any value that is not finite."""
+        """Yield every row in order, as it is stored. `io/gaps.py` judges values and weights."""
+
+    def kept_types(self) -> dict[str, Any]:
+        """Return the Arrow type of each kept column that the file stores with a type."""
+        return {}
 
     def kept_text_dtypes(self) -> dict[str, np.dtype[Any]]:
         """Return a dtype that is exact for each kept column that the file stores as text."""
@@ -97,13 +130,17 @@ class Shard(ABC):
         return max(1, BATCH_VALUES // (self.width or 1))
 
     def unclaimed(self, names: Sequence[str]) -> list[str]:
-        """Check the user's names against the file's, and return those not kept or dropped."""
+        """Check the user's names against the file's, and return those that may be data."""
         if repeated := _repeated(names):
             raise ValueError(f"{self.path} has several columns named {repeated[0]!r}. Rename them.")
-        if absent := [name for name in self.options.named if name not in names]:
+        options, keys = self.options, dict(self.options.partition)
+        in_folders = keys.keys() - {*options.columns, options.mask}
+        absent = [name for name in options.named if name not in names and name not in in_folders]
+        if absent and not (self.is_empty and self.width is None):
             has = f"It has {listing(names)}" if any(names) else "It is one array with no name"
             raise ValueError(f"{self.path} has nothing named {absent[0]!r}. {has}.")
-        return [name for name in names if name not in (*self.options.keep, *self.options.drop)]
+        self._names = names
+        return [name for name in names if name not in options.set_aside and name not in keys]
 
     def table_columns(self, names: Sequence[str], labels: Sequence[str]) -> list[str]:
         """Return the columns that the user chose, or else those of `names` that are not labels."""
@@ -114,13 +151,27 @@ class Shard(ABC):
             raise ValueError(f"{self.path} has no column left to read.")
         return [name for name in names if name not in labels]
 
-    def note_unused(self, names: Sequence[str]) -> None:
-        """Tell the user of whatever the file holds that is neither data, kept nor dropped."""
-        claimed = {*self.columns, *self.options.named, *self.index_columns}
+    def settle_others(self, unfit: Container[str] = ()) -> None:
+        """Once the data is chosen, fix the kept columns, and tell the user of the unused ones.
+
+        `unfit` names what cannot be kept, and so is no part of "*".
+        """
+        taken = {"", *self.columns, *self.options.drop}
+        others = [name for name in self._names if name not in taken]
+        for name in self.options.keep:
+            self.keep += [n for n in others if n not in unfit] if name == ALL_OTHERS else [name]
+        self.keep = [name for name in dict.fromkeys(self.keep) if name in self._names]
+        self.index_columns = [name for name in self.index_columns if name not in self.keep]
+        claimed = {*self.keep, *self.options.named, *self.index_columns}
         if self.index_columns:
             self.notes.append(f"not used: the table's index of rows, {listing(self.index_columns)}")
-        if unused := [name for name in names if name not in claimed]:
+        if unused := [name for name in others if name not in claimed]:
             self.notes.append(f"not used: {listing(unused)}")
+
+    def take_form_of(self, other: "Shard") -> None:
+        """Give a file that has no vector to measure the form of another's rows."""
+        self.width, self.inner_shape, self.dtype = other.width, other.inner_shape, other.dtype
+        self.list_column = other.list_column
 
     def real_dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
         """Return the dtype of the values, which is `input_dtype` for bare 16-bit words."""
@@ -135,18 +186,6 @@ class Shard(ABC):
                 "name. Say what they are: --input-dtype bfloat16, float16, int16 or uint16."
             )
         return stored
-
-    def check_finite(self, values: NDArray[Any], first_row: int) -> None:
-        """Refuse NaN and infinity, with their place in the file."""
-        finite = np.isfinite(values)
-        if not finite.all():
-            row, column = np.unravel_index(np.argmin(finite), finite.shape)
-            name = repr(self.columns[column]) if self.is_table else column
-            value = str(float(values[row, column])).replace("nan", "NaN")
-            raise ValueError(
-                f"{self.path}, row {first_row + row}, column {name} (counting from 0) is {value}. "
-                "Remove the row or fill in the value."
-            )
 
 
 def _repeated(names: Sequence[str]) -> list[str]:
@@ -179,8 +218,13 @@ def damage_named(path: Path) -> Iterator[None]:
         yield
     except Exception as error:  # Parsers raise errors of every class on damaged bytes.
         is_machine_fault = getattr(error, "errno", None) in _MACHINE_FAULTS
-        if isinstance(error, MemoryError | LimitError) or is_machine_fault:
+        if isinstance(error, MemoryError | UnreadableError) or is_machine_fault:
             raise
+        if isinstance(error, NotImplementedError):
+            raise ValueError(
+                f"{path} uses a feature that its reader lacks ({error}). Write it again with its "
+                "library's default settings."
+            ) from error
         raise ValueError(
             f"{path} is truncated, damaged or not a {path.suffix} file ({error}). "
             "Copy or write it again."

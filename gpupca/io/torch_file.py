@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpupca.io.arrays import StoredArray
+from gpupca.io.arrays import Members, StoredArray
 from gpupca.io.limits import MIB, MOST_DEPTH, MOST_ITEMS, check_limit, zip_members
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.shard import damage_named
@@ -25,22 +25,42 @@ _BLOCKS_PER_MAPPING = 4  # This was chosen to balance the pages held against rel
 _BASE_BYTES, _BYTES_PER_TENSOR_BYTE = 16 * MIB, 8
 
 
-def torch_arrays(path: Path) -> dict[str, StoredArray]:
+class _Inert:
+    """What is loaded in place of any object that is not known to be safe. It runs nothing."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def torch_arrays(path: Path) -> Members:
     """Describe a saved tensor, or the tensors of a saved dict. Nested keys are joined by dots."""
     _check_archive(path)
     check_values = cache(partial(_check_sums, path, ""))  # It runs once, if the rows are read.
-    arrays = {}
+    arrays: dict[str, StoredArray | ValueError] = {}
     for name, item in _load(path).items():
         if isinstance(item, list):
             arrays[name] = StoredArray((len(item),), np.dtype(object), partial(_ids, path, name))
-            continue
-        if item.layout != torch.strided or item.is_nested or item.is_meta:
-            raise ValueError(f"{path} holds a sparse, nested or meta tensor. Save dense tensors.")
-        blocks = partial(_blocks, path, name, tuple(item.shape), check_values)
-        arrays[name] = StoredArray(tuple(item.shape), _NUMPY_DTYPES.get(item.dtype), blocks)
+        elif isinstance(item, _Inert):
+            arrays[name] = _unsafe(f"{path}: {name!r}" if name else str(path))
+        elif item.layout != torch.strided or item.is_nested or item.is_meta:
+            message = f"{path} holds a sparse, nested or meta tensor. Save dense tensors."
+            arrays[name] = ValueError(message)
+        else:
+            blocks = partial(_blocks, path, name, tuple(item.shape), check_values)
+            arrays[name] = StoredArray(tuple(item.shape), _NUMPY_DTYPES.get(item.dtype), blocks)
     if not arrays:
         raise ValueError(f"{path} holds no tensor. Save one tensor or a dict; torch.stack a list.")
     return arrays
+
+
+def _unsafe(place: str) -> ValueError:
+    return ValueError(
+        f"{place} holds more than tensors, or has a pickle protocol that is not torch's default, "
+        "and loading that could run code. Save tensors alone, with a plain torch.save."
+    )
 
 
 def _check_archive(path: Path) -> None:
@@ -49,6 +69,8 @@ def _check_archive(path: Path) -> None:
             raise ValueError(f"{path} is in torch's old format. Load it and torch.save it again.")
     with damage_named(path):
         members = zip_members(path)
+    if any(member.filename.endswith("/constants.pkl") for member in members):
+        raise ValueError(f"{path} is a TorchScript program, not data. Save tensors with torch.save.")
     tensors = [member for member in members if "/data/" in member.filename]
     # torch would map compressed bytes as if they were the values.
     if any(member.compress_type for member in tensors):
@@ -73,12 +95,12 @@ def _check_sums(path: Path, ending: str) -> None:
 
 def _load(path: Path) -> dict[str, Any]:
     with damage_named(path), suppress(pickle.UnpicklingError):
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_Inert, name) for name in names]):
+            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         _check_nesting(path, saved)
         return dict(_items(saved))
-    raise ValueError(
-        f"{path} holds more than tensors, and loading that could run code. Save the tensor alone."
-    )
+    raise _unsafe(str(path))
 
 
 def _check_nesting(path: Path, saved: object) -> None:
@@ -93,14 +115,18 @@ def _check_nesting(path: Path, saved: object) -> None:
 
 
 def _items(saved: object, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the tensors, and a dict's lists of ids or labels."""
+    """Yield the tensors, a dict's lists of ids or labels, and the objects that were not loaded."""
     if isinstance(saved, torch.Tensor):
         yield name, saved.detach()
-    elif name and isinstance(saved, list) and set(map(type, saved)) in ({str}, {int}):
+    elif isinstance(saved, _Inert) or (name and _is_id_list(saved)):
         yield name, saved
     elif isinstance(saved, Mapping):
         for key, value in saved.items():
             yield from _items(value, f"{name}.{key}" if name else str(key))
+
+
+def _is_id_list(saved: object) -> bool:
+    return isinstance(saved, list) and set(map(type, saved)) in ({str}, {int}, set())
 
 
 def _ids(path: Path, name: str, step: int) -> Iterator[NDArray[Any]]:

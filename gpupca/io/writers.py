@@ -12,9 +12,7 @@ from numpy.lib import format as npy
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
 from gpupca.io.shard import BFLOAT16, Batch
-
-ARRAY_SUFFIXES = (".npy", ".safetensors")
-OUTPUT_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", ".csv", ".tsv")
+from gpupca.io.suffixes import BARE_ARRAYS, TYPED_TABLES, WRITTEN
 
 _SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the scores start at 512.
 
@@ -22,12 +20,12 @@ _SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the sc
 def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
     """Refuse an output whose format cannot hold what is asked of it."""
     suffix = path.suffix.lower()
-    if suffix not in OUTPUT_SUFFIXES:
+    if suffix not in WRITTEN:
         raise ValueError(
-            f"Cannot write {path}: end its name in one of {', '.join(OUTPUT_SUFFIXES)}, "
+            f"Cannot write {path}: end its name in one of {', '.join(WRITTEN)}, "
             "or in / for a folder."
         )
-    if keep and suffix in ARRAY_SUFFIXES:
+    if keep and suffix in BARE_ARRAYS:
         raise ValueError(
             f"{path} has no place for the column {keep[0]!r}. Write Parquet or CSV, or --drop it."
         )
@@ -36,16 +34,19 @@ def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
 
 
 def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
-    """Write the batches to `path`, in the format of `suffix`."""
+    """Write the batches to `path`, in the format of `suffix`.
+
+    A `missing` row is written as a null. An array has none, and keeps the NaN that the row holds.
+    """
     if clash := set(schema.keep) & {*schema.names, schema.list_column}:
         raise ValueError(f"Cannot keep {clash.pop()!r}: the scores have that name. Rename it.")
     match suffix.lower():
         case ".npy" | ".safetensors" as kind:
             _write_array(path, kind, schema, batches)
-        case ".parquet":
-            from gpupca.io.parquet_writer import write_parquet
+        case kind if kind in TYPED_TABLES:
+            from gpupca.io.table_writer import write_table
 
-            write_parquet(path, schema, batches)
+            write_table(path, kind, schema, batches)
         case text:
             from gpupca.io.csv_writer import write_csv
 
@@ -58,6 +59,11 @@ def _write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
         _write_header(file, suffix, schema, 0)
         n_rows = 0
         for batch in batches:
+            if batch.missing is not None and schema.dtype.kind in "iu":
+                raise ValueError(
+                    f"A {suffix} file of {schema.dtype} codes cannot mark a row that lacks a value, "
+                    "since any code would pass for a real one. Write Parquet, Arrow or CSV."
+                )
             file.write(np.ascontiguousarray(batch.values).view(np.uint8).data)
             n_rows += len(batch.values)
         file.seek(0)

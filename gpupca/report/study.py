@@ -66,12 +66,7 @@ class Study:
 
     def place(self, row: int) -> tuple[str, str]:
         """Return the file that a row came from, and its index there."""
-        chosen = self.dataset.chosen_rows
-        row = row if chosen is None else int(chosen[row])
-        for shard in self.dataset.shards:
-            if row < shard.n_rows:
-                break
-            row -= shard.n_rows
+        shard, row = self.dataset.locate(row)
         index = np.unravel_index(row, (row + 1, *shard.inner_shape))
         return str(shard.path), str([*map(int, index)] if shard.inner_shape else row)
 
