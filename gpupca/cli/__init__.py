@@ -11,10 +11,10 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gpupca.cli import demo, fit, reduce, report, transform
+from gpupca.cli import compare, demo, fit, reduce, report, transform
 from gpupca.cli.signals import stops_handled_by
 
-_COMMANDS = (reduce, fit, transform, report, demo)
+_COMMANDS = (reduce, fit, transform, compare, report, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

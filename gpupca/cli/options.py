@@ -2,6 +2,8 @@
 
 import argparse
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +14,26 @@ def add_input_options(parser: ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help=".npy, .npz, .safetensors, .pt, .parquet, .csv or .tsv files, or a folder of them",
+        help=".npy, .npz, .safetensors, .pt, .parquet, .arrow, .jsonl, .csv, .tsv, .fvecs or "
+        ".fbin files, or folders of them",
     )
     add = parser.add_argument_group("reading").add_argument
     for flag, purpose in [
         ("--column", "the tensor or column that holds the data; repeat it for a table's columns"),
-        ("--keep", "carry an id or label column to the output; may be repeated"),
+        ("--keep", "carry a column to the output, or with '*' all the others; may be repeated"),
         ("--drop", "leave a column out; may be repeated"),
     ]:
         add(flag, action="append", default=[], metavar="NAME", help=purpose)
+    purpose = "leave rows with a null or NaN out of the fit, and keep their place in the output"
+    add("--skip-missing", action="store_true", help=purpose)
+    add("--mask", metavar="NAME", help="weigh the rows of a fit by this column; 0 leaves a row out")
     add(
         "--input-dtype",
         choices=["bfloat16", "float16", "int16", "uint16"],
         help="what stored 16-bit integers really are",
     )
     add("--header", action=BooleanOptionalAction, help="whether a CSV's first row is a header")
-    add("--encoding", default="utf-8-sig", help="a CSV's encoding (default: UTF-8)")
+    add("--encoding", default="utf-8-sig", help="a text file's encoding (default: UTF-8)")
 
 
 def add_sample_options(parser: ArgumentParser) -> None:
@@ -37,25 +43,30 @@ def add_sample_options(parser: ArgumentParser) -> None:
     add("--seed", type=_whole, default=0, help="the seed of that draw (default: 0)")
 
 
-def add_pca_options(parser: ArgumentParser) -> None:
-    """Add the options that `pca_parameters` reads."""
+def add_fitting_options(parser: ArgumentParser, default_k: str = "all") -> None:
+    """Add the options that `Blueprint.of` reads, but for --dtype."""
     add = parser.add_argument_group("PCA").add_argument
-    add(
-        "-k",
-        "--n-components",
-        type=component_count,
-        metavar="K",
-        help="a count (128), a share of the variance (0.95) or mle (default: all)",
-    )
+    purpose = f"a count (128), a share of the variance (0.95) or mle (default: {default_k})"
+    add("-k", "--n-components", type=_component_count, metavar="K", help=purpose)
     add("--cosine", action="store_true", help="for cosine search: --no-center and --normalize")
     add("--no-center", action="store_true", help="do not subtract the mean")
     add("--normalize", action="store_true", help="scale each output row to unit length")
     add("--standardize", action="store_true", help="scale each input column to unit variance")
     add("--whiten", action="store_true", help="scale each score to unit variance")
-    add("--ddof", type=int, default=1, help="variances divide by rows - DDOF (default: 1)")
-    add("--svd-solver", default="auto", metavar="NAME", help="the route to start from")
-    add("--tol", type=float, default=0.0, help="accept this relative error in the variances")
+    add("--rotate", choices=["random", "itq", "varimax"], help="rotate the scores")
+    purpose = "rotate the scores to match MODEL's, whose options become the defaults"
+    add("--align", type=Path, metavar="MODEL", help=purpose)
+    add("--ddof", type=int, help="variances divide by rows - DDOF (default: 1)")
+    add("--svd-solver", metavar="NAME", help="the route to start from")
+    add("--tol", type=float, help="accept this relative error in the variances")
     add("--iterated-power", type=int, metavar="N", help="stop an iterative route after N steps")
+    add = parser.add_argument_group("codes for search").add_argument
+    purpose = "choose -k and --dtype for this recall@10, such as 0.9, in the fewest bytes"
+    add("--recall", type=_recall, metavar="R", help=purpose)
+    purpose = "choose -k and --dtype for the best recall in B bytes a row"
+    add("--max-bytes", type=positive, metavar="B", help=purpose)
+    purpose = "the search that the codes serve (default: cosine)"
+    add("--metric", choices=["cosine", "euclidean", "dot"], help=purpose)
     add_device_option(parser)
 
 
@@ -72,19 +83,30 @@ def add_output_options(parser: ArgumentParser) -> None:
         "-o",
         "--output",
         required=True,
-        help="a .npy, .safetensors, .parquet, .csv or .tsv file, or FOLDER/ for a file a shard",
+        help="a .npy, .safetensors, .parquet, .arrow, .csv or .tsv file, or FOLDER/ for a file a "
+        "shard",
     )
+    add_form_options(add)
+    add_overwrite_option(parser)
+
+
+def add_form_options(add: Callable[..., Any]) -> None:
     add(
         "--format",
-        choices=["npy", "safetensors", "parquet", "csv", "tsv"],
+        choices=["npy", "safetensors", "parquet", "arrow", "csv", "tsv"],
         help="the format of the files in FOLDER/ (default: each shard's own, else npy)",
     )
     add(
         "--dtype",
-        choices=["float64", "float32", "float16", "bfloat16"],
-        help="the scores' dtype (default: float32 for float32 or narrower input, else float64)",
+        choices=["float64", "float32", "float16", "bfloat16", "int8", "binary"],
+        help="the dtype of the scores or codes (default: float32 for float32 or narrower input "
+        "and for bytes, else float64)",
     )
-    add_overwrite_option(parser)
+
+
+def add_model_option(parser: ArgumentParser) -> None:
+    purpose = "save the model too, to reduce queries with"
+    parser.add_argument("--model", type=model_path, metavar="PATH", help=purpose)
 
 
 def add_overwrite_option(parser: ArgumentParser) -> None:
@@ -96,26 +118,10 @@ def add_overwrite_option(parser: ArgumentParser) -> None:
     )
 
 
-def pca_parameters(args: Namespace) -> dict[str, Any]:
-    """Return the arguments of `PCA` that the options ask for."""
-    return {
-        "n_components": args.n_components,
-        "center": not (args.no_center or args.cosine),
-        "normalize": args.normalize or args.cosine,
-        "standardize": args.standardize,
-        "whiten": args.whiten,
-        "ddof": args.ddof,
-        "svd_solver": args.svd_solver,
-        "tol": args.tol,
-        "iterated_power": "auto" if args.iterated_power is None else args.iterated_power,
-        "device": args.device,
-    }
-
-
 def model_path(text: str) -> Path:
     """Parse the name of a model to write, refusing one that looks meant for scores."""
     path = Path(text)
-    if path.suffix.lower() in (".npy", ".npz", ".pt", ".parquet", ".csv", ".tsv"):
+    if path.suffix.lower() in (".npy", ".npz", ".pt", ".parquet", ".arrow", ".csv", ".tsv"):
         raise argparse.ArgumentTypeError(
             f"a model is a .safetensors file, not {path.suffix}; `gpupca reduce -o` writes scores"
         )
@@ -132,7 +138,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def component_count(text: str) -> int | float | str:
+def _recall(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a recall above 0 and up to 1, such as 0.9")
+
+
+def _component_count(text: str) -> int | float | str:
     if text == "mle":
         return text
     try:

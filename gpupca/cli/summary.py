@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.cli.blueprint import Blueprint
+from gpupca.compress.compressor import Compressor
+from gpupca.select.comparison import compare
 from gpupca.cli.scores import Written
 from gpupca.cli.targets import OutputPlan
 from gpupca.io.dataset import Dataset
@@ -25,18 +28,49 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     used = dataset.feature_names or list(dict.fromkeys(c for s in shards for c in s.columns))
     if used:
         lines.append(("columns", listing(used, 40)))
-    if kept := dataset.options.keep:
+    if kept := dataset.keep:
         lines.append(("kept", listing(kept)))
     return lines
 
 
-def describe_fit(model: Any, dataset: Dataset) -> Lines:
-    """Say how much variance the model keeps, and how it was found."""
+def describe_update(dataset: Dataset, new: Dataset, earlier: int) -> Lines:
+    """Say which of the dataset's files were added to a model of `earlier` rows."""
+    lines = describe_input(new, new.n_rows) if new.shards else []
+    if known := len(dataset.shards) - len(new.shards):
+        lines.append(("skipped", f"{_files(known)}, which the model has fitted or which are empty"))
+    return [*lines, ("updated", f"from {earlier} to {earlier + new.n_rows} rows")]
+
+
+def describe_rotation(model: Any, blueprint: Blueprint) -> Lines:
+    if blueprint.reference is not None:
+        overlap = compare(blueprint.reference, model).overlap
+        return [("aligned", f"with the earlier model, {overlap:.2%} of whose variance it spans")]
+    return [("rotation", blueprint.rotation)] if blueprint.rotation else []
+
+
+def describe_codes(model: Compressor) -> str:
+    values = "bits" if model.dtype_ == "binary" else f"{model.dtype_} values"
+    size = f"{model.n_components_} {values} in {model.bytes_per_row_} bytes a row"
+    recall = "" if model.recall_ is None else f", with a recall@10 of {model.recall_:.3f}"
+    return f"{size}, for {model.metric} search{recall}"
+
+
+def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
+    """Say how much variance the model keeps, and how it was found. It had `earlier` rows."""
+    if isinstance(model, Compressor):
+        return [*describe_fit(model.pca_, dataset, earlier), ("codes", describe_codes(model))]
     ratios = np.asarray(model.explained_variance_ratio_)
     kept = f"{ratios.sum():.2%} in {len(ratios)} of {dataset.width} components"
     lines = [("variance kept", kept)]
-    if model.n_samples_ != dataset.n_rows:
-        lines.append(("fitted on", f"a sample of {model.n_samples_} rows"))
+    if not dataset.shards:
+        return lines
+    if (count := model._model.columns.count) != earlier + dataset.n_rows:
+        lines.append(("fitted on", f"a sample of {count} rows"))
+    if dataset.is_weighted:
+        lines.append(("weights", repr(dataset.options.mask)))
+    if left_out := dataset.most_rows - dataset.n_rows:
+        causes = ["a null or NaN"] * dataset.options.skip_missing + ["weight 0"] * dataset.is_weighted
+        lines.append(("left out", f"{left_out} of {dataset.most_rows} rows, for {' or '.join(causes)}"))
     routes = [("route", line) for line in model.explain().splitlines()]
     return [*lines, *routes, ("device", model.device_)]
 
@@ -46,6 +80,8 @@ def describe_run(plan: OutputPlan, written: Written, output: str) -> Lines:
     where = f"{_files(len(plan.parts) - written.skipped)} in {output}" if plan.folder else output
     lines = describe_input(plan.rows, written.rows)
     lines.append(("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}"))
+    if written.gaps:
+        lines.append(("no scores", f"for {written.gaps} of the rows, which lack a value"))
     if written.skipped:
         lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
     if written.removed:
@@ -55,7 +91,7 @@ def describe_run(plan: OutputPlan, written: Written, output: str) -> Lines:
     return lines
 
 
-def advice(dataset: Dataset, centred: bool) -> list[str]:
+def advice(dataset: Dataset, model: Any = None) -> list[str]:
     """Point out what the first rows suggest: a column that counts rows, or unit-length rows."""
     first = next(iter(dataset))[:_ADVICE_ROWS].astype(np.float64)
     notes = []
@@ -67,7 +103,8 @@ def advice(dataset: Dataset, centred: bool) -> list[str]:
             notes.append(
                 f"{listing(counters)} only counts rows, but was used as data: see --keep and --drop"
             )
-    if centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=_UNIT_TOLERANCE):
+    is_centred = getattr(model, "center", False)
+    if is_centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=_UNIT_TOLERANCE):
         notes.append("the rows have unit length: for cosine search, --cosine keeps more neighbours")
     return notes
 

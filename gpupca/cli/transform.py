@@ -12,32 +12,42 @@ PURPOSE = "write the scores of files under a saved model"
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model that `fit` saved")
     options.add_input_options(parser)
+    purpose = "write only the first K components"
+    parser.add_argument("-k", "--n-components", type=options.positive, metavar="K", help=purpose)
     options.add_output_options(parser)
     options.add_device_option(parser)
 
 
 def run(args: Namespace) -> None:
     from gpupca.cli import summary
+    from gpupca.cli.blueprint import load_for, matching
     from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs
     from gpupca.cli.scores import write_outputs
     from gpupca.cli.targets import check_targets, plan_output
-    from gpupca.estimators.storage import load
+    from gpupca.compress.compressor import Compressor
 
     started = time.perf_counter()
-    model = load(args.model)
-    if "device" in model.get_params():
-        model.set_params(device=args.device)
-    model.set_output(transform="default")
-    dataset = open_inputs(args)
-    fitted = model._fitted_schema()
-    # A DataFrame's labels 0, 1, 2 are not feature names, but a file has them as text.
-    has_labels = sorted(fitted.labels or ()) == sorted(dataset.feature_names or ())
-    names = fitted.names or (fitted.labels if has_labels else None)
-    dataset = dataset.matching(fitted.width, names, f"the model {args.model}")
+    model = load_for(args.model, args.device)
+    has_codes = isinstance(model, Compressor)
+    if args.n_components is not None:
+        if not hasattr(model, "truncate"):
+            raise ValueError(
+                f"{args.model} holds a {type(model).__name__}, whose columns cannot be cut to the "
+                "first few. Leave out -k, or fit with it."
+            )
+        model = model.truncate(args.n_components)
+    if has_codes and args.dtype not in (None, model.dtype_):
+        raise ValueError(f"{args.model} gives {model.dtype_} codes. Leave out --dtype.")
+    if not has_codes and args.dtype in ("int8", "binary"):
+        raise ValueError(
+            f"{args.model} has no rotation and scale for {args.dtype} codes. Fit it with "
+            f"--dtype {args.dtype}."
+        )
+    dataset = matching(open_inputs(args), model, args.model)
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
-    guard = Guard(plan)
+    guard = Guard(plan, has_codes)
     written = write_outputs(model, plan, guard, resume=plan.folder is not None)
     lines = summary.describe_run(plan, written, args.output)
     summary.print_summary(lines, [*dataset.notes, *guard.notes], started)

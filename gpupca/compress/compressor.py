@@ -177,9 +177,12 @@ class Compressor(Estimator):
                 f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
                 f"{own[0]} codes for {own[1]} search. Fit with the reference's dtype and metric."
             )
-        aligned = copy.copy(self)
-        aligned._keep(self.pca_.align(reference)._model, reference._rounding, self._metric, None)
-        return aligned
+        return self._with_pca(self.pca_.align(reference), reference._rounding)
+
+    def _with_pca(self, pca: PCA, rounding: Rounding) -> Self:
+        new = copy.copy(self)
+        new._keep(pca._model, rounding, self._metric, None)
+        return new
 
     @fitted
     def pca_(self) -> PCA:

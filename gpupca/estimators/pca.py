@@ -154,6 +154,10 @@ class PCA(PCABase):
             home, device_name = matrix.home, matrix.backend.name
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
+        return self._accept(model, schema, home, device_name)
+
+    def _accept(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
+        """Take a model that has just been solved, after the checks that every fit makes."""
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()

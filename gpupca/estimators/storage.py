@@ -23,8 +23,9 @@ MODULES = {
 }
 
 
-def save(estimator: Any, path: str | os.PathLike[str]) -> None:
-    schema, stored = estimator._fitted_schema(), estimator._stored()
+def save(estimator: Any, path: str | os.PathLike[str], beside: dict[str, Any] | None = None) -> None:
+    """Write the estimator, and any values `beside` it, which `load` passes over."""
+    schema, stored = estimator._fitted_schema(), estimator._stored() | (beside or {})
     # A user's subclass is saved as the class of this package that it extends.
     kind: Any = next(c for c in type(estimator).__mro__ if c.__module__.startswith("gpupca."))
     arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}

@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 import gpupca.plot as plot
 from gpupca.plot.features import draw_biplot
 from gpupca.plot.inputs import component_name
+from gpupca.report.codes import CodeCurves
+from gpupca.report.kind import has_named_columns
 from gpupca.report.markup import Markup, tag, void
 from gpupca.report.measures import TARGET
 from gpupca.report.study import Study
@@ -47,15 +49,24 @@ def curve_figures(study: Study) -> list[Markup]:
     return figures
 
 
+def code_figure(study: Study, codes: CodeCurves) -> Markup:
+    def draw(ax: Any) -> None:
+        plot.recall(codes.curves, target=TARGET, ax=ax)
+        ax.set_xlabel("Bytes a row")
+
+    caption = f"What each kind of code keeps of the {codes.metric} neighbours, for its size."
+    return _figure("Recall against bytes", caption, draw)
+
+
 def _draw_scores(study: Study, count: int, ax: Any) -> None:
     points, labels = study.survey.points[:, :count], study.survey.labels
     plot.scores(points, labels=labels, legend_title=study.request.label, ax=ax)
-    ax.set(**{f"{'xyz'[i]}label": component_name(i, study.pca) for i in range(count)})
+    ax.set(**{f"{'xyz'[i]}label": component_name(i, study.shown) for i in range(count)})
 
 
 def _draw_biplot(study: Study, ax: Any) -> None:
     points, labels = study.survey.points[:, :2], study.survey.labels
-    draw_biplot(ax, study.pca, points, [0, 1], labels, 8, None, study.request.label)
+    draw_biplot(ax, study.shown, points, [0, 1], labels, 8, None, study.request.label)
 
 
 def component_figures(study: Study) -> list[Markup]:
@@ -70,10 +81,11 @@ def component_figures(study: Study) -> list[Markup]:
         if shown >= 3:
             draw = partial(_draw_scores, study, 3)
             figures.append(_figure("Scores in 3-D", f"{drawn}, on the first three.", draw, True))
-        caption = "Each arrow points where its column grows."
-        figures.append(_figure("Biplot", caption, partial(_draw_biplot, study)))
+        if has_named_columns(study.dataset):
+            caption = "Each arrow points where its column grows."
+            figures.append(_figure("Biplot", caption, partial(_draw_biplot, study)))
     caption = "How much each column moves with one standard deviation of a component."
-    loadings = partial(plot.loadings, pca, range(min(shown, 2)), top=12)
+    loadings = partial(plot.loadings, study.shown, range(min(shown, 2)), top=12)
     figures.append(_figure("Loadings", caption, loadings))
     if (shape := study.request.image_shape) is not None:
         images = partial(plot.eigenimages, pca, shape, count=min(18, pca.rank_))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpupca.compress.compressor import Compressor
 from gpupca.report.measures import TARGET
-from gpupca.report.study import Study, count_for_share
+from gpupca.report.study import Study, count_for
 from gpupca.report.wording import counted, joined, percent
 from gpupca.select.spectrum import Spectrum
 
@@ -27,7 +28,8 @@ class Finding:
 
 def findings(study: Study) -> list[Finding]:
     """Return the findings that apply, with the warnings first."""
-    checks = _few_rows_dominate, _units_dominate, _tie, _variance, _recall, _constant, _low_rank
+    warnings = _few_rows_dominate, _units_dominate, _tie
+    checks = *warnings, _variance, _recall, _codes, _constant, _low_rank
     return [finding for check in checks if (finding := check(study)) is not None]
 
 
@@ -91,7 +93,7 @@ def _variance(study: Study) -> Finding:
     needs = [
         f"{share:.0%} takes "
         + ("more than " if study.share(model.size) < share else "")
-        + f"{count_for_share(model, share):,}"
+        + f"{count_for(model, share):,}"
         for share in (0.9, 0.95, 0.99)
     ]
     return Finding(
@@ -114,6 +116,22 @@ def _recall(study: Study) -> Finding | None:
     return Finding(
         f"At k = {study.k:,}, up to {percent(recalls[best])} of the cosine neighbours survive.",
         f"{study.measures.curves[0].measure.capitalize()} is {each}.{advice}",
+    )
+
+
+def _codes(study: Study) -> Finding | None:
+    made, codes = study.request.made, study.measures.codes
+    if isinstance(made, Compressor) and made.recall_ is not None:
+        return Finding(
+            f"These options give {made.dtype_} codes of {counted(made.bytes_per_row_, 'byte')}, "
+            f"which keep {percent(made.recall_)} of the 10 {made.metric} neighbours.",
+            f"They hold {counted(made.n_components_, 'component')}.",
+        )
+    if codes is None or (cheapest := codes.cheapest(TARGET)) is None:
+        return None
+    return Finding(
+        f"{cheapest[1]} codes of {counted(cheapest[0], 'byte')} reach a recall of {TARGET}.",
+        f"To write the smallest codes that do, reduce with --recall {TARGET}.",
     )
 
 

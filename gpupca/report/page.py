@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from gpupca.report.figures import component_figures, curve_figures
+from gpupca.report.figures import code_figure, component_figures, curve_figures
 from gpupca.report.findings import Finding
 from gpupca.report.markup import Markup, tag, void
 from gpupca.report.study import Study
-from gpupca.report.tables import k_table, outlier_tables, rule_table
+from gpupca.report.tables import code_table, k_table, outlier_tables, rule_table
 from gpupca.report.wording import counted
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -43,10 +43,18 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
         _section("Findings", tag("ul", *items, class_="findings")),
         _section("What was read", tag("dl", *read)),
         _section("Choosing k", curves, *k_table(study), rule_table(study)),
+        *_codes(study),
         _section("Components", tag("div", *component_figures(study), class_="grid")),
         _section("Outlying rows", outliers, tag("p", places, class_="note")),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _codes(study: Study) -> list[Markup]:
+    if (codes := study.measures.codes) is None:
+        return []
+    parts = code_figure(study, codes), code_table(codes)
+    return [_section("Codes for search", tag("div", *parts, class_="grid"))]
 
 
 def _section(heading: str, *children: Markup) -> Markup:

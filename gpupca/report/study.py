@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpupca.compress.compressor import Compressor
 from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
@@ -20,9 +21,9 @@ _LISTED_IN_FULL = 16  # A table lists every k up to this many. It was chosen to 
 
 @dataclass(frozen=True)
 class Request:
-    k: int | float = 0.95  # This is a count, or a share of the variance.
+    made: PCA | Compressor  # This is the model that the options describe, which sets the cut.
     label: str | None = None
-    neighbors: int = 10
+    neighbors: int | None = None  # Without this, no recall is measured.
     image_shape: tuple[int, ...] | None = None
     seed: int = 0
 
@@ -31,6 +32,7 @@ class Request:
 class Study:
     dataset: Dataset
     pca: PCA
+    shown: PCA  # The pictures draw this one's scores and loadings.
     request: Request
     k: int
     ks: list[int]  # The table has a row for each of these.
@@ -40,17 +42,19 @@ class Study:
     @classmethod
     def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
         """Study `dataset`, on which `pca` was fitted. `batches` is one reading of it."""
-        model, seed = pca._model, request.seed
-        if pca.rank_ == 0:
-            raise ValueError(
-                "Every row is the same, so there is nothing to report. Check the input."
-            )
-        k = request.k if isinstance(request.k, int) else count_for_share(model, request.k)
+        model, seed, made = pca._model, request.seed, request.made
+        codes = made if isinstance(made, Compressor) else None
+        cut, k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
+        # Plain scores do not depend on the cut, so three can be drawn even if fewer are kept.
+        is_plain = not (cut.normalize or cut.rotation_ is not None)
+        shown = pca._copy_with(model.truncate(min(3, model.size)), whiten=cut.whiten)
+        shown = shown if codes or is_plain else cut
         every = range(1, model.size + 1)
         ks = sorted({k, *(every if len(every) <= _LISTED_IN_FULL else usual_counts(model.size))})
-        survey = Survey.of(batches, model, k, request.label, seed)
-        measures = Measures.of(dataset, model, ks, request.neighbors, seed)
-        return cls(dataset, pca, request, k, ks, survey, measures)
+        survey = Survey.of(batches, model, k, shown, request.label, seed)
+        metric = codes.metric if codes else "cosine"
+        measures = Measures.of(dataset, cut, ks, request.neighbors, metric, seed)
+        return cls(dataset, pca, shown, request, k, ks, survey, measures)
 
     @property
     def model(self) -> Model:
@@ -66,16 +70,13 @@ class Study:
 
     def place(self, row: int) -> tuple[str, str]:
         """Return the file that a row came from, and its index there."""
-        chosen = self.dataset.chosen_rows
-        row = row if chosen is None else int(chosen[row])
-        for shard in self.dataset.shards:
-            if row < shard.n_rows:
-                break
-            row -= shard.n_rows
+        shard, row = self.dataset.locate(row)
         index = np.unravel_index(row, (row + 1, *shard.inner_shape))
         return str(shard.path), str([*map(int, index)] if shard.inner_shape else row)
 
 
-def count_for_share(model: Model, share: float) -> int:
-    """Return the k that `PCA(share)` keeps, or the model's size if its components fall short."""
-    return min(count_to_keep(model.singular_values, model.columns, Options(share)), model.size)
+def count_for(model: Model, asked: int | float | str) -> int:
+    """Return the k that `PCA(asked)` keeps, or the model's size if its components fall short."""
+    options = Options(asked, ddof=model.columns.ddof)
+    options.check_size(model.columns.weight, model.columns.count, model.columns.width)
+    return max(1, min(count_to_keep(model.singular_values, model.columns, options), model.size))

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpupca.backends import HostArray
 from gpupca.data.inputs import as_matrix
+from gpupca.estimators.pca import PCA
 from gpupca.io.shard import Batch
 from gpupca.model import diagnostics
 from gpupca.model.fitted import Model
@@ -56,11 +57,10 @@ class Survey:
 
     @classmethod
     def of(
-        cls, batches: Iterable[Batch], model: Model, k: int, label: str | None, seed: int
+        cls, batches: Iterable[Batch], model: Model, k: int, shown: PCA, label: str | None, seed: int
     ) -> "Survey":
         """Survey the rows that `model` was fitted on, with distances to its first k components."""
         columns, kept_model = model.columns, model.truncate(k)
-        leading = model.truncate(min(3, model.size)).affine()
         random, chance = np.random.default_rng(seed), MOST_POINTS / columns.count
         inside, outside, start = Ranking(), Ranking(), 0
         points, labels, first_rows = [], [], []
@@ -71,7 +71,7 @@ class Survey:
             inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept_model))
             outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept_model))
             drawn = np.flatnonzero(random.random(matrix.rows) < chance)
-            points.append(project(matrix, leading)[drawn])
+            points.append(project(matrix, shown._affine(), shown.normalize)[drawn, :3])
             if label is not None:
                 labels += batch.kept[label].take(drawn).tolist()
             if start < FIRST_ROWS:

@@ -3,9 +3,10 @@
 import warnings
 
 from gpupca.model.ties import TiedVariancesWarning
+from gpupca.report.codes import MOST_LEARNED_BITS, CodeCurves
 from gpupca.report.markup import Markup, table, tag
 from gpupca.report.measures import TARGET
-from gpupca.report.study import Study, count_for_share
+from gpupca.report.study import Study, count_for
 from gpupca.report.survey import Ranking
 from gpupca.report.wording import counted, percent
 from gpupca.select.rules import by_elbow, by_gap
@@ -29,13 +30,26 @@ def k_table(study: Study) -> list[Markup]:
         f"Recall is of {measures.queries:,} held-out queries among {measures.searched:,} other "
         f"rows, against their neighbours by cosine in the {truth}."
         if measures.curves
-        else f"Recall was not measured. {measures.no_recall}"
+        else measures.no_recall and f"Recall was not measured. {measures.no_recall}"
     )
     note = f"An input row takes {stored:,} bytes as {dataset.dtype}. {recall}"
     return [
         table(["k", "Variance kept", *headings, *sizes], rows, marked=study.ks.index(study.k)),
         tag("p", note, class_="note"),
     ]
+
+
+def code_table(codes: CodeCurves) -> Markup:
+    recalls = [dict(zip(c.ks.tolist(), c.values, strict=True)) for c in codes.curves]
+    rows = [
+        [f"{size:,}", *(f"{each[size]:.3f}" if size in each else "" for each in recalls)]
+        for size in sorted(set().union(*recalls))
+    ]
+    note = f"{codes.curves[0].measure.capitalize()} of the codes that --dtype writes."
+    if 8 * codes.curves[0].ks[-1] > MOST_LEARNED_BITS:
+        note += f" Past {MOST_LEARNED_BITS} bits the rotation here is random, and ITQ may do better."
+    listed = table(["Bytes a row", *(curve.name for curve in codes.curves)], rows)
+    return tag("div", listed, tag("p", note, class_="note"))
 
 
 def rule_table(study: Study) -> Markup:
@@ -49,7 +63,7 @@ def rule_table(study: Study) -> Markup:
 
     rows = []
     if study.share(model.size) > 0.95:
-        rows.append(row("95% of the variance", count_for_share(model, 0.95)))
+        rows.append(row("95% of the variance", count_for(model, 0.95)))
     with warnings.catch_warnings(action="ignore", category=TiedVariancesWarning):
         rows += [row("Largest gap", by_gap(study.pca)), row("Elbow", by_elbow(study.pca))]
     if (validated := measures.cross_validated) is not None:

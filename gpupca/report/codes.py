@@ -1,0 +1,42 @@
+"""The recall of each kind of code, at each number of bytes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpupca.backends.norms import unit_vectors
+from gpupca.compress.codes import BITS, Recipe
+from gpupca.compress.trials import Trials
+from gpupca.estimators.sample import Sample
+from gpupca.select.curve import Curve
+
+MOST_LEARNED_BITS = 512  # ITQ is left out past this, which was chosen to bound the time.
+_FEWEST_BYTES = 4
+
+
+@dataclass(frozen=True)
+class CodeCurves:
+    """A curve for each dtype, whose `ks` are bytes a row."""
+
+    curves: list[Curve]
+    metric: str
+
+    @classmethod
+    def of(cls, sample: Sample, metric: str, neighbors: int) -> "CodeCurves":
+        if metric == "cosine":
+            sample = replace(sample, rows=unit_vectors(np, sample.rows, 1)[0])
+        trials, curves = Trials(sample, metric, neighbors=neighbors), []
+        most = min(len(trials.search.rows), sample.schema.width)
+        for dtype, bits in BITS.items():
+            sizes = [8 * _FEWEST_BYTES // bits << power for power in range(most.bit_length())]
+            recipes = [Recipe(dtype, size) for size in [*(k for k in sizes if k < most), most]]
+            best = [trials.best(r) if r.size <= MOST_LEARNED_BITS else r.unlearned for r in recipes]
+            recalls = np.array([trials.recall(recipe) for recipe in best])
+            sizes_in_bytes = np.array([recipe.bytes for recipe in best])
+            curves.append(Curve(sizes_in_bytes, recalls, f"recall@{neighbors}", dtype))
+        return cls(curves, metric)
+
+    def cheapest(self, target: float) -> tuple[int, str] | None:
+        """Return the fewest bytes that were seen to reach `target`, and their dtype."""
+        reaching = [(int(size), c.name) for c in self.curves for size in c.ks[c.values >= target]]
+        return min(reaching, default=None)
