@@ -11,6 +11,7 @@ from scipy.linalg import eigh_tridiagonal, lapack
 from gpupca.backends import threads
 from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
 
+FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
 
@@ -33,7 +34,7 @@ class Host(Backend):
         super().__init__(np, "cpu")
 
     def dtype(self, name: str) -> Any:
-        return ml_dtypes.bfloat16 if name == "bfloat16" else np.dtype(name)
+        return getattr(ml_dtypes, name) if name.startswith(FOREIGN_FLOATS) else np.dtype(name)
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype.type.__name__ if array.dtype.kind == "f" else array.dtype.name)
@@ -64,8 +65,8 @@ class Host(Backend):
         return columns[:, len(block) // 2]
 
     def peak(self, block: Array) -> Array:
-        # NumPy compares 16-bit floats several times more slowly than it converts them.
-        block = block.astype(np.float32) if block.itemsize == 2 else block
+        # NumPy compares narrow floats several times more slowly than it converts them.
+        block = block.astype(np.float32) if block.itemsize <= 2 else block
         return abs(block).max() if block.size < CACHED else np.maximum(block.max(), -block.min())
 
     def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:

@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, cached_property
+from math import floor, log2
 from typing import Any
 
 import array_api_compat.torch as xp
-import ml_dtypes
 import numpy as np
 import torch
 
 from gpupca.backends.base import Array, Backend, HostArray
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
-from gpupca.backends.host import HOST
+from gpupca.backends.host import FOREIGN_FLOATS, HOST
 from gpupca.backends.switch import SharedSwitch
 
 
@@ -43,6 +43,17 @@ def _carries_derivative(tensor: torch.Tensor) -> bool:
     return backward or forward.tangent is not None
 
 
+def _without_saturation(tensor: torch.Tensor, float8: torch.dtype) -> torch.Tensor:
+    """Put NaN for the values that overflow `float8`, which a cast may clip to its largest."""
+    limits = torch.finfo(float8)
+    half_step = 2.0 ** floor(log2(limits.max)) * limits.eps / 2
+    return torch.where(tensor.abs() < limits.max + half_step, tensor, torch.nan)
+
+
+def _widened(block: torch.Tensor) -> torch.Tensor:
+    return block.float() if block.itemsize == 1 else block  # torch cannot compare 8-bit floats.
+
+
 class Torch(Backend):
     ieee = _IEEE_MKLDNN
 
@@ -54,6 +65,9 @@ class Torch(Backend):
     def f64(self) -> Backend:
         return self if self.has_float64 else on_device(torch.device("cpu"))
 
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name) if name.startswith("float8") else super().dtype(name)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         with ExitStack() as scopes:
@@ -64,11 +78,6 @@ class Torch(Backend):
             yield
 
     def view(self, array: Array, differentiable: bool) -> tuple[Backend, Array]:
-        if array.layout != torch.strided or array.is_nested:
-            raise TypeError(
-                "Sparse and nested tensors are not supported. "
-                "Pass a SciPy sparse matrix, or a padded tensor with its mask as sample_weight."
-            )
         if differentiable and _carries_derivative(array):
             return self, array
         if self.is_host:
@@ -90,9 +99,9 @@ class Torch(Backend):
             yield torch.func.debug_unwrap(probe) is probe  # torch.func's tensors do not outlive it.
 
     def to_host(self, array: Array) -> HostArray:
-        if array.dtype == torch.bfloat16:
-            bits = self.to_host(array.detach().view(torch.int16))
-            return np.asarray(bits.view(ml_dtypes.bfloat16))
+        if array.itemsize <= 2 and (name := self.dtype_name(array)).startswith(FOREIGN_FLOATS):
+            bits = self.to_host(array.detach().view(getattr(torch, f"int{8 * array.itemsize}")))
+            return np.asarray(bits.view(HOST.dtype(name)))
         return np.asarray(array.numpy(force=True))
 
     def number(self, scalar: Array) -> float:
@@ -103,8 +112,9 @@ class Torch(Backend):
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         if min(array.strides, default=0) < 0:
             array = array.copy()
-        if array.dtype == ml_dtypes.bfloat16:
-            return self.upload(torch.from_numpy(array.view(np.int16)).view(torch.bfloat16))
+        if array.itemsize <= 2 and (name := array.dtype.name).startswith(FOREIGN_FLOATS):
+            bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+            return self.upload(bits).view(getattr(torch, name))
         return self.upload(torch.from_numpy(array))
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -115,6 +125,8 @@ class Torch(Backend):
             return super().put(array, dtype)
         # Staying in torch keeps the gradient. Convert on whichever side has float64.
         target = self.dtype(dtype or self.dtype_name(array))
+        if target.itemsize == 1 and target.is_floating_point and array.dtype != target:
+            array = _without_saturation(array, target)
         if self.has_float64:
             return array.to(self.device).to(target)
         return array.to(target).to(self.device)
@@ -123,6 +135,9 @@ class Torch(Backend):
         # A module that holds the tensor as a parameter may have moved or converted it.
         is_as_given = (first.device, first.dtype) == (second.device, second.dtype)
         return is_as_given and not torch.equal(first, second)
+
+    def peak(self, block: Array) -> Array:
+        return super().peak(_widened(block))
 
     def smallest(self, block: Array, count: int) -> Array:
         # array-api-extra's partition makes its indices on the CPU, whatever the tensor's device.
@@ -164,7 +179,7 @@ class TorchCuda(Cuda, Torch):
         return True
 
     def peak(self, block: Array) -> Array:
-        return torch.linalg.vector_norm(block, torch.inf)  # This is one operation, with no copy.
+        return torch.linalg.vector_norm(_widened(block), torch.inf)  # This is one operation.
 
     def launching(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)

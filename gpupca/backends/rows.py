@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import Array, Backend
 from gpupca.backends.integers import LONG_INTEGERS, rounded_off
+from gpupca.backends.lookup import backend_of
 from gpupca.backends.weights import Weights
 
 ALL = slice(None)
@@ -30,6 +31,27 @@ class Reader(Protocol):
 
     def rounded_off(self, rows: slice, columns: slice) -> Array | None:
         """Return what these entries lose as float64, or None if they lose nothing."""
+
+
+class BlockReader:
+    """The base of readers whose blocks are not views of one array."""
+
+    dtype: str
+    whole = None
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        raise NotImplementedError
+
+    def rounded_off(self, rows: slice, columns: slice) -> Array | None:
+        return _rounded_off(self, rows, columns)
+
+
+def _rounded_off(reader: "BlockReader | Reader", rows: slice, columns: slice) -> Array | None:
+    if reader.dtype not in LONG_INTEGERS:
+        return None
+    block = reader.read(rows, columns)
+    f64 = backend_of(block).f64
+    return rounded_off(f64, f64.put(block))
 
 
 @dataclass(frozen=True)
@@ -54,9 +76,7 @@ class ArrayReader:
         return pieces[0] if len(pieces) == 1 else self.backend.xp.concat(pieces)
 
     def rounded_off(self, rows: slice, columns: slice) -> Array | None:
-        if self.dtype not in LONG_INTEGERS:
-            return None
-        return rounded_off(self.backend.f64, self.backend.f64.put(self.read(rows, columns)))
+        return _rounded_off(self, rows, columns)
 
     def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
         """Flatten only these rows, since flattening all of a strided array would copy it."""
