@@ -2,26 +2,34 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import backend_of
+from gpupca.data.columns import holds_vectors
 from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
 from gpupca.data.matrix import Matrix
+from gpupca.data.refusals import refuse_by_type, type_name
 from gpupca.data.schema import Schema
+from gpupca.data.stores import is_store
 
 MASKED_LOGIT = -1e4  # An additive attention mask holds this, as BERT's does, or less.
 
 
 def _starts_with_data(batch: Any) -> bool:
     is_sequence = isinstance(batch, list | tuple) and bool(batch)
-    return is_sequence and len(getattr(batch[0], "shape", ())) >= 2
+    return is_sequence and (len(_shape(batch[0])) >= 2 or holds_vectors(batch[0]))
+
+
+def _shape(item: Any) -> tuple[int, ...]:
+    return tuple(getattr(item, "shape", ()))
 
 
 def refuse_mask(batch: Any, name: str) -> None:
     """Refuse what may be a mask beside the data. It cannot be told from binary labels."""
-    if not _starts_with_data(batch) or len(batch[0].shape) == 2:
+    if not _starts_with_data(batch) or len(_shape(batch[0])) <= 2:
         return
     if any(_may_be_mask(item, tuple(batch[0].shape)) for item in batch[1:]):
         raise ValueError(
@@ -54,8 +62,8 @@ def data_of(batch: Any) -> Any:
     refuse_collated(batch, "A batch")
     if isinstance(batch, Mapping):
         raise TypeError(
-            f"A batch is a mapping with keys {list(batch)}. Pass the data of each, for example "
-            "(batch[key] for batch in batches)."
+            f"A batch is a mapping, of type {type_name(batch)}, with keys {list(batch)}. Pass the "
+            "data of each, for example (batch[key] for batch in batches)."
         )
     return batch
 
@@ -67,27 +75,44 @@ def is_stream(X: Any) -> bool:
     if isinstance(X, list | tuple):
         first = X[0] if X else None
         return _starts_with_data(X) or _starts_with_data(first) or isinstance(first, Mapping)
-    if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
-        raise TypeError(
-            f"Expected data, but got the text {X!r}. For files, pass gpupca.read(path)."
-        )
-    if not isinstance(X, Iterable) or isinstance(X, Mapping) or is_frame(X) or is_dask(X):
+    if is_frame(X) or is_dask(X) or is_store(X) or holds_vectors(X):
+        return False
+    refuse_by_type(X, "X")
+    if not isinstance(X, Iterable):
         return False
     return not (hasattr(X, "__array__") or hasattr(X, "tocsr"))  # Any sparse matrix has `tocsr`.
 
 
 def one_batch(X: Any) -> Any:
     """Return the data of a DataLoader's (data, labels). Arrays of one width stay a stream."""
+    if isinstance(X, Mapping):
+        refuse_by_type(X, "X")
     data = data_of(X)
-    shapes = [] if data is X else [tuple(getattr(item, "shape", ())) for item in X[1:]]
-    return X if any(len(s) >= 2 and s[-1] == data.shape[-1] for s in shapes) else data
+    others = [] if data is X else X[1:]
+    has_width = (
+        len(shape) >= 2 and shape[-1:] == _shape(data)[-1:] for shape in map(_shape, others)
+    )
+    return X if any(has_width) or any(map(holds_vectors, others)) else data
 
 
 def refuse_stream(X: Any) -> None:
     if is_stream(X):
         raise TypeError(
-            "Expected one array, but got batches. Call this method on the data of each batch, or "
-            "join them into one array."
+            f"Expected one array, but got batches, of type {type_name(X)}. Call this method on the "
+            "data of each batch, or join them into one array."
+        )
+
+
+def _refuse_single_row(item: Any, batches: Iterable[Any]) -> None:
+    """Refuse an item that is one vector, or one beside its label, as a data set's items are."""
+    first = item[0] if isinstance(item, list | tuple) and item else item
+    is_labelled = isinstance(item, tuple) and len(set(map(_shape, item))) > 1
+    is_vector = len(_shape(first)) == 1 and (first is item or is_labelled) and is_array(first)
+    if isinstance(first, Real) or (is_vector and not holds_vectors(first)):
+        raise ValueError(
+            f"X is of type {type_name(batches)}, and yields single rows where batches are "
+            "expected. Pass np.stack(list(X)), or for a torch data set, "
+            "torch.utils.data.DataLoader(X, batch_size=1024)."
         )
 
 
@@ -107,6 +132,7 @@ class Batches:
     def __iter__(self) -> Iterator[Matrix]:
         for index, batch in enumerate(self._batches):
             refuse_mask(batch, f"Batch {index}")
+            _refuse_single_row(batch, self._batches)
             data = data_of(batch)
             matrix = as_matrix(data, device=self._device, name=f"batch {index}")
             named = self._batches if hasattr(self._batches, "feature_names") else data
@@ -126,6 +152,7 @@ class Mapped:
         is_empty = True
         for batch in self._batches:
             is_empty = False
+            _refuse_single_row(batch, self._batches)
             yield self._function(data_of(batch))
         if is_empty:
             raise no_batches()

@@ -1,6 +1,7 @@
 """The conversion of what a caller passes into a `Matrix`, and the refusal of bad input."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,14 +12,18 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, backend_of, backend_on
-from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
 from gpupca.backends.rows import ArrayReader
 from gpupca.backends.weights import Weights
+from gpupca.data.cells import reader_of_cells
+from gpupca.data.columns import Column, vector_column
+from gpupca.data.float8 import Float8Reader
 from gpupca.data.frames import frame_matrix
 from gpupca.data.matrix import Matrix
-from gpupca.data.objects import as_floats
-from gpupca.data.precision import precision_of
+from gpupca.data.objects import as_floats, refuse_blurred_lists
+from gpupca.data.precision import FLOAT8, precision_of
+from gpupca.data.refusals import refuse_by_type, refuse_objects, refuse_odd_tensor, unknown
 from gpupca.data.sparse import sparse_matrix
+from gpupca.data.stores import is_store, store_matrix
 
 
 def is_array(X: Any) -> bool:
@@ -33,6 +38,12 @@ def is_dask(X: Any) -> bool:
 def is_frame(X: Any) -> bool:
     is_plain = type(X) is np.ndarray
     return not is_plain and (frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X))
+
+
+def is_sparse(X: Any) -> bool:
+    if compat.is_torch_array(X):
+        return X.layout is not sys.modules["torch"].strided
+    return bool(scipy.sparse.issparse(X))
 
 
 def as_matrix(
@@ -57,18 +68,13 @@ def as_matrix(
         )
     if is_dask(sample_weight):
         raise TypeError(f"sample_weight is Dask data, but {name} is not. Call .compute() on it.")
-    if scipy.sparse.issparse(X):
-        backend_on(device)  # A bad device is refused, although the host does the work.
-        matrix = sparse_matrix(_with_columns(X, name), name)
-    else:
-        if is_frame(X):
-            matrix = frame_matrix(_with_columns(X, name), name)
-        else:
-            matrix = _array_matrix(X, differentiable, name)
-        backend = backend_on(device, matrix.storage)
-        keeps_gradient = differentiable and getattr(X, "requires_grad", False)
-        if backend is not matrix.backend and not keeps_gradient:
-            matrix = replace(matrix, backend=backend)
+    matrix = _matrix(X, differentiable, name, is_weighted=sample_weight is not None)
+    if matrix.precision.name in FLOAT8 and matrix.reader.dtype in FLOAT8:
+        matrix = replace(matrix, reader=Float8Reader(matrix.reader, matrix.storage))
+    backend = backend_on(device, matrix.storage)  # A bad device is refused even where it is unused.
+    keeps_gradient = differentiable and getattr(X, "requires_grad", False)
+    if backend is not matrix.backend and not (keeps_gradient or matrix.is_sparse):
+        matrix = replace(matrix, backend=backend)
     matrix = replace(matrix, **placing) if placing else matrix
     if sample_weight is not None:
         matrix = _weighted(matrix, sample_weight)
@@ -77,9 +83,47 @@ def as_matrix(
     return matrix
 
 
+def _matrix(X: Any, differentiable: bool, name: str, is_weighted: bool) -> Matrix:
+    if type(X) is np.ndarray and X.ndim > 1:
+        return _array_matrix(X, differentiable, name)
+    if compat.is_torch_array(X):
+        refuse_odd_tensor(X, name)
+        if not is_sparse(X):
+            return _array_matrix(X, differentiable, name)
+        from gpupca.data.sparse_tensors import sparse_tensor_matrix
+
+        return sparse_tensor_matrix(_with_columns(X, name), differentiable, name)
+    if is_sparse(X):
+        return sparse_matrix(_with_columns(X, name), name)
+    if is_array(X) and (X.ndim > 1 or backend_of(X) is not HOST):
+        return _array_matrix(X, differentiable, name)
+    if column := vector_column(X, name):
+        # A null in a row of weight 0 must be ignored, as NaN is there.
+        return _column_matrix(column, name, nulls_as_nan=is_weighted)
+    if is_frame(X):
+        return frame_matrix(_with_columns(X, name), name)
+    if is_store(X):
+        return store_matrix(_with_columns(X, name), name)
+    return _array_matrix(_from_sequence(X, name), differentiable, name)
+
+
+def _column_matrix(column: Column, name: str, nulls_as_nan: bool) -> Matrix:
+    if column.objects is None:
+        from gpupca.data.chunks import reader_of_chunks
+
+        reader = reader_of_chunks(column, name, nulls_as_nan)
+    elif is_array(first := column.objects[0]) and backend_of(first).name != "cpu":
+        # Rows on a device are stacked there, since data never moves to the host unasked.
+        return _array_matrix(_from_sequence(list(column.objects), name), False, name)
+    else:
+        reader = reader_of_cells(column.objects, name, nulls_as_nan)
+    if reader.shape[0] == reader.shape[-1] == 0:
+        raise ValueError(f"{name} has no rows, so its vectors have no length. Leave it out.")
+    _with_columns(reader, name)
+    return reader.matrix(name)
+
+
 def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
-    if not is_array(X):
-        X = _from_sequence(X, name)
     home = backend_of(X)
     X = _with_columns(np.asarray(X) if home is HOST else X, name)
     if home is HOST and X.dtype.kind in "OUS":
@@ -105,8 +149,7 @@ def refuse_collated(batch: Any, name: str) -> None:
 
 
 def _from_sequence(X: Any, name: str) -> Any:
-    if type(X).__module__.startswith("cupyx.scipy.sparse"):
-        raise TypeError("CuPy sparse matrices are not supported. Pass X.get(), a SciPy one.")
+    refuse_by_type(X, name)
     is_list = isinstance(X, list | tuple) and len(X) > 0
     if is_list and isinstance(X[0], list | tuple):
         refuse_collated(X[0], f"The first item of {name}")
@@ -118,15 +161,16 @@ def _from_sequence(X: Any, name: str) -> Any:
         return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
     try:
         array = np.asarray(X)
-    except ValueError as error:
+    except (ValueError, NotImplementedError) as error:
+        if not isinstance(X, Sequence):
+            raise unknown(X, name) from error
         raise ValueError(
             f"The rows of {name} differ in length. Give every row the same columns. ({error})"
         ) from None
+    if array.ndim < 2:
+        refuse_objects(X, array, name)
     if is_list and array.dtype == np.float64 and array.ndim == 2:
-        for index in np.flatnonzero(np.abs(array[0]) > LARGEST_EXACT):
-            if all(isinstance(row[index], int | np.integer) for row in X):
-                column = [int(row[index]) for row in X]
-                refuse_blurred(min(column), max(column), f"Column {index} of {name}")
+        refuse_blurred_lists(X, array[0], name)
     return array
 
 

@@ -48,24 +48,34 @@ def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
     return ((sizes @ (noise * noise)) ** 0.5 + of_fitting)[..., 0]
 
 
-def is_resolved(spreads: Any, noise: Any) -> Any:
+def is_resolved(spreads: Any, noise: Any, clearly: float = CLEARLY_RESOLVED) -> Any:
     """Tell whether each column varies by clearly more than its noise."""
-    return spreads > CLEARLY_RESOLVED * noise
+    return spreads > clearly * noise
 
 
-def share_factors(xp: Any, of_columns: Any, noise: Any) -> Any:
+def share_factors(xp: Any, of_columns: Any, noise: Any, clearly: float) -> Any:
     """Return what turns a variance into a share of each column's, or 0 if it is not resolved."""
-    return xp.where(is_resolved(of_columns, noise), of_columns, xp.inf).clip(min=LEAST_SPREAD) ** -2
+    resolved = xp.where(is_resolved(of_columns, noise, clearly), of_columns, xp.inf)
+    return resolved.clip(min=LEAST_SPREAD) ** -2
 
 
-def is_noise(xp: Any, spreads: Any, directions: Any, of_columns: Any, noise: Any, rows: Any) -> Any:
+def is_noise(
+    xp: Any,
+    spreads: Any,
+    directions: Any,
+    of_columns: Any,
+    noise: Any,
+    rows: Any,
+    clearly: float = CLEARLY_RESOLVED,
+) -> Any:
     """Tell whether each component, whose spreads are (..., k), is only rounding noise.
 
     One that is no larger than the noise along it still counts if a resolved column needs it, as
     when a small column is mixed with the noise of large ones.
     """
     is_small = spreads <= noise_along(directions, noise, rows)
-    squares, factors = directions * directions, share_factors(xp, of_columns, noise)[..., None]
+    squares = directions * directions
+    factors = share_factors(xp, of_columns, noise, clearly)[..., None]
     erased = (spreads * spreads * is_small)[..., None]
     is_lost = (squares.mT @ erased) * factors > LOST_SHARE
     return is_small & (erased * (squares @ (factors * is_lost)) <= SAVING_SHARE)[..., 0]

@@ -1,8 +1,11 @@
 """Arrays of Python objects, which may hold numbers, text or anything else."""
 
+from typing import Any
+
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
+from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import FLOAT64
 
@@ -26,3 +29,11 @@ def as_floats(values: HostArray, name: str, column: str | None = None) -> HostAr
                 "Drop that column, or convert it to numbers."
             ) from None
     return numbers
+
+
+def refuse_blurred_lists(rows: Any, first: HostArray, name: str) -> None:
+    """Refuse a column of long integers that float64 blurs. `first` is the first row as an array."""
+    for index in np.flatnonzero(np.abs(first) > LARGEST_EXACT):
+        if all(isinstance(row[index], int | np.integer) for row in rows):
+            column = [int(row[index]) for row in rows]
+            refuse_blurred(min(column), max(column), f"Column {index} of {name}")

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from gpupca.backends.integers import LONG_INTEGERS
-from gpupca.data.noise import LAST_BIT, NoiseLevels
+from gpupca.data.noise import CLEARLY_RESOLVED, LAST_BIT, NoiseLevels
 
 # Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
 # This share of the mean is far above that rounding, and far below a step of 1.
@@ -20,8 +21,8 @@ class Precision:
     name: str
     eps: float
     smallest_normal: float
-    # These are the rounding noise, in units of eps. 16-bit values were rounded only once. Others
-    # also carry the rounding of the arithmetic that made their spread.
+    # These are the rounding noise, in units of eps. 8- and 16-bit values were rounded only once.
+    # Others also carry the rounding of the arithmetic that made their spread.
     noise_of_mean: float
     noise_of_spread: float
     # This marks the columns of 64-bit integers, which are exact. A single entry stands for all.
@@ -33,6 +34,11 @@ class Precision:
         if any(self.long_integers):
             of_mean = np.where(self.long_integers, INTEGER_NOISE, of_mean)
         return NoiseLevels(of_mean, self.eps * self.noise_of_spread, of_mean * self.smallest_normal)
+
+    @property
+    def clearly_resolved(self) -> float:
+        """How many times its noise a column must spread to be resolved. 8 bits cannot reach 16."""
+        return min(CLEARLY_RESOLVED, 1 / (2 * self.eps))
 
     def stored(self) -> dict[str, Any]:
         exact = {"long_integers": list(self.long_integers)} if any(self.long_integers) else {}
@@ -58,11 +64,19 @@ class Precision:
 
 
 FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)
+_limits: Any = ml_dtypes.finfo  # ml_dtypes has no annotations.
+# These are the 8-bit floats that have a sign and a zero. The others hold only scales.
+FLOAT8 = {
+    name: Precision(name, float(limits.eps), float(limits.smallest_normal), LAST_BIT, 0.5)
+    for kind in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+    for name, limits in [(f"float8_{kind}", _limits(f"float8_{kind}"))]
+}
 PRECISIONS = {
     "float64": FLOAT64,
     "float32": Precision("float32", 2.0**-23, 2.0**-126, 1.0, 4.0),
     "float16": Precision("float16", 2.0**-10, 2.0**-14, LAST_BIT, 0.5),
     "bfloat16": Precision("bfloat16", 2.0**-7, 2.0**-126, LAST_BIT, 0.5),
+    **FLOAT8,
 }
 
 

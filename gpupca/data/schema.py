@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
+from gpupca.data.columns import holds_vectors
 from gpupca.data.matrix import Matrix
 
 
@@ -19,7 +20,7 @@ class Schema:
     @classmethod
     def of(cls, X: Any, matrix: Matrix) -> "Schema":
         """Return the schema of a matrix made from X, a table or batches with `feature_names`."""
-        if matrix.labels is None and not hasattr(X, "columns"):
+        if matrix.labels is None and (not hasattr(X, "columns") or holds_vectors(X)):
             names = getattr(X, "feature_names", None)
             return cls(matrix.width, None if names is None else tuple(names))
         scratch = BaseEstimator()

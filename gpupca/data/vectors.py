@@ -31,6 +31,7 @@ def vectors_to_numpy(
     place: str,
     *,
     first_row: int = 0,
+    row_numbers: HostArray | None = None,
     shape: tuple[int, ...] | None = None,
     nulls_as_nan: bool = False,
 ) -> HostArray:
@@ -39,7 +40,9 @@ def vectors_to_numpy(
     The result is a read-only view if the numbers lie in order in one chunk, with no nulls, and
     are neither booleans nor decimals.
 
-    Errors start with `place`, such as "Column 'emb' of a.parquet", and count from `first_row`.
+    Errors start with `place`, such as "Column 'emb' of a.parquet", and count from `first_row`,
+    unless `row_numbers` has a number for each row.
+
     Each row must have `shape`, which is that of the first by default. An axis whose length neither
     the type nor any row tells then has length 0.
 
@@ -48,10 +51,14 @@ def vectors_to_numpy(
     """
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    values = _Levels(place, nulls_as_nan).convert(array, shape or (), lambda row: first_row + row)
+
+    def row_of(index: int) -> int:
+        return first_row + index if row_numbers is None else int(row_numbers[index])
+
+    values = _Levels(place, nulls_as_nan).convert(array, shape or (), row_of)
     if shape is not None and values.shape[1:] != tuple(shape):
         raise ValueError(
-            f"{place} has shape {values.shape[1:]} at row {first_row}, but other rows have shape "
+            f"{place} has shape {values.shape[1:]} at row {row_of(0)}, but other rows have shape "
             f"{tuple(shape)}. Give every row the same shape."
         )
     return values

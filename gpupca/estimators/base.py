@@ -101,6 +101,16 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             raise AttributeError("The data that was fitted had no column names.")
         return self._fitted_schema().name_array()
 
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        """Return the names of the output's columns."""
+        return super().get_feature_names_out(self._names_of_entries(input_features))
+
+    def _names_of_entries(self, names: Any) -> Any:
+        """Drop the one name that a ColumnTransformer gives for a whole column of vectors."""
+        schema = self._fitted_schema()
+        is_of_column = names is not None and len(names) == 1 < schema.width and not schema.names
+        return None if is_of_column else names
+
     def _read_to_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[Matrix, Schema]:

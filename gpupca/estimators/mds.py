@@ -4,10 +4,11 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
-import scipy.sparse
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array
+from gpupca.data.columns import holds_vectors
+from gpupca.data.inputs import is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
@@ -89,8 +90,8 @@ class ClassicalMDS(Embedder):
 
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:
-            _refuse_sparse(scipy.sparse.issparse(X))
-            if getattr(X, "ndim", None) == 1:
+            _refuse_sparse(is_sparse(X))
+            if getattr(X, "ndim", None) == 1 and not holds_vectors(X):
                 raise ValueError(
                     "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
                     "for the result of pdist, pass scipy.spatial.distance.squareform(X)."

@@ -111,7 +111,8 @@ class Whitening(Explains, Estimator):
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Return the input's names under "zca", whose columns match them, or else new names."""
         if self._whitener.method == "zca":
-            return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+            names = self._names_of_entries(input_features)
+            return OneToOneFeatureMixin.get_feature_names_out(self, names)
         return super().get_feature_names_out(input_features)
 
     @property

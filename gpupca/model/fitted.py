@@ -160,9 +160,10 @@ def _signal(
     unit = columns.total_norm or 1.0  # In this unit, no square overflows.
     of_columns = columns.fitted_norms / unit, columns.noise / unit
     is_resolved = values > resolution
-    is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, columns.count)
+    count, clearly = columns.count, columns.precision.clearly_resolved
+    is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, count, clearly)
     is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
-    shares = components**2 * share_factors(np, *of_columns)
+    shares = components**2 * share_factors(np, *of_columns, clearly)
     lost = (is_hidden * resolution / unit) ** 2 @ shares
     held = (is_signal * values / unit) ** 2 @ shares
     # A column that the other components explain has lost nothing.

@@ -132,7 +132,8 @@ class Columns:
     def least_resolved(self) -> float:
         """The smallest norm of a column that the input clearly resolves."""
         norms = self.fitted_norms
-        return float(norms.min(initial=np.inf, where=is_resolved(norms, self.noise)))
+        counts = is_resolved(norms, self.noise, self.precision.clearly_resolved)
+        return float(norms.min(initial=np.inf, where=counts))
 
     def noise_along(self, components: Array) -> HostArray:
         """Return the largest singular value that the input's rounding gives each direction."""

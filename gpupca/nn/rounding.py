@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpupca.data.noise import LOST_SHARE, NoiseLevels, column_noise, is_noise, is_resolved
-from gpupca.data.precision import PRECISIONS
+from gpupca.data.precision import FLOAT8, PRECISIONS
 from gpupca.nn.eigh import Spectrum, solver_error
 
 
@@ -35,6 +35,7 @@ class Rounding(NamedTuple):
 ROUNDINGS = {
     getattr(torch, name): Rounding(*(level**2 for level in precision.noise))
     for name, precision in PRECISIONS.items()
+    if name not in FLOAT8
 }
 
 

@@ -1,16 +1,14 @@
 """Every kind of container, read without copying it."""
 
-import tracemalloc
-
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from threadpoolctl import threadpool_limits
 
 from gpupca import PCA
+from tests.support.memory import peak_bytes
 from tests.support.reference import assert_contract, with_deviations
 
 CONTAINERS = {
@@ -57,16 +55,6 @@ def test_mixed_column_types_and_pandas_output():
     assert list(pca.feature_names_in_) == ["a", "b", "c"]
     assert list(scores.columns) == ["pca0", "pca1"]
     assert scores.index.equals(frame.index)
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        with threadpool_limits(2):
-            work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("route", ["covariance", "krylov", "qr"])
