@@ -77,7 +77,8 @@ def _candidates(X: Any) -> list[Any]:
         pairs = zip(X.columns, X.dtypes, strict=True)
         return [key for key, dtype in pairs if dtype.kind == "O"]
     if frames.is_polars_dataframe(X):
-        return [key for key, dtype in X.schema.items() if dtype.is_nested() or dtype.is_object()]
+        pairs = zip(X.columns, X.dtypes, strict=True)
+        return [key for key, dtype in pairs if not dtype.is_numeric()]
     if _is_arrow_table(X):
         return [field.name for field in X.schema if _is_vector(field.type)]
     return _names(X) if is_instance(X, "datasets", "Dataset") else []

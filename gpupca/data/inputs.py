@@ -86,6 +86,8 @@ def as_matrix(
 def _matrix(X: Any, differentiable: bool, name: str, is_weighted: bool) -> Matrix:
     if type(X) is np.ndarray and X.ndim > 1:
         return _array_matrix(X, differentiable, name)
+    if isinstance(X, list | tuple):
+        return _array_matrix(_from_sequence(X, name), differentiable, name)
     if compat.is_torch_array(X):
         refuse_odd_tensor(X, name)
         if not is_sparse(X):

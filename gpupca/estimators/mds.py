@@ -175,5 +175,6 @@ def _refuse_sparse(is_sparse: bool) -> None:
     if is_sparse:
         raise TypeError(
             "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
-            "X.toarray(), or for a graph scipy.sparse.csgraph.shortest_path(X, directed=False)."
+            "X.toarray(), X.to_dense() for a tensor, or for a graph "
+            "scipy.sparse.csgraph.shortest_path(X, directed=False)."
         )

@@ -123,9 +123,10 @@ class PCA(PCABase):
         )
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit an array of shape (..., p), a DataFrame, a sparse matrix, Dask data or batches.
+        """Fit an array or store of shape (..., p), a table, a column of vectors or batches.
 
-        `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
+        The array may be sparse, or Dask's. `sample_weight` has shape `X.shape[:-1]` and counts
+        repeats. `y` is ignored.
         """
         options = self._options()
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:

@@ -29,6 +29,8 @@ def check_rows(x: Tensor) -> None:
     """Refuse anything but a floating-point tensor with an axis of rows and one of features."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
+    if x.layout != torch.strided and not x.is_nested:
+        raise TypeError(f"x must be a dense tensor, not {x.layout}: use x.to_dense().")
     if x.dtype not in ROUNDINGS:
         raise TypeError(
             f"x must be floating-point, of 16 to 64 bits, not {x.dtype}: use x.float()."

@@ -103,3 +103,11 @@ def test_a_large_tensor_on_the_host_is_not_made_dense():
     pca = PCA(2, center=False)
     assert peak_bytes(lambda: pca.fit(sparse)) < 60e6
     assert_allclose(pca.singular_values_, [1, 0.5], rtol=5e-5)
+
+
+def test_layers_refuse_a_sparse_tensor_with_advice():
+    from gpupca import nn
+
+    for call in (nn.PCA(12, 2), nn.Whitening(12), nn.functional.whiten):
+        with pytest.raises(TypeError, match=r"sparse_csr: use x.to_dense\(\)"):
+            call(torch.tensor(X).to_sparse_csr())
