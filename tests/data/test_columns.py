@@ -182,9 +182,10 @@ def test_a_table_with_more_columns_is_refused_with_advice_that_works(make):
     assert_contract(PCA(2).fit(table["emb"]), X)
 
 
-@pytest.mark.parametrize("key", ["emb", ["emb"]])
-def test_a_column_transformer_can_reduce_a_column(key):
-    frame = pd.DataFrame({"id": np.arange(60), "emb": list(X)}, index=np.arange(60) + 5)
+@pytest.mark.parametrize(("key", "start"), [("emb", 0), (["emb"], 5)])
+def test_a_column_transformer_can_reduce_a_column(key, start):
+    # scikit-learn 1.6 gives the output the index of a DataFrame, but not that of a Series.
+    frame = pd.DataFrame({"id": np.arange(60), "emb": list(X)}, index=np.arange(60) + start)
     steps = ColumnTransformer([("v", PCA(2), key)], remainder="passthrough")
     result = steps.set_output(transform="pandas").fit_transform(frame)
     assert list(result.columns) == ["v__pca0", "v__pca1", "remainder__id"]

@@ -17,7 +17,16 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "dinov2_patches"]
 WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
-EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
+EXTRAS = {
+    "torch",
+    "dask",
+    "faiss",
+    "h5py",
+    "matplotlib",
+    "sentence_transformers",
+    "transformers",
+    "umap",
+}
 
 
 def blocks(page):
