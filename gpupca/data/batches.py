@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupca.backends import backend_of
 from gpupca.data.columns import holds_vectors
-from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, refuse_collated
+from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, is_sparse, refuse_collated
 from gpupca.data.matrix import Matrix
 from gpupca.data.refusals import refuse_by_type, type_name
 from gpupca.data.schema import Schema
@@ -21,6 +21,10 @@ MASKED_LOGIT = -1e4  # An additive attention mask holds this, as BERT's does, or
 def _starts_with_data(batch: Any) -> bool:
     is_sequence = isinstance(batch, list | tuple) and bool(batch)
     return is_sequence and (len(_shape(batch[0])) >= 2 or holds_vectors(batch[0]))
+
+
+def _is_mapping(X: Any) -> bool:
+    return isinstance(X, Mapping) and not is_sparse(X)  # SciPy's DOK format is a dict.
 
 
 def _shape(item: Any) -> tuple[int, ...]:
@@ -60,7 +64,7 @@ def data_of(batch: Any) -> Any:
     if _starts_with_data(batch):
         return batch[0]
     refuse_collated(batch, "A batch")
-    if isinstance(batch, Mapping):
+    if _is_mapping(batch):
         raise TypeError(
             f"A batch is a mapping, of type {type_name(batch)}, with keys {list(batch)}. Pass the "
             "data of each, for example (batch[key] for batch in batches)."
@@ -75,17 +79,15 @@ def is_stream(X: Any) -> bool:
     if isinstance(X, list | tuple):
         first = X[0] if X else None
         return _starts_with_data(X) or _starts_with_data(first) or isinstance(first, Mapping)
-    if is_frame(X) or is_dask(X) or is_store(X) or holds_vectors(X):
+    if is_frame(X) or is_dask(X) or is_sparse(X) or is_store(X) or holds_vectors(X):
         return False
     refuse_by_type(X, "X")
-    if not isinstance(X, Iterable):
-        return False
-    return not (hasattr(X, "__array__") or hasattr(X, "tocsr"))  # Any sparse matrix has `tocsr`.
+    return isinstance(X, Iterable) and not hasattr(X, "__array__")
 
 
 def one_batch(X: Any) -> Any:
     """Return the data of a DataLoader's (data, labels). Arrays of one width stay a stream."""
-    if isinstance(X, Mapping):
+    if _is_mapping(X):
         refuse_by_type(X, "X")
     data = data_of(X)
     others = [] if data is X else X[1:]

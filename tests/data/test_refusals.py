@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 import pytest
+import scipy.sparse
 
 import gpupca
 from gpupca import PCA, IncrementalPCA, KernelPCA
@@ -152,3 +153,13 @@ def test_other_types(make, kind, code, tmp_path, monkeypatch):
 def test_iterables_of_what_is_no_batch(make, kind, code):
     calls = [PCA(2).fit, lambda X: list(PCA(2).fit(ROWS).transform(X))]
     assert_refused_with_advice(calls, make(), kind, code)
+
+
+def test_a_dictionary_of_keys_is_a_sparse_matrix_and_no_mapping():
+    sparse = scipy.sparse.dok_array(ROWS)
+    for pca in (
+        PCA(2).fit(sparse),
+        PCA(2).fit(iter([sparse])),
+        IncrementalPCA(2).partial_fit(sparse),
+    ):
+        assert_contract(pca, ROWS)
