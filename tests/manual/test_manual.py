@@ -19,7 +19,7 @@ EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != 
 WITH_TRANSFORMERS = [path for path in EXAMPLES if "from transformers import" in path.read_text()]
 WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
 EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
-EXTRAS |= {"onnxruntime", "onnxscript"}
+EXTRAS |= {"h5py", "onnxruntime", "onnxscript"}
 
 
 def blocks(page):
