@@ -16,7 +16,15 @@ from gpupca.cli.scoring import agreeing_scores, open_as_scores
 from gpupca.cli.targets import OutputPlan, check_replaced_scores, other_kind
 from gpupca.io.dataset import open_dataset
 from gpupca.io.model_file import is_model
-from gpupca.io.record import RECORD_NAME, Entry, Record, Records, as_sources, content_digest, file_identity
+from gpupca.io.record import (
+    RECORD_NAME,
+    Entry,
+    Record,
+    Records,
+    as_sources,
+    content_digest,
+    file_identity,
+)
 from gpupca.io.score_schema import ScoreSchema, stored_fingerprint
 from gpupca.io.shard import listing
 from gpupca.io.suffixes import WRITTEN

@@ -40,8 +40,12 @@ def describe_fit(model: Any, dataset: Dataset) -> Lines:
     if dataset.is_weighted:
         lines.append(("weights", repr(dataset.options.mask)))
     if left_out := dataset.most_rows - dataset.n_rows:
-        causes = ["a null or NaN"] * dataset.options.skip_missing + ["weight 0"] * dataset.is_weighted
-        lines.append(("left out", f"{left_out} of {dataset.most_rows} rows, for {' or '.join(causes)}"))
+        causes = ["a null or NaN"] * dataset.options.skip_missing + [
+            "weight 0"
+        ] * dataset.is_weighted
+        lines.append(
+            ("left out", f"{left_out} of {dataset.most_rows} rows, for {' or '.join(causes)}")
+        )
     routes = [("route", line) for line in model.explain().splitlines()]
     return [*lines, *routes, ("device", model.device_)]
 

@@ -65,7 +65,9 @@ class ArrowShard(ColumnarShard):
 
     def _open(self, buffer: Any, places: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(included_fields=places, use_threads=False)
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(buffer, options=options)
+        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
+            buffer, options=options
+        )
 
 
 def _mapped(path: Path) -> tuple[Any, Callable[[], None]]:

@@ -87,7 +87,9 @@ class ColumnarShard(Shard):
                 first = vectors_to_numpy(present[:1], place, first_row=row, nulls_as_nan=True)
                 shape = first.shape[1:]
                 if not all(shape):
-                    raise ValueError(f"{self.path}, row {row}, column {name!r} is empty. Remove it.")
+                    raise ValueError(
+                        f"{self.path}, row {row}, column {name!r} is empty. Remove it."
+                    )
                 break
             start += len(records)
         if all(shape):
@@ -210,7 +212,10 @@ def _without_views(kind: Any) -> Any:
     """Return the type with Polars' views of text made plain, since Arrow cannot pick their rows."""
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
-    if pa.types.is_dictionary(kind) and (plain := _without_views(kind.value_type)) != kind.value_type:
+    if (
+        pa.types.is_dictionary(kind)
+        and (plain := _without_views(kind.value_type)) != kind.value_type
+    ):
         return plain
     if isinstance(kind, LISTS) and (plain := _without_views(kind.value_type)) != kind.value_type:
         return pa.large_list(plain)

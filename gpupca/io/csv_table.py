@@ -18,7 +18,7 @@ from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
 from gpupca.io.csv_layout import MISSING, Row, find_layout, is_number, vector_length, with_padding
 from gpupca.io.csv_vectors import parse_vectors, vector_fault
 from gpupca.io.row_labels import label_places
-from gpupca.io.shard import Batch, ReadOptions, Shard, listing
+from gpupca.io.shard import ALL_OTHERS, MISSING_REMEDY, Batch, ReadOptions, Shard, listing
 
 _FILL = "Remove the row or fill in the value."
 _SKIPPED = "skipped rows of empty cells"
@@ -37,9 +37,11 @@ class CsvShard(Shard):
         names = self.unclaimed(self._names)
         offered = {name: places[name] for name in options.columns or names}
         self._choose_columns(offered, layout.first_rows, header)
-        self.note_unused(names)
+        self.is_empty = not layout.first_rows
+        self.settle_others()
         self._places = [places[name] for name in self.columns]
-        self._kept = {name: places[name] for name in options.keep}
+        masks = [] if options.mask is None else [options.mask]
+        self._kept = {name: places[name] for name in (*self.keep, *masks)}
         self._layout = with_padding(layout, self._places)
         # Where the user had to say that it is a header, a row of data may look the same.
         self._header = None if options.header else layout.header
@@ -82,7 +84,7 @@ class CsvShard(Shard):
                 for check in checks:
                     check.add(block, batch.values)
                 n_rows += len(batch.values)
-                yield batch
+                yield batch if self.options.mask is None else self._weighted(batch)
         for check in checks:
             check.finish()
         self.n_rows = n_rows
@@ -120,8 +122,19 @@ class CsvShard(Shard):
             self.columns = [self.list_column]
         else:
             labels = [self._names[place] for place in label_places(header)]
+            if ALL_OTHERS in self.options.keep:
+                offered = {name: p for name, p in offered.items() if not _is_text(rows, p)}
             self.columns = self.table_columns(list(offered), labels)
             self.is_table, self.width = True, len(self.columns)
+
+    def _weighted(self, batch: Batch) -> Batch:
+        """Take the mask from among the cells that were read as text."""
+        cells = map(str.strip, batch.kept[self.options.mask or ""])
+        words = {"true": "1", "false": "0", "t": "1", "f": "0"}  # PostgreSQL writes t and f.
+        words |= dict.fromkeys(map(str.lower, MISSING), "nan")
+        texts = [words.get(c.lower(), c.replace(self._decimal_mark, ".")) for c in cells]
+        kept = {name: batch.kept[name] for name in self.keep}
+        return Batch(batch.values, kept, np.array(texts, object))
 
     def _blocks(self) -> Iterator[Block]:
         on_blank_end = None if self.options.skip_missing else self._note_end
@@ -158,7 +171,8 @@ class CsvShard(Shard):
             values = np.asarray(numbers.to_tensor(null_to_nan=True, row_major=False))
         else:
             values = parse_vectors(table[str(self._places[0])].combine_chunks(), self.width or 0)
-        if np.isinf(values).any() if self.options.skip_missing else not np.isfinite(values).all():
+        is_refused = np.isinf if self.options.skip_missing else lambda found: ~np.isfinite(found)
+        if self.options.mask is None and is_refused(values).any():  # A mask may excuse any value.
             raise ValueError("a value is not finite.")
         return values
 
@@ -194,13 +208,14 @@ class CsvShard(Shard):
     def _fault(self, name: str, cell: str) -> str | None:
         if cell.strip() in MISSING:
             what = f"holds {cell!r}, a missing value" if cell.strip() else "is empty"
-            return None if self.options.skip_missing and cell in NULLS else f"{what}. {_FILL}"
+            is_allowed = self.options.may_leave_out and cell in NULLS
+            return None if is_allowed else f"{what}. {MISSING_REMEDY}"
         if not self.is_table:
-            return vector_fault(cell, self.width or 0, self.options.skip_missing)
+            return vector_fault(cell, self.width or 0, self.options.may_leave_out)
         other_mark = "." if self._decimal_mark == "," else ","
         if is_number(cell) and cell.isascii() and other_mark not in cell:
             value = float(cell.replace(",", "."))
-            is_sound = np.isfinite(value) or (np.isnan(value) and self.options.skip_missing)
+            is_sound = np.isfinite(value) or (np.isnan(value) and self.options.may_leave_out)
             return None if is_sound else f"holds {cell!r}, which is not finite. {_FILL}"
         return _complaint(name, cell)
 
@@ -228,6 +243,11 @@ class CsvShard(Shard):
         pieces = cell.replace("\n", self._layout.separator).split(self._layout.separator)
         found = sum(is_number(piece) or vector_length(piece) > 0 for piece in pieces)
         return found >= lines * len(self._places)
+
+
+def _is_text(rows: list[Row], place: int) -> bool:
+    """Return whether a column has no number in these rows."""
+    return bool(rows) and not any(is_number("".join(row.cells[place : place + 1])) for row in rows)
 
 
 def _complaint(name: str, cell: str) -> str:

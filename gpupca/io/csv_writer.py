@@ -31,6 +31,10 @@ def write_csv(path: Path, separator: str, schema: ScoreSchema, batches: Iterable
                 rows = slice(start, start + step)
                 kept = [_text_cells(batch.kept[n][rows].tolist(), separator) for n in schema.keep]
                 scores = _score_cells(batch.values[rows], separator)
+                if batch.missing is not None:
+                    # A lone empty cell would be a blank line, which readers skip.
+                    empty = separator * (len(schema.names) - 1) or ("" if kept else '""')
+                    scores = pc.if_else(batch.missing[rows], empty, scores)
                 lines = pc.binary_join_element_wise(*kept, scores, separator)
                 file.write(_joined(lines, "\r\n") + b"\r\n")
 

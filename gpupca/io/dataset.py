@@ -208,12 +208,14 @@ def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
     ]
     sized = [shard for shard in shards if shard.width is not None]
     if not sized:
-        raise ValueError(f"{shards[0].path} has no rows, or only nulls.")
+        raise ValueError(f"{shards[0].path} is empty: it has no rows, or only nulls.")
     sized = [shard for shard in sized if not shard.is_empty] or sized
     first = next((shard for shard in sized if shard.feature_names), sized[0])
     for shard in shards:
-        if shard.width is None:
+        if shard.width is None or (shard.is_empty and not first.is_empty):
             shard.take_form_of(first)
+    if empty := [str(shard.path) for shard in shards if shard.is_empty]:
+        notes += [f"no rows in {listing(empty)}"] if len(empty) < len(shards) else []
     keep = _kept_names(shards, options)
     keys = dict.fromkeys(key for shard in shards for key, _ in shard.options.partition)
     if unused := [key for key in keys if key not in (*keep, *options.named)]:

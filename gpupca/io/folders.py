@@ -38,7 +38,9 @@ def list_folder(folder: Path) -> tuple[list[Path], list[str]]:
 def partition_of(relative: Path) -> tuple[tuple[str, str | None], ...]:
     """Return the keys and values of the folders in a path, such as year=2024/lang=en/0.parquet."""
     pairs = (name.split("=", 1) for name in relative.parent.parts if "=" in name[1:])
-    return tuple((unquote(key), None if text == _HIVE_NULL else unquote(text)) for key, text in pairs)
+    return tuple(
+        (unquote(key), None if text == _HIVE_NULL else unquote(text)) for key, text in pairs
+    )
 
 
 def natural_key(path: Path) -> tuple[list[str | int], str]:

@@ -74,7 +74,9 @@ class JsonLinesShard(ColumnarShard):
             for name in dict.fromkeys(name for row in rows for name in row):
                 values = [row[name] for row in rows if row.get(name) is not None]
                 fields[name] = self._widened(name, fields.get(name, pa.null()), values)
-            offered = [fields.get(n, pa.null()) for n in options.columns or fields if self._offers(n)]
+            offered = [
+                fields.get(n, pa.null()) for n in options.columns or fields if self._offers(n)
+            ]
             has_data = any(map(_is_vector, offered)) or (offered and pa.null() not in offered)
             if has_data and {*options.drop} <= {*fields} and not (options.keep or options.mask):
                 break

@@ -42,7 +42,10 @@ def _common_type(name: str, typed: dict[Shard, Any], texts: set[Any]) -> Any:
     attempts = [[pa.string()] if texts else []]
     if len(texts) == 1 and np.dtype(object) not in texts:
         attempts.insert(0, [pa.from_numpy_dtype(*texts)])
-    for own in (kinds, [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]):
+    for own in (
+        kinds,
+        [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds],
+    ):
         for text in attempts:
             if (common := unified([*own, *text])) is not None:
                 return common

@@ -9,7 +9,7 @@ from gpupca.io.folders import list_folder, natural_key
 from gpupca.io.numpy_files import npy_arrays, npz_arrays
 from gpupca.io.overlap import counted_once
 from gpupca.io.safetensors_file import safetensors_arrays
-from gpupca.io.shard import ReadOptions, Shard, listing, require_extra
+from gpupca.io.shard import EmptyShard, ReadOptions, Shard, listing, require_extra
 from gpupca.io.suffixes import ARROW, JSON_LINES, READ, VECTOR_DTYPES
 from gpupca.io.vector_files import vector_arrays
 
@@ -75,6 +75,8 @@ def open_shard(path: Path, options: ReadOptions) -> Shard:
             from gpupca.io.json_lines import JsonLinesShard
 
             return JsonLinesShard(path, options)
+        case ".csv" | ".tsv" if path.stat().st_size <= 2 and not path.read_bytes().strip():
+            return EmptyShard(path, options)
         case ".csv" | ".tsv":
             from gpupca.io.csv_table import CsvShard
 

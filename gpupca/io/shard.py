@@ -107,7 +107,7 @@ class Shard(ABC):
         self.inner_shape: tuple[int, ...] = ()  # An array is (n, *inner_shape, p).
         self.index_columns: list[str] = []  # These label the rows, and are not data.
         self.notes: list[str] = []
-        self._names: Sequence[str] = ()
+        self._stored_names: Sequence[str] = ()
 
     @property
     @abstractmethod
@@ -139,7 +139,7 @@ class Shard(ABC):
         if absent and not (self.is_empty and self.width is None):
             has = f"It has {listing(names)}" if any(names) else "It is one array with no name"
             raise ValueError(f"{self.path} has nothing named {absent[0]!r}. {has}.")
-        self._names = names
+        self._stored_names = names
         return [name for name in names if name not in options.set_aside and name not in keys]
 
     def table_columns(self, names: Sequence[str], labels: Sequence[str]) -> list[str]:
@@ -157,10 +157,10 @@ class Shard(ABC):
         `unfit` names what cannot be kept, and so is no part of "*".
         """
         taken = {"", *self.columns, *self.options.drop}
-        others = [name for name in self._names if name not in taken]
+        others = [name for name in self._stored_names if name not in taken]
         for name in self.options.keep:
             self.keep += [n for n in others if n not in unfit] if name == ALL_OTHERS else [name]
-        self.keep = [name for name in dict.fromkeys(self.keep) if name in self._names]
+        self.keep = [name for name in dict.fromkeys(self.keep) if name in self._stored_names]
         self.index_columns = [name for name in self.index_columns if name not in self.keep]
         claimed = {*self.keep, *self.options.named, *self.index_columns}
         if self.index_columns:
@@ -171,7 +171,7 @@ class Shard(ABC):
     def take_form_of(self, other: "Shard") -> None:
         """Give a file that has no vector to measure the form of another's rows."""
         self.width, self.inner_shape, self.dtype = other.width, other.inner_shape, other.dtype
-        self.list_column = other.list_column
+        self.list_column, self.feature_names = other.list_column, None
 
     def real_dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
         """Return the dtype of the values, which is `input_dtype` for bare 16-bit words."""
@@ -186,6 +186,21 @@ class Shard(ABC):
                 "name. Say what they are: --input-dtype bfloat16, float16, int16 or uint16."
             )
         return stored
+
+
+class EmptyShard(Shard):
+    """A text file with nothing in it, as Spark writes for a partition of no rows."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self.width, self.dtype, self.is_empty = None, np.dtype(np.float64), True
+
+    @property
+    def n_rows(self) -> int:
+        return 0
+
+    def batches(self) -> Iterator[Batch]:
+        return iter(())
 
 
 def _repeated(names: Sequence[str]) -> list[str]:

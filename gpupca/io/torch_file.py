@@ -70,7 +70,9 @@ def _check_archive(path: Path) -> None:
     with damage_named(path):
         members = zip_members(path)
     if any(member.filename.endswith("/constants.pkl") for member in members):
-        raise ValueError(f"{path} is a TorchScript program, not data. Save tensors with torch.save.")
+        raise ValueError(
+            f"{path} is a TorchScript program, not data. Save tensors with torch.save."
+        )
     tensors = [member for member in members if "/data/" in member.filename]
     # torch would map compressed bytes as if they were the values.
     if any(member.compress_type for member in tensors):

@@ -153,13 +153,10 @@ def test_bad_requests(tmp_path, name, options, message):
         gpupca.read(tmp_path / name, **options)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "module", "extra"), [(".pt", "torch", "torch"), (".parquet", "pyarrow", "tables")]
-)
-def test_a_missing_extra_is_named(tmp_path, monkeypatch, suffix, module, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    (tmp_path / f"a{suffix}").touch()
-    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "a.pt").touch()
+    with pytest.raises(ImportError, match=r'pip install "\.\[torch\]"'):
         gpupca.read(tmp_path)
 
 
