@@ -214,7 +214,9 @@ def _short_header(
     has_gaps = len(header.cells) >= width > len(header.filled) and (
         len(header.filled) > 1 or header.cells[width - 1].strip()
     )
-    if has_gaps and not _header_verdict(below[0], below[1:], options):
+    # Under a full row of names, a row with gaps holds their units.
+    is_units = any(len(row.filled) == width and not _is_comment(row) for row in head[:place])
+    if has_gaps and not is_units and not _header_verdict(below[0], below[1:], options):
         return place, header
     return None
 

@@ -106,6 +106,7 @@ REFUSED = {
     "text in the first row": ("1.5,x,2\n" + BODY, "line 1 .*'x' in column 2"),
     "empty in the first row": ("1.5,,2\n" + BODY, "line 1 .*'' in column 2"),
     "units": (HEADER + "m,kg,s\n" + BODY, "line 2 has no number: 'm'"),
+    "units with a gap": (HEADER + ",kg,s\n" + BODY, "line 2 has no number: '', 'kg'"),
     "title as wide as the table": ("Survey, wave two, final\n" + CLEAN, "line 1 is a title"),
     "missing first row": (HEADER + "NA,NA,NA\n" + BODY, "line 2 has no number: 'NA'"),
     "text column": ("a,b\n1,x\n2,y\n", "line 2, column 'b' holds 'x'.*--drop 'b'"),
