@@ -102,7 +102,10 @@ def _shaped_like(rows: Dataset, schema: ScoreSchema) -> ScoreSchema:
     shards = [shard for shard in rows.shards if not shard.is_empty] or rows.shards
     inner_shapes = {shard.inner_shape for shard in shards}
     inner_shape = inner_shapes.pop() if len(inner_shapes) == 1 else ()
-    return replace(schema, list_column=shards[0].list_column, inner_shape=inner_shape)
+    # An array's batches may end inside a matrix, which a list of lists cannot take.
+    has_array = inner_shape and not all(shard.list_column for shard in shards)
+    list_column = None if has_array else shards[0].list_column
+    return replace(schema, list_column=list_column, inner_shape=inner_shape)
 
 
 def _kept_types(plan: OutputPlan) -> dict[Path, dict[str, Any]]:

@@ -30,18 +30,15 @@ class ArrowShard(ColumnarShard):
         self._is_stream = start != _FILE_MAGIC
         with damage_named(path):
             self._schema = self._open(_mapped(path)[0], []).schema
+            self._places = {name: place for place, name in enumerate(self._schema.names)}
             # A compressed batch is unpacked to be counted, so only its narrowest column is read.
             nested = [pa.types.is_nested(kind) for kind in self._schema.types]
             narrow = [nested.index(min(nested))] if nested else []
-            self._n_rows = sum(len(records) for records, _ in self._stored_batches(narrow))
-        self.choose_columns(self._schema, is_empty=self._n_rows == 0)
-
-    @property
-    def n_rows(self) -> int:
-        return self._n_rows
+            self.n_records = sum(len(records) for records, _ in self._stored_batches(narrow))
+        self.choose_columns(self._schema, is_empty=self.n_records == 0)
 
     def records(self, step: int, columns: list[str]) -> Iterator[Any]:
-        places = sorted(map(self._schema.get_field_index, columns))
+        places = sorted(self._places[name] for name in columns)
         with damage_named(self.path):
             for records, release in self._stored_batches(places):
                 records.validate(full=True)  # A damaged offset would be followed out of the file.

@@ -24,6 +24,12 @@ _SEARCH_ROWS = 16  # The first vector is looked for among so many rows at a time
 class ColumnarShard(Shard):
     """A file of typed columns. A subclass gives `records`, and calls `choose_columns`."""
 
+    n_records: int  # A record whose cell is a matrix counts as several rows.
+
+    @property
+    def n_rows(self) -> int:
+        return self.n_records * math.prod(self.inner_shape)
+
     @abstractmethod
     def records(self, step: int, columns: list[str]) -> Iterator[Any]:
         """Yield these columns as Arrow record batches of at most `step` rows."""
@@ -49,6 +55,14 @@ class ColumnarShard(Shard):
     def kept_types(self) -> dict[str, Any]:
         return {name: _without_views(self._types[name]) for name in self.keep}
 
+    def take_form_of(self, other: Shard) -> None:
+        if not self.is_empty and self.list_column is None:
+            blank = [name for name in self.columns if name in other.columns]
+            if not blank:
+                self._use_numbers(self.columns)  # Its nulls are not where the others have data.
+            self.columns = blank[:1]
+        super().take_form_of(other)
+
     def batches(self) -> Iterator[Batch]:
         if not self.is_empty:
             step = min(self.batch_rows(), _MAX_BATCH_ROWS) // math.prod(self.inner_shape)
@@ -69,7 +83,7 @@ class ColumnarShard(Shard):
         if lists:
             self._use_vectors(lists[0])
         elif blanks and self.options.may_leave_out:
-            self.columns = blanks[:1]
+            self.columns = blanks
         else:
             index = (schema.pandas_metadata or {}).get("index_columns", [])
             labels = [*index, *(schema.names[place] for place in label_places(schema.names))]
@@ -80,7 +94,7 @@ class ColumnarShard(Shard):
         self.columns, self.list_column = [name], name
         self._stored = vector_dtype(self._types[name]) or self._stored
         start, place = 0, f"{self.path}, column {name!r}"
-        shape = vectors_to_numpy(pa.array([], self._types[name]), place).shape[1:]
+        shape = vectors_to_numpy(pa.nulls(0, self._types[name]), place).shape[1:]
         for records in () if all(shape) or self.is_empty else self.records(_SEARCH_ROWS, [name]):
             if len(present := records[name].drop_null()):
                 row = start + pc.index(records[name].is_valid(), True).as_py()
@@ -97,6 +111,11 @@ class ColumnarShard(Shard):
 
     def _use_numbers(self, names: list[str]) -> None:
         types = {name: self._types[name] for name in names}
+        if blanks := [name for name, kind in types.items() if kind == pa.null()]:
+            raise ValueError(
+                f"{self.path}, column {blanks[0]!r} holds only nulls. Leave it out with --drop, or "
+                "if it is data, leave out its rows with --skip-missing."
+            )
         if others := [name for name, kind in types.items() if not _is_number(kind)]:
             raise ValueError(
                 f"{self.path}, column {others[0]!r} holds {types[others[0]]}, not numbers. Pass "
@@ -172,7 +191,7 @@ class ColumnarShard(Shard):
         values = found.reshape(-1, shape[-1])
         missing = np.zeros(len(values), bool)
         if values.dtype != self._stored:  # Integers with a null come as floats.
-            missing = np.isnan(values).any(axis=1)
+            missing |= np.isnan(values).any(axis=1)
             values = np.nan_to_num(values).astype(self._stored)
         return np.require(values, requirements="W").view(self.dtype), missing
 
@@ -190,8 +209,8 @@ class ColumnarShard(Shard):
     def _allow_nulls(self, is_null: NDArray[np.bool_], name: str, start: int) -> None:
         if not self.options.may_leave_out:
             raise ValueError(
-                f"{self.path}, row {start + is_null.argmax()} (counting from 0), column {name!r} is "
-                f"empty (null or NaN). {MISSING_REMEDY}"
+                f"{self.path}, row {start + is_null.argmax()} (counting from 0), column {name!r} "
+                f"is empty (null or NaN). {MISSING_REMEDY}"
             )
 
 

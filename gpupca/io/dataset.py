@@ -208,7 +208,12 @@ def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
     ]
     sized = [shard for shard in shards if shard.width is not None]
     if not sized:
-        raise ValueError(f"{shards[0].path} is empty: it has no rows, or only nulls.")
+        if blank := next((shard for shard in shards if not shard.is_empty), None):
+            raise ValueError(
+                f"{blank.path} has only nulls in {listing(blank.columns)}. Name the data with "
+                "--column, or leave that out with --drop."
+            )
+        raise ValueError(f"{shards[0].path} is empty: it has no rows.")
     sized = [shard for shard in sized if not shard.is_empty] or sized
     first = next((shard for shard in sized if shard.feature_names), sized[0])
     for shard in shards:

@@ -23,8 +23,12 @@ def list_folder(folder: Path) -> tuple[list[Path], list[str]]:
     """Return the files of data in natural order, and the names of whatever else is visible."""
     found = dict(_walk(folder, {folder.resolve(), *folder.resolve().parents}))
     data, records = [path for path, is_data in found.items() if is_data], Records()
+    scores = {path for path in data if records.entry(path)}
+    if homes := {path.parent for path in data if path not in scores}:
+        # A subfolder of scores is an earlier run's output. `overlap.py` judges any other scores.
+        data = [path for path in data if path.parent in homes or path.parent == folder]
     # Beside another format, JSON Lines are as a rule the texts that the vectors were made from.
-    if any(path.suffix.lower() not in JSON_LINES and not records.entry(path) for path in data):
+    if any(path.suffix.lower() not in JSON_LINES and path not in scores for path in data):
         data = [path for path in data if path.suffix.lower() not in JSON_LINES]
     if not data:
         raise ValueError(

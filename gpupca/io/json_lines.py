@@ -23,6 +23,7 @@ _BLOCK_CHARACTERS = 2**22  # This was chosen to keep the lines in hand within a 
 _FIRST_CHARACTERS = 2**16  # The fields are at first looked for in this much of the file.
 _BARE = "vector"  # A bare list is read as the field of this name.
 _EXACT_IN_FLOAT64 = 2**53
+_FAULTS = (pa.ArrowException, ValueError, AttributeError)
 
 
 class JsonLinesShard(ColumnarShard):
@@ -34,7 +35,7 @@ class JsonLinesShard(ColumnarShard):
         self.choose_columns(pa.schema(self._fields), is_empty=not self._fields)
 
     @cached_property
-    def n_rows(self) -> int:
+    def n_records(self) -> int:  # type: ignore[override]
         return sum(len(lines) for lines in self._blocks(_BLOCK_CHARACTERS))
 
     def records(self, step: int, columns: list[str]) -> Iterator[Any]:
@@ -45,11 +46,11 @@ class JsonLinesShard(ColumnarShard):
             for start in range(0, len(texts), step):
                 try:
                     yield from _parsed(texts[start : start + step], schema).to_batches()
-                except pa.ArrowException:
+                except _FAULTS:
                     self._refuse_first_fault(lines, schema)
                     raise
             count += len(lines)
-        self.n_rows = count
+        self.n_records = count
 
     def _blocks(self, characters: int) -> Iterator[dict[int, str]]:
         """Yield the lines that are not blank, by their numbers, each as the text of an object."""
@@ -127,7 +128,7 @@ class JsonLinesShard(ColumnarShard):
             self._object(number, text)
             try:
                 _parsed([text], schema)
-            except pa.ArrowException as error:
+            except _FAULTS as error:
                 raise self._fault(number, text, str(error).removesuffix(" in row 0")) from None
 
     def _fault(self, number: int, text: str, cause: object) -> ValueError:
@@ -141,7 +142,13 @@ def _parsed(lines: list[str], schema: Any) -> Any:
     text = "\n".join(lines).encode()
     reading = pa.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
     parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    table = pa.json.read_json(io.BytesIO(text), reading, parsing)
+    try:
+        table = pa.json.read_json(io.BytesIO(text), reading, parsing)
+    except pa.ArrowInvalid:
+        # Python writes NaN and Infinity, which are not JSON, and newer Arrows refuse them.
+        if b"NaN" not in text and b"Infinity" not in text:
+            raise
+        table = pa.Table.from_pylist(list(map(json.loads, lines)), schema)
     if len(table) != len(lines):
         raise pa.ArrowInvalid(f"{len(lines)} lines hold {len(table)} objects")
     return table

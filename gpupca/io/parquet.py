@@ -28,14 +28,10 @@ class ParquetShard(ColumnarShard):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         with self._open() as file:
-            schema, self._n_rows = file.schema_arrow, int(file.metadata.num_rows)
+            schema, self.n_records = file.schema_arrow, int(file.metadata.num_rows)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             self._group_bytes = max((group.total_byte_size for group in groups), default=0)
-        self.choose_columns(schema, is_empty=self._n_rows == 0)
-
-    @property
-    def n_rows(self) -> int:
-        return self._n_rows
+        self.choose_columns(schema, is_empty=self.n_records == 0)
 
     def records(self, step: int, columns: list[str]) -> Iterator[Any]:
         count = 0
@@ -81,8 +77,8 @@ class ParquetShard(ColumnarShard):
                 yield file.metadata.row_group(index).num_rows, partial(read, index)
 
     def _check_count(self, count: int) -> None:
-        if count != self._n_rows:
-            raise EOFError(f"it gave {count} of its {self._n_rows} rows")
+        if count != self.n_records:
+            raise EOFError(f"it gave {count} of its {self.n_records} rows")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -61,8 +61,8 @@ def _write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable
         for batch in batches:
             if batch.missing is not None and schema.dtype.kind in "iu":
                 raise ValueError(
-                    f"A {suffix} file of {schema.dtype} codes cannot mark a row that lacks a value, "
-                    "since any code would pass for a real one. Write Parquet, Arrow or CSV."
+                    f"A {suffix} file of {schema.dtype} codes cannot mark a row that lacks a "
+                    "value, since any code would pass for a real one. Write Parquet or CSV."
                 )
             file.write(np.ascontiguousarray(batch.values).view(np.uint8).data)
             n_rows += len(batch.values)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import zipfile
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def test_rows_appended_past_the_shape_are_not_dropped(tmp_path):
     with (tmp_path / "a.npy").open("wb") as file:
         np.save(file, ROWS)
         np.save(file, ROWS)
-    with pytest.raises(ValueError, match="bytes, where shape"):
+    with pytest.raises(ValueError, match="holds several arrays"):
         gpupca.read(tmp_path)
 
 
@@ -177,3 +178,61 @@ def test_a_torch_file_from_a_big_endian_machine(tmp_path, monkeypatch):
         patch.setattr(sys, "byteorder", "big")
         path = save(tmp_path / "a.pt", ROWS.byteswap())
     assert_array_equal(read_all(path), ROWS, strict=True)
+
+
+def test_other_members_of_an_npz_do_not_stop_the_named_one(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, emb=ROWS, ids=np.arange(50), meta={"a": 1}, model="name", short=np.arange(3))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("about.json", "{}")
+    assert_array_equal(read_all(path), ROWS)
+    assert gpupca.read(path, keep="*").keep == ["ids"]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("broken.npy", "no array")
+    assert_array_equal(read_all(path, column="emb"), ROWS)
+    with pytest.raises(ValueError, match="Pick one"):
+        gpupca.read(path)
+
+
+def test_other_members_of_a_torch_file_do_not_stop_the_named_one(tmp_path):
+    torch, marker = pytest.importorskip("torch"), tmp_path / "ran"
+    others = {
+        "ids": np.array(["a", "b"]),
+        "args": Namespace(path=tmp_path, step=np.int64(3)),
+        "graph": torch.eye(3).to_sparse(),
+        "trap": TouchesOnLoad(marker),
+    }
+    torch.save({"emb": torch.tensor(ROWS), **others}, tmp_path / "a.pt")
+    allowed = torch.serialization.get_safe_globals()
+    assert_array_equal(read_all(tmp_path, column="emb"), ROWS)
+    assert not marker.exists()
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+    for column, message in [(None, "Pick one"), ("ids", "could run code"), ("graph", "sparse")]:
+        with pytest.raises(ValueError, match=message):
+            gpupca.read(tmp_path, column=column)
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_sound_torch_file_of_another_protocol_is_not_called_damaged(tmp_path, protocol):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.tensor(ROWS), tmp_path / "a.pt", pickle_protocol=protocol)
+    with pytest.raises(ValueError, match="pickle protocol"):
+        gpupca.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype"), [(".bvecs", "u1"), (".u8bin", "u1"), (".i8bin", "i1")]
+)
+def test_benchmark_files_of_bytes(tmp_path, suffix, dtype):
+    rows = np.arange(300).reshape(100, 3).astype(dtype)
+    assert_array_equal(read_all(save(tmp_path / f"a{suffix}", rows)), rows, strict=True)
+
+
+def test_fvecs_as_faiss_writes_it_and_with_rows_of_another_length(tmp_path):
+    path = tmp_path / "a.fvecs"
+    pytest.importorskip("faiss.contrib.vecs_io").fvecs_write(str(path), ROWS)
+    assert_array_equal(read_all(path), ROWS, strict=True)
+    path.write_bytes(path.read_bytes() + save(tmp_path / "b.fvecs", ROWS[:7, :5]).read_bytes())
+    with pytest.raises(ValueError, match="row 50 has 5 values, not 6"):
+        read_all(path)

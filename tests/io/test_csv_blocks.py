@@ -66,14 +66,14 @@ def test_a_column_may_be_both_data_and_kept(path):
 def test_missing_cells_keep_their_place_when_they_are_to_be_skipped(path, separator):
     text = "a,b\nNA,NA\n1.5,\n\n,\nnull,2\n3,4\n5,NaN\n,\n".replace(",", separator)
     path.write_text(text)
-    dataset, nan = open_dataset(path, ReadOptions(skip_missing=True)), np.nan
+    dataset, nan = open_dataset(path, ReadOptions(skip_missing=True)).in_place(), np.nan
     expected = [[nan, nan], [1.5, nan], [nan, nan], [nan, 2], [3, 4], [5, nan], [nan, nan]]
     assert dataset.n_rows == len(expected)
     assert_array_equal(np.concatenate(list(dataset)), expected)
     for cell in ("inf", "x"):
         path.write_text(f"{text}1{separator}{cell}\n")
         with pytest.raises(ValueError, match=f"line 10, column 'b' holds '{cell}'"):
-            list(open_dataset(path, ReadOptions(skip_missing=True)))
+            list(open_dataset(path, ReadOptions(skip_missing=True)).in_place())
 
 
 def test_no_break_spaces_stay_in_kept_text(path):
@@ -83,7 +83,7 @@ def test_no_break_spaces_stay_in_kept_text(path):
 
 def test_a_last_line_of_spaces_is_one_missing_value(path):
     path.write_bytes(b"x\r1.5\r2.5\r    ")
-    dataset = open_dataset(path, ReadOptions(skip_missing=True))
+    dataset = open_dataset(path, ReadOptions(skip_missing=True)).in_place()
     assert_array_equal(np.concatenate(list(dataset)), [[1.5], [2.5], [np.nan]])
 
 

@@ -90,6 +90,6 @@ def test_a_bad_vector_is_placed(path, cell, message):
 @pytest.mark.parametrize("header", ["", "id,e\n"])
 def test_missing_vectors_keep_their_place_when_they_are_to_be_skipped(path, header):
     path.write_text(header + 'a,\nb,"{1,NULL}"\nc,"[2,3]"\nd,\\N\n')
-    dataset = open_dataset(path, ReadOptions(header=bool(header), skip_missing=True))
+    dataset = open_dataset(path, ReadOptions(header=bool(header), skip_missing=True)).in_place()
     nan = np.nan
     assert_array_equal(np.concatenate(list(dataset)), [[nan, nan], [1, nan], [2, 3], [nan, nan]])

@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
 import gpupca
-from tests.io.files import ROWS, SUFFIXES, kept_of, read_all, save, save_parquet
+from tests.io.files import ROWS, SUFFIXES, kept_of, read_all, save, save_arrow, save_parquet
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -29,7 +31,7 @@ def test_a_value_that_is_not_finite_is_placed(tmp_path, suffix, bad):
         read_all([save(tmp_path / "good.npy", ROWS), save(tmp_path / f"bad{suffix}", rows)])
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES[:5])
+@pytest.mark.parametrize("suffix", [*SUFFIXES[:5], ".arrow", ".fbin"])
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.99])
 def test_a_truncated_file_is_refused_on_opening(tmp_path, suffix, share):
     path = save(tmp_path / f"cut{suffix}", ROWS)
@@ -62,7 +64,10 @@ def test_a_folder_is_read_in_natural_order_and_tells_what_it_passes_over(tmp_pat
     (tmp_path / "README.md").write_text("about")
     (tmp_path / "._part1.npy").write_text("resource fork")
     assert_array_equal(read_all(tmp_path), ROWS[:12])
-    assert gpupca.read(tmp_path).notes == [f"not read in {tmp_path}: 'README.md'"]
+    assert gpupca.read(tmp_path).notes == [
+        f"not read in {tmp_path}: 'README.md'",
+        f"no rows in '{tmp_path}/part12.npy'",
+    ]
 
 
 def test_names_that_begin_with_an_underscore_are_passed_over_as_arrow_does(tmp_path):
@@ -169,14 +174,13 @@ print(max(process.memory_info().rss for _ in dataset) - before)
 """
 
 
-@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".pt", ".parquet"])
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".pt", ".parquet", ".arrow"])
 def test_resident_memory_stays_far_below_the_size_of_the_file(tmp_path, suffix):
     rows = np.random.default_rng(0).random((100_000, 256), np.float32)
     path = tmp_path / f"big{suffix}"
-    if suffix == ".parquet":
-        pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-        column = pa.FixedSizeListArray.from_arrays(rows.ravel(), 256)
-        pq.write_table(pa.table({"emb": column}), path)  # One row group
+    if suffix in (".parquet", ".arrow"):  # All the rows are in one row group or record batch.
+        table = pa.table({"emb": pa.FixedSizeListArray.from_arrays(rows.ravel(), 256)})
+        pq.write_table(table, path) if suffix == ".parquet" else save_arrow(path, table)
     else:
         save(path, rows)
     growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
@@ -199,7 +203,6 @@ EPOCH = 1_700_000_000_000_000_000
 @pytest.mark.parametrize(("first", "step"), [(EPOCH, 20), (EPOCH, 1), (-EPOCH, 20)])
 def test_integers_that_float64_would_blur_are_refused(tmp_path, monkeypatch, name, first, step):
     if name == "by_column.parquet":
-        pytest.importorskip("pyarrow")
         monkeypatch.setattr("gpupca.io.parquet._MAX_OPEN_COLUMNS", 1)
         monkeypatch.setattr("gpupca.io.parquet._MAX_GROUP_BYTES", 0)
     path = save_times(tmp_path / name, first + step * np.arange(50))

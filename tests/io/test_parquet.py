@@ -1,14 +1,13 @@
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import gpupca
 from tests.io.files import ROWS, kept_of, read_all, save_parquet
-
-pa = pytest.importorskip("pyarrow")
 
 
 @pytest.fixture
@@ -63,12 +62,12 @@ def test_16_bit_integer_lists_are_refused_until_named(path, stored, meant):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [(None, "is empty"), ([1.0] * 5 + [None], "is empty"), ([1.0], "has 1 val")]
+    ("row", "message"), [(None, "a null"), ([1.0] * 5 + [None], "a null"), ([1.0], "length 1")]
 )
 def test_a_bad_list_is_placed(path, row, message):
     rows = ROWS.tolist()
     rows[37] = row
-    with pytest.raises(ValueError, match=rf"a.parquet, row 37 .*'emb' {message}"):
+    with pytest.raises(ValueError, match=rf"a.parquet, column 'emb' has .*{message} at row 37"):
         read_all(save_parquet(path, emb=rows))
 
 

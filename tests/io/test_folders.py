@@ -1,0 +1,110 @@
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpupca
+from tests.io.files import ROWS, kept_of, read_all, save, save_lines, save_parquet
+
+TABLE = pa.table(
+    {"id": range(50), "emb": list(ROWS), "lang": ["a/b", None, "007", "c d", "é"] * 10}
+)
+
+
+def save_below(folder, name, rows):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return save(folder / name, rows)
+
+
+def test_subfolders_are_read_in_natural_order_but_for_hidden_ones(tmp_path):
+    for number, name in enumerate(["a/2/x.npy", "a/10/x.npy", "b.npy", "c.npy/x.npy"]):
+        save_below(tmp_path, name, ROWS[number : number + 1])
+    for name in (".cache/x.npy", "_temporary/0/x.npy"):
+        save_below(tmp_path, name, ROWS)
+    assert_array_equal(read_all(tmp_path), ROWS[:4])
+    assert "'_temporary'" in gpupca.read(tmp_path).notes[0]
+    assert "read the subfolders 'a', 'c.npy'" in gpupca.read(tmp_path).notes
+
+
+def test_links_lead_to_a_folder_once_and_never_upwards(tmp_path):
+    save_below(tmp_path, "outside.npy", ROWS)
+    save_below(tmp_path, "in/a/x.npy", ROWS[:9])
+    save_below(tmp_path, "disk/x.npy", ROWS[9:])
+    for name, target in {"b": "../disk", "latest": "a", "here": ".", "up": ".."}.items():
+        os.symlink(target, tmp_path / "in" / name)
+    assert_array_equal(read_all(tmp_path / "in"), ROWS)
+
+
+def test_a_shard_behind_a_broken_link_is_not_passed_over(tmp_path):
+    save(tmp_path / "a.npy", ROWS)
+    os.symlink("gone.npy", tmp_path / "b.npy")
+    with pytest.raises(FileNotFoundError, match=r"b\.npy"):
+        gpupca.read(tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["pyarrow", "pandas", "polars"])
+def test_hive_partitions_are_columns_to_keep(tmp_path, writer):
+    library = pytest.importorskip(writer)
+    if writer == "pyarrow":
+        keys = {"partitioning": ["lang"], "partitioning_flavor": "hive"}
+        ds.write_dataset(TABLE, tmp_path, format="parquet", **keys)
+    elif writer == "pandas":
+        TABLE.to_pandas().to_parquet(tmp_path, partition_cols=["lang"])
+    else:
+        library.from_arrow(TABLE).write_parquet(tmp_path, partition_by="lang")
+    dataset = gpupca.read(tmp_path, keep="*")
+    ids = kept_of(dataset, "id")
+    assert (dataset.keep, sorted(ids)) == (["id", "lang"], list(range(50)))
+    assert kept_of(dataset, "lang") == TABLE["lang"].take(ids).to_pylist()
+    assert_array_equal(read_all(tmp_path, drop="lang"), ROWS[ids])
+
+
+def test_a_partition_key_is_not_data_even_if_the_file_repeats_it(tmp_path):
+    (tmp_path / "year=2024").mkdir()
+    save_parquet(tmp_path / "year=2024/0.parquet", a=[1.5], year=[2024])
+    assert gpupca.read(tmp_path).feature_names == ["a"]
+    assert_array_equal(read_all(tmp_path, column=["a", "year"]), [[1.5, 2024]])
+
+
+def test_saved_data_sets_are_read_without_their_caches(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    whole = datasets.Dataset.from_dict({"id": range(50), "emb": ROWS.reshape(50, 2, 3)})
+    whole = whole.cast_column("emb", datasets.Array2D((2, 3), "float32"))
+    splits = datasets.DatasetDict(a=whole.select(range(30)), b=whole.select(range(30, 50)))
+    splits.save_to_disk(tmp_path, num_shards={"a": 2, "b": 1})
+    datasets.load_from_disk(tmp_path).map(lambda row: {"id": -row["id"]})
+    assert list(tmp_path.glob("a/cache-*.arrow"))
+    assert_array_equal(read_all(tmp_path), ROWS.reshape(100, 3), strict=True)
+    assert kept_of(gpupca.read(tmp_path, keep="id"), "id") == np.arange(50).repeat(2).tolist()
+
+
+def test_the_texts_beside_an_array_are_not_read(tmp_path):
+    save(tmp_path / "vectors.npy", ROWS)
+    save_lines(tmp_path / "texts.jsonl", [{"text": "a"}])
+    assert_array_equal(read_all(tmp_path), ROWS)
+    assert "'texts.jsonl'" in gpupca.read(tmp_path).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("0.npy", lambda path: np.save(path, np.array([]))),
+        ("0.npy", lambda path: np.save(path, np.empty((0, 6)))),
+        ("0.parquet", lambda path: save_parquet(path)),
+        ("0.parquet", lambda path: save_parquet(path, id=[], emb=[])),
+        ("0.parquet", lambda path: save_parquet(path, id=np.array([]), emb=np.array([]))),
+        ("0.csv", lambda path: path.write_text("id,emb\n")),
+        ("0.csv", lambda path: path.touch()),
+        ("0.fvecs", lambda path: path.touch()),
+    ],
+)
+def test_an_empty_shard_changes_nothing(tmp_path, name, write):
+    write(tmp_path / name)
+    save_parquet(tmp_path / "1.parquet", id=range(50), emb=list(ROWS))
+    named = {"keep": "id", "column": "emb"} if name.endswith(("parquet", "csv")) else {}
+    for options in ({}, {"keep": "*"}, named):
+        assert gpupca.read(tmp_path, **options).dtype == np.float32
+        assert_array_equal(read_all(tmp_path, **options), ROWS, strict=True)
