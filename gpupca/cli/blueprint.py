@@ -110,7 +110,9 @@ def _compressor(args: Namespace, template: Compressor | None) -> Compressor:
     if args.cosine and args.metric not in (None, "cosine"):
         raise ValueError(f"--cosine contradicts --metric {args.metric}. Pass one of them.")
     if not isinstance(args.n_components, int | None):
-        raise ValueError("Codes need a count as -k. To have it chosen, pass --recall or --max-bytes.")
+        raise ValueError(
+            "Codes need a count as -k. To have it chosen, pass --recall or --max-bytes."
+        )
     if args.dtype in ("float64", "bfloat16"):
         raise ValueError(f"Codes cannot be {args.dtype}. Pass float32, float16, int8 or binary.")
     metric = "cosine" if args.cosine else args.metric

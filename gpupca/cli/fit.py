@@ -15,7 +15,9 @@ def add_options(parser: ArgumentParser) -> None:
     options.add_fitting_options(parser)
     options.add_sample_options(parser)
     add = parser.add_argument_group("writing").add_argument
-    add("-o", "--output", required=True, type=options.model_path, help="the .safetensors model file")
+    add(
+        "-o", "--output", required=True, type=options.model_path, help="the .safetensors model file"
+    )
     purpose = "the dtype of the model's codes; the floats go with --recall or --max-bytes"
     add("--dtype", choices=["float32", "float16", "int8", "binary"], help=purpose)
     add("--update", type=Path, metavar="MODEL", help="add the files that MODEL lacks to its rows")
@@ -41,7 +43,9 @@ def run(args: Namespace) -> None:
     old = args.update and as_fittable(load_for(args.update, args.device), args.update)
     blueprint = Blueprint.of(args, old)
     if args.dtype and not blueprint.gives_codes:
-        raise ValueError(f"A model has no dtype of its own. Pass --dtype {args.dtype} to transform.")
+        raise ValueError(
+            f"A model has no dtype of its own. Pass --dtype {args.dtype} to transform."
+        )
     dataset = matching(dataset, old, args.update) if old else blueprint.matching(dataset, args)
     is_usual = not args.sample and (old or dataset.width <= _WIDEST_UPDATABLE)
     is_updatable = is_usual if args.updatable is None else args.updatable

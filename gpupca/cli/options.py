@@ -1,7 +1,7 @@
 """Groups of options that several commands share."""
 
 import argparse
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path

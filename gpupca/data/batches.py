@@ -138,7 +138,10 @@ def can_read_again(batches: Iterable[Any]) -> bool:
 
 
 class Batches:
-    """The batches of a fit as matrices, each with the columns of the first."""
+    """The batches of a fit as matrices, each with the columns of the first.
+
+    A source that `is_weighted`, as files with a mask are, has `batches()` of values and weights.
+    """
 
     def __init__(self, batches: Iterable[Any], device: Any, owner: str) -> None:
         refuse_mask(batches, "X")
@@ -147,11 +150,16 @@ class Batches:
         self.schema: Schema | None = None
 
     def __iter__(self) -> Iterator[Matrix]:
-        for index, batch in enumerate(self._batches):
+        source: Any = self._batches
+        if getattr(source, "is_weighted", False):
+            pairs = ((batch.values, batch.weights) for batch in source.batches())
+        else:
+            pairs = ((batch, None) for batch in source)
+        for index, (batch, weights) in enumerate(pairs):
             refuse_mask(batch, f"Batch {index}")
             _refuse_single_row(batch, self._batches)
             data = data_of(batch)
-            matrix = as_matrix(data, device=self._device, name=f"batch {index}")
+            matrix = as_matrix(data, weights, device=self._device, name=f"batch {index}")
             named = self._batches if hasattr(self._batches, "feature_names") else data
             schema = Schema.of(named, matrix)
             self.schema = self.schema or schema

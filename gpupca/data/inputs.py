@@ -23,8 +23,8 @@ from gpupca.data.objects import as_floats, refuse_blurred_lists
 from gpupca.data.precision import FLOAT8, precision_of
 from gpupca.data.refusals import refuse_by_type, refuse_objects, refuse_odd_tensor, unknown
 from gpupca.data.sparse import sparse_matrix
-from gpupca.data.weight_shape import check_weight_shape
 from gpupca.data.stores import is_store, store_matrix
+from gpupca.data.weight_shape import check_weight_shape
 
 
 def is_array(X: Any) -> bool:

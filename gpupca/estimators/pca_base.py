@@ -16,7 +16,6 @@ from gpupca.data.precision import overflow
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, refuse_mask_as_y
 from gpupca.estimators.explains import Explains
-from gpupca.io.weighted import batches_of
 from gpupca.model import diagnostics
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
@@ -65,7 +64,7 @@ class PCABase(Explains, Estimator):
 
     def _batches(self, X: Any, sample_weight: Any) -> Batches:
         refuse_weights(sample_weight)
-        return batches_of(X, self.device, type(self).__name__)
+        return Batches(X, self.device, type(self).__name__)
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self._model.columns.precision.result)

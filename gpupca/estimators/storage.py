@@ -23,7 +23,9 @@ MODULES = {
 }
 
 
-def save(estimator: Any, path: str | os.PathLike[str], beside: dict[str, Any] | None = None) -> None:
+def save(
+    estimator: Any, path: str | os.PathLike[str], beside: dict[str, Any] | None = None
+) -> None:
     """Write the estimator, and any values `beside` it, which `load` passes over."""
     schema, stored = estimator._fitted_schema(), estimator._stored() | (beside or {})
     # A user's subclass is saved as the class of this package that it extends.

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpupca.estimators.sample import Sample
 from gpupca.estimators.pca import PCA
+from gpupca.estimators.sample import Sample
+from gpupca.report.codes import CodeCurves
 from gpupca.select.cross_validation import cross_validate
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search, TooFewRows
-from gpupca.report.codes import CodeCurves
 from gpupca.select.recall import COMPARED
 
 TARGET = 0.9  # The report gives the least k with this recall, which was chosen as a common goal.

@@ -57,7 +57,13 @@ class Survey:
 
     @classmethod
     def of(
-        cls, batches: Iterable[Batch], model: Model, k: int, shown: PCA, label: str | None, seed: int
+        cls,
+        batches: Iterable[Batch],
+        model: Model,
+        k: int,
+        shown: PCA,
+        label: str | None,
+        seed: int,
     ) -> "Survey":
         """Survey the rows that `model` was fitted on, with distances to its first k components."""
         columns, kept_model = model.columns, model.truncate(k)

@@ -47,7 +47,9 @@ def code_table(codes: CodeCurves) -> Markup:
     ]
     note = f"{codes.curves[0].measure.capitalize()} of the codes that --dtype writes."
     if 8 * codes.curves[0].ks[-1] > MOST_LEARNED_BITS:
-        note += f" Past {MOST_LEARNED_BITS} bits the rotation here is random, and ITQ may do better."
+        note += (
+            f" Past {MOST_LEARNED_BITS} bits the rotation here is random, and ITQ may do better."
+        )
     listed = table(["Bytes a row", *(curve.name for curve in codes.curves)], rows)
     return tag("div", listed, tag("p", note, class_="note"))
 
