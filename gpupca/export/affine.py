@@ -41,7 +41,8 @@ class Exported:
         if isinstance(model, type) or not hasattr(model, "_affine"):
             raise TypeError(
                 f"The model is {described(model)}, which cannot be exported as a linear map. "
-                "Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder."
+                "Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder, or a "
+                "trained gpupca.nn layer."
             )
         affine, mean = model._affine(inverse=inverse), model.mean_
         if affine.linear.size == 0:

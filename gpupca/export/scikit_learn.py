@@ -34,6 +34,9 @@ def to_sklearn(model: Any) -> Any:
             mixing_=narrowed(Exported.of(model, inverse=True).affine.linear, exported.dtype),
         )
         steps = [("linear", ica)]
+        if np.any(exported.affine.bias):
+            shift = -np.asarray(exported.affine.bias, exported.dtype)
+            steps.append(("bias", _fitted(StandardScaler(with_std=False), size, mean_=shift)))
     if hasattr(model, "feature_names_in_"):
         steps[0][1].feature_names_in_ = model.feature_names_in_
     if exported.normalize:

@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from gpupca.nn import functional
 from gpupca.nn.activations import collect
-from gpupca.nn.layers import PCA, Whitening
+from gpupca.nn.pca_layer import PCA
+from gpupca.nn.whitening_layer import Whitening
 
 __all__ = ["PCA", "Whitening", "collect", "functional"]

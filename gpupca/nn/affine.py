@@ -5,7 +5,9 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.types import Device
 
+from gpupca.model.affine import Affine
 from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, to_float64
 from gpupca.nn.moments import CentredBatch, centre
 from gpupca.nn.running import RunningStatistics
@@ -19,9 +21,15 @@ class AffineLayer(RunningStatistics):
     _solved_state: Tensor
 
     def __init__(
-        self, num_features: int, group_size: int, momentum: float | None, sync: bool
+        self,
+        num_features: int,
+        group_size: int,
+        momentum: float | None,
+        sync: bool,
+        device: Device,
+        dtype: torch.dtype | None,
     ) -> None:
-        super().__init__(num_features, group_size, momentum)
+        super().__init__(num_features, group_size, momentum, device, dtype)
         self.sync = sync
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -44,6 +52,17 @@ class AffineLayer(RunningStatistics):
     def _running_matrix(self) -> Tensor:
         raise NotImplementedError
 
+    def _dense_map(self, inverse: bool) -> tuple[Tensor, Tensor]:
+        """Return the matrix (p, k) of the fixed map, or (k, p) of its inverse, and a bias (k,)."""
+        raise NotImplementedError
+
+    def _checked_weights(self, weights: Tensor) -> Tensor:
+        return checked_weights(weights)
+
+    def _scaled(self, mapped: Tensor) -> Tensor:
+        """Return the mapped rows after any trainable scale and bias."""
+        return mapped
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map `x` (..., p), in its dtype.
 
@@ -57,15 +76,19 @@ class AffineLayer(RunningStatistics):
                 f"{self.num_features} features. For channels first, pass x.movedim(1, -1)."
             )
         self._undo_casts()
-        rows, weights = x.flatten(0, -2), None
+        rows, weights, kept = x.flatten(0, -2), None, None
         if mask is not None:
             weights = row_weights(mask, x)
-            rows = torch.where(weights != 0, rows, 0)
+            if self.training:
+                weights = self._checked_weights(to_float64(weights))
+            kept = (weights != 0).to(x.device)
+            rows = torch.where(kept, rows, 0)
         mapped = self._map_by_batch(rows, weights) if self.training else self._map_by_running(rows)
         if mapped.ndim == 3:
             mapped = mapped.movedim(0, 1).flatten(1)
-        if weights is not None:
-            mapped = torch.where(weights != 0, mapped, 0)
+        mapped = self._scaled(mapped)
+        if kept is not None:
+            mapped = torch.where(kept, mapped, 0)
         return mapped if x.ndim == 2 else mapped.reshape(*x.shape[:-1], mapped.shape[-1])
 
     def _grouped(self, rows: Tensor) -> Tensor:
@@ -78,7 +101,6 @@ class AffineLayer(RunningStatistics):
         sync = self.sync and dist.is_available() and dist.is_initialized()
         if not sync:
             check_enough_rows(rows.shape[0])
-        weights = None if weights is None else checked_weights(to_float64(weights))
         return self._fit_and_map(centre(self._grouped(rows), weights, sync=sync))
 
     def _map_by_running(self, rows: Tensor) -> Tensor:
@@ -90,6 +112,24 @@ class AffineLayer(RunningStatistics):
         centred = rows.float() - high.to(rows.device) - (mean - high).float().to(rows.device)
         with torch.autocast(rows.device.type, enabled=False):
             return (self._grouped(centred) @ matrix.float().to(rows.device)).to(rows.dtype)
+
+    @property
+    def mean_(self) -> Tensor:
+        """The running mean, under the name by which `gpupca.export` finds a dtype and a device."""
+        like = self._current_like()
+        return self.running_mean.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
+    def _affine(self, inverse: bool = False) -> Affine:
+        """Return the map of eval, or its inverse, for `gpupca.export`."""
+        self._undo_casts()
+        if self.running_mean.is_meta or not self.num_batches_tracked:
+            raise ValueError("The layer has seen no batch. Train it, or load its state, first.")
+        deviation = self._running_statistics().variances().flatten().sqrt()
+        parts = *self._dense_map(inverse), self.running_mean, deviation
+        matrix, bias, mean, spread = (part.detach().cpu().numpy().copy() for part in parts)
+        if inverse:
+            return Affine.to_rows(matrix.T, mean - bias @ matrix)
+        return Affine(matrix.T, mean, spread, bias)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Entering eval solves for the fixed map, if the statistics have changed."""

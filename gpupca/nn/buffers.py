@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from gpupca.nn.inputs import float64_device
 
@@ -18,8 +19,12 @@ class Float64Buffers(torch.nn.Module):
     second view of each buffer's float64 memory, and returns to it before the buffer is next used.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
+        # This has the dtype and device that the buffers would have in any other module.
+        self._like = torch.empty(0, device=device, dtype=dtype)
+        if not self._like.is_floating_point():
+            raise TypeError(f"dtype must be a floating-point dtype or None, not {dtype}.")
         self._views: dict[str, Tensor] = {}
         self.register_state_dict_pre_hook(_before_saving)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
@@ -27,7 +32,7 @@ class Float64Buffers(torch.nn.Module):
     def _add_buffer(
         self, name: str, *shape: int, dtype: torch.dtype = torch.float64, persistent: bool = True
     ) -> None:
-        device = float64_device(torch.get_default_device())
+        device = float64_device(self._like.device)
         self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), persistent)
         if dtype == torch.float64:
             self._views[name] = self.get_buffer(name).detach()
@@ -45,10 +50,14 @@ class Float64Buffers(torch.nn.Module):
         if "_views" not in state:
             buffers = self.named_buffers()
             self._views = {name: b.detach() for name, b in buffers if b.dtype == torch.float64}
+        if "_like" not in state:
+            self._like = next(self.buffers()).new_empty(0, dtype=torch.get_default_dtype())
         self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(buffer: Tensor) -> Tensor:
+            if not any(buffer is each for each in self.buffers()):
+                return fn(buffer)  # This is a parameter, or its gradient.
             target = fn(buffer.new_empty(0, dtype=torch.float32)).device
             if float64_device(target) != target:
                 return buffer.to(float64_device(target))
@@ -58,7 +67,18 @@ class Float64Buffers(torch.nn.Module):
         self._undo_casts()
         super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
         self._views = {name: self.get_buffer(name).detach() for name in self._views}
+        self._like = fn(self._current_like())
         return self
+
+    def _current_like(self) -> Tensor:
+        """Return an empty tensor of the module's dtype, on its device.
+
+        FSDP, and loading with `assign=True`, move the buffers without calling `_apply`.
+        """
+        device = next(self.buffers()).device
+        if float64_device(self._like.device) == device:
+            return self._like
+        return torch.empty(0, dtype=self._like.dtype, device=device)
 
     def _undo_casts(self, *, accept_rounded: bool = False) -> None:
         if torch.compiler.is_compiling():

@@ -13,9 +13,9 @@ from gpupca.nn.runtime import is_recomputing, operator
 # A checkpointed backward pass may reach back this many forward passes. It was chosen as ample.
 REMEMBERED_PASSES = 128
 # This rate was chosen to be slow enough that one odd batch cannot turn the reference round.
-_FOLLOW_RATE = 0.25
+FOLLOW_RATE = 0.25
 # Fingerprints this close are taken for the same pass. It was chosen to allow for rounding.
-_SAME_PASS = 1e-4
+SAME_PASS = 1e-4
 
 
 def flips_towards(components: Tensor, reference: Tensor) -> Tensor:
@@ -42,17 +42,21 @@ def follow_signs(
         return flips.fill_(torch.nan)
     if not flips.all():
         flips = torch.where(flips == 0, sign_flips(xp, components), flips)
-    probe = _probe(components.shape[-1], components.device)
     if is_recomputing():
-        prints = (components @ probe).cpu()
+        prints = fingerprints(components)
         distance, nearest = (history.abs() - prints.abs()).abs().amax(-1).min(0)
         earlier = flips_towards(prints[:, None], history[nearest][:, None])
-        return earlier.to(flips.device) if distance < _SAME_PASS else flips
+        return earlier.to(flips.device) if distance < SAME_PASS else flips
     if weight.item() > 1:
         signed = components * flips
-        reference.lerp_(signed, _FOLLOW_RATE)
-        history.copy_(torch.cat([(signed @ probe).cpu()[None], history[:-1]]))
+        reference.lerp_(signed, FOLLOW_RATE)
+        history.copy_(torch.cat([fingerprints(signed)[None], history[:-1]]))
     return flips
+
+
+def fingerprints(components: Tensor) -> Tensor:
+    """Return a number for each component, on the CPU, by which a repeated pass is recognised."""
+    return (components @ _probe(components.shape[-1], components.device)).cpu()
 
 
 @functools.cache

@@ -25,18 +25,20 @@ def to_input_dtype(result: Tensor, like: Tensor, *, copy: bool = False) -> Tenso
     return result.to(like.device) if like.is_mps else result
 
 
-def check_rows(x: Tensor) -> None:
+def check_rows(x: Tensor, name: str = "x") -> None:
     """Refuse anything but a floating-point tensor with an axis of rows and one of features."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
+        raise TypeError(
+            f"{name} must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor."
+        )
     if x.dtype not in ROUNDINGS:
         raise TypeError(
-            f"x must be floating-point, of 16 to 64 bits, not {x.dtype}: use x.float()."
+            f"{name} must be floating-point, of 16 to 64 bits, not {x.dtype}: use {name}.float()."
         )
     if x.ndim < 2 or x.shape[-1] == 0:
         raise ValueError(
-            f"x has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of features. "
-            "Reshape your data: x[None] is one row, and x[:, None] one feature."
+            f"{name} has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of "
+            f"features. Reshape your data: {name}[None] is one row, and {name}[:, None] one feature."
         )
 
 

@@ -40,6 +40,10 @@ class Axes(NamedTuple):
         """Return the factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
         return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
+    def matrix(self) -> Tensor:
+        """Return the map (..., p, k) from centred rows to scores."""
+        return self.components().mT * self.gains() if self.whiten else self.components().mT
+
 
 def solve_axes(stats: Statistics, k: int, rounding: Rounding) -> Axes:
     """Return the axes of a covariance, with whatever signs the solver gave them."""
@@ -71,13 +75,12 @@ class Scores(FitFunction):
 
     @staticmethod
     def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> Tensor:
-        matrix = axes.components().mT
-        matrix = matrix * axes.gains() if axes.whiten else matrix
-        return to_input_dtype(batch.centred @ matrix, rows)
+        return to_input_dtype(batch.centred @ axes.matrix(), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, None, None, None, grad)
+        batch, fields = restore(ctx)
+        return rows_gradient(batch, Axes(*fields), None, None, None, grad)
 
 
 class Project(FitFunction):
@@ -91,19 +94,20 @@ class Project(FitFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, *grads)
+        batch, fields = restore(ctx)
+        return rows_gradient(batch, Axes(*fields), *grads)
 
 
-def _backward(
-    ctx: Any,
+def rows_gradient(
+    batch: CentredBatch,
+    axes: Axes,
     grad_mean: Tensor | None,
     grad_components: Tensor | None,
     grad_variances: Tensor | None,
     grad_scores: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    batch, fields = restore(ctx)
-    axes, centred = Axes(*fields), batch.centred
-    kept = axes.components()
+    """Return the result of a `FitFunction`'s `backward`, from the gradients of a PCA's parts."""
+    centred, kept = batch.centred, axes.components()
     if grad_scores is None:
         grad_scores = torch.zeros_like(centred[..., : axes.k])
     grad_scores = batch.through_centring(to_float64(grad_scores))

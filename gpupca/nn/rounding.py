@@ -38,6 +38,20 @@ ROUNDINGS = {
 }
 
 
+def _reached_share(variances: Tensor) -> float:
+    """Return the share of the largest variance under which the solver can be LOST_SHARE off."""
+    return solver_error(variances.shape[-1]) / LOST_SHARE
+
+
+def is_hidden(
+    largest: Tensor, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
+) -> Tensor:
+    """Return which features the input resolves, and the solver beside `largest` does not."""
+    deviations = variances.sqrt()
+    is_real: Tensor = is_resolved(deviations, ROUNDINGS[dtype].of_features(mean, deviations))
+    return is_real & (variances > eps) & (variances + eps < _reached_share(variances) * largest)
+
+
 def refuse_hidden_feature(
     whitened: Tensor, rows: float, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
 ) -> None:
@@ -46,17 +60,14 @@ def refuse_hidden_feature(
     `whitened` (..., m) holds the eigenvalues, plus `eps`, whose roots the result is divided by.
     `mean` and `variances` (..., p) are the features'. This reads values, so call it in an operator.
     """
-    # The solver's error can exceed LOST_SHARE of any variance under this share of the largest.
-    share = solver_error(variances.shape[-1]) / LOST_SHARE
     values = whitened.flatten().tolist()
-    if not values or min(values) > share * max(values):
+    if not values or min(values) > _reached_share(variances) * max(values):
         return
-    reach = share * whitened.amax(-1, keepdim=True)
+    largest = whitened.amax(-1, keepdim=True)
+    reach = _reached_share(variances) * largest
     # Centred rows span at most `rows - 1` directions, so the other eigenvalues hide nothing.
     is_affected = (whitened >= reach).sum(-1, keepdim=True) < min(whitened.shape[-1], rows - 1)
-    deviations = variances.sqrt()
-    is_real = is_resolved(deviations, ROUNDINGS[dtype].of_features(mean, deviations))
-    hidden = is_affected & is_real & (variances > eps) & (variances + eps < reach)
+    hidden = is_affected & is_hidden(largest, mean, variances, dtype, eps)
     if hidden.any():
         *outer, feature = place = tuple(hidden.nonzero()[0].tolist())
         where = f" of group or problem {', '.join(map(str, outer))}" if outer else ""

@@ -1,10 +1,8 @@
 """The running statistics of a layer: their buffers, and how a batch enters them."""
 
-import functools
-import math
-
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from gpupca.nn.buffers import Float64Buffers
 from gpupca.nn.moments import Statistics, pool
@@ -24,8 +22,15 @@ class RunningStatistics(Float64Buffers):
     num_rows_tracked: Tensor
     input_rounding: Tensor
 
-    def __init__(self, num_features: int, group_size: int, momentum: float | None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        num_features: int,
+        group_size: int,
+        momentum: float | None,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(device, dtype)
         if momentum is not None and not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be None or between 0 and 1, not {momentum}.")
         self.num_features = num_features
@@ -83,30 +88,26 @@ def track_batch(
 ) -> None:
     """Add a finite batch to the buffers, unless checkpointing is only repeating it.
 
-    A layer that whitens passes its eigenvalues, so that a batch which they cannot whiten is refused
-    before any buffer changes.
+    A layer that whitens by eigenvalues passes them, so that a batch which they cannot whiten is
+    refused before any buffer changes. Without them, this reads nothing back from the device.
     """
-    n_rows, variances = weight.item(), covariance.diagonal(0, -2, -1)
-    # A single row has no covariance to blend in, but can be pooled.
-    enough = n_rows > (0 if momentum is None else 1)
-    if is_recomputing() or not enough or not math.isfinite(variances.sum()):
+    if is_recomputing():
         return
-    if whitened is not None:
-        refuse_hidden_feature(whitened, n_rows, mean, variances, dtype, eps)
+    variances = covariance.diagonal(0, -2, -1)
+    # A single row has no covariance to blend in, but can be pooled.
+    is_tracked = (weight > (0 if momentum is None else 1)) & (variances.sum() < torch.inf)
+    if whitened is not None and is_tracked:
+        refuse_hidden_feature(whitened, weight.item(), mean, variances, dtype, eps)
     old_mean = running_mean.view_as(mean)
     if momentum is None:
         old = Statistics(rows, old_mean, running_covariance)
-        both = pool(old, Statistics(weight, mean, covariance))
-        old_mean.copy_(both.mean)
-        running_covariance.copy_(both.covariance)
+        _, mean, covariance = pool(old, Statistics(weight, mean, covariance))
     else:
-        old_mean.lerp_(mean, momentum)
-        running_covariance.lerp_(covariance, momentum)
-    batches.add_(1)
-    rows.add_(weight)
-    input_rounding.copy_(_rounding_on(dtype, input_rounding.device))
-
-
-@functools.cache
-def _rounding_on(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(ROUNDINGS[dtype], dtype=torch.float64, device=device)
+        mean = old_mean.lerp(mean, momentum)
+        covariance = running_covariance.lerp(covariance, momentum)
+    # A tensor made from a list would be sent from the host, which waits for the device.
+    rounding = torch.stack([rows.new_full((), level) for level in ROUNDINGS[dtype]])
+    buffers = old_mean, running_covariance, rows, input_rounding
+    for buffer, new in zip(buffers, (mean, covariance, rows + weight, rounding), strict=True):
+        torch.where(is_tracked, new, buffer, out=buffer)
+    batches.add_(is_tracked)

@@ -13,12 +13,16 @@ from gpupca.nn.rounding import refuse_hidden_feature
 
 # The gradient of whitening holds variance ** -1.5, which overflows float64 soon below this.
 _SMALLEST_VARIANCE = 1e-200
+BAD_MASK = (
+    "mask must be finite and at least 0, with 0 on the rows to ignore. "
+    "For an additive attention mask, pass mask == 0."
+)
 _TRACKER = ModuleTracker()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def operator(
-    *mutated: str, fake: Callable[..., Tensor | None] = lambda *_: None
+    *mutated: str, fake: Callable[..., Any] = lambda *_: None
 ) -> Callable[[_Function], _Function]:
     """Register a function that writes its `mutated` arguments. `fake` gives the result's shape.
 
@@ -86,7 +90,7 @@ def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
     if not warned and 0 < n_rows.item() <= group_size:
         warned.fill_(True)
         warnings.warn(
-            f"Whitening {n_rows.item():g} rows in groups of {group_size} features leaves all rows "
+            f"Whitening no more rows than a group has features, {group_size}, leaves all rows "
             "equally far apart, whatever they held. Use a group_size well under the number of "
             "rows, or larger batches.",
             stacklevel=1,
@@ -96,9 +100,15 @@ def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
 @operator(fake=lambda weights: torch.empty_like(weights))
 def checked_weights(weights: Tensor) -> Tensor:
     """Return a copy of `weights`, after checking that all are finite and at least 0."""
-    if not ((weights >= 0) & (weights < torch.inf)).all():
-        raise ValueError(
-            "mask must be finite and at least 0, with 0 on the rows to ignore. "
-            "For an additive attention mask, pass mask == 0."
-        )
+    if not _are_valid(weights):
+        raise ValueError(BAD_MASK)
     return weights.clone()
+
+
+def weights_or_nan(weights: Tensor) -> Tensor:
+    """Return `weights`, or NaN for all if `checked_weights` would refuse them, with no read."""
+    return torch.where(_are_valid(weights), weights, torch.nan)
+
+
+def _are_valid(weights: Tensor) -> Tensor:
+    return ((weights >= 0) & (weights < torch.inf)).all()

@@ -2,14 +2,25 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from gpupca.backends.costs import DATA_CENTRE_CARDS
+from gpupca.data.noise import LOST_SHARE
 from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.eigh import gains_of, slopes_of
-from gpupca.nn.inputs import to_float64, to_input_dtype
+from gpupca.nn.inputs import float64_device, to_float64, to_input_dtype
+from gpupca.nn.iteration import IteratedRoot, inverse_root
 from gpupca.nn.moments import CentredBatch, Statistics
-from gpupca.nn.rounding import Rounding
+from gpupca.nn.rounding import Rounding, is_hidden
+
+
+# Up to these sizes the iteration's 130 products take less time than `eigh`. They are estimates from
+# the rates in backends/costs.py and published times of `eigh` on an H200, and are not measured.
+_LARGEST_WITH_FAST_FLOAT64, _LARGEST_WITH_SLOW_FLOAT64 = 1024, 256
+# A total weight stands in for the number of rows on all ranks, but may be far larger than any.
+_MOST_TERMS = 2**20
 
 
 class InverseRoot(NamedTuple):
@@ -19,6 +30,15 @@ class InverseRoot(NamedTuple):
     values: Tensor
     vectors: Tensor
     noise: Tensor | None
+
+    def pull_back(self, grad: Tensor) -> Tensor:
+        """Return the gradient of the covariance plus its transpose, from the matrix's `grad`."""
+        rotated = self.vectors @ grad @ self.vectors.mT
+        rotated.mul_(slopes_of(self.values, self.noise))
+        return self.vectors.mT @ (rotated + rotated.mT) @ self.vectors
+
+
+Root = InverseRoot | IteratedRoot
 
 
 def solve_zca(stats: Statistics, eps: float, rounding: Rounding) -> InverseRoot:
@@ -31,34 +51,79 @@ def solve_zca(stats: Statistics, eps: float, rounding: Rounding) -> InverseRoot:
     return InverseRoot(matrix, values, vectors, noise)
 
 
+def should_iterate(device: torch.device, size: int, eps: float) -> bool:
+    """Return whether to take `iterate_zca`, which never waits for the device, over `solve_zca`."""
+    return eps > 0 and size <= _largest_iterated(float64_device(device))
+
+
+def _largest_iterated(device: torch.device) -> float:
+    if device.type == "cpu":
+        return 0
+    if device.type != "cuda":
+        return _LARGEST_WITH_FAST_FLOAT64
+    if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        return torch.inf  # A CUDA graph cannot hold `eigh`.
+    card = torch.cuda.get_device_properties(device)
+    is_fast = (card.major, card.minor) in DATA_CENTRE_CARDS
+    return _LARGEST_WITH_FAST_FLOAT64 if is_fast else _LARGEST_WITH_SLOW_FLOAT64
+
+
+def iterate_zca(
+    batch: CentredBatch, covariance: Tensor, variances: Tensor, eps: float, weights: Tensor | None
+) -> IteratedRoot:
+    """Return the whitening matrix for `eps > 0`, or NaN where it would hide a feature.
+
+    `variances` are the features'. `weights` tell which rows count, even if they are in the rows.
+    """
+    n, p = batch.centred.shape[-2:]
+    # All ranks must find the same matrix, whatever rows each holds.
+    terms = batch.total.clamp(p, _MOST_TERMS) if batch.sync else covariance.new_full((), max(n, p))
+    root = inverse_root(covariance, eps, terms)
+    hidden = is_hidden(root.largest, batch.mean, variances, batch.rows.dtype, eps)
+    is_refused = hidden.any(-1)[..., None, None]
+    if not batch.sync and n <= p:
+        # If all directions that the rows span come out white, no other can hide anything.
+        rank = (n if weights is None else (weights != 0).sum(-2, keepdim=True)) - 1
+        squares = batch.weighted(_applied(root.matrix, batch).square())
+        is_white = squares.sum((-2, -1), keepdim=True) / batch.freedom > rank - LOST_SHARE
+        is_refused = is_refused & ~is_white
+    return root._replace(matrix=root.matrix.masked_fill(is_refused, torch.nan))
+
+
 class Whiten(FitFunction):
-    """The rows whitened by an `InverseRoot`.
+    """The rows whitened by an `InverseRoot` or an `IteratedRoot`.
 
     For wide rows X, the root may be that of the smaller XX', since X f(X'X) equals f(XX') X.
     """
 
     @staticmethod
-    def forward(rows: Tensor, batch: CentredBatch, root: InverseRoot) -> Tensor:
-        centred, matrix = batch.centred, root.matrix
-        return to_input_dtype(matrix @ centred if _is_wide(batch, root) else centred @ matrix, rows)
+    def forward(rows: Tensor, batch: CentredBatch, root: Root) -> Tensor:
+        return to_input_dtype(_applied(root.matrix, batch), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         batch, fields = restore(ctx)
-        root, grad = InverseRoot(*fields), batch.through_centring(to_float64(grad))
-        if _is_wide(batch, root):
+        root = IteratedRoot(*fields) if ctx.is_iterated else InverseRoot(*fields)
+        grad = batch.through_centring(to_float64(grad))
+        if _is_wide(root.matrix, batch):
             return gradients(_to_rows(batch, root, batch.centred.mT, grad.mT).mT, batch)
         return gradients(_to_rows(batch, root, batch.centred, grad), batch)
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        FitFunction.setup_context(ctx, inputs, output)
+        ctx.is_iterated = isinstance(inputs[2], IteratedRoot)
 
-def _is_wide(batch: CentredBatch, root: InverseRoot) -> bool:
-    return root.matrix.shape[-1] < batch.centred.shape[-1]
+
+def _is_wide(matrix: Tensor, batch: CentredBatch) -> bool:
+    return matrix.shape[-1] < batch.centred.shape[-1]
 
 
-def _to_rows(batch: CentredBatch, root: InverseRoot, centred: Tensor, grad: Tensor) -> Tensor:
-    matrix, values, vectors, noise = root
-    rotated = vectors @ batch.summed(centred.mT @ grad) @ vectors.mT
-    rotated.mul_(slopes_of(values, noise))
-    grad_scatter = vectors.mT @ (rotated + rotated.mT).div_(batch.freedom) @ vectors
-    direct, rows = grad @ matrix, batch.weighted(centred)
+def _applied(matrix: Tensor, batch: CentredBatch) -> Tensor:
+    return matrix @ batch.centred if _is_wide(matrix, batch) else batch.centred @ matrix
+
+
+def _to_rows(batch: CentredBatch, root: Root, centred: Tensor, grad: Tensor) -> Tensor:
+    grad_scatter = root.pull_back(batch.summed(centred.mT @ grad)).div_(batch.freedom)
+    direct, rows = grad @ root.matrix, batch.weighted(centred)
     return direct.addmm(rows, grad_scatter) if grad.ndim == 2 else direct.add_(rows @ grad_scatter)
