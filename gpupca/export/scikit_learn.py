@@ -34,7 +34,7 @@ def to_sklearn(model: Any) -> Any:
             mixing_=narrowed(Exported.of(model, inverse=True).affine.linear, exported.dtype),
         )
         steps = [("linear", ica)]
-        if np.any(exported.affine.bias):
+        if getattr(model, "bias", None) is not None:  # A layer with affine=True has one.
             shift = -np.asarray(exported.affine.bias, exported.dtype)
             steps.append(("bias", _fitted(StandardScaler(with_std=False), size, mean_=shift)))
     if hasattr(model, "feature_names_in_"):

@@ -9,7 +9,6 @@ except ModuleNotFoundError as error:
 
 from gpupca.nn import functional
 from gpupca.nn.activations import collect
-from gpupca.nn.pca_layer import PCA
-from gpupca.nn.whitening_layer import Whitening
+from gpupca.nn.layers import PCA, Whitening
 
 __all__ = ["PCA", "Whitening", "collect", "functional"]

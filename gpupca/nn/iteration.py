@@ -1,8 +1,8 @@
 """An inverse square root and its derivative in a fixed number of steps, with no host read.
 
-Float64 resolves no eigenvalue under about 1e-16 of the norm. Those are lifted to that floor, which
-bounds the condition number, and so the steps that any matrix needs. Both iterations work on the
-root, whose condition number is the square root of the matrix's.
+Eigenvalues that rounding hides are lifted to the size of that rounding, which bounds the condition
+number, and so the steps that any matrix needs. Both iterations work on the root, whose condition
+number is the square root of the matrix's.
 """
 
 import math
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 _ROUNDING = torch.finfo(torch.float64).eps
-# At least this share of the Frobenius norm is added to each diagonal entry, counting eps.
-_FLOOR = 1e-16
+# At least this share of the Frobenius norm is added to each diagonal entry, counting eps. A
+# constant feature has no rounding to lift it, and its gradient is exact while eps is above this.
+_FLOOR = 1e-22
 # This is the series of (1 - e) ** -0.5, which takes a lift back from the eigenvalues well above it.
 _UNLIFT = (1, 1 / 2, 3 / 8, 5 / 16)
 # This bounds the smallest singular value of a normalised factor, for matrices of up to 4,096 rows.
@@ -37,6 +38,8 @@ def _step_scales(least: float) -> list[float]:
 
 
 _SCALES = _step_scales(_LEAST)
+# The root and its derivative take this many matrix products, of which 20 are outside the loops.
+PRODUCTS = 2 * len(_SCALES) + 3 * _DOUBLINGS + 20
 
 
 class IteratedRoot(NamedTuple):

@@ -5,20 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.backends.costs import DATA_CENTRE_CARDS
+from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS
 from gpupca.data.noise import LOST_SHARE
 from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.eigh import gains_of, slopes_of
-from gpupca.nn.inputs import float64_device, to_float64, to_input_dtype
-from gpupca.nn.iteration import IteratedRoot, inverse_root
+from gpupca.nn.inputs import to_float64, to_input_dtype
+from gpupca.nn.iteration import PRODUCTS, IteratedRoot, inverse_root
 from gpupca.nn.moments import CentredBatch, Statistics
 from gpupca.nn.rounding import Rounding, is_hidden
 
-
-# Up to these sizes the iteration's 130 products take less time than `eigh`. They are estimates from
-# the rates in backends/costs.py and published times of `eigh` on an H200, and are not measured.
-_LARGEST_WITH_FAST_FLOAT64, _LARGEST_WITH_SLOW_FLOAT64 = 1024, 256
 # A total weight stands in for the number of rows on all ranks, but may be far larger than any.
 _MOST_TERMS = 2**20
 
@@ -52,34 +48,29 @@ def solve_zca(stats: Statistics, eps: float, rounding: Rounding) -> InverseRoot:
 
 
 def should_iterate(device: torch.device, size: int, eps: float) -> bool:
-    """Return whether to take `iterate_zca`, which never waits for the device, over `solve_zca`."""
-    return eps > 0 and size <= _largest_iterated(float64_device(device))
+    """Return whether to take `iterate_zca`, which never waits for the device, over `solve_zca`.
 
-
-def _largest_iterated(device: torch.device) -> float:
-    if device.type == "cpu":
-        return 0
-    if device.type != "cuda":
-        return _LARGEST_WITH_FAST_FLOAT64
-    if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
-        return torch.inf  # A CUDA graph cannot hold `eigh`.
-    card = torch.cuda.get_device_properties(device)
-    is_fast = (card.major, card.minor) in DATA_CENTRE_CARDS
-    return _LARGEST_WITH_FAST_FLOAT64 if is_fast else _LARGEST_WITH_SLOW_FLOAT64
-
-
-def iterate_zca(
-    batch: CentredBatch, covariance: Tensor, variances: Tensor, eps: float, weights: Tensor | None
-) -> IteratedRoot:
-    """Return the whitening matrix for `eps > 0`, or NaN where it would hide a feature.
-
-    `variances` are the features'. `weights` tell which rows count, even if they are in the rows.
+    On a card it is taken unless its products cost more than `eigh`. Launches are left out of that
+    price, since a host that does not wait queues them while the card works.
     """
-    n, p = batch.centred.shape[-2:]
+    if eps == 0 or device.type == "cpu":
+        return False
+    costs = DATA_CENTRE_CARDS[9, 0]  # A device of unknown speed is priced as an H100.
+    if device.type == "cuda":
+        if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            return True  # A CUDA graph cannot hold `eigh`.
+        card = torch.cuda.get_device_properties(device)
+        costs = DATA_CENTRE_CARDS.get((card.major, card.minor), OTHER_CARDS)
+    return PRODUCTS * size**3 * costs.double <= costs.eigh(size)
+
+
+def iterate_zca(batch: CentredBatch, stats: Statistics, eps: float) -> IteratedRoot:
+    """Return the whitening matrix for `eps > 0`, or NaN where it would hide a feature."""
+    (n, p), weights, covariance = batch.centred.shape[-2:], batch.weights, stats.covariance
     # All ranks must find the same matrix, whatever rows each holds.
     terms = batch.total.clamp(p, _MOST_TERMS) if batch.sync else covariance.new_full((), max(n, p))
     root = inverse_root(covariance, eps, terms)
-    hidden = is_hidden(root.largest, batch.mean, variances, batch.rows.dtype, eps)
+    hidden = is_hidden(root.largest, batch.mean, stats.variances(), batch.rows.dtype, eps)
     is_refused = hidden.any(-1)[..., None, None]
     if not batch.sync and n <= p:
         # If all directions that the rows span come out white, no other can hide anything.

@@ -88,7 +88,7 @@ def test_results_that_the_error_does_not_reach_are_not_refused():
     x = lopsided()
     assert_near(PCA(4, 1, whiten=True)(x).var(0), torch.ones(1), 1e-9)
     assert_near(Whitening(4, group_size=1)(x).var(0), torch.ones(4), 1e-4)
-    assert_near(PCA(4, 4)(x), pca(x, 4).scores, 1e-9)
+    assert_near(PCA(4, 4, steady=False)(x), pca(x, 4).scores, 1e-9)
 
 
 def test_a_feature_that_varies_only_by_rounding_is_not_refused():

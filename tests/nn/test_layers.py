@@ -26,6 +26,7 @@ BATCHES = [with_spreads(n, SPREADS, seed=n) + n / 10 for n in (20, 33, 12)]
 LAYERS = {
     "pca": lambda **options: PCA(6, 3, **options),
     "white pca": lambda **options: PCA(6, 3, whiten=True, **options),
+    "unsteady pca": lambda **options: PCA(6, 3, steady=False, **options),
     "zca": lambda **options: Whitening(6, **options),
     "grouped zca": lambda **options: Whitening(6, group_size=3, **options),
 }
@@ -109,14 +110,16 @@ def test_inference_mode_leaves_the_layer_usable(make):
 def test_gradients(make, training, masked):
     layer = trained(make()).train(training)
     mask = torch.tensor([1, 1, 0, 2, 1, 1, 1, 0, 1, 1]) if masked else None
-    assert gradcheck(lambda x: layer(x, mask), normal(10, 6).requires_grad_(), fast_mode=True)
+    # Each pass in training moves the basis of a steady layer, so each starts from a copy.
+    x = normal(10, 6).requires_grad_()
+    assert gradcheck(lambda x: copy.deepcopy(layer)(x, mask), x, fast_mode=True)
 
 
 @pytest.mark.parametrize("spreads", [[3, 3, 1, 1], [3, 3 + 1e-9, 0, 0], [3, 2, 1, 1]])
 @pytest.mark.parametrize("whiten", [False, True])
 def test_distances_between_scores_have_the_right_gradient_at_ties(spreads, whiten):
     def products(x):
-        scores = PCA(4, 2, whiten=whiten)(x)
+        scores = PCA(4, 2, whiten=whiten, steady=False)(x)
         return scores @ scores.T
 
     assert gradcheck(products, with_spreads(6, spreads).requires_grad_())
@@ -172,7 +175,7 @@ def test_a_batch_of_only_padding_changes_nothing(make, momentum):
 
 
 def test_signs_survive_a_full_turn_and_an_odd_batch():
-    layer, x = PCA(2, 2), with_spreads(20, [3, 1])
+    layer, x = PCA(2, 2, steady=False), with_spreads(20, [3, 1])
     first = layer(x)
     for step in range(1, 41):
         angle = step * math.pi / 20
@@ -181,8 +184,9 @@ def test_signs_survive_a_full_turn_and_an_odd_batch():
             assert_near(layer(turned(x, angle)), first, 1e-10)
 
 
-def test_eval_has_the_signs_of_training():
-    layer, x = PCA(2, 2, momentum=1), with_spreads(20, [3, 1])
+@pytest.mark.parametrize("steady", [False, True])
+def test_eval_has_the_signs_of_training(steady):
+    layer, x = PCA(2, 2, momentum=1, steady=steady), with_spreads(20, [3, 1])
     for step in range(12):
         batch = turned(x, step * math.pi / 6)
         assert_near(layer.train()(batch), layer.eval()(batch), 1e-10)
@@ -275,9 +279,10 @@ def test_checkpointing_tracks_a_batch_once(make, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing_repeats_the_signs_that_a_pass_had(reentrant):
+@pytest.mark.parametrize(("k", "steady"), [(2, False), (1, True), (2, True)])
+def test_checkpointing_repeats_the_basis_that_a_pass_had(reentrant, k, steady):
     def loss(x, run):
-        layer = PCA(2, 2)
+        layer = PCA(2, k, steady=steady)
         return sum(run(lambda z: layer(z).exp(), turned(x, step / 3)).sum() for step in range(14))
 
     x = with_spreads(20, [3, 1])
@@ -328,8 +333,10 @@ def test_bad_arguments_are_refused(call, message):
 
 def test_a_narrowed_checkpoint_is_assigned_as_float64(make):
     layer, loaded = trained(make()).eval(), make()
-    loaded.load_state_dict({k: v.float() for k, v in layer.state_dict().items()}, assign=True)
+    narrowed = {key: value.float() for key, value in layer.state_dict().items()}
+    loaded.load_state_dict(narrowed, assign=True)
     assert_near(loaded.eval()(BATCHES[0]), layer(BATCHES[0]), 1e-5)
+    layer.load_state_dict({key: value.double() for key, value in narrowed.items()})
     assert_near(loaded.train()(BATCHES[0]), layer.train()(BATCHES[0]), 1e-12)
     assert loaded.num_batches_tracked.dtype == torch.long
 

@@ -30,10 +30,13 @@ class Network(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(normal(6, 6, seed=1))
         self.whitening = Whitening(6, group_size=3, sync=sync)
-        self.pca = PCA(6, 2, whiten=True, momentum=None, sync=sync)
+        self.steady = PCA(6, 4, sync=sync)
+        self.pca = PCA(4, 2, whiten=True, momentum=None, sync=sync)
 
     def block(self, x, mask):
-        return self.pca(self.whitening(x @ self.weight, mask).tanh(), mask)
+        return self.pca(
+            self.steady(self.whitening(x @ self.weight, mask).tanh(), mask).tanh(), mask
+        )
 
     def forward(self, x, mask, checkpointed):
         if checkpointed:

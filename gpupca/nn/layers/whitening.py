@@ -20,8 +20,9 @@ class Whitening(AffineLayer):
     In training the statistics are the batch's own, and gradients flow through them. In eval the
     layer is a fixed affine map of the running statistics.
 
-    On a GPU, a training step with `eps > 0` does not wait for the device. A batch that would be
-    refused gives NaN there, and the next `eval()` raises the error.
+    On a GPU, a training step with `eps > 0` does not wait for the device, unless the groups are so
+    large that `eigh` is faster. A batch that would be refused then gives NaN, and the next `eval()`
+    raises the error.
 
     Args:
         momentum: The weight of a batch in the running statistics. `None` gives the exact
@@ -111,12 +112,16 @@ class Whitening(AffineLayer):
             self._track(stats, dtype, solved.values, self.eps)
             warn_of_few_rows(batch.total, size, self._warned)
             return Whiten.run(batch, solved)
-        root = iterate_zca(batch, stats.covariance, stats.variances(), self.eps, batch.weights)
+        root = iterate_zca(batch, stats, self.eps)
         failed = root.matrix.isnan().any()
         self._track(stats._replace(weight=stats.weight.masked_fill(failed, 0)), dtype, None)
-        postponed.record(self._faults, postponed.SCALE, failed & (stats.variances().sum() < torch.inf))
+        postponed.record(
+            self._faults, postponed.SCALE, failed & (stats.variances().sum() < torch.inf)
+        )
         if batch.sync or batch.weights is not None:
-            postponed.record(self._faults, postponed.FEW_ROWS, (batch.total > 0) & (batch.total <= size))
+            postponed.record(
+                self._faults, postponed.FEW_ROWS, (batch.total > 0) & (batch.total <= size)
+            )
         elif (n := batch.rows.shape[-2]) <= size:
             warn_of_few_rows(torch.full((), n, device="cpu"), size, self._warned)
         return Whiten.run(batch, root)
