@@ -1,5 +1,6 @@
 """Forward plus backward through a fit, against plain float64 `eigh` autograd.
 
+On a GPU the whitening layer takes its iteration, and `functional` shows the same step with `eigh`.
 Then 1,000 training steps on rank-deficient batches, counting those with a non-finite gradient.
 """
 
@@ -17,14 +18,14 @@ EPS = 1e-5
 SHAPES = [(256, 128, 200), (4096, 512, 9)]  # Rows, features, repeats.
 
 
-def plain_fit(x):
-    centred = x.double()
+def plain_fit(x, dtype=torch.float64):
+    centred = x.to(dtype)
     centred = centred - centred.mean(0)
     return centred, *torch.linalg.eigh(centred.T @ centred / (len(x) - 1))
 
 
-def plain_whiten(x):
-    centred, values, vectors = plain_fit(x)
+def plain_whiten(x, dtype=torch.float64):
+    centred, values, vectors = plain_fit(x, dtype)
     return (centred @ (vectors * (values + EPS).rsqrt() @ vectors.T)).to(x.dtype)
 
 
@@ -39,14 +40,26 @@ def contenders(p, k, device):
         "whiten": {
             "plain eigh": plain_whiten,
             "functional": functional.whiten,
-            "layer": gpupca.nn.Whitening(p).to(device),
+            "layer": gpupca.nn.Whitening(p, device=device),
+            "affine": gpupca.nn.Whitening(p, affine=True, device=device),
         },
         f"pca, k={k}": {
             "plain eigh": lambda x: plain_pca(x, k),
             "functional": lambda x: functional.pca(x, k).scores,
-            "layer": gpupca.nn.PCA(p, k).to(device),
+            "layer": gpupca.nn.PCA(p, k, device=device),
+            "not steady": gpupca.nn.PCA(p, k, steady=False, device=device),
         },
     }
+
+
+def timed_whiteners(x):
+    """Return the ways to whiten that are only timed: float32 `eigh`, and a graph of the layer."""
+    functions = {"plain f32": lambda x: plain_whiten(x, torch.float32)}
+    if x.is_cuda:
+        layer = gpupca.nn.Whitening(x.shape[1], device=x.device)
+        sample = x.detach().clone().requires_grad_()
+        functions["CUDA graph"] = torch.cuda.make_graphed_callables(layer, (sample,))
+    return functions
 
 
 def median_seconds(functions, x, repeats, clock):
@@ -98,6 +111,8 @@ def main():
     for n, p, repeats in SHAPES:
         x = torch.randn(n, p, device=args.device).to(getattr(torch, args.dtype)).requires_grad_()
         for task, functions in contenders(p, p // 8, args.device).items():
+            if task == "whiten":
+                functions |= timed_whiteners(x)
             seconds = median_seconds(functions, x, repeats, clock)
             for name, each in seconds.items():
                 ratio = each / seconds["plain eigh"]

@@ -47,12 +47,15 @@ class IteratedRoot(NamedTuple):
 
     `whitener` is the matrix times a rotation, and has its large entries in rows of their own.
     `middle` (..., 1, 1) is the geometric mean of an upper and a lower bound on its eigenvalues.
+    `share` is `matrix @ inverse(matrix + middle I)`. It is found here so that the backward pass,
+    which has a thread of its own, need not set up a solver while a CUDA graph is being captured.
     `largest` (..., 1) estimates the largest eigenvalue of `covariance + eps I`, from below.
     """
 
     matrix: Tensor
     whitener: Tensor
     middle: Tensor
+    share: Tensor
     largest: Tensor
 
     def pull_back(self, grad: Tensor) -> Tensor:
@@ -61,12 +64,10 @@ class IteratedRoot(NamedTuple):
         For the matrix W and `B = W @ grad`, that is `W @ (R - B @ W)`, where R solves
         `W R + R W = W (B - B') W`. Smith's iteration sums a series for R, doubling its terms.
         """
-        matrix, identity = self.matrix, _identity(self.matrix)
+        matrix, share = self.matrix, self.share
         inner = matrix @ grad
-        half = _inverse_factor(matrix + self.middle * identity)
-        share = half.mT @ (half @ matrix)
         total = share @ (inner - inner.mT) @ share.mT * (2 * self.middle)
-        ratio = 2 * share - identity
+        ratio = 2 * share - _identity(share)
         for _ in range(_DOUBLINGS):
             total = total + ratio @ total @ ratio.mT
             ratio = ratio @ ratio
@@ -98,7 +99,9 @@ def inverse_root(covariance: Tensor, eps: float, terms: Tensor) -> IteratedRoot:
     largest = _norm(shifted @ shifted) / norm * trace
     middle = (bound * norm.rsqrt()).sqrt() * unit
     whitener = whitener * unit
-    return IteratedRoot(rotation.mT @ whitener, whitener, middle, largest.squeeze(-1))
+    matrix = rotation.mT @ whitener
+    half = _inverse_factor(matrix + middle * identity)
+    return IteratedRoot(matrix, whitener, middle, half.mT @ (half @ matrix), largest.squeeze(-1))
 
 
 def _least_shift(matrix: Tensor, norm: Tensor, terms: Tensor) -> Tensor:
@@ -109,7 +112,8 @@ def _least_shift(matrix: Tensor, norm: Tensor, terms: Tensor) -> Tensor:
     """
     diagonal = matrix.diagonal(0, -2, -1).unsqueeze(-1).clamp(min=_FLOOR * norm)
     size = torch.linalg.vector_norm(matrix * diagonal.mT.rsqrt(), dim=-1, keepdim=True)
-    return ((8 + terms.sqrt()) * _ROUNDING * size * diagonal.sqrt()).clamp(min=_FLOOR * norm)
+    rounding: Tensor = (8 + terms.sqrt()) * _ROUNDING * size * diagonal.sqrt()
+    return rounding.clamp(min=_FLOOR * norm)
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def track_batch(
         mean = old_mean.lerp(mean, momentum)
         covariance = running_covariance.lerp(covariance, momentum)
     # A tensor made from a list would be sent from the host, which waits for the device.
-    rounding = torch.stack([rows.new_full((), level) for level in ROUNDINGS[dtype]])
+    rounding = torch.stack([rows.new_full((), float(level)) for level in ROUNDINGS[dtype]])
     buffers = old_mean, running_covariance, rows, input_rounding
     for buffer, new in zip(buffers, (mean, covariance, rows + weight, rounding), strict=True):
         torch.where(is_tracked, new, buffer, out=buffer)

@@ -15,7 +15,8 @@ X = with_spreads(20, [5, 3, 2, 1])
 MASK = torch.arange(20) % 5 > 0
 LAYERS = {
     "pca": lambda: PCA(4, 2, whiten=True, momentum=None),
-    "zca": lambda: Whitening(4, group_size=2),
+    "steady pca": lambda: PCA(4, 2),
+    "zca": lambda: Whitening(4, group_size=2, affine=True),
 }
 
 

@@ -22,13 +22,6 @@ def make(request):
     return LAYERS[request.param]
 
 
-@pytest.fixture(params=["cpu", "gpu-cuda"])
-def device(request):
-    if request.param != "cpu" and not torch.cuda.is_available():
-        pytest.skip("torch has no cuda device")
-    return request.param.removeprefix("gpu-")
-
-
 def trained(layer):
     for seed, parameter in enumerate(layer.parameters()):
         parameter.detach().copy_(normal(6, seed=seed))

@@ -9,13 +9,6 @@ from tests.nn.references import assert_near, central_differences, normal, svd_pc
 X = with_spreads(40, [5, 3, 2, 1, 0.5, 0.2])
 
 
-@pytest.fixture(params=["cpu", "gpu-cuda"])
-def device(request):
-    if request.param != "cpu" and not torch.cuda.is_available():
-        pytest.skip("torch has no cuda device")
-    return request.param.removeprefix("gpu-")
-
-
 def scores(x):
     return nn.functional.pca(x, 3).scores
 

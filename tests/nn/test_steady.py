@@ -14,13 +14,6 @@ from tests.nn.references import assert_near, normal, svd_pca, with_spreads
 X = with_spreads(40, [5, 3, 2, 1, 0.5, 0.2])
 
 
-@pytest.fixture(params=["cpu", "gpu-cuda"])
-def device(request):
-    if request.param != "cpu" and not torch.cuda.is_available():
-        pytest.skip("torch has no cuda device")
-    return request.param.removeprefix("gpu-")
-
-
 def test_the_default_is_steady_unless_the_layer_pools_all_rows():
     assert PCA(6, 3).steady
     assert not PCA(6, 3, momentum=None).steady

@@ -23,13 +23,10 @@ X = with_spreads(40, [5, 3, 2, 1, 0.5, 0.2])
 MASK = torch.arange(40) % 4
 
 
-@pytest.fixture(params=["cpu", "gpu-cuda"])
-def device(request, monkeypatch):
-    if request.param == "cpu":
+@pytest.fixture(autouse=True)
+def _iterate_on_the_cpu_too(request, monkeypatch):
+    if "device" in request.fixturenames and request.getfixturevalue("device") == "cpu":
         monkeypatch.setattr(whitening, "should_iterate", lambda device, size, eps: eps > 0)
-    elif not torch.cuda.is_available():
-        pytest.skip("torch has no cuda device")
-    return request.param.removeprefix("gpu-")
 
 
 class Operations(TorchDispatchMode):

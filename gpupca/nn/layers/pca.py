@@ -148,7 +148,7 @@ class PCA(AffineLayer):
         signs = state.pop(f"{prefix}sign_reference", None) if self.steady else None
         if signs is not None:
             state[f"{prefix}basis_reference"] = signs
-        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *others)
         if signs is not None and not self.basis_reference.is_meta and self.basis_reference.any():
             kept = self._signed_axes().components()
             self.basis_reference = kept * flips_towards(kept, self.basis_reference)

@@ -148,6 +148,6 @@ class Whitening(AffineLayer):
         return matrix / weight.masked_fill(weight == 0, torch.inf).unsqueeze(-1), bias
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(*arguments)
         if self._faults.device != self.running_mean.device:  # Loading assigned the other buffers.
             self._faults = torch.zeros_like(self._faults, device=self.running_mean.device)
