@@ -96,7 +96,7 @@ def test_eval_exports_as_plain_arithmetic(name, strict):
     rows = [{0: torch.export.Dim("rows")}]
     program = torch.export.export(layer.eval(), (X.float(),), dynamic_shapes=rows, strict=strict)
     targets = " ".join(str(node.target) for node in program.graph.nodes)
-    assert "eigh" not in targets
+    assert "linalg" not in targets
     assert "gpupca" not in targets
     torch.export.save(program, file)
     file.seek(0)
