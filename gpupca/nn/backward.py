@@ -42,12 +42,17 @@ def restore(ctx: Any) -> tuple[CentredBatch, list[Any]]:
 
 def gradients(grad_rows: Tensor, batch: CentredBatch) -> tuple[Tensor | None, ...]:
     """Return the result of a `FitFunction`'s `backward`, from the float64 gradient of the rows."""
-    grad_rows = to_input_dtype(grad_rows, batch.rows)
+    return final_gradient(grad_rows, batch.rows), None, None
+
+
+def final_gradient(grad_rows: Tensor, rows: Tensor) -> Tensor:
+    """Return a float64 gradient in the dtype of `rows`, as one that has no second derivative."""
+    grad_rows = to_input_dtype(grad_rows, rows)
     if torch.is_grad_enabled():
         # Differentiating this again would take the fit for a constant. `once_differentiable`
         # stays silent about that when the incoming gradient is a constant too.
-        grad_rows = _Final.apply(grad_rows, batch.rows)  # type: ignore[no-untyped-call]
-    return grad_rows, None, None
+        grad_rows = _Final.apply(grad_rows, rows)  # type: ignore[no-untyped-call]
+    return grad_rows
 
 
 class _Final(torch.autograd.Function):

@@ -25,18 +25,21 @@ def to_input_dtype(result: Tensor, like: Tensor, *, copy: bool = False) -> Tenso
     return result.to(like.device) if like.is_mps else result
 
 
-def check_rows(x: Tensor) -> None:
+def check_rows(x: Tensor, name: str = "x") -> None:
     """Refuse anything but a floating-point tensor with an axis of rows and one of features."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor.")
+        raise TypeError(
+            f"{name} must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor."
+        )
     if x.dtype not in ROUNDINGS:
         raise TypeError(
-            f"x must be floating-point, of 16 to 64 bits, not {x.dtype}: use x.float()."
+            f"{name} must be floating-point, of 16 to 64 bits, not {x.dtype}: use {name}.float()."
         )
     if x.ndim < 2 or x.shape[-1] == 0:
         raise ValueError(
-            f"x has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of features. "
-            "Reshape your data: x[None] is one row, and x[:, None] one feature."
+            f"{name} has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of "
+            f"features. Reshape your data: {name}[None] is one row, and {name}[:, None] "
+            "one feature."
         )
 
 
@@ -67,11 +70,28 @@ def check_eps(eps: float) -> float:
 
 def row_weights(mask: Tensor, x: Tensor) -> Tensor:
     """Return `mask` as a column with one weight for each row of `x`."""
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
+    _check_mask(mask)
     if mask.shape != x.shape[:-1]:
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}, but needs one entry for each row of x: "
             f"{tuple(x.shape[:-1])}."
         )
     return mask.detach().reshape(-1, 1)
+
+
+def problem_weights(mask: Tensor, x: Tensor) -> Tensor:
+    """Return `mask` as (..., n, 1), with a weight for each row of each problem of `x`."""
+    _check_mask(mask)
+    rows = x.shape[:-1]
+    pairs = zip(mask.shape[::-1], rows[::-1], strict=False)
+    if mask.ndim > len(rows) or any(given != 1 and given != wanted for given, wanted in pairs):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, which does not broadcast to the rows of x: "
+            f"{tuple(rows)}. For x of (batch, heads, tokens, features), pass mask[:, None]."
+        )
+    return mask.detach().to(x.device).expand(rows).unsqueeze(-1)
+
+
+def _check_mask(mask: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")

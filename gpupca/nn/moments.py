@@ -27,6 +27,7 @@ class CentredBatch(NamedTuple):
 
     `weights` is (n, 1), `total` is their sum, and the covariance divides by `freedom`. With `sync`
     the totals are over all ranks, and each rank runs the same collectives whatever its rows hold.
+    Where each problem has its own weights, they are (..., n, 1), and both totals are (..., 1, 1).
     """
 
     rows: Tensor
@@ -36,6 +37,7 @@ class CentredBatch(NamedTuple):
     total: Tensor
     freedom: Tensor
     sync: bool
+    has_mean: bool = True  # If not, the rows were left as they are, and `mean` is 0.
 
     def rounding(self) -> Rounding:
         return ROUNDINGS[self.rows.dtype]
@@ -47,14 +49,25 @@ class CentredBatch(NamedTuple):
     def weighted(self, rows: Tensor) -> Tensor:
         return rows if self.weights is None else rows * self.weights
 
+    def scaled(self) -> Tensor:
+        """Return the rows Y for which `Y.mT @ Y` is the covariance, without `sync`."""
+        weights = 1 if self.weights is None else self.weights
+        return self.centred * (weights / self.freedom).sqrt()
+
     def summed(self, part: Tensor) -> Tensor:
         """Return `part`, summed over all ranks if `sync` is set."""
         return _summed_over_ranks(part) if self.sync else part
 
     def through_centring(self, grad: Tensor) -> Tensor:
         """Return the gradient of some rows, from the `grad` of those rows less their mean."""
+        if not self.has_mean:
+            return grad
+        return grad - self.through_mean(self.summed(grad.sum(-2, keepdim=True)))
+
+    def through_mean(self, grad: Tensor) -> Tensor:
+        """Return the gradient of each row, from the `grad` (..., 1, p) of their mean."""
         total = self.total if self.weights is None else torch.where(self.total > 0, self.total, 1)
-        return grad - self.weighted(self.summed(grad.sum(-2, keepdim=True)) / total)
+        return self.weighted(grad / total)
 
 
 def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -> CentredBatch:
@@ -68,18 +81,31 @@ def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -
     return CentredBatch(rows, centred, mean, weights, total, freedom, sync)
 
 
+def uncentred(rows: Tensor, weights: Tensor | None = None) -> CentredBatch:
+    """Return `rows` (..., n, p) as a batch whose moments are taken about 0."""
+    copy = to_float64(rows.detach(), copy=True)
+    total, mean = _total(copy, weights), torch.zeros_like(copy[..., 0, :])
+    return CentredBatch(rows, copy, mean, weights, total, _freedom(total), False, has_mean=False)
+
+
+def _total(rows: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return rows.new_full((), rows.shape[-2])
+    return weights.sum() if weights.ndim == 2 else weights.sum(-2, keepdim=True)
+
+
 def _subtract_mean(rows: Tensor, weights: Tensor | None, sync: bool) -> tuple[Tensor, Tensor]:
     """Centre `rows` in place, and return their total weight and mean."""
-    sums = (rows if weights is None else rows * weights).sum(-2)
-    total = rows.new_full((), rows.shape[-2]) if weights is None else weights.sum()
+    sums = (rows if weights is None else rows * weights).sum(-2, keepdim=True)
+    total = _total(rows, weights)
     if sync:
         both = _summed_over_ranks(torch.cat([total[None], sums.flatten()]))
         total, sums = both[0], both[1:].view_as(sums)
     mean = sums / total
     if sync or weights is not None:
         mean = torch.where(total > 0, mean, 0)
-    rows.sub_(mean.unsqueeze(-2))
-    return total, mean
+    rows.sub_(mean)
+    return total, mean.squeeze(-2)
 
 
 def pool(first: Statistics, second: Statistics) -> Statistics:

@@ -11,6 +11,7 @@ from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.eigh import gains_of, slopes_of
 from gpupca.nn.inputs import to_float64, to_input_dtype
+from gpupca.nn.leading import gram_of, leading_pairs, over_gaps
 from gpupca.nn.moments import CentredBatch, Statistics
 from gpupca.nn.rounding import Rounding
 
@@ -23,7 +24,8 @@ _NARROWEST_TIE, _TIE_ROUNDINGS, _WIDEST_TIE = 1e-11, 8, 5e-4
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
 
-    There is no variance outside these directions. The first `k` are the components.
+    The first `k` are the components. There is no variance outside these directions, unless `gram`
+    is given. That is the covariance, or for wide rows the smaller matrix with its eigenvalues.
     """
 
     values: Tensor
@@ -31,6 +33,7 @@ class Axes(NamedTuple):
     noise: Tensor
     k: int
     whiten: bool = False
+    gram: Tensor | None = None
 
     def components(self) -> Tensor:
         """Return a view of the first `k` directions."""
@@ -50,13 +53,28 @@ def solve_axes(stats: Statistics, k: int, rounding: Rounding) -> Axes:
 
 def solve_wide_axes(batch: CentredBatch, k: int) -> Axes:
     """Return the axes, solved in a basis that spans the rows so that nothing p x p is formed."""
-    rows = batch.centred / batch.freedom.sqrt()
+    rows = batch.scaled()
     padding = 0, max(k - rows.shape[-2], 0)  # The basis needs at least k vectors.
     basis, inside = torch.linalg.qr(torch.nn.functional.pad(rows.mT, padding))
     values, vectors = eigh.solve(inside @ inside.mT)
     spectrum = eigh.Spectrum(values, vectors @ basis.mT)
     noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, rows.square().sum(-2))
     return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+
+
+def solve_leading_axes(batch: CentredBatch, k: int) -> Axes:
+    """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
+    rows = batch.centred if batch.weights is None else batch.centred * batch.weights.sqrt()
+    is_wide = rows.shape[-2] < rows.shape[-1]
+    gram = gram_of(rows.mT if is_wide else rows).div_(batch.freedom)
+    values, vectors = leading_pairs(gram, k)
+    variances = gram.diagonal(0, -2, -1)
+    if is_wide:
+        vectors = torch.linalg.qr((vectors @ rows).mT).Q.mT
+        variances = (rows.square().sum(-2, keepdim=True) / batch.freedom).squeeze(-2)
+    spectrum = eigh.Spectrum(values.flip(-1), vectors.flip(-2))
+    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, variances)
+    return Axes(values, vectors, noise.flip(-1), k, gram=gram)
 
 
 def signed(axes: Axes, guard: Tensor) -> Axes:
@@ -81,7 +99,7 @@ class Scores(FitFunction):
 
 
 class Project(FitFunction):
-    """The mean, components, variances and scores of a batch that has no `sync` and no weights."""
+    """The mean, components, variances and scores of a batch that has no `sync`."""
 
     @staticmethod
     def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> tuple[Tensor, ...]:
@@ -115,10 +133,10 @@ def _backward(
         grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
     if grad_components is not None:
         grad_map = grad_map + to_float64(grad_components)
-    factor = sum(terms, _turning(grad_map, axes, kept, torch.finfo(batch.rows.dtype).eps))
+    factor = sum(terms, _turning(grad_map, axes, batch))
     grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
-    if grad_mean is not None:
-        grad_rows = grad_rows + (to_float64(grad_mean) / centred.shape[-2]).unsqueeze(-2)
+    if grad_mean is not None and batch.has_mean:
+        grad_rows = grad_rows + batch.through_mean(to_float64(grad_mean).unsqueeze(-2))
     return gradients(grad_rows, batch)
 
 
@@ -135,21 +153,47 @@ def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept, inner @ kept / 2
 
 
-def _turning(grad: Tensor, axes: Axes, kept: Tensor, resolution: float) -> Tensor:
-    """Return F such that the covariance's gradient is `V' F`, given the `grad` of `kept`, or V."""
-    vectors = axes.vectors
+def _turning(grad: Tensor, axes: Axes, batch: CentredBatch) -> Tensor:
+    """Return F such that the covariance's gradient is `V' F`, given the `grad` of components V."""
+    vectors, kept, resolution = axes.vectors, axes.components(), torch.finfo(batch.rows.dtype).eps
     # pull[i, j] is what the loss gains as component i turns towards direction j.
     pull = grad @ vectors.mT
     outside = None if vectors.shape[-2] == vectors.shape[-1] else grad - pull @ vectors
-    # Two components turn together. If the loss depends only on their span the two pulls cancel,
-    # and what rounding leaves of them must not be divided by a small gap.
     among = pull.narrow(-1, 0, axes.k)
-    twist, size = among - among.mT, (grad * grad) @ (kept * kept).mT
-    rounding = (size + size.mT).mul_((4 * resolution) ** 2)
-    among.copy_(twist.masked_fill_(twist * twist < rounding, 0.0).mul_(0.5))
+    among.copy_(twist_of(among, (grad * grad) @ (kept * kept).mT, resolution))
     factor = pull.div_(_gaps(axes, resolution)) @ vectors
-    # Towards all directions that were left out, the gap is the component's own variance.
-    return factor if outside is None else factor + axes.gains().mT.square() * outside
+    return factor if outside is None else factor + _outwards(outside, axes, batch, resolution)
+
+
+def twist_of(pulls: Tensor, sizes: Tensor, resolution: float) -> Tensor:
+    """Return the antisymmetric part of `pulls` (..., k, k), whose terms' squares sum to `sizes`.
+
+    Two components turn together. If the loss depends only on their span the two pulls cancel, and
+    what rounding leaves of them must not be divided by a small gap.
+    """
+    twist, rounding = pulls - pulls.mT, (sizes + sizes.mT).mul_((4 * resolution) ** 2)
+    return twist.masked_fill_(twist * twist < rounding, 0.0).mul_(0.5)
+
+
+def tie_width(resolution: float) -> float:
+    """Return the relative gap within which variances are tied, for input of this eps."""
+    return min(max(_TIE_ROUNDINGS * resolution, _NARROWEST_TIE), _WIDEST_TIE)
+
+
+def _outwards(pulls: Tensor, axes: Axes, batch: CentredBatch, resolution: float) -> Tensor:
+    """Divide the components' `pulls` towards the directions outside the axes by the gaps."""
+    inverses, gram, values = axes.gains().mT.square(), axes.gram, axes.values
+    if gram is None:  # Those directions have no variance, so the gap is the component's own.
+        return inverses * pulls
+    pulls = pulls.detach().masked_fill(axes.noise.unsqueeze(-1), 0)
+    ties = values[..., :1] * eigh.solver_error(gram.shape[-1]) + tie_width(resolution) * values
+    if gram.shape[-1] == pulls.shape[-1]:
+        return over_gaps(gram, axes.vectors, values, ties, pulls, resolution)
+    # For wide rows Y, the inverse of `v - Y'Y` is `(I + Y' inverse(v - YY') Y) / v`.
+    rows = batch.scaled()
+    left = axes.gains().mT * (axes.vectors @ rows.mT)
+    inner = over_gaps(gram, left, values, ties, pulls @ rows.mT, resolution)
+    return inverses * (pulls + inner @ rows)
 
 
 def _gaps(axes: Axes, resolution: float) -> Tensor:
@@ -157,9 +201,8 @@ def _gaps(axes: Axes, resolution: float) -> Tensor:
     values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
-    relative = min(max(_TIE_ROUNDINGS * resolution, _NARROWEST_TIE), _WIDEST_TIE)
     error = values.narrow(-1, 0, 1) * eigh.solver_error(values.shape[-1])
-    tied = gaps.abs() <= error.add(kept, alpha=relative)
+    tied = gaps.abs() <= error.add(kept, alpha=tie_width(resolution))
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 

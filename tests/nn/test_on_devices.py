@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from gpupca import nn
-from tests.nn.references import assert_near, central_differences, normal, svd_pca, with_spreads, zca
+from tests.nn.references import (
+    assert_near,
+    central_differences,
+    gradient,
+    normal,
+    svd_pca,
+    with_spreads,
+    zca,
+)
 
 X = with_spreads(40, [5, 3, 2, 1, 0.5, 0.2])
 
@@ -40,6 +48,23 @@ def test_gradients(device, function, reference):
     (function(x) * weights.to(device)).sum().backward()
     expected = central_differences(lambda x: (reference(x) * weights).sum(), X)
     assert_near(x.grad.cpu(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 6), (20, 40), (600, 512)])
+def test_svd_and_masked_pca_agree_with_autograd_through_a_full_svd(device, shape):
+    x = normal(*shape) / torch.arange(1, shape[1] + 1)
+    mask, weights = torch.arange(len(x)) >= 5, normal(shape[1], shape[1], seed=7)
+
+    def of_svd(A):
+        Vh = torch.linalg.svd(A, full_matrices=False).Vh
+        return (Vh[:3].T @ Vh[:3] * weights).sum()
+
+    def loss(x):
+        axes = nn.functional.svd(x, 3).Vh, nn.functional.pca(x, 3, mask=mask).components
+        return sum((each.T @ each * weights.to(device)).sum() for each in axes)
+
+    expected = gradient(lambda x: of_svd(x) + of_svd(x[5:] - x[5:].mean(0)), x)
+    assert_near(gradient(loss, x.to(device)).cpu(), expected, 1e-8)
 
 
 def test_a_layer_trains_skips_a_bad_batch_and_evaluates(device):
