@@ -1,6 +1,7 @@
 """Forward plus backward through a fit, against plain float64 `eigh` autograd.
 
-Then 1,000 training steps on rank-deficient batches, counting those with a non-finite gradient.
+Then the truncated SVD against torch's two, and many masked problems at once against a loop.
+Last, 1,000 training steps on rank-deficient batches, counting those with a non-finite gradient.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from gpupca.nn import functional
 
 EPS = 1e-5
 SHAPES = [(256, 128, 200), (4096, 512, 9)]  # Rows, features, repeats.
+SVD_SHAPE, SVD_K, SVD_REPEATS = (4096, 1024), 64, 5
+HEADS_SHAPE, HEADS_K, HEADS_REPEATS = (8, 12, 256, 64), 8, 5  # Sequences, heads, tokens, features.
 
 
 def plain_fit(x):
@@ -50,16 +53,77 @@ def contenders(p, k, device):
 
 
 def median_seconds(functions, x, repeats, clock):
-    """The functions take turns, so that a busy spell slows all alike."""
+    """The functions take turns, so that a busy spell slows all alike.
+
+    The backward pass is included if `x` requires a gradient.
+    """
     grads = {name: torch.randn_like(function(x)) for name, function in functions.items()}
     times = {name: [] for name in functions}
     for _ in range(repeats):
         for name, function in functions.items():
             start = clock()
-            (grad,) = torch.autograd.grad(function(x), x, grads[name])
-            grad[0, 0].item()  # Waits for the device.
+            result = function(x)
+            if x.requires_grad:
+                (result,) = torch.autograd.grad(result, x, grads[name])
+            result[(0,) * result.ndim].item()  # Waits for the device.
             times[name].append(clock() - start)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def report_svd(device, dtype, clock):
+    """Time the top singular values and vectors, and measure the values against a float64 SVD."""
+    (n, p), k = SVD_SHAPE, SVD_K
+    wide_enough = torch.promote_types(dtype, torch.float32)  # torch has no 16-bit SVD.
+    solvers = {
+        "linalg.svd": lambda A: torch.linalg.svd(A.to(wide_enough), full_matrices=False)[1:],
+        "svd_lowrank": lambda A: low_rank(A.to(wide_enough), k),
+        "svd": lambda A: functional.svd(A, k)[1:],
+    }
+    functions = {name: lambda A, f=f: f(A)[1][:k] for name, f in solvers.items()}
+    functions["pca"] = lambda A: functional.pca(A, k, center=False).components
+    for spectrum, power in [("flat", 0.0), ("1/i", -0.5)]:
+        A = (torch.randn(n, p) * torch.arange(1, p + 1) ** power).to(device, dtype)
+        exact = torch.linalg.svdvals(A.cpu().double())[:k]
+        values = {name: solve(A)[0][:k] for name, solve in solvers.items()}
+        values["pca"] = (functional.pca(A, k, center=False).variances.double() * (n - 1)).sqrt()
+        forward = median_seconds(functions, A, SVD_REPEATS, clock)
+        both = median_seconds(functions, A.requires_grad_(), SVD_REPEATS, clock)
+        for name, each in forward.items():
+            error = (values[name].cpu() / exact - 1).abs().max()
+            print(
+                f"{n:>5} x {p}  k={k}, {spectrum:<4}  {name:<11} {1e3 * each:8.2f} ms  "
+                f"{each / forward['linalg.svd']:.2f}x  error {error:.0e}  "
+                f"with backward {1e3 * both[name]:8.2f} ms"
+            )
+
+
+def low_rank(A, k):
+    """Return S and Vh from torch's randomised SVD, with 10 extra vectors and its default steps."""
+    _, S, V = torch.svd_lowrank(A, q=k + 10)
+    return S, V.mT
+
+
+def report_heads(device, dtype, clock):
+    """Time each head of each padded sequence, in one masked call and in one call a sequence."""
+    sequences, _, tokens, _ = HEADS_SHAPE
+    x = torch.randn(HEADS_SHAPE, device=device).to(dtype).requires_grad_()
+    lengths = torch.linspace(tokens / 2, tokens, sequences).long()
+    mask = (torch.arange(tokens) < lengths[:, None, None]).to(device)
+    tasks = {
+        "whiten": functional.whiten,
+        f"pca, k={HEADS_K}": lambda x, mask=None: functional.pca(x, HEADS_K, mask=mask).scores,
+    }
+    for task, f in tasks.items():
+        functions = {
+            "loop": lambda x, f=f: torch.cat(
+                [f(heads[:, :n]) for heads, n in zip(x, lengths.tolist(), strict=True)], dim=1
+            ),
+            "mask": lambda x, f=f: f(x, mask=mask),
+        }
+        seconds = median_seconds(functions, x, HEADS_REPEATS, clock)
+        for name, each in seconds.items():
+            ratio = each / seconds["loop"]
+            print(f"padded heads  {task:<10} {name:<11} {1e3 * each:8.2f} ms  {ratio:.2f}x")
 
 
 def non_finite_steps(function, steps, device):
@@ -102,6 +166,9 @@ def main():
             for name, each in seconds.items():
                 ratio = each / seconds["plain eigh"]
                 print(f"{n:>5} x {p}  {task:<10} {name:<11} {1e3 * each:8.2f} ms  {ratio:.2f}x")
+
+    report_svd(args.device, getattr(torch, args.dtype), clock)
+    report_heads(args.device, getattr(torch, args.dtype), clock)
 
     warnings.filterwarnings("ignore", ".*group_size")
     for task, functions in contenders(64, 16, args.device).items():
