@@ -1,7 +1,7 @@
 """NumPy on the CPU."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +12,7 @@ from gpupca.backends import threads
 from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
 
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
+FEW_PAIRS = 1 / 10  # Bisection for an eighth of the pairs took as long as finding them all.
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
 
 
@@ -168,7 +169,7 @@ class Host(Backend):
         return super().symmetric_product(block)
 
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
-        """Use LAPACK's divide and conquer, and transform only the wanted vectors back."""
+        """Reduce the matrix to a tridiagonal one, and transform only the wanted vectors back."""
         size, largest = matrix.shape[0], float(np.abs(matrix.diagonal()).max(initial=0))
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
@@ -178,7 +179,7 @@ class Host(Backend):
             reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
                 matrix.T / largest, lower=1, lwork=LAPACK_PANEL * size, overwrite_a=1
             )
-            values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+            values, vectors = _tridiagonal_pairs(diagonal, beside, count)
             vectors = vectors[:, : -count - 1 : -1].copy()
             vectors[1:] = lapack.dormqr(
                 "L", "N", reflectors[1:, :-1], sizes, vectors[1:], LAPACK_PANEL * (count + 65)
@@ -187,6 +188,16 @@ class Host(Backend):
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
+
+
+def _tridiagonal_pairs(diagonal: HostArray, beside: HostArray, count: int) -> Any:
+    """Return at least the `count` largest eigenvalues, ascending, and their vectors."""
+    size = len(diagonal)
+    if count <= FEW_PAIRS * size:
+        with suppress(np.linalg.LinAlgError):  # Bisection can fail to cut a run of equal values.
+            wanted = size - count, size - 1
+            return eigh_tridiagonal(diagonal, beside, False, "i", wanted, check_finite=False)
+    return eigh_tridiagonal(diagonal, beside, check_finite=False)
 
 
 def _small_slices(block: Array, columns: int) -> Array:
