@@ -10,6 +10,7 @@ import time
 import warnings
 
 import torch
+from threadpoolctl import threadpool_limits
 
 import gpupca.nn
 from gpupca.nn import functional
@@ -153,6 +154,7 @@ def main():
     args = parser.parse_args()
     if args.cpu_time:
         torch.set_num_threads(1)
+        threadpool_limits(1)  # Large products on a CPU go to NumPy.
     clock = time.process_time if args.cpu_time else time.perf_counter
     print(
         f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads, {args.dtype}"

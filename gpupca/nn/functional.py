@@ -60,9 +60,10 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
     components not turning into each other, and so stays finite.
 
     Args:
-        mask: Weights that count repeats, and broadcast to `x.shape[:-1]`. A row of weight 0 is
-            ignored whatever it holds, scores 0 and gets no gradient. Variances then divide by a
-            problem's total weight less 1, or by 1 if that is larger.
+        mask: Weights that count repeats. They broadcast to `x.shape[:-1]`, and have all of those
+            axes or only the last. A row of weight 0 is ignored whatever it holds, scores 0 and
+            gets no gradient. Variances then divide by a problem's total weight less 1, or by 1
+            if that is larger.
         center: If false, the mean is taken as 0.
 
     >>> import torch

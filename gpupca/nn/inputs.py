@@ -83,11 +83,13 @@ def problem_weights(mask: Tensor, x: Tensor) -> Tensor:
     """Return `mask` as (..., n, 1), with a weight for each row of each problem of `x`."""
     _check_mask(mask)
     rows = x.shape[:-1]
+    # Plain broadcasting would give each head a sequence's mask, whenever their numbers are equal.
     pairs = zip(mask.shape[::-1], rows[::-1], strict=False)
-    if mask.ndim > len(rows) or any(given != 1 and given != wanted for given, wanted in pairs):
+    if mask.ndim not in (1, len(rows)) or any(given != 1 and given != n for given, n in pairs):
         raise ValueError(
-            f"mask has shape {tuple(mask.shape)}, which does not broadcast to the rows of x: "
-            f"{tuple(rows)}. For x of (batch, heads, tokens, features), pass mask[:, None]."
+            f"mask has shape {tuple(mask.shape)}, but must broadcast to the rows of x, "
+            f"{tuple(rows)}, with all of their axes or only the last. "
+            "For x of (batch, heads, tokens, features), pass mask[:, None]."
         )
     return mask.detach().to(x.device).expand(rows).unsqueeze(-1)
 

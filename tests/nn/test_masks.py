@@ -74,12 +74,11 @@ def test_a_wide_row_of_tiny_weight_is_whitened_by_the_others():
     assert_near(whiten(x, mask=mask), zca(x, fitted_on=x[1:]), 1e-6)
 
 
-@pytest.mark.parametrize(("name", "p"), [("pca", 4), ("whiten", 20)])
-def test_masks_under_compile_vmap_and_on_meta(name, p):
+def test_masked_whitening_under_compile_vmap_and_on_meta():
     def loss(x, mask=COUNTS):
-        return sum(part.sin().sum() for part in FUNCTIONS[name](x, mask))
+        return whiten(x, 1e-2, mask=mask).sin().sum()
 
-    x = normal(2, 7, p)
+    x = normal(2, 7, 20)
     expected = gradient(loss, x)
     assert_near(torch.func.vmap(torch.func.grad(loss))(x, COUNTS), expected, 1e-9)
     assert gradient(loss, x.to("meta")).shape == x.shape
@@ -96,8 +95,10 @@ def test_uncentred_rows_whose_squares_vanish_are_refused():
 @pytest.mark.parametrize(
     ("mask", "error", "message"),
     [
-        (COUNTS, ValueError, r"does not broadcast.*mask\[:, None\]"),
-        (torch.ones(2, 3, 7, 1), ValueError, "does not broadcast"),
+        (COUNTS, ValueError, r"must broadcast.*mask\[:, None\]"),
+        (torch.ones(3, 7), ValueError, "all of their axes"),
+        (torch.ones(2, 2, 7), ValueError, "must broadcast"),
+        (torch.ones(2, 3, 7, 1), ValueError, "must broadcast"),
         (-torch.ones(7), ValueError, "at least 0"),
         (torch.full((7,), torch.nan), ValueError, "finite"),
         ([1] * 7, TypeError, "torch.Tensor"),

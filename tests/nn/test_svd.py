@@ -1,5 +1,7 @@
 """The truncated SVD, and the route on which it and `pca` find only the leading pairs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.autograd import gradcheck
 from gpupca.nn import leading
 from gpupca.nn.functional import pca, svd
 from tests.nn.references import assert_near, central_differences, gradient, normal, weighted_sum
+from tests.support.hard_inputs import HARD_INPUTS
 from tests.support.reference import excess, reference
 
 SPECTRA = {
@@ -72,6 +75,14 @@ def assert_slope(loss, A, tolerance):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_the_contract(shape, name, dtype):
     assert_contract(with_values(shape, SPECTRA[name]).to(dtype), 6)
+
+
+@pytest.mark.parametrize("make", HARD_INPUTS)
+def test_the_contract_on_hard_inputs(make):
+    X, k = make()
+    X = X[:3000].astype(np.float64 if X.itemsize == 8 else np.float32)
+    _, S, Vh = svd(torch.from_numpy(X), k)
+    assert excess(reference(X, center=False), S, Vh, X.itemsize == 4) <= 1
 
 
 @pytest.mark.parametrize("name", ["flat", "decaying", "all equal"])
@@ -182,12 +193,12 @@ def test_gradients_stay_moderate_where_no_derivative_exists(shape, name, dtype):
     assert gradient(lambda A: total(pca(torch.cat([A, -A]), 4)), A).abs().max() < 100
 
 
-@pytest.mark.parametrize(("function", "shape"), [(svd, (100, 130)), (pca, (100, 130))])
-def test_compile_vmap_and_meta(function, shape):
+@pytest.mark.parametrize("function", [svd, partial(pca, mask=torch.arange(100) % 3)])
+def test_compile_vmap_and_meta(function):
     def loss(A):
         return sum(part.sin().sum() for part in function(A, 3))
 
-    A = normal(2, *shape)
+    A = normal(2, 100, 130)
     expected = gradient(loss, A)
     assert_near(torch.func.vmap(torch.func.grad(loss))(A), expected, 1e-9)
     assert gradient(loss, A.to("meta")).shape == A.shape
