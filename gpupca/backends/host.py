@@ -174,30 +174,25 @@ class Host(Backend):
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
         # SciPy has a BLAS of its own, whose threads would fight NumPy's.
-        with threads.single_threaded_blas():
+        # Its bisection, and its default driver in older versions, can fail on tied values.
+        with threads.single_threaded_blas(), suppress(np.linalg.LinAlgError):
             # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
             reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
                 matrix.T / largest, lower=1, lwork=LAPACK_PANEL * size, overwrite_a=1
             )
-            values, vectors = _tridiagonal_pairs(diagonal, beside, count)
+            select = "i" if count <= FEW_PAIRS * size else "a"
+            values, vectors = eigh_tridiagonal(
+                diagonal, beside, False, select, (size - count, size - 1), check_finite=False
+            )
             vectors = vectors[:, : -count - 1 : -1].copy()
             vectors[1:] = lapack.dormqr(
                 "L", "N", reflectors[1:, :-1], sizes, vectors[1:], LAPACK_PANEL * (count + 65)
             )[0]
-        return largest * values[: -count - 1 : -1], vectors
+            return largest * values[: -count - 1 : -1], vectors
+        return super().eigh(matrix)
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
-
-
-def _tridiagonal_pairs(diagonal: HostArray, beside: HostArray, count: int) -> Any:
-    """Return at least the `count` largest eigenvalues, ascending, and their vectors."""
-    size = len(diagonal)
-    if count <= FEW_PAIRS * size:
-        with suppress(np.linalg.LinAlgError):  # Bisection can fail to cut a run of equal values.
-            wanted = size - count, size - 1
-            return eigh_tridiagonal(diagonal, beside, False, "i", wanted, check_finite=False)
-    return eigh_tridiagonal(diagonal, beside, check_finite=False)
 
 
 def _small_slices(block: Array, columns: int) -> Array:
