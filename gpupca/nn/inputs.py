@@ -38,7 +38,8 @@ def check_rows(x: Tensor, name: str = "x") -> None:
     if x.ndim < 2 or x.shape[-1] == 0:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but needs an axis of rows and a last axis of "
-            f"features. Reshape your data: {name}[None] is one row, and {name}[:, None] one feature."
+            f"features. Reshape your data: {name}[None] is one row, and {name}[:, None] "
+            "one feature."
         )
 
 
@@ -69,11 +70,30 @@ def check_eps(eps: float) -> float:
 
 def row_weights(mask: Tensor, x: Tensor) -> Tensor:
     """Return `mask` as a column with one weight for each row of `x`."""
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
+    _check_mask(mask)
     if mask.shape != x.shape[:-1]:
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}, but needs one entry for each row of x: "
             f"{tuple(x.shape[:-1])}."
         )
     return mask.detach().reshape(-1, 1)
+
+
+def problem_weights(mask: Tensor, x: Tensor) -> Tensor:
+    """Return `mask` as (..., n, 1), with a weight for each row of each problem of `x`."""
+    _check_mask(mask)
+    rows = x.shape[:-1]
+    # Plain broadcasting would give each head a sequence's mask, whenever their numbers are equal.
+    pairs = zip(mask.shape[::-1], rows[::-1], strict=False)
+    if mask.ndim not in (1, len(rows)) or any(given != 1 and given != n for given, n in pairs):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, but must broadcast to the rows of x, "
+            f"{tuple(rows)}, with all of their axes or only the last. "
+            "For x of (batch, heads, tokens, features), pass mask[:, None]."
+        )
+    return mask.detach().to(x.device).expand(rows).unsqueeze(-1)
+
+
+def _check_mask(mask: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
