@@ -64,10 +64,10 @@ def main():
     for batch_size, (name, make) in itertools.product([32, 128], BOTTLENECKS.items()):
         trials = [trial(make, batch_size, args.epochs, seed) for seed in range(args.seeds)]
         accuracies, cosines = zip(*trials, strict=True)
+        turning = "" if name == "Linear" else f"  cosine {statistics.mean(cosines):.2f}"
         print(
             f"batches of {batch_size:<4} {name:<27} accuracy {statistics.mean(accuracies):.3f} "
-            f"({min(accuracies):.3f} to {max(accuracies):.3f})  "
-            f"cosine {statistics.mean(cosines):.2f}",
+            f"({min(accuracies):.3f} to {max(accuracies):.3f}){turning}",
             flush=True,
         )
 
