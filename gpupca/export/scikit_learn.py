@@ -38,6 +38,9 @@ def to_sklearn(model: Any) -> Any:
             mixing_=narrowed(Exported.of(plain, inverse=True).affine.linear, exported.dtype),
         )
         steps = [("linear", ica)]
+        if getattr(model, "bias", None) is not None:  # A layer with affine=True has one.
+            shift = -np.asarray(exported.affine.bias, exported.dtype)
+            steps.append(("bias", _fitted(StandardScaler(with_std=False), size, mean_=shift)))
     if hasattr(model, "feature_names_in_"):
         steps[0][1].feature_names_in_ = model.feature_names_in_
     if exported.normalize:

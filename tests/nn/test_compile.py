@@ -15,7 +15,8 @@ X = with_spreads(20, [5, 3, 2, 1])
 MASK = torch.arange(20) % 5 > 0
 LAYERS = {
     "pca": lambda: PCA(4, 2, whiten=True, momentum=None),
-    "zca": lambda: Whitening(4, group_size=2),
+    "steady pca": lambda: PCA(4, 2),
+    "zca": lambda: Whitening(4, group_size=2, affine=True),
 }
 
 
@@ -95,7 +96,7 @@ def test_eval_exports_as_plain_arithmetic(name, strict):
     rows = [{0: torch.export.Dim("rows")}]
     program = torch.export.export(layer.eval(), (X.float(),), dynamic_shapes=rows, strict=strict)
     targets = " ".join(str(node.target) for node in program.graph.nodes)
-    assert "eigh" not in targets
+    assert "linalg" not in targets
     assert "gpupca" not in targets
     torch.export.save(program, file)
     file.seek(0)

@@ -41,6 +41,13 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
+def no_pictures(monkeypatch):
+    """Skip the drawing, which takes most of a small report's time."""
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("gpupca.report.figures._figure", lambda *_, **__: "")
+
+
+@pytest.fixture
 def report(tmp_path, monkeypatch, capsys):
     """Return a function that runs `gpupca report` and gives the page or the error message."""
     pytest.importorskip("matplotlib")

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_iris
 
-from gpupca import select
 from tests.select.test_recall import brute_force
 from tests.support.reference import reference, with_deviations
 
@@ -28,24 +27,16 @@ def saved(values, name="data.npy"):
     return name
 
 
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Skip the drawing, which takes most of a small report's time."""
-    pytest.importorskip("matplotlib")
-    monkeypatch.setattr("gpupca.report.figures._figure", lambda *_, **__: "")
-
-
 def test_iris_as_saved(report):
     path = write_csv([*IRIS.feature_names, "species"], IRIS.data, SPECIES)
     assert "--label" in report(path, status=1)
     page = report(path, "--label", "species")
-    assert [*page.pictures] == ["Scree", "Recall", "Scores", "Scores in 3-D", "Biplot", "Loadings"]
+    assert [*page.pictures] == ["Scree", "Scores", "Scores in 3-D", "Biplot", "Loadings"]
     assert {"species", *IRIS.target_names, "PC1 (92.5%)"} <= set(page.pictures["Scores"])
     assert page.findings[0].startswith("2 of 4 components keep 97.8% of the variance.")
 
-    ways = {}, {"center": False}, {"whiten": True}
-    recalls = [f"{select.recall_curve(IRIS.data, [2], **way).values[0]:.3f}" for way in ways]
-    assert page.tables[0][2] == ["2", "97.8%", *recalls, "8", "4"]
+    assert page.tables[0][2] == ["2", "97.8%", "8", "4"]
+    assert "ecall" not in page.source.partition("</style>")[2]
 
     fit = reference(IRIS.data)
     scores = fit.scores(IRIS.data, 4)
@@ -64,7 +55,7 @@ def test_names_stay_text_and_nothing_is_loaded(report):
     page = report(write_csv(names, IRIS.data * [1e3, 1, 1, 1], labels), "--label", names[-1])
     assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == 6
+    assert len(sources) == 5
     assert all(source.startswith("data:image/svg+xml;") for source in sources)
     assert {*names, "<img src=x>", "_$x$"} <= set(page.pictures["Biplot"])
     assert names[0] in page.findings[0]
@@ -134,7 +125,7 @@ def test_images_and_a_measured_label(report):
 
 @pytest.mark.parametrize(
     ("rows", "pictures"),
-    [(ROWS[:2], ["Scree", "Loadings"]), (ROWS[:, :1], ["Scree", "Recall", "Loadings"])],
+    [(ROWS[:2], ["Scree", "Loadings"]), (ROWS[:, :1], ["Scree", "Loadings"])],
 )
 def test_the_smallest_inputs(report, rows, pictures):
     assert [*report(saved(rows)).pictures] == pictures

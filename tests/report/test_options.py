@@ -1,0 +1,73 @@
+"""What the report shows for embeddings, and under the options of `reduce`."""
+
+from argparse import ArgumentParser
+
+import numpy as np
+import pytest
+
+import gpupca
+from gpupca import PCA, Compressor, select
+from gpupca.cli import reduce
+from gpupca.cli import report as command
+from tests.support.search import decaying
+
+X = decaying(300, 16)
+
+
+@pytest.fixture
+def path(report):
+    np.save("data.npy", X)
+    return "data.npy"
+
+
+def test_every_option_of_reduce_is_taken():
+    def flags(module):
+        module.add_options(parser := ArgumentParser())
+        return {flag for action in parser._actions for flag in action.option_strings}
+
+    assert flags(reduce) <= flags(command)
+
+
+def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):
+    page = report(path, "-k", "4")
+    assert "Biplot" not in page.pictures
+    dtypes = ["binary", "int8", "float16", "float32"]
+    assert {"Bytes a row", *dtypes} <= set(page.pictures["Recall against bytes"])
+    ways = {}, {"center": False}, {"whiten": True}
+    assert page.tables[0][4][2:5] == [f"{select.recall_curve(X, [4], **w).values[0]:.3f}" for w in ways]
+    heading, *rows = page.tables[2]
+    assert heading == ["Bytes a row", *dtypes]
+    cells = {row[0]: row[1:] for row in rows}
+    for column, (dtype, size) in enumerate(zip(dtypes, (2, 8, 8, 8), strict=True)):
+        expected = Compressor(dtype=dtype, max_bytes=size).fit(X).recall_
+        assert float(cells[str(size)][column]) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize(
+    ("names", "options", "has_recall"),
+    [
+        ([f"e{index}" for index in range(16)], (), True),
+        (list("abcdefghijklmnop"), (), False),
+        (list("abcdefghijklmnop"), ("--neighbors", "5"), True),
+    ],
+)
+def test_recall_is_left_out_for_measurements_unless_asked_for(report, names, options, has_recall):
+    np.savetxt("data.csv", X, delimiter=",", header=",".join(names), comments="")
+    assert ("Recall@" in report("data.csv", *options).source) == has_recall
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_options_of_codes_set_the_cut(report, path):
+    page, expected = report(path, "--recall", "0.8", "--model", "m"), Compressor(recall=0.8).fit(X)
+    found = " ".join(page.findings)
+    assert f"{expected.n_components_} of 16 components keep" in found
+    assert f"int8 codes of {expected.bytes_per_row_} bytes" in found
+    assert gpupca.load("m").recall_ == expected.recall_
+
+
+def test_rotated_and_whitened_scores_are_drawn(report, path):
+    page = report(path, "-k", "mle", "--whiten", "--rotate", "varimax", "--model", "m")
+    expected = PCA("mle", whiten=True).fit(X).rotate("varimax")
+    assert f"RC1 ({expected.explained_variance_ratio_[0]:.1%})" in page.pictures["Scores"]
+    assert np.allclose(gpupca.load("m").transform(X), expected.transform(X), atol=1e-3)
