@@ -57,14 +57,19 @@ def varimax(model: Model) -> HostArray:
     The components are then ordered by variance, and signed by their loadings.
     """
     loadings = model.components.T * (model.deviations / (model.deviations[0] or 1.0))
+
+    def simplicity(rotation: HostArray) -> float:
+        return float(((loadings @ rotation) ** 2).var(axis=0).sum())
+
     rotation, reached = np.eye(model.size), 0.0
     for _ in range(_VARIMAX_STEPS):
         turned = loadings @ rotation
         squares = turned * turned
         gradient = loadings.T @ (turned * (squares - squares.mean(axis=0)))
-        # Without this pull towards the last rotation, the steps can swing between two for ever.
-        rotation = nearest_orthogonal(gradient + np.abs(gradient).max() * rotation)
-        before, reached = reached, squares.var(axis=0).sum()
+        # The plain step is quick, but can swing for ever. One held near the last rotation cannot.
+        steps = gradient, gradient + np.abs(gradient).max() * rotation
+        rotation = max(map(nearest_orthogonal, steps), key=simplicity)
+        before, reached = reached, simplicity(rotation)
         if abs(reached - before) <= _VARIMAX_TOLERANCE * reached:
             break
     turned = loadings @ rotation

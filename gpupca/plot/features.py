@@ -116,10 +116,10 @@ def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> 
     room = np.array([0.04 + 0.016 * len(printable(name)) for name in names]).clip(max=0.6)
     ends = tips[:, 0] + np.where(tips[:, 0] < 0, -room, room) * span[0]
     ax.set_xlim(min(low[0] - span[0] / 25, ends.min()), max(high[0] + span[0] / 25, ends.max()))
-    ax.set_ylim(low[1] - span[1] / 14, high[1] + span[1] / 14)
+    heights = _apart(tips, span[1] / 18)
+    ax.set_ylim(min(low[1], *heights) - span[1] / 14, max(high[1], *heights) + span[1] / 14)
     arrow = {"arrowstyle": "-|>", "color": INK, "linewidth": 1, "shrinkA": 0, "shrinkB": 0}
-    backing = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 1}
-    heights = _apart(tips, span[1] / 20)
+    backing = {"facecolor": "white", "alpha": 0.9, "linewidth": 0, "pad": 1}
     for (x, y), height, name in zip(tips, heights, names, strict=True):
         ax.annotate("", (x, y), (0, 0), arrowprops=arrow)
         side = -1 if x < 0 else 1
@@ -128,7 +128,8 @@ def _arrows(ax: Axes, tips: HostArray, names: list[str], corners: HostArray) -> 
             ax.plot([x, start], [y, height], color="grey", linewidth=0.6)
         align: dict[str, Any] = {"ha": "right" if x < 0 else "left", "va": "center"}
         text = ax.text(start, height, printable(name), bbox=backing, **align, **LITERAL)
-        text.set(size="small", in_layout=False)  # Long names would otherwise squeeze the axes.
+        # Long names would squeeze the axes if they were laid out, and no arrow may cross one.
+        text.set(size="small", in_layout=False, zorder=4)
 
 
 def _apart(tips: HostArray, gap: float) -> HostArray:

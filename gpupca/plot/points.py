@@ -61,10 +61,12 @@ def draw_points(ax: Any, points: HostArray, colouring: Colouring, names: Sequenc
     ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
     if points.shape[1] == 3:
         _markers(ax, points, colouring.colours, depthshade=False)
-        ax.set_box_aspect(None, zoom=0.85)  # The z label would otherwise fall off the figure.
+        ax.set_box_aspect(None, zoom=0.8)  # The z label would otherwise fall off the figure.
         ax.set_anchor("W")  # This leaves the spare width to the legend.
-        ax.locator_params(nbins=5)
+        ax.locator_params(nbins=4)
         ax.tick_params(labelsize="small")
+        for axis in (ax.xaxis, ax.yaxis, ax.zaxis):
+            axis.labelpad = 14  # A 3-D label is placed with no regard for the ticks' labels.
         return
     open_frame(ax)
     (_markers if len(points) <= MOST_MARKERS else _density)(ax, points, colouring.colours)

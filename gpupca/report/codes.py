@@ -1,10 +1,12 @@
 """The recall of each kind of code, at each number of bytes."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpupca.backends.norms import unit_vectors
+from gpupca.compress.choice import Request, with_fewest_bytes
 from gpupca.compress.codes import BITS, Recipe
 from gpupca.compress.trials import Trials
 from gpupca.estimators.sample import Sample
@@ -20,9 +22,10 @@ class CodeCurves:
 
     curves: list[Curve]
     metric: str
+    cheapest: Recipe | None  # These are the smallest codes that reach the target.
 
     @classmethod
-    def of(cls, sample: Sample, metric: str, neighbors: int) -> "CodeCurves":
+    def of(cls, sample: Sample, metric: str, neighbors: int, target: float) -> "CodeCurves":
         if metric == "cosine":
             sample = replace(sample, rows=unit_vectors(np, sample.rows, 1)[0])
         trials, curves = Trials(sample, metric, neighbors=neighbors), []
@@ -34,9 +37,8 @@ class CodeCurves:
             recalls = np.array([trials.recall(recipe) for recipe in best])
             sizes_in_bytes = np.array([recipe.bytes for recipe in best])
             curves.append(Curve(sizes_in_bytes, recalls, f"recall@{neighbors}", dtype))
-        return cls(curves, metric)
-
-    def cheapest(self, target: float) -> tuple[int, str] | None:
-        """Return the fewest bytes that were seen to reach `target`, and their dtype."""
-        reaching = [(int(size), c.name) for c in self.curves for size in c.ks[c.values >= target]]
-        return min(reaching, default=None)
+        cheapest = None
+        with suppress(ValueError):  # No codes reach the target.
+            candidates = Request(None, list(BITS), target, None).candidates(most)
+            cheapest = with_fewest_bytes(candidates, trials, target)
+        return cls(curves, metric, cheapest)

@@ -127,11 +127,11 @@ def _codes(study: Study) -> Finding | None:
             f"which keep {percent(made.recall_)} of the 10 {made.metric} neighbours.",
             f"They hold {counted(made.n_components_, 'component')}.",
         )
-    if codes is None or (cheapest := codes.cheapest(TARGET)) is None:
+    if codes is None or (cheapest := codes.cheapest) is None:
         return None
     return Finding(
-        f"{cheapest[1]} codes of {counted(cheapest[0], 'byte')} reach a recall of {TARGET}.",
-        f"To write the smallest codes that do, reduce with --recall {TARGET}.",
+        f"A recall of {TARGET} takes {counted(cheapest.bytes, 'byte')} a row, as {cheapest.dtype}.",
+        f"To write such codes, reduce with --recall {TARGET}.",
     )
 
 

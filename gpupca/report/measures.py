@@ -49,7 +49,7 @@ class Measures:
             curves.append(reduction.curve([k for k in ks if k <= reduction.most]))
             least[reduction.name] = reduction.least_reaching(TARGET)
         # Codes keep the neighbours of the rows as given, which standardised curves do not measure.
-        codes = None if columns.standardize else CodeCurves.of(sample, metric, neighbors)
+        codes = None if columns.standardize else CodeCurves.of(sample, metric, neighbors, TARGET)
         sizes = len(search.queries), len(search.rows)
         return cls(len(sample), validated, curves, least, *sizes, codes=codes)
 

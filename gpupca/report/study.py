@@ -10,7 +10,7 @@ from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
-from gpupca.model.counts import count_to_keep
+from gpupca.model.counts import count_to_keep, most_likely_count
 from gpupca.model.fitted import Model
 from gpupca.report.measures import Measures
 from gpupca.report.survey import Survey
@@ -79,4 +79,6 @@ def count_for(model: Model, asked: int | float | str) -> int:
     """Return the k that `PCA(asked)` keeps, or the model's size if its components fall short."""
     options = Options(asked, ddof=model.columns.ddof)
     options.check_size(model.columns.weight, model.columns.count, model.columns.width)
+    if asked == "mle":
+        return most_likely_count(model.singular_values * model.is_signal, model.columns.samples)
     return max(1, min(count_to_keep(model.singular_values, model.columns, options), model.size))

@@ -34,7 +34,9 @@ def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):
     dtypes = ["binary", "int8", "float16", "float32"]
     assert {"Bytes a row", *dtypes} <= set(page.pictures["Recall against bytes"])
     ways = {}, {"center": False}, {"whiten": True}
-    assert page.tables[0][4][2:5] == [f"{select.recall_curve(X, [4], **w).values[0]:.3f}" for w in ways]
+    assert page.tables[0][4][2:5] == [
+        f"{select.recall_curve(X, [4], **w).values[0]:.3f}" for w in ways
+    ]
     heading, *rows = page.tables[2]
     assert heading == ["Bytes a row", *dtypes]
     cells = {row[0]: row[1:] for row in rows}
