@@ -1,12 +1,13 @@
 """Read Arrow's own format, as a file (Feather) or as a stream (Hugging Face's data sets)."""
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.dataset as ds
 
 from gpupca.io.columnar import ColumnarShard
 from gpupca.io.shard import ReadOptions, damage_named
@@ -29,18 +30,24 @@ class ArrowShard(ColumnarShard):
             raise ValueError(f"{path} is in Feather's version 1. Save it again as version 2.")
         self._is_stream = start != _FILE_MAGIC
         with damage_named(path):
-            self._schema = self._open(_mapped(path)[0], []).schema
-            self._places = {name: place for place, name in enumerate(self._schema.names)}
-            # A compressed batch is unpacked to be counted, so only its narrowest column is read.
-            nested = [pa.types.is_nested(kind) for kind in self._schema.types]
-            narrow = [nested.index(min(nested))] if nested else []
-            self.n_records = sum(len(records) for records, _ in self._stored_batches(narrow))
-        self.choose_columns(self._schema, is_empty=self.n_records == 0)
+            buffer, release = _mapped(path)
+            schema, batches = self._open(buffer)
+            list(schema.names)  # A damaged name shows only when it is decoded.
+            self.n_records = 0
+            if self._is_stream:
+                for records in batches:
+                    self.n_records += len(records)
+                    release()
+            else:  # A file is often compressed, and this counts without unpacking it.
+                self.n_records = ds.IpcFileFormat().make_fragment(buffer).count_rows()
+        self.choose_columns(schema, is_empty=self.n_records == 0)
 
     def records(self, step: int, columns: list[str]) -> Iterator[Any]:
-        places = sorted(self._places[name] for name in columns)
         with damage_named(self.path):
-            for records, release in self._stored_batches(places):
+            buffer, release = _mapped(self.path)
+            # Arrow would copy a whole batch out of the mapping if it were asked for some columns.
+            for stored in self._open(buffer)[1]:
+                records = stored.select(columns)
                 records.validate(full=True)  # A damaged offset would be followed out of the file.
                 for start in range(0, len(records), step):
                     part = records.slice(start, step)
@@ -49,25 +56,17 @@ class ArrowShard(ColumnarShard):
                     release()
                     yield pa.record_batch(copies, schema=part.schema)
 
-    def _stored_batches(self, places: list[int]) -> Iterator[tuple[Any, Callable[[], None]]]:
-        """Yield these columns of each record batch, with a function that frees the mapped pages."""
-        buffer, release = _mapped(self.path)
-        reader = self._open(buffer, places)
-        batches = reader
-        if not self._is_stream:
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        for records in batches:
-            yield records, release
-            release()
-
-    def _open(self, buffer: Any, places: list[int]) -> Any:
-        options = pa.ipc.IpcReadOptions(included_fields=places, use_threads=False)
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
-            buffer, options=options
-        )
+    def _open(self, buffer: Any) -> tuple[Any, Iterable[Any]]:
+        """Return the schema and the record batches."""
+        if self._is_stream:
+            reader = pa.ipc.open_stream(buffer)
+            return reader.schema, reader
+        reader = pa.ipc.open_file(buffer)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _mapped(path: Path) -> tuple[Any, Callable[[], None]]:
+    """Return the file's bytes, and a function that hands back the pages read so far."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if not hasattr(mapping, "madvise"):  # Windows lacks it.

@@ -171,6 +171,7 @@ def test_a_mask_weighs_tokens_and_matrices_stay_matrices(run):
 
 
 def test_a_report_places_outliers_among_all_the_rows(run):
+    pytest.importorskip("matplotlib.figure")
     rows = np.where(HOLES[:, None], np.nan, ROWS)
     rows[222] += 50
     np.save("a.npy", rows)

@@ -168,9 +168,10 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 GROWTH = """
 import sys, psutil, gpupca, gpupca.io.shard
 gpupca.io.shard.BATCH_VALUES = 2**16
-dataset, process = gpupca.read(sys.argv[1]), psutil.Process()
+list(gpupca.read(sys.argv[2]))  # This loads the libraries.
+process = psutil.Process()
 before = process.memory_info().rss
-print(max(process.memory_info().rss for _ in dataset) - before)
+print(max(process.memory_info().rss for _ in gpupca.read(sys.argv[1])) - before)
 """
 
 
@@ -183,7 +184,8 @@ def test_resident_memory_stays_far_below_the_size_of_the_file(tmp_path, suffix):
         pq.write_table(table, path) if suffix == ".parquet" else save_arrow(path, table)
     else:
         save(path, rows)
-    growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path]))
+    small = save(tmp_path / f"small{suffix}", ROWS)
+    growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, path, small]))
     path.unlink()
     assert growth < rows.nbytes / 3
 
