@@ -22,7 +22,8 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     shards = dataset.shards
     source = shards[0].path if len(shards) == 1 else _files(len(shards))
     lines = [("read", f"{n_rows} x {dataset.width} {dataset.dtype} from {source}")]
-    used = dataset.feature_names or list(dict.fromkeys(c for s in shards for c in s.columns))
+    columns = (name for shard in shards if not shard.is_empty for name in shard.columns)
+    used = dataset.feature_names or list(dict.fromkeys(columns))
     if used:
         lines.append(("columns", listing(used, 40)))
     if kept := dataset.keep:
@@ -70,7 +71,8 @@ def advice(dataset: Dataset, centred: bool) -> list[str]:
     """Point out what the first rows suggest: a column that counts rows, or unit-length rows."""
     first = next(iter(dataset))[:_ADVICE_ROWS].astype(np.float64)
     notes = []
-    if len(first) > 2 and (table := next((s for s in dataset.shards if s.is_table), None)):
+    tables = (shard for shard in dataset.shards if shard.is_table and not shard.is_empty)
+    if len(first) > 2 and (table := next(tables, None)):
         names = dataset.feature_names or table.columns
         with np.errstate(over="ignore"):
             counts = (np.diff(first, axis=0) == 1).all(axis=0) & (first[0] % 1 == 0)

@@ -37,7 +37,6 @@ class CsvShard(Shard):
         names = self.unclaimed(self._names)
         offered = {name: places[name] for name in options.columns or names}
         self._choose_columns(offered, layout.first_rows, header)
-        self.is_empty = not layout.first_rows
         self.settle_others()
         self._places = [places[name] for name in self.columns]
         masks = [] if options.mask is None else [options.mask]
@@ -58,6 +57,7 @@ class CsvShard(Shard):
             for cell in map(row.cells.__getitem__, numbers)
         )
         self._decimal_mark = "," if has_decimal_comma else "."
+        self.is_empty = not layout.first_rows and self.n_rows == 0
         if layout.titles:
             titles = [layout.separator.join(row.filled)[:60] for row in layout.titles]
             self.notes.append(f"skipped above the table: {listing(titles, 4)}")

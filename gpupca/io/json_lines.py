@@ -53,13 +53,13 @@ class JsonLinesShard(ColumnarShard):
         self.n_records = count
 
     def _blocks(self, characters: int) -> Iterator[dict[int, str]]:
-        """Yield the lines that are not blank, by their numbers, each as the text of an object."""
+        """Yield the lines that are not blank, by their numbers."""
         first = 1
         try:
             with self.path.open(encoding=self.options.encoding) as file:
                 while lines := file.readlines(characters):
                     numbered = enumerate(map(str.strip, lines), first)
-                    yield {n: f'{{"{_BARE}":{t}}}' if t[0] in "[n" else t for n, t in numbered if t}
+                    yield {number: text for number, text in numbered if text}
                     first += len(lines)
         except UnicodeError as error:
             raise ValueError(
@@ -103,7 +103,10 @@ class JsonLinesShard(ColumnarShard):
             return None if known is None else _joint_type(known, values)
         if _is_vector(known):
             return known  # Arrow checks the other lines as it parses them.
+        # One number is enough, so that a stray text among the others is refused with its line.
         first = _joint_type(pa.null(), values[:1])
+        if first is None and isinstance(values[0], list) and float in map(type, values[0]):
+            first = pa.list_(pa.float64())
         return _of_floats(first) if _is_vector(first) else _joint_type(known, values)
 
     def _refuse_if_kept(self, name: str) -> None:
@@ -116,9 +119,11 @@ class JsonLinesShard(ColumnarShard):
 
     def _object(self, number: int, text: str) -> dict[str, Any]:
         try:
-            row = json.loads(text)
+            row = json.loads(_as_object(text))
         except (ValueError, RecursionError) as error:
             raise self._fault(number, text, getattr(error, "msg", error)) from None
+        if text[0] == "[" and text[1:].lstrip()[:1] == "{":
+            raise self._fault(number, text, "it is an array of objects")
         if not isinstance(row, dict):
             raise self._fault(number, text, "it is not an object or a list")
         return row
@@ -138,7 +143,12 @@ class JsonLinesShard(ColumnarShard):
         )
 
 
+def _as_object(line: str) -> str:
+    return f'{{"{_BARE}":{line}}}' if line[0] == "[" or line == "null" else line
+
+
 def _parsed(lines: list[str], schema: Any) -> Any:
+    lines = list(map(_as_object, lines))
     text = "\n".join(lines).encode()
     reading = pa.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
     parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")

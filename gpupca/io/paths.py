@@ -15,6 +15,8 @@ from gpupca.io.vector_files import vector_arrays
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_NO_TABLE = (b"", b'""')  # Spark and pandas write these for a table of no rows and no columns.
+
 
 def find_files(paths: Paths) -> tuple[dict[Path, Path], list[str]]:
     """Return each file once, with notes on those left out. A folder's come in natural order.
@@ -75,7 +77,7 @@ def open_shard(path: Path, options: ReadOptions) -> Shard:
             from gpupca.io.json_lines import JsonLinesShard
 
             return JsonLinesShard(path, options)
-        case ".csv" | ".tsv" if path.stat().st_size <= 2 and not path.read_bytes().strip():
+        case ".csv" | ".tsv" if path.stat().st_size < 5 and path.read_bytes().strip() in _NO_TABLE:
             return EmptyShard(path, options)
         case ".csv" | ".tsv":
             from gpupca.io.csv_table import CsvShard

@@ -189,7 +189,7 @@ class Shard(ABC):
 
 
 class EmptyShard(Shard):
-    """A text file with nothing in it, as Spark writes for a partition of no rows."""
+    """A text file with nothing in it."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)

@@ -35,6 +35,13 @@ class _Inert:
         pass
 
 
+# torch fills only plain dicts and lists, so those are loaded in place of their kin.
+_PLAIN: dict[str, Any] = {
+    "collections.defaultdict": lambda *_: {},
+    "collections.deque": lambda *_: [],
+}
+
+
 def torch_arrays(path: Path) -> Members:
     """Describe a saved tensor, or the tensors of a saved dict. Nested keys are joined by dots."""
     _check_archive(path)
@@ -98,7 +105,7 @@ def _check_sums(path: Path, ending: str) -> None:
 def _load(path: Path) -> dict[str, Any]:
     with damage_named(path), suppress(pickle.UnpicklingError):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(_Inert, name) for name in names]):
+        with torch.serialization.safe_globals([(_PLAIN.get(n, _Inert), n) for n in names]):
             saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         _check_nesting(path, saved)
         return dict(_items(saved))

@@ -68,7 +68,6 @@ def test_separate_sets_may_share_a_parent_but_are_not_read_as_one(run):
 def test_a_failure_leaves_no_subfolder(refused):
     write_partitions()
     save_parquet("in/year=11/code=8/z.parquet", emb=CELLS)
-    gpupca.PCA(2).fit(ROWS).save("m.safetensors")
     assert "z.parquet" in refused("reduce in -k 2 --sample 9 -o out/")
 
 

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import zipfile
 from argparse import Namespace
+from collections import defaultdict, deque
 
 import numpy as np
 import pytest
@@ -200,6 +201,7 @@ def test_other_members_of_a_torch_file_do_not_stop_the_named_one(tmp_path):
         "ids": np.array(["a", "b"]),
         "args": Namespace(path=tmp_path, step=np.int64(3)),
         "graph": torch.eye(3).to_sparse(),
+        "log": defaultdict(deque, loss=deque([0.5, 0.2])),
         "trap": TouchesOnLoad(marker),
     }
     torch.save({"emb": torch.tensor(ROWS), **others}, tmp_path / "a.pt")

@@ -98,6 +98,7 @@ def test_the_texts_beside_an_array_are_not_read(tmp_path):
         ("0.parquet", lambda path: save_parquet(path, id=np.array([]), emb=np.array([]))),
         ("0.csv", lambda path: path.write_text("id,emb\n")),
         ("0.csv", lambda path: path.touch()),
+        ("0.csv", lambda path: path.write_text('""\n')),
         ("0.fvecs", lambda path: path.touch()),
     ],
 )

@@ -71,6 +71,11 @@ def test_a_null_column_that_is_not_the_data_costs_no_rows_unnoticed(tmp_path):
     assert_array_equal(read_all(tmp_path, skip_missing=True, keep="*"), [[1.5], [2.5]])
 
 
+def test_leaving_out_every_row_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"Every row of .*a\.npy' is left out"):
+        gpupca.PCA().fit(gpupca.read(save(tmp_path / "a.npy", ROWS * np.nan), skip_missing=True))
+
+
 def save_weighted(path, rows, weights):
     match path.suffix:
         case ".npz":

@@ -65,6 +65,9 @@ def test_bare_lists_with_blank_lines_and_windows_line_ends(path, encoding):
     "line", ['{"e": [1,', '{"e": [1, "2"]}', '{"e": [1, 2]} {"e": [1, 2]}', "7"]
 )
 def test_a_bad_line_is_placed(path, line):
+    path.write_text(f'{line}\n{{"e": [1, 2]}}\n'.replace("[1,", "[1.5,"))
+    with pytest.raises(ValueError, match="line 1 cannot be read"):
+        read_all(path)
     path.write_text('{"e": [1, 2]}\n' * 60 + f'\n{line}\n{{"e": [1, 2]}}\n')
     with pytest.raises(ValueError, match=r"a\.jsonl, line 62 cannot be read"):
         read_all(path)
