@@ -140,13 +140,13 @@ def test_missing_rows_stay_out_of_the_fit_and_keep_their_place(run, output):
     assert "not known" in run(f"reduce a.parquet -k 2 --whiten --skip-missing -o {output}", 1).err
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_a_missing_row_of_codes_is_null_or_refused(run, refused, monkeypatch, dtype):
+@pytest.mark.parametrize("dtype", ["int8", "binary"])
+def test_a_missing_row_of_codes_is_null_or_refused(run, refused, dtype):
     save_parquet("a.parquet", emb=CELLS)
-    gpupca.PCA(2).fit(ROWS).save("m.safetensors")
-    monkeypatch.setattr("gpupca.cli.scores.default_dtype", lambda _: np.dtype(dtype))
-    monkeypatch.setattr("gpupca.PCA.transform", lambda _, X: X[:, 2:4].astype(dtype))
-    expected = [None if row is None else row[2:4].astype(dtype).tolist() for row in CELLS]
+    model = gpupca.Compressor(8, dtype=dtype).fit(ROWS)
+    model.save("m.safetensors")
+    codes = iter(model.transform(ROWS[~HOLES]).tolist())
+    expected = [None if hole else next(codes) for hole in HOLES]
     for output in ("r.csv", "r.parquet", "r.arrow"):
         run(f"transform m.safetensors a.parquet --skip-missing -o {output}")
         assert read_scores(output) == expected
