@@ -83,8 +83,7 @@ def test_a_column_is_rows(make, shape):
     assert_allclose(pca.transform(column), expected, atol=1e-5)
     assert_contract(IncrementalPCA(3).partial_fit(column), rows)
     assert_contract(PCA(3).fit([column, make(rows + 1)]), np.r_[rows, rows + 1])
-    with pytest.raises(TypeError, match="got batches"):
-        IncrementalPCA(3).partial_fit([column, column])
+    assert_contract(IncrementalPCA(3).partial_fit([column, column]), np.r_[rows, rows])
 
 
 @pytest.mark.parametrize("name", ["pandas arrays", "Arrow list views", "shuffled column"])
