@@ -4,6 +4,8 @@ Each library has a module with `of_array` and `named`. It is loaded only when it
 library may be absent or broken.
 """
 
+import ctypes
+import os
 import re
 import sys
 from functools import cache
@@ -52,7 +54,7 @@ def backend_on(device: Any, storage: "Backend | None" = None) -> "Backend":
             f"device={name!r} is not known. Use None, 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
         )
     if name == "auto":
-        return storage if storage is not host else _find("cuda") or _find("mps") or host
+        return storage if storage is not host else _any_gpu() or host
     if name in (storage.name, storage.name.partition(":")[0]):
         return storage
     if found := host if name == "cpu" else _find(name):
@@ -81,9 +83,29 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
+def _any_gpu() -> "Backend | None":
+    """Return a GPU that works. A library takes seconds to load, so none is loaded in vain."""
+    loaded = [library for library in GPU_LIBRARIES if library in sys.modules]
+    found = (_find(kind, None if _may_have(kind) else loaded) for kind in ("cuda", "mps"))
+    return next(filter(None, found), None)
+
+
+@cache
+def _may_have(kind: str) -> bool:
+    """Return False if the machine plainly has no such device."""
+    if kind == "mps" or sys.platform != "linux":
+        return (kind == "mps") == (sys.platform == "darwin")
+    try:
+        ctypes.CDLL("libcuda.so.1")  # This is NVIDIA's driver, which every CUDA library opens.
+    except OSError:
+        # torch calls AMD's cards "cuda" too. They are reached through these, the second in WSL.
+        return os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+    return True
+
+
 def _find(name: str, libraries: list[str] | None = None) -> "Backend | None":
-    # A library that is already loaded starts sooner.
-    libraries = libraries or sorted(GPU_LIBRARIES, key=lambda library: library not in sys.modules)
+    if libraries is None:  # A library that is already loaded starts sooner.
+        libraries = sorted(GPU_LIBRARIES, key=lambda library: library not in sys.modules)
     results = (_look_up(library, name) for library in libraries)
     return next((result for result in results if not isinstance(result, str)), None)
 

@@ -1,19 +1,22 @@
 """A GPU library that is installed but broken, as a package on the path of a new process."""
 
+import ctypes
 import os
 import subprocess
 import sys
 
 import pytest
 
-from gpupca.backends import HOST, backend_on
+from gpupca.backends import HOST, backend_on, lookup
 from gpupca.backends.lookup import GPU_LIBRARIES
 
 PROGRAM = """
 import numpy as np
 from gpupca import PCA
+from gpupca.backends import lookup
 from gpupca.cli import main
 
+lookup._may_have = lambda kind: True
 X = np.random.default_rng(0).standard_normal((50, 4))
 model = PCA(2, device="auto").fit(X)
 assert model.device_ == "cpu"
@@ -43,6 +46,33 @@ def test_libraries_that_cannot_load_cuda_leave_the_cpu(tmp_path):
     assert "device='cuda' is not available: torch fails with OSError (libcudnn" in result.stdout
     assert "cupy fails with ImportError (libcublas.so.12" in result.stdout
     assert (tmp_path / "scores.npy").exists()
+
+
+@pytest.mark.parametrize(
+    ("platform", "present", "sought"),
+    [
+        ("linux", None, set()),
+        ("linux", "libcuda.so.1", {"cuda"}),
+        ("linux", "/dev/kfd", {"cuda"}),
+        ("darwin", None, {"mps"}),
+        ("win32", None, {"cuda"}),
+    ],
+)
+def test_a_library_is_loaded_only_for_a_gpu_that_may_exist(monkeypatch, platform, present, sought):
+    def load(name):
+        if name != present:
+            raise OSError(name)
+
+    asked = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(ctypes, "CDLL", load)
+        patch.setattr(os.path, "exists", lambda path: path == present)
+        patch.setattr(lookup, "_may_have", lookup._may_have.__wrapped__)
+        patch.setattr(lookup, "GPU_LIBRARIES", {"not_loaded_yet": ""})
+        patch.setattr(lookup, "_look_up", lambda _, name: asked.add(name) or "has no such device")
+        assert backend_on("auto") is HOST
+    assert asked == sought
 
 
 @pytest.fixture
