@@ -58,20 +58,25 @@ def varimax(model: Model) -> HostArray:
     """
     loadings = model.components.T * (model.deviations / (model.deviations[0] or 1.0))
 
-    def simplicity(rotation: HostArray) -> float:
-        return float(((loadings @ rotation) ** 2).var(axis=0).sum())
-
-    rotation, reached = np.eye(model.size), 0.0
-    for _ in range(_VARIMAX_STEPS):
+    def measured(rotation: HostArray) -> tuple[HostArray, float, HostArray]:
+        """Return the rotation with the criterion there, and that criterion's gradient."""
         turned = loadings @ rotation
         squares = turned * turned
-        gradient = loadings.T @ (turned * (squares - squares.mean(axis=0)))
-        # The plain step is quick, but can swing for ever. One held near the last rotation cannot.
-        steps = gradient, gradient + np.abs(gradient).max() * rotation
-        rotation = max(map(nearest_orthogonal, steps), key=simplicity)
-        before, reached = reached, simplicity(rotation)
-        if abs(reached - before) <= _VARIMAX_TOLERANCE * reached:
-            break
+        squares -= squares.mean(axis=0)
+        return rotation, float(np.vdot(squares, squares)), loadings.T @ (turned * squares)
+
+    rotation, reached, gradient = measured(np.eye(model.size))
+    previous, run = gradient, 0
+    for _ in range(_VARIMAX_STEPS):
+        enough = reached * (1 + _VARIMAX_TOLERANCE)
+        ahead = gradient + run / (run + 3) * (gradient - previous)  # This is Nesterov's momentum.
+        step, run = measured(nearest_orthogonal(ahead)), run + 1
+        if step[1] <= enough:  # Such steps can swing for ever. One held near the last cannot.
+            held = gradient + np.abs(gradient).max() * rotation
+            step, run = measured(nearest_orthogonal(held)), 0
+            if step[1] <= enough:
+                break
+        previous, (rotation, reached, gradient) = gradient, step
     turned = loadings @ rotation
     order = np.argsort(-(turned * turned).sum(axis=0), kind="stable")
     return np.asarray((rotation * sign_flips(np, turned.T).T)[:, order])

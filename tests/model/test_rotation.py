@@ -100,6 +100,16 @@ def test_varimax_finds_the_best_angle():
     assert (pca.rotate("varimax").loadings_ ** 2).var(axis=0).sum() == pytest.approx(best, 1e-7)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_varimax_ends_where_no_turn_of_two_components_gains(seed):
+    rng = np.random.default_rng(seed)
+    width = 2 + seed % 7
+    rows = rng.normal(size=(60, width)) @ (np.eye(width) + rng.random())
+    loadings = PCA(max(2, width - seed % 3)).fit(rows).rotate("varimax").loadings_
+    slopes = loadings.T @ (loadings**3 - loadings * (loadings**2).mean(axis=0))
+    assert np.abs(slopes - slopes.T).max() < 1e-4 * np.abs(slopes).max()
+
+
 def test_varimax_separates_groups_of_columns():
     rng = np.random.default_rng(0)
     factors = rng.normal(size=(2000, 3)) @ (np.eye(3) + 0.1)
