@@ -198,6 +198,11 @@ class Backend:
         """Return `work(share)` for each worker's share of the spans. It needs `workspace` bytes."""
         return [work(spans)]
 
+    def joined(self, function: Callable[[slice], Array], spans: Sequence[slice]) -> Array:
+        """Return `function` of each span, one under another. The workers share the spans."""
+        shares = self.share_out(lambda share: list(map(function, share)), spans, 0)
+        return self.xp.concat([part for share in shares for part in share])
+
     def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
         """Return a context to hold over a task that calls `share_out` with these arguments."""
         return nullcontext()

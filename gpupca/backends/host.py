@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from math import isqrt
 from typing import Any
 
 import ml_dtypes
@@ -59,6 +60,21 @@ class Host(Backend):
 
     def take_rows(self, array: Array, indices: Array) -> Array:
         return array[self.put(indices)]  # np.take would first copy an array that is not in C order.
+
+    def smallest(self, block: Array, count: int) -> Array:
+        """Partition only the groups of columns whose minima are smallest, as minima are quick."""
+        rows, width = block.shape
+        depth = isqrt(width // count) // 2
+        if depth < 4:
+            return super().smallest(block, count)
+        groups = width // depth
+        minima = block[:, : depth * groups].reshape(rows, depth, groups)
+        chosen = super().smallest(np.fmin.reduce(minima, axis=1), count)
+        members = (chosen[:, :, None] + groups * np.arange(depth)).reshape(rows, count * depth)
+        left_over = np.broadcast_to(np.arange(depth * groups, width), (rows, width % depth))
+        columns = np.hstack([members, left_over])
+        places = super().smallest(np.take_along_axis(block, columns, axis=1), count)
+        return np.take_along_axis(columns, places, axis=1)
 
     def medians(self, block: Array) -> Array:
         columns = block.T.copy()  # NumPy sorts contiguous rows several times as fast.

@@ -13,6 +13,11 @@ SAFE_NORM = 1e-140  # Above this, no square that matters has vanished in float64
 
 def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
     """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays zero."""
+    if type(array) is np.ndarray and array.dtype == np.float64:  # Here a check waits for nothing.
+        with np.errstate(all="ignore"):
+            plain = np.sqrt(np.einsum("...i,...i", *[np.moveaxis(array, axis, -1)] * 2))
+        if np.all((SAFE_NORM < plain) & (plain < inf)):
+            return array / np.expand_dims(plain, axis), plain
     largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
     is_zero = largest == 0
     scaled = array / xp.where(is_zero, 1.0, largest)

@@ -28,7 +28,7 @@ class Kernel:
             return None
         origin = origin_of(matrix)
         if self.name == "cosine":
-            return np.asarray(Points(HOST, origin[None, :]).directions().rows[0])
+            return np.asarray(Points(HOST, origin[None, :]).directions.rows[0])
         return origin
 
     def __call__(self, left: Points, right: Points) -> Array:
@@ -42,7 +42,7 @@ class Kernel:
         if self.name == "linear":
             return products(left, right)
         if self.name == "cosine":
-            return products(left.directions(), right.directions())
+            return products(left.directions, right.directions)
         if self.name == "sigmoid":
             return xp.tanh(self.gamma * products(left, right) + self.coef0)
         if self.name == "poly":

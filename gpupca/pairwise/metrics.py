@@ -80,7 +80,7 @@ class Metric:
 def _cosine(left: Points, right: Points) -> Array:
     """Return half the squared distance between directions, which cancels less than `1 - cos`."""
     backend, xp = left.backend, left.backend.xp
-    ours, theirs = left.directions(), right.directions()
+    ours, theirs = left.directions, right.directions
     distances = squared_distances(ours, theirs) / 2
     # A zero row is at distance 1 from any row that has a direction.
     ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))

@@ -53,8 +53,9 @@ class Points:
     def on_host(self) -> Array:
         return self.backend.to_host(self.rows)
 
+    @cached_property
     def directions(self) -> "Points":
-        """Return the rows at length 1, or 0. The origin must already be such a direction."""
+        """The rows at length 1, or 0. The origin must already be such a direction."""
         return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
 
 
@@ -74,6 +75,7 @@ class SparsePoints(Points):
     def on_host(self) -> Array:
         return self.rows
 
+    @cached_property
     def directions(self) -> Points:
         return replace(self, rows=normalize(normalize(self.rows, "max")))
 
@@ -146,12 +148,13 @@ class Pairs:
 
     def times(self, block: Array, weights: Array) -> Array:
         """Return `function(block, kept) @ weights` for a dense block, one tile at a time."""
-        backend, results = self.backend, []
-        for rows in tile_spans(backend, block.shape[0], self.width):
+        backend, spans = self.backend, tile_spans(self.backend, self.kept.count, self.width)
+
+        def of_rows(rows: slice) -> Array:
             left = Points(backend, block[rows, :], self.origin)
             if self.is_sparse:
                 left = SparsePoints(HOST, scipy.sparse.csr_array(HOST.put(left.rows)), self.origin)
-            spans = tile_spans(backend, self.kept.count, self.width)
             parts = (self.function(left, self.points(span)) @ weights[span, :] for span in spans)
-            results.append(sum(parts, next(parts)))
-        return backend.xp.concat(results)
+            return sum(parts, next(parts))
+
+        return backend.joined(of_rows, tile_spans(backend, block.shape[0], self.width))

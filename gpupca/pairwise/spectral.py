@@ -132,6 +132,8 @@ def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | 
 
 def lowest_value_bound(tiles: Tiles, largest: float) -> float:
     """Return a quick Lanczos upper bound on the lowest value, close if that is well below 0."""
+    if tiles.size < tiles.backend.takes_whole_spectrum:
+        return lowest_value(tiles, largest)  # The exact value costs less.
     return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, PROBE_PASSES, 1)
 
 

@@ -7,7 +7,7 @@ from gpupca.backends.norms import unit_vectors
 from gpupca.data.memory import fits
 
 METRICS = ("cosine", "euclidean", "dot")
-_BLOCK_ENTRIES = 2**21  # This was chosen to keep a temporary array at 16 MiB.
+_BLOCK_ENTRIES = 2**20  # This was chosen to keep each thread's temporary arrays at 8 MiB.
 _STRIDE = 32  # Sums are kept at multiples of this. It was chosen so that nearby ks share them.
 
 
@@ -25,7 +25,7 @@ class Nearest:
         self.backend, self.metric = backend, metric
         self.queries, self.rows = _prepared(backend, queries, rows, metric)
         self._blocks = blocks_of(queries.shape[0], rows.shape[0])
-        self._sums: list[Array] = [0.0] * len(self._blocks)
+        self._sums: dict[int, Array] = {}  # A block's sums are under its first query.
         self._summed = 0  # This counts the leading columns that `_sums` covers.
         # With few columns the sums would save little time, and take far more memory than the rows.
         pays = reused and 4 * rows.shape[1] >= queries.shape[0]
@@ -41,33 +41,37 @@ class Nearest:
         factors = -1 / xp.where(norms > 0, norms, 1.0) if self.metric == "cosine" else -2.0
         stop = (k - 1) // _STRIDE * _STRIDE if self._keeps_sums else 0
         if stop < self._summed:  # Start again, since subtracting columns could cancel digits.
-            self._sums, self._summed = [0.0] * len(self._blocks), 0
-        found = []
-        for index, block in enumerate(self._blocks):
+            self._sums, self._summed = {}, 0
+
+        def of_block(block: slice) -> Array:
             if stop > self._summed:
-                self._sums[index] += self._products(block, self._summed, stop)
+                more = self._products(block, self._summed, stop)
+                more += self._sums.get(block.start, 0.0)
+                self._sums[block.start] = more
             products = self._products(block, stop, k)
             if stop:
-                products += self._sums[index]
+                products += self._sums[block.start]
             products *= factors
             if self.metric == "euclidean":
                 products += norms * norms
-            found.append(self.backend.smallest(products, count))
+            return self.backend.smallest(products, count)
+
+        found = self.backend.joined(of_block, self._blocks)
         self._summed = stop
-        return xp.concat(found)
+        return found
 
     def closeness(self, found: Array) -> Array:
         """Return how close each query is to its found rows in all columns. Larger is closer."""
         xp, (count, width) = self.backend.xp, (found.shape[1], self.rows.shape[1])
-        parts = []
-        for block in blocks_of(self.queries.shape[0], count * width):
+
+        def of_block(block: slice) -> Array:
             chosen = xp.take(self.rows, xp.reshape(found[block, :], (-1,)), axis=0)
             chosen, queries = xp.reshape(chosen, (-1, count, width)), self.queries[block, :]
             if self.metric == "euclidean":
-                parts.append(-xp.sum((chosen - queries[:, None, :]) ** 2, axis=2))
-            else:
-                parts.append((chosen @ queries[:, :, None])[:, :, 0])
-        return xp.concat(parts)
+                return -xp.sum((chosen - queries[:, None, :]) ** 2, axis=2)
+            return (chosen @ queries[:, :, None])[:, :, 0]
+
+        return self.backend.joined(of_block, blocks_of(self.queries.shape[0], count * width))
 
 
 def _prepared(backend: Backend, queries: Array, rows: Array, metric: str) -> tuple[Array, Array]:
