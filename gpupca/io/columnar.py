@@ -82,6 +82,8 @@ class ColumnarShard(Shard):
         blanks = [name for name, kind in types.items() if kind == pa.null() and not keeps_others]
         if lists:
             self._use_vectors(lists[0])
+        elif (elsewhere := self.options.vectors_elsewhere) in types:
+            self.columns = [elsewhere]
         elif blanks and self.options.may_leave_out:
             self.columns = blanks
         else:
@@ -181,6 +183,10 @@ class ColumnarShard(Shard):
             missing = np.ones(len(column) * math.prod(self.inner_shape), bool)
             return np.zeros((len(missing), shape[-1]), self.dtype), missing
         place, allowed = f"{self.path}, column {name!r}", self.options.may_leave_out
+        if vector_dtype(column.type) is None:
+            raise ValueError(
+                f"{place} holds {column.type}, where other files have vectors. Write it again."
+            )
         try:
             found = vectors_to_numpy(
                 column, place, first_row=start, shape=shape, nulls_as_nan=allowed

@@ -1,7 +1,7 @@
 """Read CSV and TSV, refusing any cell that is not plainly a number."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from gpupca.data.warning import warn_user
 from gpupca.io.csv_blocks import NULLS, Block, column_options, in_threads, read_blocks
 from gpupca.io.csv_checks import TOTAL, BlurCheck, ThousandsCheck, TotalsCheck
-from gpupca.io.csv_layout import MISSING, Row, find_layout, is_number, vector_length, with_padding
+from gpupca.io.csv_layout import (
+    MISSING,
+    Layout,
+    Row,
+    find_layout,
+    is_number,
+    vector_length,
+    with_padding,
+)
 from gpupca.io.csv_vectors import parse_vectors, vector_fault
 from gpupca.io.row_labels import label_places
 from gpupca.io.shard import ALL_OTHERS, MISSING_REMEDY, Batch, ReadOptions, Shard, listing
@@ -36,7 +44,7 @@ class CsvShard(Shard):
         places = {name: place for place, name in enumerate(self._names)}
         names = self.unclaimed(self._names)
         offered = {name: places[name] for name in options.columns or names}
-        self._choose_columns(offered, layout.first_rows, header)
+        self._choose_columns(offered, layout, header)
         self.settle_others()
         self._places = [places[name] for name in self.columns]
         masks = [] if options.mask is None else [options.mask]
@@ -107,19 +115,17 @@ class CsvShard(Shard):
             if types
         }
 
-    def _choose_columns(self, offered: dict[str, int], rows: list[Row], header: list[str]) -> None:
+    def _choose_columns(self, offered: dict[str, int], layout: Layout, header: list[str]) -> None:
         """Take the one column of vectors as the data, or else the columns of numbers."""
-        lengths = {}
-        for name, place in offered.items():
-            cells = ("".join(row.cells[place : place + 1]) for row in rows)
-            if length := vector_length(next((c for c in cells if c not in MISSING), "")):
-                lengths[name] = length
+        rows, lengths = layout.first_rows, _vector_lengths(layout, offered)
         if len(lengths) > 1 or (lengths and len(self.options.columns) > 1):
             choices = listing(self.options.columns or list(lengths))
             raise ValueError(f"{self.path} holds {choices}. Pick one list column with --column.")
         if lengths:
             self.list_column, self.width = lengths.popitem()
             self.columns = [self.list_column]
+        elif (elsewhere := self.options.vectors_elsewhere) in offered:
+            self.columns, self.list_column, self.width = [elsewhere], elsewhere, None
         else:
             labels = [self._names[place] for place in label_places(header)]
             if ALL_OTHERS in self.options.keep:
@@ -243,6 +249,29 @@ class CsvShard(Shard):
         pieces = cell.replace("\n", self._layout.separator).split(self._layout.separator)
         found = sum(is_number(piece) or vector_length(piece) > 0 for piece in pieces)
         return found >= lines * len(self._places)
+
+
+def _vector_lengths(layout: Layout, places: dict[str, int]) -> dict[str, int]:
+    """Return the length of each column whose first value is a vector."""
+    firsts = {
+        name: _first_value("".join(row.cells[place : place + 1]) for row in layout.first_rows)
+        for name, place in places.items()
+    }
+    # A table that is still being embedded may begin with any number of missing vectors.
+    with suppress(ValueError):  # The reading proper names any fault.
+        blocks = read_blocks(with_padding(layout, []), 0, None)
+        while not any(map(vector_length, firsts.values())):
+            blanks = [name for name, cell in firsts.items() if not cell]
+            if not blanks or (block := next(blocks, None)) is None:
+                break
+            columns = block.text([places[name] for name in blanks]).columns
+            for name, cells in zip(blanks, columns, strict=True):
+                firsts[name] = _first_value(cells.unique().to_pylist())
+    return {name: length for name, cell in firsts.items() if (length := vector_length(cell))}
+
+
+def _first_value(cells: Iterable[str]) -> str:
+    return next((cell for cell in cells if cell not in MISSING), "")
 
 
 def _is_text(rows: list[Row], place: int) -> bool:

@@ -1,6 +1,7 @@
 """Read many files as one sequence of rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -207,10 +208,7 @@ def read(
 def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
     """Open every file, and check that they have the same columns."""
     files, notes = find_files(paths)
-    shards = [
-        open_shard(path, replace(options, partition=partition_of(relative) or options.partition))
-        for path, relative in files.items()
-    ]
+    shards = _open_shards(files, options)
     sized = [shard for shard in shards if shard.width is not None]
     if not sized:
         if blank := next((shard for shard in shards if not shard.is_empty), None):
@@ -232,6 +230,28 @@ def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
         notes.append(f"not used as data: the partition keys {listing(unused)}")
     dataset = Dataset(shards, first.width or 0, first.feature_names, keep, files, notes)
     return dataset.matching(dataset.width, dataset.feature_names, str(first.path))
+
+
+def _open_shards(files: Mapping[Path, Path], options: ReadOptions) -> list[Shard]:
+    """Open each file by itself. If that leaves doubt, open it again with what the others hold.
+
+    A file whose vectors are all null, for one, looks like a table of its other columns.
+    """
+    own = {
+        path: replace(options, partition=partition_of(relative) or options.partition)
+        for path, relative in files.items()
+    }
+    shards = {}
+    for path in files:
+        with suppress(ValueError):  # The second opening raises it, if it still holds.
+            shards[path] = open_shard(path, own[path])
+    names = frozenset(name for shard in shards.values() for name in shard.stored_names)
+    vectors = next((s.list_column for s in shards.values() if s.list_column), None)
+    for path in files:
+        if path not in shards or (vectors and shards[path].is_table):
+            told = replace(own[path], names_elsewhere=names, vectors_elsewhere=vectors)
+            shards[path] = open_shard(path, told)
+    return [shards[path] for path in files]
 
 
 def _kept_names(shards: Sequence[Shard], options: ReadOptions) -> list[str]:

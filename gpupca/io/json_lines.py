@@ -29,6 +29,8 @@ _FAULTS = (pa.ArrowException, ValueError, AttributeError)
 class JsonLinesShard(ColumnarShard):
     """A .jsonl file. Its data is read as float64."""
 
+    may_omit_nulls = True  # Spark does.
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         self._fields = self._find_fields()
@@ -82,6 +84,7 @@ class JsonLinesShard(ColumnarShard):
             if has_data and {*options.drop} <= {*fields} and not (options.keep or options.mask):
                 break
         has_vectors = any(_is_vector(kind) for name, kind in fields.items() if self._offers(name))
+        has_vectors |= options.vectors_elsewhere in fields
         for name, kind in fields.items():
             if kind is None:
                 self._refuse_if_kept(name)
@@ -180,4 +183,4 @@ def _joint_type(known: Any, values: list[Any]) -> Any:
             found = pa.array(values, pa.uint64()).type
     except (pa.ArrowException, OverflowError, UnicodeError):
         return None
-    return pa.uint64() if {known, found} == {pa.int64(), pa.uint64()} else unified([known, found])
+    return unified([known, found])

@@ -64,7 +64,10 @@ class KeptTypeError(ValueError):
 
 def unified(kinds: Iterable[Any]) -> Any:
     """Return the type to which Arrow promotes all of these, or None if there is none."""
-    schemas = [pa.schema({"": kind}) for kind in dict.fromkeys([pa.null(), *kinds])]
+    distinct = dict.fromkeys([pa.null(), *kinds])
+    if pa.uint64() in distinct:  # Writers infer int64 for hashes that happen to lack the top bit.
+        distinct.pop(pa.int64(), None)
+    schemas = [pa.schema({"": kind}) for kind in distinct]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class ReadOptions:
     mask: str | None = None
     # These are the keys and values that one file takes from its folders, such as year=2024.
     partition: tuple[tuple[str, str | None], ...] = ()
+    # A file that is unclear by itself is told the other files' names, and their column of vectors.
+    names_elsewhere: frozenset[str] = field(default=frozenset(), repr=False)
+    vectors_elsewhere: str | None = None
 
     def __post_init__(self) -> None:
         if self.input_dtype not in (None, *_INPUT_DTYPES):
@@ -93,6 +96,7 @@ class Shard(ABC):
 
     width: int | None  # It is None if the file has no rows and does not state its width.
     dtype: np.dtype[Any]
+    may_omit_nulls = False  # If so, a column that is all null need not be in the file.
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path = path
@@ -107,7 +111,7 @@ class Shard(ABC):
         self.inner_shape: tuple[int, ...] = ()  # An array is (n, *inner_shape, p).
         self.index_columns: list[str] = []  # These label the rows, and are not data.
         self.notes: list[str] = []
-        self._stored_names: Sequence[str] = ()
+        self.stored_names: Sequence[str] = ()
 
     @property
     @abstractmethod
@@ -134,12 +138,14 @@ class Shard(ABC):
         if repeated := _repeated(names):
             raise ValueError(f"{self.path} has several columns named {repeated[0]!r}. Rename them.")
         options, keys = self.options, dict(self.options.partition)
-        in_folders = keys.keys() - {*options.columns, options.mask}
-        absent = [name for name in options.named if name not in names and name not in in_folders]
+        optional = options.drop + (options.keep if self.may_omit_nulls else ())
+        excused = {*keys, *options.names_elsewhere.intersection(optional)}
+        excused -= {*options.columns, options.mask}
+        absent = [name for name in options.named if name not in names and name not in excused]
         if absent and not (self.is_empty and self.width is None):
             has = f"It has {listing(names)}" if any(names) else "It is one array with no name"
             raise ValueError(f"{self.path} has nothing named {absent[0]!r}. {has}.")
-        self._stored_names = names
+        self.stored_names = names
         return [name for name in names if name not in options.set_aside and name not in keys]
 
     def table_columns(self, names: Sequence[str], labels: Sequence[str]) -> list[str]:
@@ -157,10 +163,10 @@ class Shard(ABC):
         `unfit` names what cannot be kept, and so is no part of "*".
         """
         taken = {"", *self.columns, *self.options.drop}
-        others = [name for name in self._stored_names if name not in taken]
+        others = [name for name in self.stored_names if name not in taken]
         for name in self.options.keep:
             self.keep += [n for n in others if n not in unfit] if name == ALL_OTHERS else [name]
-        self.keep = [name for name in dict.fromkeys(self.keep) if name in self._stored_names]
+        self.keep = [name for name in dict.fromkeys(self.keep) if name in self.stored_names]
         self.index_columns = [name for name in self.index_columns if name not in self.keep]
         claimed = {*self.keep, *self.options.named, *self.index_columns}
         if self.index_columns:

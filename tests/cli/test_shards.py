@@ -187,3 +187,10 @@ def test_bytes_give_float32_and_json_lines_give_parquet(run):
     save_lines(Path("a.jsonl"), [{"id": n, "e": row} for n, row in enumerate(ROWS.tolist())])
     run("reduce a.jsonl -k 2 --keep id -o out/")
     assert pq.read_table("out/a.parquet")["id"].to_pylist() == list(range(240))
+
+
+def test_hashes_that_only_some_shards_store_as_unsigned_are_kept(run):
+    for part, ids in enumerate([np.int64([1, 2]), np.uint64([3, 2**63])]):
+        save_parquet(f"{part}.parquet", id=ids, emb=list(ROWS[2 * part :][:2]))
+    run("reduce 0.parquet 1.parquet -k 2 --keep id -o r.parquet")
+    assert pq.read_table("r.parquet")["id"].to_pylist() == [1, 2, 3, 2**63]

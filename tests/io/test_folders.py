@@ -109,3 +109,18 @@ def test_an_empty_shard_changes_nothing(tmp_path, name, write):
     for options in ({}, {"keep": "*"}, named):
         assert gpupca.read(tmp_path, **options).dtype == np.float32
         assert_array_equal(read_all(tmp_path, **options), ROWS, strict=True)
+
+
+def test_a_column_that_only_some_shards_have_can_be_dropped(tmp_path):
+    save_parquet(tmp_path / "0.parquet", a=[1.5])
+    save_parquet(tmp_path / "1.parquet", a=[2.5], extra=[3.5])
+    assert_array_equal(read_all(tmp_path, drop="extra"), [[1.5], [2.5]])
+    for options in ({"drop": "extar"}, {"keep": "extra"}):
+        with pytest.raises(ValueError, match=r"0\.parquet has nothing named 'ext"):
+            gpupca.read(tmp_path, **options)
+
+
+def test_a_kept_field_that_spark_omits_from_a_whole_shard_is_null(tmp_path):
+    save_lines(tmp_path / "0.jsonl", [{"emb": [1, 2]}])
+    save_lines(tmp_path / "1.jsonl", [{"emb": [3, 4], "tag": "a"}])
+    assert kept_of(gpupca.read(tmp_path, keep="tag"), "tag") == [None, "a"]

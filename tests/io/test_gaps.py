@@ -53,7 +53,7 @@ def test_nulls_are_left_out_and_the_dtype_stays(tmp_path, monkeypatch, dtype, fo
     assert kept_of(gpupca.read(path, keep="n", skip_missing=True), "n") == WHOLE.tolist()
 
 
-@pytest.mark.parametrize("kind", [pa.null(), pa.list_(pa.float32())])
+@pytest.mark.parametrize("kind", [pa.null(), pa.list_(pa.float32()), pa.float64(), pa.string()])
 def test_a_shard_whose_vectors_are_all_null(tmp_path, kind):
     save_parquet(tmp_path / "0.parquet", n=[0, 1], emb=pa.nulls(2, kind))
     save_parquet(tmp_path / "1.parquet", n=range(50), emb=list(ROWS))
@@ -61,6 +61,30 @@ def test_a_shard_whose_vectors_are_all_null(tmp_path, kind):
     assert gaps_of(gpupca.read(tmp_path, skip_missing=True)) == [0, 1]
     with pytest.raises(ValueError, match=r"0\.parquet.*'emb'.*--skip-missing"):
         read_all(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".csv"])
+@pytest.mark.parametrize("keep", ["*", "id"])
+@pytest.mark.parametrize("cut", [0, 2])
+def test_ids_are_not_taken_for_the_data_where_vectors_are_missing(tmp_path, suffix, keep, cut):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"id": range(200), "n": 7, "emb": [None] * 150 + ROWS.tolist()})
+    for number, part in enumerate([frame[:cut], frame[cut:]]):
+        path = tmp_path / f"{number}{suffix}"
+        if suffix == ".jsonl":
+            part.to_json(path, orient="records", lines=True, double_precision=15)
+        else:
+            getattr(part, f"to_{suffix[1:]}")(path, index=False)
+    dataset = gpupca.read(tmp_path, keep=keep, skip_missing=True)
+    assert_array_equal(np.concatenate(list(dataset)).astype("f4"), ROWS)
+    assert list(map(str, kept_of(dataset.in_place(), "id"))) == list(map(str, range(200)))
+
+
+def test_a_shard_with_text_for_vectors_is_refused(tmp_path):
+    save_parquet(tmp_path / "0.parquet", emb=[None, "[1, 2]"])
+    save_parquet(tmp_path / "1.parquet", emb=list(ROWS))
+    with pytest.raises(ValueError, match=r"0\.parquet, column 'emb' holds string, where other"):
+        read_all(tmp_path, skip_missing=True)
 
 
 def test_a_null_column_that_is_not_the_data_costs_no_rows_unnoticed(tmp_path):
