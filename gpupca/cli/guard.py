@@ -4,6 +4,7 @@ Two rules apply. A file that the run replaces must hold scores of the same input
 that stay in the folder must come from the same model and have the same dtype. Nothing here writes.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -54,6 +55,9 @@ class Guard:
                 self._staying[path] = fingerprint
             elif plan.folder and not (is_model(path) or file_identity(path) in self._inputs):
                 self._strangers.append(path)
+        self._outside = self._shards_outside()
+        self._entries |= self._outside
+        self._staying |= {path: entry.model for path, entry in self._outside.items()}
         self._entries |= {path: entry for path in plan.paths if (entry := self.records.entry(path))}
         # A target that is not on record must already hold the numbers that the run would write.
         self._unrecorded = check_replaced_scores(plan, self.records)
@@ -94,7 +98,8 @@ class Guard:
             paths = [path for path in dtypes if dtypes[path] == dtype]
             removed |= self._remove_or_refuse(paths, f"are {dtype}", f"Pass --dtype {dtype}")
 
-        if self._plan.folder and (rest := {*self._staying, *self._strangers} - removed):
+        rest = {*self._staying, *self._strangers} - removed - self._outside.keys()
+        if self._plan.folder and rest:
             names = self._listing(sorted(rest))
             self.notes.append(f"{self._folder} also holds {names}, not from these inputs")
         return sorted(removed)
@@ -105,19 +110,23 @@ class Guard:
         folders = {self._folder}
         if self._plan.folder:
             folders |= {path.parent for path in self._plan.paths}
-            records = self._folder.glob(f"[!.]*/**/{RECORD_NAME}")
-            folders |= {record.parent for record in records if self._is_in_set(record.parent)}
-        files = [p for f in folders for p in f.glob("[!.]*") if p.suffix.lower() in WRITTEN]
-        return sorted(p for p in files if p.is_file() and file_identity(p) not in targets)
+            folders |= _subfolders_of_set(self._folder)
+        return [path for path in _files_in(folders) if file_identity(path) not in targets]
 
-    def _is_in_set(self, subfolder: Path) -> bool:
-        """Return whether a subfolder's scores were written by a run into the output folder."""
-        # This reading is not kept, since the folders must be listed before their records count.
-        entries = Record(subfolder).latest.values()
-        return any(e.home(subfolder / e.name) == self._folder.resolve() for e in entries)
+    def _shards_outside(self) -> dict[Path, Entry]:
+        """Return the rest of the set, if the run writes into one of its subfolders."""
+        own = self._folder.resolve()
+        written = {path.resolve().parent for path in self._plan.paths}
+        homes = {home for folder in written for home in _homes(folder) if home in own.parents}
+        folders = homes.union(*map(_subfolders_of_set, homes)) - written
+        return {
+            path: entry
+            for path in _files_in(folders)
+            if (entry := self.records.entry(path)) and entry.is_shard and entry.home(path) in homes
+        }
 
     def _listing(self, paths: list[Path]) -> str:
-        return listing([str(path.relative_to(self._folder)) for path in paths])
+        return listing([os.path.relpath(path, self._folder) for path in paths])
 
     def _refuse_strangers(self, width: int | None) -> None:
         """Refuse files that may be scores of any model, unless the folder has a recorded shard."""
@@ -155,6 +164,7 @@ class Guard:
         shards = [path for path in paths if path in self._entries and self._entries[path].is_shard]
         # A single file does not displace a set, and nothing displaces an input.
         free = {p for p in shards if self._plan.folder and file_identity(p) not in self._inputs}
+        free -= self._outside.keys()  # --overwrite reaches no further than the folder it is for.
         if stuck := [path for path in paths if not (self._plan.overwrite and path in free)]:
             last = "pass --overwrite to remove them" if free >= set(paths) else "move them"
             raise ValueError(
@@ -162,3 +172,21 @@ class Guard:
                 f"{fault}. {remedy}, write to another folder, or {last}."
             )
         return free
+
+
+def _files_in(folders: set[Path]) -> list[Path]:
+    """Return the visible files whose format scores may have."""
+    paths = (path for folder in folders for path in folder.glob("[!.]*"))
+    return sorted(path for path in paths if path.suffix.lower() in WRITTEN and path.is_file())
+
+
+def _homes(folder: Path) -> set[Path]:
+    """Return the output folders of the runs that wrote scores in this folder."""
+    # This reading is not kept, since the folders must be listed before their records count.
+    return {entry.home(folder / entry.name) for entry in Record(folder).latest.values()}
+
+
+def _subfolders_of_set(home: Path) -> set[Path]:
+    """Return the subfolders in which runs into `home` wrote scores."""
+    folders = (record.parent for record in home.glob(f"[!.]*/**/{RECORD_NAME}"))
+    return {folder for folder in folders if home.resolve() in _homes(folder)}

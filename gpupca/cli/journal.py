@@ -56,9 +56,9 @@ class Journal:
                 warnings.warn(f"The scores are not on record: {error}.", stacklevel=1)
 
     def _depth(self, output: Path, former: Entry | None) -> int:
-        if self._plan.folder is None:
-            return former.depth if former else 0
-        return len(output.relative_to(self._plan.folder).parts) - 1
+        """Count the subfolders below the set's folder. A file stays in the set that it was in."""
+        own = len(output.relative_to(self._plan.folder or output.parent).parts) - 1
+        return max(own, former.depth if former else 0)
 
     def _job(self, file: Path, rows: Dataset) -> str:
         """Digest the model, the options, and the size and time of the inputs and the output."""

@@ -86,7 +86,8 @@ class Dataset:
         """Yield the batches together with their kept columns and weights."""
         batches = (batch for shard in self.shards for batch in self._batches_of(shard))
         yield from batches if self.chosen_rows is None else _only(self.chosen_rows, batches)
-        if self._leaves_out and self.n_rows == 0 < self.most_rows:
+        has_all_files = len(self.shards) == len(self.relative_paths)
+        if has_all_files and self._leaves_out and self.n_rows == 0 < self.most_rows:
             raise ValueError(
                 f"Every row of {listing([str(s.path) for s in self.shards], 4)} is left out, for a "
                 "null, a NaN or a weight of 0. If one column is the cause, name it in --drop."

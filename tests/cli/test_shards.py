@@ -1,5 +1,6 @@
 """Folders of shards as real writers leave them: nested, with gaps, and with differing types."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -194,3 +195,23 @@ def test_hashes_that_only_some_shards_store_as_unsigned_are_kept(run):
         save_parquet(f"{part}.parquet", id=ids, emb=list(ROWS[2 * part :][:2]))
     run("reduce 0.parquet 1.parquet -k 2 --keep id -o r.parquet")
     assert pq.read_table("r.parquet")["id"].to_pylist() == [1, 2, 3, 2**63]
+
+
+def test_a_run_into_one_subfolder_keeps_to_the_model_of_the_whole(run, refused):
+    write_partitions()
+    run("reduce in -k 2 -o out/ --model m.safetensors")
+    file = "year=9/code=8/part-0.parquet"
+    for _ in range(2):
+        for paths in ("in/year=9 -o out/year=9/", f"in/{file} -o out/{file}"):
+            for option in ("", "--overwrite"):
+                assert "another model" in refused(f"reduce {paths} -k 2 {option}")
+        os.utime(f"in/{file}")
+        run("transform m.safetensors in/year=9 -o out/year=9/")
+    assert gpupca.read("out").n_rows == 240
+
+
+def test_a_shard_with_no_row_to_fit_does_not_stop_the_fit(run):
+    save_parquet("0.parquet", emb=pa.nulls(2, pa.list_(pa.float32())))
+    save_parquet("1.parquet", emb=list(ROWS))
+    run("fit 0.parquet 1.parquet -k 2 --skip-missing -o m.safetensors")
+    assert gpupca.load("m.safetensors").n_samples_ == 240
