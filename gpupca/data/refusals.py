@@ -125,6 +125,12 @@ def refuse_objects(X: Any, array: Any, name: str) -> None:
             f"[json.loads(text) for text in {variable}]."
         )
         raise refusal(X, name, f"Its items are of type str. {advice}")
+    if isinstance(first, bytes):
+        advice = (
+            "If they are packed vectors, pass them with their dtype, as "
+            f"[np.frombuffer(blob, np.float32) for blob in {variable}]."
+        )
+        raise refusal(X, name, f"Its items are of type bytes. {advice}")
     if array.ndim == 0:
         raise unknown(X, name)
     if isinstance(first, np.ndarray) and first.dtype.kind in "fiub":

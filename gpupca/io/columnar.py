@@ -36,6 +36,9 @@ class ColumnarShard(Shard):
 
     def choose_columns(self, schema: Any, is_empty: bool) -> None:
         """Decide what is data and what is kept, and measure the vectors."""
+        self._ranges = {} if is_empty else self._wanted_ranges(schema)
+        for name in self._ranges:
+            schema = schema.append(pa.field(name, pa.int64()))
         self._types = dict(zip(schema.names, schema.types, strict=True))
         # This keeps the least and largest value of each integer column that float64 may round.
         self._extremes: dict[str, list[int]] = {}
@@ -71,6 +74,18 @@ class ColumnarShard(Shard):
             if extremes:
                 refuse_blurred(min(extremes), max(extremes), f"{self.path}, column {name!r}")
 
+    def _wanted_ranges(self, schema: Any) -> dict[str, range]:
+        """Return a kept index of evenly spaced ids, which pandas stores only as its bounds."""
+        keep, ranges = self.options.keep, {}
+        taken = (None, self.options.mask, *self.options.columns, *schema.names)
+        for index in (schema.pandas_metadata or {}).get("index_columns", []):
+            if isinstance(index, dict) and (name := index["name"]) not in taken:
+                ids = range(index["start"], index["stop"], index["step"])
+                # The bounds stay in the metadata of a table from which rows were taken out.
+                if (name in keep or ALL_OTHERS in keep) and len(ids) == self.n_records:
+                    ranges[str(name)] = ids
+        return ranges
+
     def _choose_data(self, schema: Any, names: list[str]) -> None:
         types = {name: self._types[name] for name in self.options.columns or names}
         lists = [name for name, kind in types.items() if vector_dtype(kind) is not None]
@@ -88,7 +103,7 @@ class ColumnarShard(Shard):
             self.columns = blanks
         else:
             index = (schema.pandas_metadata or {}).get("index_columns", [])
-            labels = [*index, *(schema.names[place] for place in label_places(schema.names))]
+            labels = [*index, *self._ranges, *(schema.names[p] for p in label_places(schema.names))]
             names = [name for name in names if _is_number(self._types[name]) or not keeps_others]
             self._use_numbers(self.table_columns(names, labels))
 
@@ -133,7 +148,8 @@ class ColumnarShard(Shard):
     @property
     def _beside_data(self) -> list[str]:
         """The columns that are read but are not data."""
-        return [name for name in (*self.keep, self.options.mask) if name is not None]
+        kept = [name for name in self.keep if name not in self._ranges]
+        return kept if self.options.mask is None else [*kept, self.options.mask]
 
     def _batches(self, step: int) -> Iterator[Batch]:
         start, names = 0, list(dict.fromkeys([*self.columns, *self._beside_data]))
@@ -153,7 +169,8 @@ class ColumnarShard(Shard):
         """Join rows to their kept columns and weights. A matrix's rows share its kept values."""
         kept, repeats = {}, math.prod(self.inner_shape)
         for name, kind in self.kept_types().items():
-            column = columns[name]
+            ids = self._ranges.get(name)
+            column = pa.array(ids[start : start + len(values) // repeats]) if ids else columns[name]
             if kind != self._types[name]:  # pyarrow 17 cannot cast a view.
                 column = pa.array(column.to_pylist(), kind)
             kept[name] = column.take(np.arange(len(values)) // repeats)

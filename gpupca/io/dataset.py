@@ -203,6 +203,12 @@ def read(
     if labels := sorted({name for shard in dataset.shards for name in shard.index_columns}):
         message = f"Left out the row labels {listing(labels)}. Name them in keep= or drop=."
         warn_user(message)
+    below = [str(path) for path, relative in dataset.relative_paths.items() if relative.parent.name]
+    if 0 < len(below) < len(dataset.shards):
+        warn_user(
+            f"The subfolders' files {listing(below, 4)} are read with those above them. If they "
+            "are other data, such as queries or backups, name the files to read."
+        )
     return dataset
 
 

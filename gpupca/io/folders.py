@@ -16,6 +16,7 @@ from gpupca.io.shard import damage_named
 from gpupca.io.suffixes import JSON_LINES, READ
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_DELTA_LOG = "_delta_log"
 _SAVED_STATE, _SAVED_INFO = "state.json", "dataset_info.json"  # `save_to_disk` writes these.
 
 
@@ -27,9 +28,10 @@ def list_folder(folder: Path) -> tuple[list[Path], list[str]]:
     if homes := {path.parent for path in data if path not in scores}:
         # A subfolder of scores is an earlier run's output. `overlap.py` judges any other scores.
         data = [path for path in data if path.parent in homes or path.parent == folder]
-    # Beside another format, JSON Lines are as a rule the texts that the vectors were made from.
-    if any(path.suffix.lower() not in JSON_LINES and path not in scores for path in data):
-        data = [path for path in data if path.suffix.lower() not in JSON_LINES]
+    # Beside or below another format, JSON Lines are as a rule the texts that were embedded.
+    lines = {path for path in data if path.suffix.lower() in JSON_LINES}
+    others = {path.parent for path in {*data} - lines - scores}
+    data = [path for path in data if path not in lines or others.isdisjoint(path.parents)]
     if not data:
         raise ValueError(
             f"{folder} holds no {', '.join(READ)} file. Names that begin with _ or a dot are "
@@ -57,15 +59,22 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
     """Yield each visible path, and whether it is data. Links lead to each folder at most once."""
     # Hidden files include macOS's ._ twins and our own unfinished outputs.
     visible = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural_key)
+    if (folder / _DELTA_LOG).is_dir():
+        raise ValueError(
+            f"{folder} is a Delta table, whose folder also keeps the files of deleted and replaced "
+            "rows. Name its current files, or export it as plain Parquet."
+        )
     if (saved := _saved_files(folder)) is not None:
         yield from ((path, True) for path in saved)
         known = {*saved, folder / _SAVED_STATE, folder / _SAVED_INFO}
         yield from ((path, False) for path in visible if path not in known)
         return
+    # `load_dataset` lists its files nowhere, but the caches of `map` have names of their own.
+    caches = {*folder.glob("cache-*.arrow")} if (folder / _SAVED_INFO).is_file() else set()
     for path in visible:
         # Spark and Hadoop begin the names of unfinished files with _, and Arrow passes those over.
         # Only root may open lost+found, which lies at the top of a disk.
-        if path.name[0] == "_" or path.name == "lost+found":
+        if path.name[0] == "_" or path.name == "lost+found" or path in caches:
             yield path, False
         elif not path.is_dir():
             yield path, path.suffix.lower() in READ and not is_model(path)

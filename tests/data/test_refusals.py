@@ -111,6 +111,11 @@ CASES = [
         "pandas.Series",
         "[json.loads(text) for text in X]",
     ),
+    (
+        lambda: pd.Series([row.tobytes() for row in ROWS.astype(np.float32)]),
+        "bytes",
+        "[np.frombuffer(blob, np.float32) for blob in X]",
+    ),
     (lambda: pa.array([["a"], ["b"]]), "ListArray", None),
     (lambda: None, "NoneType", None),
     (PCA, "gpupca.PCA", None),

@@ -24,9 +24,11 @@ def test_subfolders_are_read_in_natural_order_but_for_hidden_ones(tmp_path):
         save_below(tmp_path, name, ROWS[number : number + 1])
     for name in (".cache/x.npy", "_temporary/0/x.npy"):
         save_below(tmp_path, name, ROWS)
-    assert_array_equal(read_all(tmp_path), ROWS[:4])
-    assert "'_temporary'" in gpupca.read(tmp_path).notes[0]
-    assert "read the subfolders 'a', 'c.npy'" in gpupca.read(tmp_path).notes
+    with pytest.warns(UserWarning, match=r"x\.npy' are read with those above them"):
+        dataset = gpupca.read(tmp_path)
+    assert_array_equal(np.concatenate(list(dataset)), ROWS[:4])
+    assert "'_temporary'" in dataset.notes[0]
+    assert "read the subfolders 'a', 'c.npy'" in dataset.notes
 
 
 def test_links_lead_to_a_folder_once_and_never_upwards(tmp_path):
@@ -79,6 +81,29 @@ def test_saved_data_sets_are_read_without_their_caches(tmp_path):
     assert list(tmp_path.glob("a/cache-*.arrow"))
     assert_array_equal(read_all(tmp_path), ROWS.reshape(100, 3), strict=True)
     assert kept_of(gpupca.read(tmp_path, keep="id"), "id") == np.arange(50).repeat(2).tolist()
+
+
+def test_the_folder_of_load_dataset_is_read_without_its_caches(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    source = save_parquet(tmp_path / "a.parquet", id=range(50), emb=list(ROWS))
+    loaded = datasets.Dataset.from_parquet(str(source), cache_dir=str(tmp_path / "cache"))
+    loaded.map(lambda row: {"id": -row["id"]})
+    assert list(tmp_path.rglob("cache-*.arrow"))
+    assert_array_equal(read_all(tmp_path / "cache"), ROWS)
+
+
+def test_a_delta_table_is_refused_for_the_old_rows_that_it_keeps(tmp_path):
+    (tmp_path / "_delta_log").mkdir()
+    path = save_parquet(tmp_path / "part-0.parquet", emb=list(ROWS))
+    with pytest.raises(ValueError, match="is a Delta table"):
+        gpupca.read(tmp_path)
+    assert_array_equal(read_all(path), ROWS)
+
+
+def test_a_file_in_another_subfolder_does_not_hide_json_lines(tmp_path):
+    save_below(tmp_path, "a/0.jsonl", ROWS[:9])
+    save_below(tmp_path, "b/0.npy", ROWS[9:])
+    assert_array_equal(read_all(tmp_path).astype("f4"), ROWS)
 
 
 def test_the_texts_beside_an_array_are_not_read(tmp_path):

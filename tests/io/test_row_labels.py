@@ -54,3 +54,15 @@ def test_the_names_that_other_libraries_give_an_unnamed_first_column(tmp_path, n
 def test_numbered_columns_of_data_are_read(tmp_path, names):
     path = save_parquet(tmp_path / "a.parquet", **dict(zip(names, ROWS.T, strict=False)))
     assert gpupca.read(path).feature_names == names
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+@pytest.mark.parametrize("keep", ["id", "*"])
+@pytest.mark.parametrize("columns", [{"emb": list(ROWS)}, {"a": ROWS[:, 0], "b": ROWS[:, 1]}])
+def test_an_index_that_pandas_stores_as_a_range_is_kept(tmp_path, suffix, keep, columns):
+    frame = pd.DataFrame(columns, pd.RangeIndex(200, 100, -2, name="id"))
+    for number, part in enumerate([frame[:47], frame.iloc[[49, 47, 48]]]):
+        getattr(part, f"to_{suffix}")(tmp_path / f"{number}.{suffix}")
+    dataset = gpupca.read(tmp_path, keep=keep)
+    assert dataset.feature_names in (None, ["a", "b"])
+    assert kept_of(dataset, "id") == [*range(200, 106, -2), 102, 106, 104]
