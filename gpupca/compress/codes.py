@@ -17,6 +17,17 @@ def bytes_per_row(dtype: str, size: int) -> int:
     return -(-size * BITS[dtype] // 8)
 
 
+def code_metric(dtype: str, metric: str) -> str:
+    """Return "dot" or "euclidean": how to search these codes for the neighbours by `metric`.
+
+    For bits as -1 and 1, the dot product gives the order of the Hamming distance. Rounding to
+    int8 changes the lengths of unit rows, which a dot product would take for closeness.
+    """
+    if dtype == "binary" or metric == "dot":
+        return "dot"
+    return "dot" if metric == "cosine" and dtype != "int8" else "euclidean"
+
+
 @dataclass(frozen=True)
 class Rounding:
     """The step from rotated scores to codes. Only int8 codes have a scale."""

@@ -2,7 +2,7 @@
 
 from gpupca.backends import Array, HostArray
 from gpupca.backends.norms import unit_vectors
-from gpupca.compress.codes import Recipe, Rounding
+from gpupca.compress.codes import Recipe, Rounding, code_metric
 from gpupca.estimators.sample import Sample
 from gpupca.model.fitted import Model
 from gpupca.select.nearest import Nearest
@@ -53,7 +53,9 @@ class Trials:
         model: Model | None = None,
         neighbors: int = NEIGHBORS,
     ) -> None:
-        search = Search(sample, neighbors, metric=metric, queries=queries, most=LEARNED_ROWS)
+        search = Search(
+            sample, neighbors, metric=metric, queries=queries, most=LEARNED_ROWS, with_zeros=True
+        )
         self.search, self.metric = search, metric
         self.measured: dict[Recipe, float] = {}
         model = model or search.fit(metric == "euclidean", False)
@@ -80,6 +82,5 @@ class Trials:
         codes = [rounding.searched(backend, _rotated(search.rows, s, rotation)) for s in leading]
         if any(backend.non_finite(part) is not None for part in codes):
             return 0.0  # float16 cannot hold these scores.
-        # Rounding changes the lengths of unit rows, which a dot product would take for closeness.
-        metric = "dot" if self.metric == "dot" or recipe.dtype == "binary" else "euclidean"
+        metric = code_metric(recipe.dtype, self.metric)
         return search.recall(Nearest(backend, codes[0], codes[1], metric), recipe.size)

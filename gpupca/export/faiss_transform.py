@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
+from gpupca.compress.codes import code_metric
 from gpupca.compress.compressor import Compressor
 from gpupca.export.affine import Exported, narrowed, require
 
@@ -68,7 +69,8 @@ def to_faiss(model: Any, index: Any = None) -> Any:
 def _index_of_codes(faiss: Any, compressor: Compressor) -> Any:
     """Return an empty, trained index that rounds scores as the compressor does."""
     size, dtype, kinds = compressor.n_components_, compressor.dtype_, faiss.ScalarQuantizer
-    metric = faiss.METRIC_INNER_PRODUCT if compressor._metric == "dot" else faiss.METRIC_L2
+    is_by_dot = code_metric(dtype, compressor._metric) == "dot"
+    metric = faiss.METRIC_INNER_PRODUCT if is_by_dot else faiss.METRIC_L2
     if dtype == "binary":
         return faiss.IndexLSH(size, size, False, False)
     if dtype == "float32":

@@ -36,9 +36,10 @@ def sampled_queries(queries: Any, device: Any = None) -> Sample | None:
 class Search:
     """Queries, and the rows that are fitted. The last `most` of those rows are searched.
 
-    Without `queries`, some rows of the sample are held out as such. The true neighbours are those
-    of the rows as given. With `standardize` the columns' units are not meant to matter, so they
-    are those of the standardised rows.
+    Without `queries`, some rows of the sample are held out as such, and their copies are dropped.
+    The true neighbours are those of the rows as given. With `standardize` the columns' units are
+    not meant to matter, so they are those of the standardised rows. A row of zeros is never a
+    query, and is searched only `with_zeros`.
     """
 
     def __init__(
@@ -51,12 +52,13 @@ class Search:
         metric: str = "cosine",
         queries: Sample | None = None,
         most: int | None = None,
+        with_zeros: bool = False,
     ) -> None:
         self.standardize = standardize
         self.neighbors = as_count(neighbors, "neighbors")
         self.backend, xp = sample.backend, sample.backend.xp
         with self.backend.scope():
-            self.queries, self.rows = self._split(sample, queries)
+            self.queries, self.rows = self._split(sample, queries, with_zeros)
             self.searched = slice(max(len(self.rows) - (most or len(self.rows)), 0), None)
             self.trials = len(self.queries) * self.neighbors
             self.fit = cache(self.rows.fit)  # A whitened reduction shares the plain one's fit.
@@ -70,25 +72,38 @@ class Search:
             least = xp.min(true, axis=1, keepdims=True)
             self._least = least - _TIE * (1.0 if metric == "cosine" else xp.abs(least))
 
-    def _split(self, sample: Sample, queries: Sample | None) -> tuple[Sample, Sample]:
-        usable = self._not_zero(sample)
-        held = min(MOST_QUERIES, -(-len(usable) // 5)) if queries is None else 0
-        if len(usable) - held <= self.neighbors:
-            raise TooFewRows(
-                f"{len(usable)} rows that are not all zero are too few to hold out queries and "
-                f"find neighbors={self.neighbors} among the rest. Pass more rows, or ask for "
-                "fewer neighbours."
-            )
+    def _split(
+        self, sample: Sample, queries: Sample | None, with_zeros: bool
+    ) -> tuple[Sample, Sample]:
+        is_usable, is_kept = self._is_not_zero(sample), np.ones(len(sample), bool)
         if queries is None:
-            return sample.take(usable[:held]), sample.take(usable[held:])
+            keys, usable = self._keys(sample), np.flatnonzero(is_usable)
+            distinct = usable[np.sort(np.unique(keys[usable], return_index=True)[1])]
+            asking = distinct[: min(MOST_QUERIES, -(-len(distinct) // 5))]
+            is_kept = ~np.isin(keys, keys[asking])  # Any reduction would find a query's copies.
+        if np.count_nonzero(is_kept & is_usable) <= self.neighbors:
+            raise TooFewRows(
+                f"{is_usable.sum()} rows that are not all zero are too few to hold out queries and "
+                f"find {self.neighbors} neighbours among the rest. Pass more rows that differ."
+            )
+        rows = sample.take(np.flatnonzero(is_kept & (is_usable | with_zeros)))
+        if queries is None:
+            return sample.take(asking), rows
         sample.schema.check(queries.schema, "a search of X", "queries")
         queries = replace(queries, rows=self.backend.put(queries.rows), backend=self.backend)
-        if len(asking := self._not_zero(queries)) == 0:
+        if len(asking := np.flatnonzero(self._is_not_zero(queries))) == 0:
             raise ValueError("The queries are all zero, so they have no neighbours. Pass others.")
-        return queries.take(asking), sample.take(usable)
+        return queries.take(asking), rows
 
-    def _not_zero(self, sample: Sample) -> HostArray:
-        return np.flatnonzero(self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)))
+    def _is_not_zero(self, sample: Sample) -> HostArray:
+        return self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)) != 0
+
+    def _keys(self, sample: Sample) -> HostArray:
+        """Return a number for each row, which its copies share and other rows hardly ever do."""
+        width = sample.schema.width
+        factors = self.backend.put(np.random.default_rng(0).random(width) / width)
+        # A matrix product might round a row differently by its place.
+        return self.backend.to_host(self.backend.xp.sum(sample.rows * factors, axis=1))
 
     def recall(self, reduced: Nearest, k: int) -> float:
         """Return the share of the true neighbours that k columns find, counting ties as found."""

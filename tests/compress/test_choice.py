@@ -82,3 +82,9 @@ def test_queries_unlike_the_rows_need_more_components():
     for bad, cause in (QUERIES[:, 1:], "queries has 39 features"), (QUERIES * np.nan, "queries"):
         with pytest.raises(ValueError, match=cause):
             Compressor(4).fit(X, queries=bad)
+
+
+def test_copies_of_the_queries_do_not_flatter_the_recall():
+    repeated = np.repeat(X[:300], 12, axis=0)
+    assert Compressor(8, dtype="binary").fit(repeated).recall_ < 0.5
+    assert recall_curve(repeated, [3], center=False).values[0] < 0.5

@@ -56,3 +56,19 @@ def test_other_exports_point_to_the_pca():
     assert np.allclose(
         export.to_sklearn(compressor.pca_).transform(X), compressor.project(X), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_the_reported_recall_holds_in_an_index_with_rows_of_zeros(metric, dtype):
+    rows, queries = embeddings()
+    rows = rows[:500] * (np.arange(500) % 25 > 0)[:, None]
+    compressor = Compressor(96, dtype=dtype, metric=metric).fit(rows, queries=queries)
+    index = export.to_faiss(compressor)
+    index.add(rows)
+    found = index.search(queries, 10)[1]
+    exact = -queries @ rows.T + (metric == "euclidean") * (rows * rows).sum(axis=1) / 2
+    is_true = np.take_along_axis(exact, found, 1) <= np.sort(exact)[:, 9:10]
+    assert compressor.recall_ == pytest.approx(is_true.mean(), abs=0.01)
+    if (metric, dtype) == ("cosine", "float16"):
+        assert is_true.mean() > 0.8

@@ -38,7 +38,8 @@ def neighbours_by_codes(compressor, queries, rows):
     asking, codes = compressor.transform(queries), compressor.transform(rows)
     if compressor.dtype_ == "binary":
         return neighbours(np.unpackbits(asking, axis=1), np.unpackbits(codes, axis=1), "hamming")
-    return neighbours(asking, codes, "dot" if compressor.metric == "dot" else "euclidean")
+    is_by_length = compressor.metric == "cosine" and compressor.dtype_ == "int8"
+    return neighbours(asking, codes, "euclidean" if is_by_length else compressor.metric)
 
 
 def recall_of(compressor, queries, rows):
