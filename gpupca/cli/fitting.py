@@ -68,7 +68,8 @@ def update_model(
         if isinstance(old, Compressor):
             parts = ((part, s) for matrix, s in parts for part in fitted_rows(matrix, old._metric))
         stream = _fit_stream(model, stream, parts, old._fitted_schema())
-        model = old._with_pca(model, old._rounding) if isinstance(old, Compressor) else model
+        if isinstance(old, Compressor):
+            model = old._with_model(model._model, old._rounding)
         return blueprint.finished(model, rows), stream
 
 

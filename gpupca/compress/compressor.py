@@ -177,11 +177,15 @@ class Compressor(Estimator):
                 f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
                 f"{own[0]} codes for {own[1]} search. Fit with the reference's dtype and metric."
             )
-        return self._with_pca(self.pca_.align(reference), reference._rounding)
+        model, old = self.pca_.align(reference)._model, reference._model.columns
+        if old.center:  # No rotation undoes a new mean, which would shift every code.
+            columns = replace(model.columns, mean=old.mean, mean_rest=old.mean_rest)
+            model = replace(model, columns=columns)
+        return self._with_model(model, reference._rounding)
 
-    def _with_pca(self, pca: PCA, rounding: Rounding) -> Self:
+    def _with_model(self, model: Model, rounding: Rounding) -> Self:
         new = copy.copy(self)
-        new._keep(pca._model, rounding, self._metric, None)
+        new._keep(model, rounding, self._metric, None)
         return new
 
     @fitted

@@ -13,6 +13,7 @@ ITQ_STEPS = 25
 # A mean that holds over this share of the squared length gets an axis of its own. That changed
 # nothing at MiniLM's 0.08, and raised recall from 0.39 to 0.64 at distilgpt2's 0.67.
 _LARGE_MEAN = 0.1
+_LEAST_SHARE = 1e-10  # This was chosen to leave an alignment about six digits in any direction.
 _VARIMAX_STEPS, _VARIMAX_TOLERANCE = 1000, 1e-13  # These were chosen to settle about six digits.
 
 
@@ -87,7 +88,8 @@ def alignment(model: Model, whiten: bool, reference: Affine) -> HostArray:
     gains = model.whitening if whiten else np.ones(model.size)
     unit = model.singular_values[0] or 1.0  # In this unit, no square overflows.
     along = model.components @ (reference.linear * columns.scale).T
-    products = (model.singular_values / unit)[:, None] ** 2 * along
+    # The rows say nothing of a component without variance, so a floor aligns it by its direction.
+    products = np.maximum((model.singular_values / unit)[:, None] ** 2, _LEAST_SHARE) * along
     if not columns.center:  # Then the scores have a mean, and the reference's bias bears on it.
         mean = model.components @ (columns.mean / columns.scale)
         bias = reference.bias - reference.linear @ reference.centre

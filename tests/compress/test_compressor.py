@@ -144,3 +144,9 @@ def test_few_rows_are_fitted_but_not_measured():
     assert np.array_equal(
         neighbours(wide.transform(X[:20]), wide.transform(X[:20])), neighbours(X[:20], X[:20])
     )
+
+
+def test_an_aligned_refit_keeps_the_old_origin_when_the_mean_moves():
+    old = Compressor(24, metric="euclidean").fit(X)
+    aligned = Compressor(24, metric="euclidean").fit(np.vstack([X, X[:200] + 1])).align(old)
+    assert np.allclose(aligned.transform(QUERIES), old.transform(QUERIES), atol=1e-4)

@@ -147,3 +147,10 @@ def test_a_stream_rotates_and_aligns_as_its_pca():
     for rotated in stream.rotate("varimax"), stream.align(pca):
         assert type(rotated) is PCA
         assert np.allclose(rotated.transform(X), pca.transform(X), atol=1e-6)
+
+
+def test_components_without_variance_are_aligned_too():
+    flat = X * (np.arange(12) < 6)
+    old = PCA().fit(flat[:200]).rotate("random")
+    aligned = PCA().fit(flat[:200]).align(old)
+    assert np.allclose(aligned.transform(X), old.transform(X), atol=1e-4)
