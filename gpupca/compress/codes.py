@@ -39,6 +39,8 @@ class Rounding:
         """Return the codes of (n, k) scores, as they are stored."""
         if self.dtype == "binary":
             return backend.packed_bits(scores > 0)
+        if self.scale > float(backend.xp.finfo(scores.dtype).max):
+            raise ValueError("The scores are too small to scale to int8. Scale the data up.")
         values = self._rounded(backend, scores)
         if self.dtype != "int8" and backend.non_finite(values) is not None:
             raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
+from gpupca.compress.compressor import Compressor
 from gpupca.data.batches import is_stream
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
@@ -69,6 +70,8 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
             f"Got {described(source)} {'alone' if X is None else 'and a second argument'}. Pass a "
             "fitted model and the rows to draw, or their scores alone. Labels go by name: labels=y."
         )
+    if isinstance(source, Compressor):
+        raise TypeError("A Compressor gives codes, which are not scores to draw. Pass its pca_.")
     if isinstance(source, PCABase) and not source.normalize and source._model.rotation is None:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)

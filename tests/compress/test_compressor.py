@@ -150,3 +150,8 @@ def test_an_aligned_refit_keeps_the_old_origin_when_the_mean_moves():
     old = Compressor(24, metric="euclidean").fit(X)
     aligned = Compressor(24, metric="euclidean").fit(np.vstack([X, X[:200] + 1])).align(old)
     assert np.allclose(aligned.transform(QUERIES), old.transform(QUERIES), atol=1e-4)
+
+
+def test_scores_too_small_to_scale_are_refused():
+    with pytest.raises(ValueError, match="too small to scale to int8"):
+        Compressor(4, dtype="int8", metric="dot").fit_transform(X * np.float32(1e-38))

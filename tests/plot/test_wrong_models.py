@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import decomposition, preprocessing
 
-from gpupca import PCA, export, select
+from gpupca import PCA, Compressor, export, select
 
 plot = pytest.importorskip("gpupca.plot", exc_type=ImportError)
 
@@ -28,3 +28,8 @@ THEIRS = decomposition.PCA(2).fit(X)
 def test_the_class_is_named_with_its_module(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+def test_codes_are_not_drawn_as_scores():
+    with pytest.raises(TypeError, match="Pass its pca_"):
+        plot.scores(Compressor(dtype="int8").fit(X), X)
