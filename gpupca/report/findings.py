@@ -110,7 +110,8 @@ def _recall(study: Study) -> Finding | None:
     best = max(recalls, key=lambda name: recalls[name])
     each = joined([f"{recall:.2f} {name}" for name, recall in recalls.items()])
     gain = recalls["uncentred"] - recalls["centred"]
-    advice = " For cosine search, reduce with --cosine." if gain >= _NOTABLE_RECALL else ""
+    is_advised = gain >= _NOTABLE_RECALL and study.model.columns.center
+    advice = " For cosine search, reduce with --cosine." * is_advised
     if (least := study.measures.least["uncentred"]) is not None:
         advice = f" Uncentred, it reaches {TARGET} at k = {least:,}.{advice}"
     return Finding(

@@ -73,3 +73,10 @@ def test_rotated_and_whitened_scores_are_drawn(report, path):
     expected = PCA("mle", whiten=True).fit(X).rotate("varimax")
     assert f"RC1 ({expected.explained_variance_ratio_[0]:.1%})" in page.pictures["Scores"]
     assert np.allclose(gpupca.load("m").transform(X), expected.transform(X), atol=1e-3)
+
+
+def test_cosine_is_advised_only_where_it_was_not_asked_for(report, no_pictures):
+    np.save("data.npy", X + 0.3)
+    for options, is_advised in ([], True), (["--cosine"], False):
+        findings = " ".join(report("data.npy", "-k", "8", *options).findings)
+        assert ("reduce with --cosine" in findings) == is_advised
