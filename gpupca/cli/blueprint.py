@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from gpupca.cli.scoring import fingerprint
 from gpupca.compress.compressor import Compressor
 from gpupca.estimators.incremental import IncrementalPCA
 from gpupca.estimators.pca import PCA
@@ -52,13 +53,36 @@ class Blueprint:
         if isinstance(template, Compressor) or _asks_for_codes(args):
             if template and not isinstance(template, Compressor):
                 raise ValueError(f"The earlier model gives no codes. Leave out {_CODE_OPTIONS}.")
+            if reference and not isinstance(reference, Compressor):
+                raise ValueError(f"{args.align} gives no codes to align with. Leave out --align.")
+            for name in ("recall", "max_bytes") if updated else ():
+                if getattr(args, name) not in (None, getattr(updated, name)):
+                    raise ValueError(
+                        "An update keeps the model's kind of codes, so it cannot meet another "
+                        f"--{name.replace('_', '-')}. Leave that out, or fit anew."
+                    )
             return cls(_compressor(args, template), None, reference)
         parameters = {} if template is None else template.get_params()
         parameters.pop("batch_size", None)
-        if reference:
-            parameters["n_components"] = reference.n_components_
         parameters |= _pca_parameters(args)
+        if reference:
+            parameters["n_components"] = size = reference.n_components_
+            if args.n_components not in (None, size):
+                raise ValueError(
+                    f"The scores are to be aligned with the earlier model's {size}, which "
+                    f"-k {args.n_components} would prevent. Leave out -k, or pass --rotate and "
+                    "no --align."
+                )
         return cls(PCA(**parameters | {"device": args.device}), args.rotate, reference)
+
+    def describes(self, model: Fittable) -> bool:
+        """Tell whether the options ask for nothing that this model does not have already."""
+        if self.rotation or (self.reference and fingerprint(self.reference) != fingerprint(model)):
+            return False
+        asked, own = self.estimator.get_params(), model.get_params()
+        if self.reference:
+            del own["n_components"]  # An alignment asks for the count that a share came to.
+        return self.gives_codes or all(asked.get(name, own[name]) == own[name] for name in own)
 
     @property
     def gives_codes(self) -> bool:

@@ -26,6 +26,12 @@ def run(args: Namespace) -> None:
             f"{first} has {a.n_features_in_} columns and {second} has {b.n_features_in_}. "
             "Compare models of the same columns."
         )
+    names = a._fitted_schema().names, b._fitted_schema().names
+    if None not in names and names[0] != names[1]:
+        raise ValueError(
+            f"The columns of {first} and {second} differ in their names or order. Fit both with "
+            "the same --column options."
+        )
     forward, backward = compare(a, b), compare(b, a)
     angles = np.degrees(forward.angles)
     spread = f"least {angles[0]:.3g}, median {np.median(angles):.3g}, largest {angles[-1]:.3g}"

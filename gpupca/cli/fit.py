@@ -53,8 +53,10 @@ def run(args: Namespace) -> None:
     notes, earlier = dataset.notes, history.stream.count
     new, marks = history.new_files(dataset) if old or is_updatable else (dataset, ())
     if old:
-        model, stream = update_model(old, history.stream, new, blueprint)
+        model, stream = update_model(old, history.stream, new, dataset, blueprint)
         lines = summary.describe_update(dataset, new, earlier)
+        if not history.marks:
+            notes.append(f"{args.update} lists no files, so rows passed again count twice")
     else:
         if is_updatable:
             model, stream = fit_with_stream(dataset, blueprint)

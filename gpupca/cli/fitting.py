@@ -47,30 +47,30 @@ def fit_with_stream(dataset: Dataset, blueprint: Blueprint) -> tuple[Any, Stream
 
 
 def update_model(
-    old: Fittable, stream: Stream, dataset: Dataset, blueprint: Blueprint
+    old: Fittable, stream: Stream, new: Dataset, given: Dataset, blueprint: Blueprint
 ) -> tuple[Any, Stream]:
-    """Return the model and the stream of the old rows and these together."""
+    """Return the model and the stream of the old rows and the `new` ones together.
+
+    ITQ learns from the `given` files, which include any that the model had fitted.
+    """
+    if not new.shards and blueprint.describes(old):
+        return old, stream
     model = clone(old.pca_ if isinstance(old, Compressor) else blueprint.estimator)
-    for name in ("recall", "max_bytes") if isinstance(old, Compressor) else ():
-        if getattr(blueprint.estimator, name) not in (None, getattr(old, name)):
-            raise ValueError(
-                "An update keeps the model's kind of codes, so it cannot meet another "
-                f"--{name.replace('_', '-')}. Leave that out, or fit anew."
-            )
     with ExitStack() as bars:
-        rows = _Batches(dataset, bars)
+        rows = _Batches(new, bars)
         if isinstance(old, IncrementalPCA):
             shared = old.get_params().keys() & model.get_params().keys()
             old.set_params(**{name: getattr(model, name) for name in shared})
-            model = old.partial_fit(rows) if dataset.shards else old
-            return blueprint.finished(model, rows), Stream.of(model._stream.summary())
-        parts = parts_of(rows, None, model.device) if dataset.shards else ()
-        if isinstance(old, Compressor):
-            parts = ((part, s) for matrix, s in parts for part in fitted_rows(matrix, old._metric))
-        stream = _fit_stream(model, stream, parts, old._fitted_schema())
+            model = old.partial_fit(rows) if new.shards else old
+            stream = Stream.of(model._stream.summary())
+        else:
+            parts = parts_of(rows, None, model.device) if new.shards else ()
+            if isinstance(old, Compressor):
+                parts = ((p, s) for matrix, s in parts for p in fitted_rows(matrix, old._metric))
+            stream = _fit_stream(model, stream, parts, old._fitted_schema())
         if isinstance(old, Compressor):
             model = old._with_model(model._model, old._rounding)
-        return blueprint.finished(model, rows), stream
+        return blueprint.finished(model, _Batches(given, bars)), stream
 
 
 def _fit_stream(

@@ -38,7 +38,7 @@ def describe_update(dataset: Dataset, new: Dataset, earlier: int) -> Lines:
     """Say which of the dataset's files were added to a model of `earlier` rows."""
     lines = describe_input(new, new.n_rows) if new.shards else []
     if known := len(dataset.shards) - len(new.shards):
-        lines.append(("skipped", f"{_files(known)}, which the model has fitted or which are empty"))
+        lines.append(("skipped", f"{_files(known)}, already fitted or empty"))
     return [*lines, ("updated", f"from {earlier} to {earlier + new.n_rows} rows")]
 
 
@@ -59,7 +59,10 @@ def describe_codes(model: Compressor) -> str:
 def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
     """Say how much variance the model keeps, and how it was found. It had `earlier` rows."""
     if isinstance(model, Compressor):
-        return [*describe_fit(model.pca_, dataset, earlier), ("codes", describe_codes(model))]
+        lines = [*describe_fit(model.pca_, dataset, earlier), ("codes", describe_codes(model))]
+        if model.recall_ is not None and "fitted on" in dict(lines):
+            lines.append(("codes", "that recall is among the sample's rows; others may keep less"))
+        return lines
     ratios = np.asarray(model.explained_variance_ratio_)
     kept = f"{ratios.sum():.2%} in {len(ratios)} of {dataset.width} components"
     lines = [("variance kept", kept)]

@@ -10,6 +10,7 @@ import pytest
 
 import gpupca
 from gpupca import PCA, Compressor, IncrementalPCA
+from gpupca.cli.scoring import fingerprint
 from tests.support.reference import assert_contract
 from tests.support.search import decaying, recall_of
 
@@ -178,3 +179,46 @@ def test_compare_prints_the_overlap_and_the_angles(run, refused, shards):
     assert f"largest {np.degrees(found.angles[-1]):.3g} degrees" in out
     PCA(2).fit(X[:, :5]).save("narrow")
     assert "narrow has 5" in refused("compare a narrow")
+
+
+@pytest.mark.parametrize("options", ["-k 5", "-k 0.9 --rotate itq", "--recall 0.8"])
+def test_an_update_without_new_files_leaves_the_model_as_it_is(run, shards, options):
+    run(f"fit old {options} -o m")
+    for aligning in "", "--align m":
+        run(f"fit old --update m {aligning} -o same")
+        assert fingerprint(gpupca.load("same")) == fingerprint(gpupca.load("m"))
+    assert "from 400 to 600 rows" in run("fit old new --update same -o m").out
+
+
+def test_an_update_learns_itq_from_all_the_files_that_are_passed(run, shards):
+    run("fit old -k 4 -o m")
+    for folders, rows in ("old", X[:400]), ("old new", X):
+        run(f"fit {folders} --update m --rotate itq -o turned")
+        expected = PCA(4).fit(rows).rotate("itq", rows).transform(X)
+        assert np.allclose(gpupca.load("turned").transform(X), expected, atol=1e-2)
+
+
+def test_what_cannot_be_aligned_is_refused_before_the_rows_are_read(run, refused, shards):
+    run("fit old -k 4 --rotate random -o turned")
+    run("fit old -k 4 --dtype int8 -o codes")
+    np.save("bad.npy", X * np.nan)
+    for options, cause in [
+        ("--update turned -k 3", "Leave out -k"),
+        ("--align turned -k 0.5", "Leave out -k"),
+        ("--update codes --align turned", "no codes to align with"),
+        ("--update codes --recall 0.5", "another --recall"),
+    ]:
+        assert cause in refused(f"fit bad.npy {options} -o m")
+
+
+def test_the_summary_says_what_it_cannot_vouch_for(run, shards):
+    assert "among the sample's rows" in run("fit old --sample 50 --recall 0.9 -o m").out
+    IncrementalPCA(4).fit(X[:400]).save("m")
+    assert "count twice" in run("fit new --update m -o m").out
+
+
+def test_models_of_columns_in_another_order_are_not_compared(run, refused):
+    for names in "a,b", "b,a":
+        np.savetxt("rows.csv", X[:, :2], delimiter=",", header=names, comments="")
+        run(f"fit rows.csv -o {names[0]}")
+    assert "names or order" in refused("compare a b")
