@@ -96,7 +96,7 @@ class Search:
         return queries.take(asking), rows
 
     def _is_not_zero(self, sample: Sample) -> HostArray:
-        return self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)) != 0
+        return self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)).astype(bool)
 
     def _keys(self, sample: Sample) -> HostArray:
         """Return a number for each row, which its copies share and other rows hardly ever do."""
