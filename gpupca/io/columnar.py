@@ -105,7 +105,13 @@ class ColumnarShard(Shard):
             index = (schema.pandas_metadata or {}).get("index_columns", [])
             labels = [*index, *self._ranges, *(schema.names[p] for p in label_places(schema.names))]
             names = [name for name in names if _is_number(self._types[name]) or not keeps_others]
-            self._use_numbers(self.table_columns(names, labels))
+            names = self.table_columns(names, labels)
+            if keeps_others and len(names) == 1:  # It is likely an id, beside vectors as text.
+                raise ValueError(
+                    f"{self.path} has no column of vectors, and only {names[0]!r} holds numbers. "
+                    "Save the vectors as a column of lists, or name the data with --column."
+                )
+            self._use_numbers(names)
 
     def _use_vectors(self, name: str) -> None:
         self.columns, self.list_column = [name], name
@@ -171,7 +177,7 @@ class ColumnarShard(Shard):
         for name, kind in self.kept_types().items():
             ids = self._ranges.get(name)
             column = pa.array(ids[start : start + len(values) // repeats]) if ids else columns[name]
-            if kind != self._types[name]:  # pyarrow 17 cannot cast a view.
+            if kind != self._types[name]:  # Arrow cannot cast a dictionary of views.
                 column = pa.array(column.to_pylist(), kind)
             kept[name] = column.take(np.arange(len(values)) // repeats)
         mask = self.options.mask

@@ -29,7 +29,7 @@ TENSORS = pa.FixedShapeTensorArray.from_numpy_ndarray
 )
 def test_every_type_of_vector(tmp_path, new, column, width):
     paths = [save_arrow(tmp_path / "a.arrow", pa.table({"n": range(50), "emb": column}), new)]
-    if "view" not in str(column.type):  # Parquet took no views in pyarrow 17.
+    if "view" not in str(column.type):  # Not every Arrow writes list views to Parquet.
         paths.append(save_parquet(tmp_path / "a.parquet", n=range(50), emb=column))
     for path in paths:
         assert_array_equal(read_all(path), ROWS.reshape(-1, width), strict=True)
@@ -45,6 +45,13 @@ def test_a_feather_table(tmp_path, compression):
     dataset = gpupca.read(tmp_path, keep="*")
     assert (dataset.n_rows, dataset.feature_names) == (50, list("uvwxyz"))
     assert kept_of(dataset, "name") == list("ab" * 25)
+
+
+def test_an_id_is_not_taken_for_the_data_beside_vectors_that_are_text(tmp_path):
+    path = save_parquet(tmp_path / "a.parquet", id=range(50), emb=list(map(str, ROWS.tolist())))
+    with pytest.raises(ValueError, match="only 'id' holds numbers"):
+        gpupca.read(path, keep="*")
+    assert gpupca.read(path, keep="*", column="id").width == 1
 
 
 def test_the_views_of_text_that_polars_writes_can_be_kept(tmp_path):
