@@ -111,7 +111,9 @@ def _is_wide(matrix: Tensor, batch: CentredBatch) -> bool:
 
 
 def _applied(matrix: Tensor, batch: CentredBatch) -> Tensor:
-    return matrix @ batch.centred if _is_wide(matrix, batch) else batch.centred @ matrix
+    # The matrix is symmetric but for rounding. An iterated one rounds each column in proportion
+    # to that column, so a feature must meet its column and not its row.
+    return matrix @ batch.centred if _is_wide(matrix, batch) else batch.centred @ matrix.mT
 
 
 def _to_rows(batch: CentredBatch, root: Root, centred: Tensor, grad: Tensor) -> Tensor:

@@ -136,6 +136,13 @@ def test_values_and_gradients_at_any_conditioning(device, case):
         assert_near(found.cpu(), expected, tolerance)
 
 
+@pytest.mark.parametrize("order", [[5, 4, 3, 2, 1, 0], [3, 0, 5, 1, 4, 2]])
+def test_features_of_different_scales_lose_no_digits(device, order):
+    x = normal(99, 6) * torch.logspace(4, -2, 6)  # The reference needs the largest first.
+    output = Whitening(6, device=device)(x[:, order].to(device))
+    assert_near(output.cpu(), by_svd(x, 1e-5, x)[0][:, order], 1e-13)
+
+
 def test_constant_rows_whiten_to_zero(device):
     assert not Whitening(6, device=device)(torch.ones(9, 6, device=device)).any()
 
