@@ -87,7 +87,7 @@ def mask_of(model: Module, batch: Any, mask: Mask, faults: Faults) -> Tensor | N
         found = keyed[mask]
     else:
         raise ValueError(f"mask={mask!r} is not a key of the batch: pass a key or a function.")
-    return None if found is None else torch.as_tensor(found)
+    return found if found is None or isinstance(found, Tensor) else torch.as_tensor(found)
 
 
 def _named_items(model: Module, batch: Any) -> Mapping[Any, Any]:

@@ -136,4 +136,5 @@ def _identity(like: Tensor) -> Tensor:
 
 
 def _norm(matrix: Tensor) -> Tensor:
-    return torch.as_tensor(torch.linalg.vector_norm(matrix, dim=(-2, -1), keepdim=True))
+    norm: Tensor = torch.linalg.vector_norm(matrix, dim=(-2, -1), keepdim=True)
+    return norm

@@ -65,7 +65,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     backend, array = _viewed(left)
     with backend.scope():
-        return torch.as_tensor(array @ _viewed(right)[1])
+        return torch.as_tensor(array @ _viewed(right)[1], device=left.device)
 
 
 def _empty_gram(rows: Tensor) -> Tensor:

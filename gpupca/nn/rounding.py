@@ -20,7 +20,8 @@ class Rounding(NamedTuple):
     def of_features(self, mean: Tensor, deviations: Tensor) -> Tensor:
         """Return the deviation (..., p) that rounding gives each feature."""
         levels = NoiseLevels(self.of_mean**0.5, self.of_spread**0.5, self.floor**0.5)
-        return torch.as_tensor(column_noise(torch, levels, mean, deviations))
+        noise: Tensor = column_noise(torch, levels, mean, deviations)
+        return noise
 
     def is_noise(self, spectrum: Spectrum, rows: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
         """Return which directions vary only by the rounding of the input or of the eigensolve."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gpupca import nn
+from gpupca.nn.layers import whitening
 from tests.nn.references import (
     assert_near,
     central_differences,
@@ -80,3 +81,15 @@ def test_collect_fits_where_the_model_is(device):
     assert fit.components_.device.type == device
     outputs = model(X.float().to(device)).cpu()[X[:, 0] > 0]
     assert_near(fit.explained_variance_.cpu(), svd_pca(outputs, 2)[2], 1e-4)
+
+
+def test_a_default_device_moves_nothing(monkeypatch):
+    monkeypatch.setattr(whitening, "should_iterate", lambda device, size, eps: eps > 0)
+    functions = scores, nn.PCA(6, 3, momentum=None), nn.Whitening(6), nn.Whitening(6, eps=0)
+    mask = X[:, 0] > 0
+    with torch.device("meta"):
+        found = [function(X) for function in functions]
+        fit = nn.collect(torch.nn.Sequential(torch.nn.Identity()), "0", [X], mask=lambda _: mask)
+    for actual, expected in zip(found, [svd_pca(X, 3)[3]] * 2 + [zca(X), zca(X, 0)], strict=True):
+        assert_near(actual, expected, 1e-10)
+    assert_near(fit["0"].explained_variance_, svd_pca(X[mask], 6)[2], 1e-10)
