@@ -8,7 +8,8 @@ from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.model.signs import sign_flips
-from gpupca.nn.runtime import is_recomputing, operator
+from gpupca.nn.operators import operator
+from gpupca.nn.runtime import is_recomputing
 
 # A checkpointed backward pass may reach back this many forward passes. It was chosen as ample.
 REMEMBERED_PASSES = 128

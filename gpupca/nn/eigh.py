@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpupca.nn.operators import batched_operator
+
 
 class Spectrum(NamedTuple):
     """Eigenvalues (..., m), ascending, and their eigenvectors as the rows of (..., m, p)."""
@@ -13,13 +15,20 @@ class Spectrum(NamedTuple):
     vectors: Tensor
 
 
+@batched_operator(fake=lambda x: (x.new_empty(x.shape[:-1]), x.new_empty(x.shape)))
+def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Call `eigh`, which the compiler would put in a CUDA graph although it waits for the card."""
+    # MKL reduces a small matrix faster from its upper triangle.
+    values, vectors = torch.linalg.eigh(matrix.mT, "U")
+    return values, vectors.mT.contiguous()
+
+
 def solve(covariance: Tensor) -> Spectrum:
     """Return the spectrum of each matrix. One that is not finite gets NaN values, and no error."""
-    # MKL reduces a small matrix faster from its upper triangle.
-    values, vectors = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0).mT, "U")
+    values, vectors = eigenpairs(covariance.nan_to_num(0, 0, 0))
     trace = covariance.diagonal(0, -2, -1).sum(-1, keepdim=True)
     least = trace.fmod(torch.inf).clamp(max=0.0)  # This is 0, or NaN if the trace is NaN or inf.
-    return Spectrum(values.maximum(least), vectors.mT)
+    return Spectrum(values.maximum(least), vectors)
 
 
 def solver_error(size: int) -> float:

@@ -4,9 +4,6 @@ The iterations read values, so they run inside operators that `torch.compile` do
 Each takes float64 tensors outside autograd, with one problem for each leading index.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +11,7 @@ from torch import Tensor
 from gpupca.backends import Array, Backend, HostArray, backend_of
 from gpupca.data.precision import FLOAT64
 from gpupca.nn import eigh
-from gpupca.nn.runtime import operator
+from gpupca.nn.operators import batched_operator
 from gpupca.solvers.eigen.choose import eigen_prices, top_eigenpairs
 
 # On a CPU, forward plus backward gained on a full `eigh` from this size, with k up to this share.
@@ -25,33 +22,11 @@ _TIGHTER = 2.5
 _LEAST_RESIDUAL, _RESIDUAL_ROUNDINGS, _LARGEST_RESIDUAL = 1e-12, 0.1, 1e-6
 # On a CPU, a full `eigh` costs about as much as products with this many vectors for each row.
 _VECTORS_PER_ROW = 4
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_few(k: int, size: int) -> bool:
     """Tell whether `k` pairs of a matrix of this size are worth finding without the others."""
     return size >= LEAST_SIZE and k <= LARGEST_SHARE * size
-
-
-def batched_operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Register an operator for which the axis of a `vmap` is one more axis of problems."""
-
-    def register(function: _Function) -> _Function:
-        registered = operator(fake=fake)(function)
-
-        def mapped(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
-            moved = list(arguments)
-            for place, (each, dim) in enumerate(zip(arguments, dims, strict=True)):
-                if dim is not None:
-                    moved[place] = each.movedim(dim, 0)
-                elif isinstance(each, Tensor):
-                    moved[place] = each.expand(info.batch_size, *each.shape)
-            return registered(*moved), 0
-
-        torch.library.register_vmap(f"gpupca::{function.__name__}", mapped)
-        return registered
-
-    return register
 
 
 def _viewed(matrix: Tensor) -> tuple[Backend, Array]:

@@ -6,8 +6,9 @@ from torch.types import Device
 
 from gpupca.nn.buffers import Float64Buffers
 from gpupca.nn.moments import Statistics, pool
+from gpupca.nn.operators import operator
 from gpupca.nn.rounding import ROUNDINGS, Rounding, refuse_hidden_feature
-from gpupca.nn.runtime import is_recomputing, operator
+from gpupca.nn.runtime import is_recomputing
 
 
 class RunningStatistics(Float64Buffers):

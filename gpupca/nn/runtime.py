@@ -1,14 +1,12 @@
 """Checks that read values, as custom operators that `torch.compile` does not trace into."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from gpupca.nn.operators import batched_operator, operator
 from gpupca.nn.rounding import refuse_hidden_feature
 
 # The gradient of whitening holds variance ** -1.5, which overflows float64 soon below this.
@@ -18,25 +16,6 @@ BAD_MASK = (
     "For an additive attention mask, pass mask == 0."
 )
 _TRACKER = ModuleTracker()
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def operator(
-    *mutated: str, fake: Callable[..., Any] = lambda *_: None
-) -> Callable[[_Function], _Function]:
-    """Register a function that writes its `mutated` arguments. `fake` gives the result's shape.
-
-    This is `torch.library.custom_op` without the wrappers that would slow a small batch.
-    """
-
-    def register(function: _Function) -> _Function:
-        name = f"gpupca::{function.__name__}"
-        torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutated))
-        torch.library.impl(name, "default", function)
-        torch.library.register_fake(name, fake)
-        return cast(_Function, getattr(torch.ops.gpupca, function.__name__).default)
-
-    return register
 
 
 def is_recomputing() -> bool:
@@ -44,7 +23,7 @@ def is_recomputing() -> bool:
     return bool(_TRACKER.is_bw)
 
 
-@operator(fake=lambda variance, _: torch.empty_like(variance))
+@batched_operator(fake=lambda variance, _: torch.empty_like(variance))
 def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     """Refuse a finite problem of `x` (..., n, p) whose `variance` (..., 1) is out of range.
 
@@ -63,7 +42,7 @@ def range_guard(variance: Tensor, x: Tensor) -> Tensor:
     return variance.clamp(max=0.0)
 
 
-@operator(fake=lambda whitened, *_: torch.empty_like(whitened[..., :1]))
+@batched_operator(fake=lambda whitened, *_: torch.empty_like(whitened[..., :1]))
 def whitening_guard(
     whitened: Tensor, mean: Tensor, variances: Tensor, x: Tensor, eps: float
 ) -> Tensor:
@@ -72,16 +51,6 @@ def whitening_guard(
         range_guard(variances.sum(-1, keepdim=True) + eps, x)
     refuse_hidden_feature(whitened, x.shape[-2], mean, variances, x.dtype, eps)
     return torch.zeros_like(whitened[..., :1])
-
-
-def _mapped(guard: Any, _: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
-    """Run a guard under `vmap`, by making the mapped axis one more axis of problems."""
-    pairs = zip(arguments, dims, strict=True)
-    return guard(*(each if dim is None else each.movedim(dim, 0) for each, dim in pairs)), 0
-
-
-torch.library.register_vmap("gpupca::range_guard", partial(_mapped, range_guard))
-torch.library.register_vmap("gpupca::whitening_guard", partial(_mapped, whitening_guard))
 
 
 @operator("warned")
@@ -97,7 +66,7 @@ def warn_of_few_rows(n_rows: Tensor, group_size: int, warned: Tensor) -> None:
         )
 
 
-@operator(fake=lambda weights: torch.empty_like(weights))
+@batched_operator(fake=lambda weights: torch.empty_like(weights))
 def checked_weights(weights: Tensor) -> Tensor:
     """Return a copy of `weights`, after checking that all are finite and at least 0."""
     if not _are_valid(weights):

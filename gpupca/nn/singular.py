@@ -10,13 +10,13 @@ from gpupca.nn.backward import final_gradient
 from gpupca.nn.eigh import solver_error
 from gpupca.nn.inputs import to_float64, to_input_dtype
 from gpupca.nn.leading import (
-    batched_operator,
     gram_of,
     leading_pairs,
     outside_of,
     over_gaps,
     product,
 )
+from gpupca.nn.operators import batched_operator
 from gpupca.nn.principal import tie_width, twist_of
 from gpupca.nn.rounding import ROUNDINGS
 from gpupca.solvers.eigen.deflation import LAST_RATIO
@@ -81,8 +81,8 @@ class Factorise(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(matrix: Tensor, *factors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(to_input_dtype(part, matrix, copy=True) for part in factors)
+    def forward(matrix: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> tuple[Tensor, ...]:
+        return tuple(to_input_dtype(part, matrix, copy=True) for part in (u, s, vh))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:

@@ -15,8 +15,9 @@ from gpupca.nn.backward import FitFunction, restore
 from gpupca.nn.continuity import FOLLOW_RATE, REMEMBERED_PASSES, SAME_PASS, fingerprints
 from gpupca.nn.inputs import to_float64, to_input_dtype
 from gpupca.nn.moments import CentredBatch
+from gpupca.nn.operators import operator
 from gpupca.nn.principal import Axes, rows_gradient
-from gpupca.nn.runtime import is_recomputing, operator
+from gpupca.nn.runtime import is_recomputing
 
 # The history of references takes 16 MiB at most, unless that would hold fewer passes than this.
 _HISTORY_ENTRIES, _FEWEST_PASSES = 2**21, 8

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from gpupca.nn import PCA, Whitening
-from gpupca.nn.functional import pca, whiten
+from gpupca.nn.functional import pca, svd, whiten
 from tests.nn.references import assert_near, gradient, normal, turned, with_spreads
 
 X = with_spreads(20, [5, 3, 2, 1])
@@ -101,3 +101,20 @@ def test_eval_exports_as_plain_arithmetic(name, strict):
     torch.export.save(program, file)
     file.seek(0)
     assert torch.equal(torch.export.load(file).module()(X[:7].float()), layer(X[:7].float()))
+
+
+def test_all_compile_without_gradients_and_mark_what_a_cuda_graph_cannot_hold():
+    layers, targets = [make() for make in LAYERS.values()], []
+
+    def step(x):
+        return pca(x, 2), whiten(x), svd(x, 2), [layer(x, MASK) for layer in layers]
+
+    def backend(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.compile(step, fullgraph=True, backend=backend)(X)
+    ours = [target for target in targets if str(target).startswith("gpupca")]
+    assert ours
+    assert all(torch.Tag.cudagraph_unsafe in target.tags for target in ours)
+    assert not {torch.linalg.eigh, torch.linalg.svd} & set(targets)
