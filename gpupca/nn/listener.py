@@ -37,7 +37,8 @@ class Listener:
     def run(self, model: Module, batch: Any, mask: Mask) -> None:
         if (parameter := next(model.parameters(), None)) is not None:
             batch = with_tensors(lambda tensor: tensor.to(parameter.device), batch)
-        shape = getattr(first_item(batch), "shape", ())
+        first = first_item(batch)
+        shape = () if getattr(first, "is_nested", False) else getattr(first, "shape", ())
         self._tokens.start(mask_of(model, batch, mask, self._faults), shape)
         run(model, batch, mask)
         if self._in_doubt and self._tokens.trusts_batches:
@@ -52,8 +53,8 @@ class Listener:
         """Run a part of a batch with as many sequences as tokens, to see which axis shrinks."""
         whole = self._tokens.sequences
         self._trial_size = size = 1 if whole == 2 else 2  # Some models squeeze a single one away.
-        part = with_tensors(lambda x: x[:size] if x.shape[:1] == (whole,) else x, batch)
         with suppress(Exception):  # If the model cannot take it, the caller is asked for the order.
+            part = with_tensors(lambda x: x[:size] if x.shape[:1] == (whole,) else x, batch)
             run(model, part, mask)
         self._trial_size = 0
 
@@ -74,7 +75,11 @@ class Listener:
             self._take(name, module, value)
 
     def _take(self, name: str, module: Module, values: Tensor) -> None:
-        rows = self._axes.features_last(name, module, values)
+        if values.is_nested:
+            raise ValueError(
+                "its values are a nested tensor. Pad the batches, and give them an attention_mask."
+            )
+        rows = self._axes.features_last(name, module, values.to_dense())
         self._tokens.observe(name, rows.shape[:-1], self._trial_size or self._tokens.sequences)
         if self._trial_size:
             return

@@ -182,3 +182,21 @@ def test_a_mask_may_be_transposed_for_a_length_first_layer(skip):
     assert_fits(fit, kept(batches, skip))
     with pytest.raises(ValueError, match="batch_first"):  # A square mask may be in either order.
         collect(Layouts(), "turned", batches[::-1], mask=transposed_mask, skip=skip)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("inputs", [False, True])
+def test_sparse_values_give_the_fit_of_dense_ones(layout, inputs):
+    x, model = normal(30, 6).relu(), nn.Sequential(nn.Identity())
+    fits = collect(model, "0", [x.to_sparse(layout=layout)], inputs=inputs, heads=2)["0"]
+    for fit, rows in zip(fits, x.chunk(2, -1), strict=True):
+        assert_fits(fit, rows)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_values_are_refused_with_a_remedy(layout):
+    batch = torch.nested.nested_tensor([normal(3, 4), normal(5, 4)], layout=layout)
+    with pytest.raises(ValueError, match=r"Layer '0', batch 0: .* nested tensor\. Pad"):
+        collect(nn.Sequential(nn.Identity()), "0", [batch])
