@@ -24,7 +24,7 @@ from gpupca.nn.leading import is_few
 from gpupca.nn.moments import CentredBatch, centre, uncentred
 from gpupca.nn.principal import Project, signed, solve_axes, solve_leading_axes, solve_wide_axes
 from gpupca.nn.runtime import checked_weights, range_guard, whitening_guard
-from gpupca.nn.singular import Factorise, truncated_svd
+from gpupca.nn.singular import Factorise, resolved, truncated_svd
 from gpupca.nn.zca import Whiten, solve_zca
 
 __all__ = ["PCAResult", "SVDResult", "pca", "svd", "whiten"]
@@ -54,10 +54,11 @@ class SVDResult(NamedTuple):
 def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -> PCAResult:
     """Return the first `k` principal components of `x`, differentiable in all four results.
 
-    Variances divide by n - 1, and signs follow the estimators' convention. Gradients are exact
-    with ties among the dropped variances, and with ties among the kept ones if the loss depends
-    only on the subspace. Where a tie leaves no derivative, the gradient is that of the tied
-    components not turning into each other, and so stays finite.
+    The results meet the accuracy contract before they are rounded to the dtype of `x`. Variances
+    divide by n - 1, and signs follow the estimators' convention. Gradients are exact with ties
+    among the dropped variances, and with ties among the kept ones if the loss depends only on the
+    subspace. Where a tie leaves no derivative, the gradient is that of the tied components not
+    turning into each other, and so stays finite.
 
     Args:
         mask: Weights that count repeats. They broadcast to `x.shape[:-1]`, and have all of those
@@ -80,6 +81,7 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
         axes = solve_wide_axes(batch, k)
     else:
         axes = solve_axes(batch.statistics(), k, batch.rounding())
+    axes = resolved(axes, batch)
     guard = range_guard(axes.values[..., :1].to(x.dtype), _guarded_rows(batch))
     mean, components, variances, scores = Project.run(batch, signed(axes, guard))
     return PCAResult(mean, components, variances, _masked(scores, batch.weights))

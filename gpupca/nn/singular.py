@@ -16,8 +16,9 @@ from gpupca.nn.leading import (
     over_gaps,
     product,
 )
+from gpupca.nn.moments import CentredBatch
 from gpupca.nn.operators import batched_operator
-from gpupca.nn.principal import tie_width, twist_of
+from gpupca.nn.principal import Axes, tie_width, twist_of
 from gpupca.nn.rounding import ROUNDINGS
 from gpupca.solvers.eigen.deflation import LAST_RATIO
 
@@ -73,6 +74,26 @@ def _through_gram(problems: Tensor, k: int, dtype: torch.dtype) -> Factors:
         if lost.any():
             u[lost], s[lost], vh[lost] = _direct(problems[lost], k)
     return u, s, vh
+
+
+def resolved(axes: Axes, batch: CentredBatch) -> Axes:
+    """Return the axes within the contract, which a covariance misses for steep float64 rows."""
+    if batch.rows.dtype != torch.float64:
+        return axes
+    values, vectors = resolve_steep(batch.scaled(), axes.values, axes.vectors, axes.k)
+    return axes._replace(values=values, vectors=vectors)
+
+
+@batched_operator(fake=lambda _, *pairs: tuple(x.new_empty(x.shape) for x in pairs[:2]))
+def resolve_steep(rows: Tensor, values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the eigenpairs of `rows.mT @ rows`, from an SVD where squares lose the `k`-th."""
+    values, vectors = (x.clone(memory_format=torch.contiguous_format) for x in (values, vectors))
+    lost, count = values[..., k - 1] < LAST_RATIO * values[..., 0], values.shape[-1]
+    if lost.any():
+        padding = 0, 0, 0, max(count - rows.shape[-2], 0)  # Each pair needs a row.
+        _, s, vectors[lost] = _direct(torch.nn.functional.pad(rows[lost], padding), count)
+        values[lost] = s.square()
+    return values, vectors
 
 
 class Factorise(torch.autograd.Function):

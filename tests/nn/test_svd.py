@@ -77,12 +77,28 @@ def test_the_contract(shape, name, dtype):
     assert_contract(with_values(shape, SPECTRA[name]).to(dtype), 6)
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, (8, 40), (4, 40)])
+@pytest.mark.parametrize("name", ["steep", "one huge", "rank two"])
+def test_pca_meets_the_float64_contract(shape, name):
+    x = torch.stack([with_values(shape, SPECTRA[each]) + 1 for each in (name, "flat")])
+    mask, k = (torch.arange(shape[0]) + 1) % 3, min(shape[0] // 2, 6)
+    found = pca(x, 6, mask=mask)
+    for rows, variances, components in zip(x, found.variances, found.components, strict=True):
+        expected = reference(rows.repeat_interleave(mask, 0).numpy())
+        singular = (variances * (mask.sum() - 1)).sqrt()
+        assert excess(expected, singular[:k], components[:k], False) <= 1
+        assert_near(components @ components.T, torch.eye(6), 1e-12)
+
+
 @pytest.mark.parametrize("make", HARD_INPUTS)
 def test_the_contract_on_hard_inputs(make):
     X, k = make()
     X = X[:3000].astype(np.float64 if X.itemsize == 8 else np.float32)
     _, S, Vh = svd(torch.from_numpy(X), k)
     assert excess(reference(X, center=False), S, Vh, X.itemsize == 4) <= 1
+    if X.itemsize == 8 and X.std() > 1e-100:  # A smaller spread is refused.
+        _, components, variances, _ = pca(torch.from_numpy(X), k)
+        assert excess(reference(X), (variances * (len(X) - 1)).sqrt(), components, False) <= 1
 
 
 @pytest.mark.parametrize("name", ["flat", "decaying", "all equal"])
