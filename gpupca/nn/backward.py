@@ -1,4 +1,8 @@
-"""What the hand-written gradients share."""
+"""What the hand-written gradients share.
+
+A backward pass may read a module's float constant only inside an operator. With `dynamic=True`,
+torch's compiler takes such a float for an input, and fails when a second backward pass reads it.
+"""
 
 from typing import Any
 

@@ -31,7 +31,9 @@ def check_rows(x: Tensor, name: str = "x") -> None:
         raise TypeError(
             f"{name} must be a torch.Tensor, not {type(x).__name__}: use torch.as_tensor."
         )
-    if x.layout != torch.strided and not x.is_nested:
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Pad it to one length, and pass a mask.")
+    if x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {x.layout}: use {name}.to_dense().")
     if x.dtype not in ROUNDINGS:
         raise TypeError(

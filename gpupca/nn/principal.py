@@ -15,11 +15,6 @@ from gpupca.nn.leading import gram_of, leading_pairs, over_gaps
 from gpupca.nn.moments import CentredBatch, Statistics
 from gpupca.nn.rounding import Rounding
 
-# Two variances are tied if their relative gap is within 8 roundings of the input, kept between
-# these chosen limits. Arithmetic breaks a float64 tie by many roundings, while 16-bit roundings
-# average out over the rows, and a tie as wide as one of them would swallow real gaps.
-_NARROWEST_TIE, _TIE_ROUNDINGS, _WIDEST_TIE = 1e-11, 8, 5e-4
-
 
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
@@ -180,8 +175,14 @@ def twist_of(pulls: Tensor, sizes: Tensor, resolution: float) -> Tensor:
 
 
 def tie_width(resolution: float) -> float:
-    """Return the relative gap within which variances are tied, for input of this eps."""
-    return min(max(_TIE_ROUNDINGS * resolution, _NARROWEST_TIE), _WIDEST_TIE)
+    """Return the relative gap within which variances are tied, for input of this eps.
+
+    That is 8 roundings, kept between chosen limits. Arithmetic breaks a float64 tie by many
+    roundings, while 16-bit roundings average out over the rows, and a tie as wide as one of them
+    would swallow real gaps.
+    """
+    narrowest, widest = 1e-11, 5e-4
+    return min(max(8 * resolution, narrowest), widest)
 
 
 def _outwards(pulls: Tensor, axes: Axes, batch: CentredBatch, resolution: float) -> Tensor:

@@ -131,6 +131,15 @@ class Factorise(torch.autograd.Function):
         return final_gradient(grad, matrix), None, None, None
 
 
+@batched_operator(fake=lambda _, vh, __: vh.new_empty(vh.shape[:-1]))
+def rounding_along(matrix: Tensor, vh: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the singular value (..., k) that rounding to `dtype` gives each row of `vh`."""
+    lengths = torch.linalg.vector_norm(matrix, dim=-2)
+    noise = ROUNDINGS[dtype]._replace(floor=0.0).of_features(torch.zeros_like(lengths), lengths)
+    along: Tensor = noise_along(vh, noise, matrix.shape[-2])
+    return along.contiguous()
+
+
 def _turning(
     matrix: Tensor, factors: Factors, grad_uh: Tensor, grad_vh: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -138,10 +147,8 @@ def _turning(
 
     The factors are U' (..., k, n), S (..., k, 1) and Vh (..., k, p), and the largest value is 1.
     """
-    (uh, s, vh), (n, p), resolution = factors, matrix.shape[-2:], torch.finfo(dtype).eps
-    lengths = torch.linalg.vector_norm(matrix, dim=-2)
-    noise = ROUNDINGS[dtype]._replace(floor=0.0).of_features(torch.zeros_like(lengths), lengths)
-    is_noise = s <= noise_along(vh, noise, n).unsqueeze(-1) + solver_error(p)
+    (uh, s, vh), p, resolution = factors, matrix.shape[-1], torch.finfo(dtype).eps
+    is_noise = s <= rounding_along(matrix, vh, dtype).unsqueeze(-1) + solver_error(p)
     both_noise, ties = is_noise & is_noise.mT, tie_width(resolution) / 2 * s + solver_error(p)
 
     # Two kept pairs turn in the same sense over their gap, and in opposite senses over their sum.

@@ -21,9 +21,6 @@ from gpupca.nn.runtime import is_recomputing
 
 # The history of references takes 16 MiB at most, unless that would hold fewer passes than this.
 _HISTORY_ENTRIES, _FEWEST_PASSES = 2**21, 8
-# Two directions whose cosines to the reference sum to less than this are normal to it but for
-# rounding, which leaves their turn with no derivative.
-_LEAST_COSINES = 1e-8
 
 
 class Turn(NamedTuple):
@@ -48,7 +45,8 @@ class Turn(NamedTuple):
         """Return the gradient of the components, from the rotation's `grad`."""
         inner = self.left.mT @ grad @ self.right.mT
         sums = self.cosines.unsqueeze(-1) + self.cosines
-        twist = (inner - inner.mT) / sums.masked_fill(sums < _LEAST_COSINES, torch.inf)
+        # Two directions that are normal to the reference but for rounding have no derivative.
+        twist = (inner - inner.mT) / sums.masked_fill(sums < 1e-8, torch.inf)
         return self.left @ twist @ self.right @ self.reference
 
 

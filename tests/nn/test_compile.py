@@ -118,3 +118,13 @@ def test_all_compile_without_gradients_and_mark_what_a_cuda_graph_cannot_hold():
     assert ours
     assert all(torch.Tag.cudagraph_unsafe in target.tags for target in ours)
     assert not {torch.linalg.eigh, torch.linalg.svd} & set(targets)
+
+
+def test_several_fits_compile_with_dynamic_shapes():
+    def loss(x):
+        rows = model(x)
+        return sum((pca(y, 2).scores + svd(y, 2).U).sin().sum() for y in (x, rows))
+
+    model = torch.nn.Sequential(PCA(4, 3), PCA(3, 2))
+    fast = torch.compile(loss, fullgraph=True, dynamic=True, backend="eager")
+    assert_near(gradient(fast, X), gradient(loss, X), 1e-9)

@@ -243,3 +243,9 @@ def test_extreme_float32_scales(scale):
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_nested_tensor_is_refused_with_a_remedy():
+    x = torch.nested.nested_tensor([normal(3, 4), normal(5, 4)], layout=torch.jagged)
+    with pytest.raises(TypeError, match=r"nested tensor\. Pad"):
+        whiten(x)
