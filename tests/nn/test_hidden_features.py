@@ -7,7 +7,7 @@ import torch
 
 from gpupca.nn import PCA, Whitening
 from gpupca.nn.functional import pca, whiten
-from tests.nn.references import assert_near, gradient, normal, weighted_sum
+from tests.nn.references import assert_near, gradient, normal, svd_pca, weighted_sum
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*group_size")
 
@@ -88,7 +88,11 @@ def test_results_that_the_error_does_not_reach_are_not_refused():
     x = lopsided()
     assert_near(PCA(4, 1, whiten=True)(x).var(0), torch.ones(1), 1e-9)
     assert_near(Whitening(4, group_size=1)(x).var(0), torch.ones(4), 1e-4)
-    assert_near(PCA(4, 4, steady=False)(x), pca(x, 4).scores, 1e-9)
+    scores, expected = PCA(4, 4, steady=False)(x), svd_pca(x, 4)[3]
+    assert_near(pca(x, 4).scores, expected, 1e-12)
+    # The layer's covariance cannot tell the small components apart, but it keeps their span.
+    assert_near(scores[:, 0], expected[:, 0], 1e-12)
+    assert_near(scores[:, 1:].norm(dim=1), expected[:, 1:].norm(dim=1), 1e-6)
 
 
 def test_a_feature_that_varies_only_by_rounding_is_not_refused():
