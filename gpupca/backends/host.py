@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from math import isqrt
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
@@ -36,7 +35,11 @@ class Host(Backend):
         super().__init__(np, "cpu")
 
     def dtype(self, name: str) -> Any:
-        return getattr(ml_dtypes, name) if name.startswith(FOREIGN_FLOATS) else np.dtype(name)
+        if not name.startswith(FOREIGN_FLOATS):
+            return np.dtype(name)
+        import ml_dtypes  # Version 0.7 takes 0.4 s to load.
+
+        return np.dtype(getattr(ml_dtypes, name))
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype.type.__name__ if array.dtype.kind == "f" else array.dtype.name)

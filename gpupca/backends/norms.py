@@ -16,7 +16,7 @@ def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
     if type(array) is np.ndarray and array.dtype == np.float64:  # Here a check waits for nothing.
         with np.errstate(all="ignore"):
             plain = np.sqrt(np.einsum("...i,...i", *[np.moveaxis(array, axis, -1)] * 2))
-        if np.all((SAFE_NORM < plain) & (plain < inf)):
+        if np.all((plain > SAFE_NORM) & (plain < inf)):
             return array / np.expand_dims(plain, axis), plain
     largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
     is_zero = largest == 0

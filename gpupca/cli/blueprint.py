@@ -16,12 +16,9 @@ Fittable: TypeAlias = PCA | IncrementalPCA | Compressor
 _CODE_OPTIONS = "--dtype int8, --dtype binary, --recall, --max-bytes or --metric"
 
 
-def load_for(path: Path, device: str) -> Any:
+def load_for(path: Path, device: str | None) -> Any:
     """Load a model, to run on that device and give arrays."""
-    model = load(path)
-    if "device" in model.get_params():
-        model.set_params(device=device)
-    return model.set_output(transform="default")
+    return load(path).set_params(device=device).set_output(transform="default")
 
 
 def matching(dataset: Dataset, model: Any, path: Path) -> Dataset:

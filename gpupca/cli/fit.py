@@ -29,6 +29,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.blueprint import Blueprint, as_fittable, load_for, matching
+    from gpupca.cli.device import device_for
     from gpupca.cli.fitting import fit_model, fit_with_stream, update_model
     from gpupca.cli.history import History
     from gpupca.cli.inputs import input_files, open_inputs, sampled
@@ -38,6 +39,7 @@ def run(args: Namespace) -> None:
     if args.sample and (args.update or args.updatable):
         raise ValueError("An update adds every row, so it cannot go with --sample. Leave one out.")
     dataset = open_inputs(args)
+    args.device = device_for(args.device, dataset)
     check_targets([args.output], input_files(dataset))
     check_kind(args.output, "model", args.overwrite)
     old = args.update and as_fittable(load_for(args.update, args.device), args.update)

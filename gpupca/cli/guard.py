@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from gpupca.backends import HOST
 from gpupca.cli.inputs import input_files
 from gpupca.cli.scoring import agreeing_scores, open_as_scores
 from gpupca.cli.targets import OutputPlan, check_replaced_scores, other_kind
@@ -152,7 +151,7 @@ class Guard:
                 rows = open_dataset([source.path for source in entry.sources], own.options)
                 rows = rows.matching(own.width, own.feature_names, "the model").in_place()
                 rows = replace(rows, keep=own.keep)
-                found = agreeing_scores(model, rows, path, np.dtype(entry.dtype))
+                found = agreeing_scores(model, rows, path, HOST.dtype(entry.dtype))
                 if found is None or found.any():  # Many models agree on scores of 0.
                     return found is not None
         return False

@@ -72,7 +72,7 @@ def add_fitting_options(parser: ArgumentParser, default_k: str = "all") -> None:
 
 def add_device_option(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a GPU if there is one)"
+        "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a GPU for a large job)"
     )
 
 

@@ -19,6 +19,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.blueprint import Blueprint
+    from gpupca.cli.device import device_for
     from gpupca.cli.fitting import fit_model
     from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs, sampled
@@ -26,8 +27,10 @@ def run(args: Namespace) -> None:
     from gpupca.cli.targets import check_kind, check_targets, plan_output
 
     started = time.perf_counter()
+    dataset = open_inputs(args)
+    args.device = device_for(args.device, dataset)
     blueprint = Blueprint.of(args)
-    dataset = blueprint.matching(open_inputs(args), args)
+    dataset = blueprint.matching(dataset, args)
     plan = plan_output(dataset, args)
     targets = [*plan.paths, args.model] if args.model else plan.paths
     check_targets(targets, input_files(dataset), plan.folder)

@@ -42,6 +42,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.blueprint import Blueprint
+    from gpupca.cli.device import device_for
     from gpupca.cli.inputs import counted, input_files, open_inputs, progress_bar, sampled
     from gpupca.cli.targets import check_kind, check_targets, naming_failed_write
     from gpupca.io.atomic import atomic_path
@@ -52,9 +53,10 @@ def run(args: Namespace) -> None:
     from gpupca.report.study import Request, Study
 
     started = time.perf_counter()
-    blueprint = Blueprint.of(args)
     with _offering_label():
         dataset = open_inputs(args, [] if args.label is None else [args.label])
+    args.device = device_for(args.device, dataset)
+    blueprint = Blueprint.of(args)
     dataset = blueprint.matching(dataset, args)
     check_targets([args.output, *filter(None, [args.model])], input_files(dataset))
     check_kind(args.output, "report", args.overwrite)

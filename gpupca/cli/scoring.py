@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.backends import HOST
 from gpupca.compress.compressor import Compressor
 from gpupca.io.dataset import Dataset, open_dataset
 from gpupca.io.shard import Batch, ReadOptions, is_narrow
@@ -40,7 +41,7 @@ def output_dtype(model: Any, rows: Dataset, asked: str | None) -> np.dtype[Any]:
     if isinstance(model, Compressor):
         return np.dtype("uint8" if model.dtype_ == "binary" else model.dtype_)
     is_coarse = all(is_narrow(dtype) or dtype.itemsize == 1 for dtype in rows.dtypes)
-    return np.dtype(asked or (np.float32 if is_coarse else np.float64))
+    return np.dtype(HOST.dtype(asked or ("float32" if is_coarse else "float64")))
 
 
 def scored(model: Any, batch: Batch, dtype: np.dtype[Any]) -> Batch:

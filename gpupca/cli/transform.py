@@ -21,6 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from gpupca.cli import summary
     from gpupca.cli.blueprint import load_for, matching
+    from gpupca.cli.device import device_for
     from gpupca.cli.guard import Guard
     from gpupca.cli.inputs import input_files, open_inputs
     from gpupca.cli.scores import write_outputs
@@ -45,6 +46,8 @@ def run(args: Namespace) -> None:
             f"--dtype {args.dtype}."
         )
     dataset = matching(open_inputs(args), model, args.model)
+    kept_rows = len(model._embedding.vectors) if hasattr(model, "_embedding") else 0
+    model.set_params(device=device_for(args.device, dataset, kept_rows))
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)
     guard = Guard(plan, has_codes)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpupca.backends.integers import LONG_INTEGERS
@@ -64,12 +63,18 @@ class Precision:
 
 
 FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)
-_limits: Any = ml_dtypes.finfo  # ml_dtypes has no annotations.
 # These are the 8-bit floats that have a sign and a zero. The others hold only scales.
 FLOAT8 = {
-    name: Precision(name, float(limits.eps), float(limits.smallest_normal), LAST_BIT, 0.5)
-    for kind in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
-    for name, limits in [(f"float8_{kind}", _limits(f"float8_{kind}"))]
+    name: Precision(name, eps, smallest_normal, LAST_BIT, 0.5)
+    for name, eps, smallest_normal in [
+        ("float8_e3m4", 2.0**-4, 2.0**-2),
+        ("float8_e4m3", 2.0**-3, 2.0**-6),
+        ("float8_e4m3b11fnuz", 2.0**-3, 2.0**-10),
+        ("float8_e4m3fn", 2.0**-3, 2.0**-6),
+        ("float8_e4m3fnuz", 2.0**-3, 2.0**-7),
+        ("float8_e5m2", 2.0**-2, 2.0**-14),
+        ("float8_e5m2fnuz", 2.0**-2, 2.0**-15),
+    ]
 }
 PRECISIONS = {
     "float64": FLOAT64,

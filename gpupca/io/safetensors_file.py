@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from gpupca.backends import HOST
 from gpupca.io.arrays import StoredArray
 from gpupca.io.model_file import is_model
 from gpupca.io.raw import row_major_blocks
 from gpupca.io.safetensors_header import checked_header
-from gpupca.io.shard import BFLOAT16, damage_named
+from gpupca.io.shard import damage_named
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": BFLOAT16,
-    "BOOL": np.dtype(bool),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+DTYPES = {
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
 
@@ -38,10 +38,11 @@ def safetensors_arrays(path: Path) -> dict[str, StoredArray]:
 
 def _describe(path: Path, origin: int, entry: dict[str, Any]) -> StoredArray:
     shape = tuple(entry["shape"])
+    dtype: Any = HOST.dtype(DTYPES[entry["dtype"]]) if entry["dtype"] in DTYPES else None
 
     def blocks(step: int) -> Iterator[NDArray[Any]]:
         with damage_named(path), path.open("rb") as file:
             file.seek(origin + entry["data_offsets"][0])
-            yield from row_major_blocks(file, shape, DTYPES[entry["dtype"]], step)
+            yield from row_major_blocks(file, shape, dtype, step)
 
-    return StoredArray(shape, DTYPES.get(entry["dtype"]), blocks)
+    return StoredArray(shape, dtype, blocks)

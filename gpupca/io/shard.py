@@ -11,13 +11,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.backends import HOST
 from gpupca.io.limits import UnreadableError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 BATCH_VALUES = 2**22  # This was chosen to keep a batch of float64 within 32 MiB.
 ALL_OTHERS = "*"  # In `keep`, this stands for every column that is not data and is not dropped.
 MISSING_REMEDY = "Remove the row, fill in the value, or pass --skip-missing."
@@ -181,11 +180,11 @@ class Shard(ABC):
 
     def real_dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
         """Return the dtype of the values, which is `input_dtype` for bare 16-bit words."""
-        bare = stored.itemsize == 2 and stored.kind in "iuV" and stored != BFLOAT16
+        bare = stored.itemsize == 2 and stored.kind in "iuV" and stored.name != "bfloat16"
         if (said := self.options.input_dtype) is not None:
             if not bare and stored.name != said:
                 raise ValueError(f"{self.path} holds {stored}, not {said}. Omit --input-dtype.")
-            return np.dtype(said)
+            return np.dtype(HOST.dtype(said))
         if bare and (stored.kind == "V" or self.list_column is not None):
             raise ValueError(
                 f"{self.path} holds 16-bit words that may be bfloat16, which its format cannot "

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpupca.backends import HOST
 from gpupca.io.arrays import Members, StoredArray
 from gpupca.io.limits import MIB, MOST_DEPTH, MOST_ITEMS, check_limit, zip_members
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.shard import damage_named
 
-_NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES.values()}
+_NUMPY_DTYPES = {getattr(torch, name): HOST.dtype(name) for name in DTYPES.values()}
 _BLOCKS_PER_MAPPING = 4  # This was chosen to balance the pages held against reloading the file.
 # The pickle may hold an id for each row, so its limit was chosen to grow with the tensors.
 _BASE_BYTES, _BYTES_PER_TENSOR_BYTE = 16 * MIB, 8

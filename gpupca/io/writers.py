@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 
 from gpupca.io.safetensors_file import DTYPES
 from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
-from gpupca.io.shard import BFLOAT16, Batch
+from gpupca.io.shard import Batch
 from gpupca.io.suffixes import BARE_ARRAYS, TYPED_TABLES, WRITTEN
 
 _SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the scores start at 512.
@@ -29,7 +29,7 @@ def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
         raise ValueError(
             f"{path} has no place for the column {keep[0]!r}. Write Parquet or CSV, or --drop it."
         )
-    if dtype == BFLOAT16.name and suffix != ".safetensors":
+    if dtype == "bfloat16" and suffix != ".safetensors":
         raise ValueError(f"{path} cannot hold bfloat16. Write .safetensors, or use float16.")
 
 
@@ -78,7 +78,7 @@ def _write_header(file: IO[bytes], suffix: str, schema: ScoreSchema, n_rows: int
         npy.write_array_header_1_0(file, fields)
         return
     # The safetensors library writes only tensors that are whole in memory.
-    code = next(code for code, known in DTYPES.items() if known == dtype)
+    code = next(code for code, known in DTYPES.items() if known == dtype.name)
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, math.prod(shape) * dtype.itemsize]}
     contents = {"__metadata__": {MODEL_KEY: schema.fingerprint}, "scores": entry}
     header = json.dumps(contents).encode().ljust(_SAFETENSORS_HEADER_BYTES)
