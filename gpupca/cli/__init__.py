@@ -5,10 +5,12 @@ array libraries inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import gc
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
 from gpupca.cli import compare, demo, fit, reduce, report, transform
@@ -24,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A scheduler or a closed terminal must remove unfinished files, as Ctrl-C does.
         with stops_handled_by(signal.default_int_handler), warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            if argv is None:  # The process is the command's own.
+                _load_libraries()
             args.run(args)
     except KeyboardInterrupt:
         return _fail("interrupted. No unfinished file was kept.", 130)
@@ -32,6 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError) as error:
         return _fail(f"error: {error}", 1)
     return 0
+
+
+def _load_libraries() -> None:
+    """Load what every command needs, and keep it from the garbage collector.
+
+    Collecting among the libraries' objects, now and at exit, took a fifth of a small job's time.
+    """
+    gc.disable()
+    try:
+        import_module("gpupca.cli.summary")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

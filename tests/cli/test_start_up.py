@@ -10,12 +10,13 @@ import pytest
 from gpupca import KernelPCA
 
 PROGRAM = """
-import sys
+import gc, sys
 from gpupca.backends import lookup
 from gpupca.cli import main
 
 lookup._may_have = lambda kind: True
-assert not main(["demo"])
+sys.argv[1:] = ["demo"]
+assert not main() and gc.isenabled()
 loaded = {"torch", "cupy", "ml_dtypes", "matplotlib"} & sys.modules.keys()
 assert not loaded, loaded
 assert not main("reduce rows.npy --dtype bfloat16 -o scores.safetensors".split())

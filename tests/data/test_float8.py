@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import gpupca
 from gpupca import PCA, IncrementalPCA
+from gpupca.data.precision import FLOAT8
 from tests.support.libraries import simulated
 from tests.support.reference import assert_contract, with_deviations
 
@@ -17,6 +18,12 @@ X = with_deviations(6000, 2 * 0.9 ** np.arange(20))
 
 def rounded(values, name):
     return np.asarray(values).astype(getattr(ml_dtypes, name))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_limits_are_those_of_ml_dtypes(name):
+    limits, precision = ml_dtypes.finfo(name), FLOAT8[name]
+    assert (precision.eps, precision.smallest_normal) == (float(limits.eps), float(limits.smallest_normal))
 
 
 @pytest.fixture(params=["cpu", "simulated", "gpu"])
