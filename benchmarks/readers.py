@@ -1,6 +1,6 @@
 """Time `gpupca.read` on each format, against the format's own library.
 
-    python benchmarks/readers.py [--rows 100 50000] [--only parquet jsonl]
+    python benchmarks/readers.py [--rows 100 20000] [--only parquet jsonl]
 
 The library loads the whole file as one NumPy array, and checks nothing. gpupca opens the file and
 goes through its batches, checking every value. Files are in the page cache.
@@ -26,6 +26,7 @@ from measure import describe_machine, measure
 import gpupca
 
 WIDTH = 384
+NARROW = 8  # A narrow format holds the same values in this many columns.
 
 
 def vectors(rows):
@@ -53,6 +54,14 @@ def write_arrow(new, rows, path):
 def write_lines(rows, path):
     with open(path, "w") as file:
         file.writelines(json.dumps({"emb": row.tolist()}) + "\n" for row in rows)
+
+
+def write_csv(rows, path):
+    pa.csv.write_csv(columns(rows), path)
+
+
+def read_csv(path):
+    return from_columns(pa.csv.read_csv(path))
 
 
 def write_pgvector(rows, path):
@@ -132,12 +141,8 @@ FORMATS = {
         write_lines,
         lambda path: from_vectors(pa.json.read_json(path)),
     ),
-    "csv": (
-        "a.csv",
-        "pyarrow",
-        lambda rows, path: pa.csv.write_csv(columns(rows), path),
-        lambda path: from_columns(pa.csv.read_csv(path)),
-    ),
+    "csv": ("a.csv", "pyarrow", write_csv, read_csv),
+    "csv-narrow": ("a.csv", "pyarrow", write_csv, read_csv),
     "csv-vectors": ("a.csv", "pyarrow", write_pgvector, read_pgvector),
 }
 
@@ -146,8 +151,11 @@ def count_rows(path):
     return sum(map(len, gpupca.read(path)))
 
 
-def time_format(name, rows, folder, rounds):
-    file_name, library, write, read = FORMATS[name]
+def time_format(name, n_rows, folder, rounds):
+    """Return gpupca's seconds, its speed against the library, and the extra bytes of each."""
+    file_name, _, write, read = FORMATS[name]
+    rows = np.random.default_rng(0).standard_normal((n_rows, WIDTH), np.float32)
+    rows = rows.reshape(-1, NARROW) if name.endswith("narrow") else rows
     path = str(Path(folder, file_name))
     write(rows, path)
     for found in (read(path), np.concatenate(list(gpupca.read(path)))):
@@ -156,31 +164,27 @@ def time_format(name, rows, folder, rounds):
     pa.default_memory_pool().release_unused()
     # gpupca goes first, so that it finds no memory that the library has left in Arrow's pool.
     ours, theirs = measure([partial(count_rows, path), lambda: len(read(path))], rounds)
-    print(
-        f"| {name} | {len(rows):,} | {Path(path).stat().st_size / 1e6:,.1f} | {1e3 * ours[0]:,.1f} "
-        f"| {library} | {theirs[0] / ours[0]:.2f} | {ours[1] / 1e6:,.0f} "
-        f"| {theirs[1] / 1e6:,.0f} |",
-        flush=True,
-    )
+    return ours[0], theirs[0] / ours[0], ours[1], theirs[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, nargs="+", default=[100, 50_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[100, 20_000])
     parser.add_argument("--only", nargs="+", choices=list(FORMATS), default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     describe_machine("numpy", "pyarrow", "safetensors", "torch", "faiss-cpu")
-    print(
-        f"| Format | Rows of {WIDTH} | File (MB) | Time (ms) | Library | Speed against it "
-        "| Extra memory (MB) | The library's (MB) |"
-    )
-    print("|---|--:|--:|--:|---|--:|--:|--:|")
-    for n_rows in args.rows:
-        rows = np.random.default_rng(0).standard_normal((n_rows, WIDTH), np.float32)
-        for name in args.only:
+    sizes = "".join(f" {n_rows:,} rows (ms) | Speed |" for n_rows in args.rows)
+    print(f"| Format | Library |{sizes} Extra memory (MB) | The library's (MB) |")
+    print("|---|---|" + "--:|--:|" * (len(args.rows) + 1))
+    for name in args.only:
+        cells = [name, FORMATS[name][1]]
+        for n_rows in args.rows:
             with tempfile.TemporaryDirectory() as folder:
-                time_format(name, rows, folder, args.rounds)
+                seconds, speed, *memory = time_format(name, n_rows, folder, args.rounds)
+            cells += f"{1e3 * seconds:,.1f}", f"{speed:.2f}"
+        cells += (f"{size / 1e6:,.0f}" for size in memory)  # These are of the last size.
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
