@@ -9,14 +9,16 @@ from gpupca.backends.base import Array
 from gpupca.backends.lookup import backend_of
 
 SAFE_NORM = 1e-140  # Above this, no square that matters has vanished in float64.
+_SAFE_NORMS = {np.float64: SAFE_NORM, np.float32: 1e-12}
 
 
 def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
     """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays zero."""
-    if type(array) is np.ndarray and array.dtype == np.float64:  # Here a check waits for nothing.
+    if type(array) is np.ndarray and array.dtype.type in _SAFE_NORMS:
+        # On the host a check of the plain lengths waits for nothing, and saves three passes.
         with np.errstate(all="ignore"):
             plain = np.sqrt(np.einsum("...i,...i", *[np.moveaxis(array, axis, -1)] * 2))
-        if np.all((plain > SAFE_NORM) & (plain < inf)):
+        if np.all((plain > _SAFE_NORMS[array.dtype.type]) & (plain < inf)):
             return array / np.expand_dims(plain, axis), plain
     largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
     is_zero = largest == 0

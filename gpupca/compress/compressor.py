@@ -116,14 +116,16 @@ class Compressor(Estimator):
                 request.candidates(matrix.width)  # This refuses before a pass is spent.
             for rows in fitted_rows(matrix, self.metric):
                 stream = extended(stream, rows, options)
-                sampler.add(rows, schema)
+            sampler.add(matrix, schema)
         if first is None:
             raise no_batches()
         sample = sampler.sample()
+        sample = sample.at_unit_length() if self.metric == "cosine" else sample
         whole = solve_stream(stream, options)
         # Queries that are held out of a small input are too large a share of it to stay in its PCA.
         is_unbiased = asked is not None or stream.count > len(sample)
-        trials = partial(Trials, sample, self.metric, asked, whole if is_unbiased else None)
+        known = whole if is_unbiased else None
+        trials = partial(Trials, sample, self.metric, asked, known, most=whole.size)
         recipe, recall = choose(request, whole.size, trials)
         model = whole.truncate(recipe.size)
         with sample.backend.scope():

@@ -42,7 +42,7 @@ def _rotated(sample: Sample, scores: Array, rotation: HostArray | None) -> Array
 class Trials:
     """Codes of a sample, searched by the codes of queries. Each recipe is measured at most once.
 
-    Without a `model`, one is fitted on the rows that are not queries.
+    Without a `model`, one of up to `most` components is fitted on the rows that are not queries.
     """
 
     def __init__(
@@ -52,13 +52,14 @@ class Trials:
         queries: Sample | None = None,
         model: Model | None = None,
         neighbors: int = NEIGHBORS,
+        most: int | None = None,
     ) -> None:
         search = Search(
             sample, neighbors, metric=metric, queries=queries, most=LEARNED_ROWS, with_zeros=True
         )
         self.search, self.metric = search, metric
         self.measured: dict[Recipe, float] = {}
-        model = model or search.fit(metric == "euclidean", False)
+        model = model or search.fit(metric == "euclidean", False, most)
         with search.backend.scope():
             self._scores = search.queries.scores(model), search.rows.scores(model)
 

@@ -63,14 +63,25 @@ class Reservoir:
         self._blocks.append(block)
         self._keys.append(keys[chosen])
         if self._held > 2 * self.size:
-            self.rows()
+            self._trim()
+
+    def _trim(self) -> None:
+        """Drop the surplus one block at a time, so that no second copy of them all is made."""
+        self._bar = np.partition(np.concatenate(self._keys), self.size - 1)[self.size - 1]
+        for index, keys in enumerate(self._keys):
+            kept = np.flatnonzero(keys <= self._bar)
+            self._blocks[index] = self.backend.take_rows(self._blocks[index], kept)
+            self._keys[index] = keys[kept]
+        self._blocks = [block for block in self._blocks if block.shape[0]]
+        self._keys = [keys for keys in self._keys if len(keys)]
+        self._held = sum(map(len, self._keys))
 
     def rows(self) -> Array:
-        """Drop the surplus, and return the rest as dense float64 rows in random order."""
-        keys = np.concatenate(self._keys)
-        order = np.argsort(keys)[: self.size]
+        """Return the sample as dense float64 rows in random order."""
         with self.backend.scope():
-            rows = self.backend.take_rows(self.backend.xp.concat(self._blocks), order)
-        self._blocks, self._keys, self._held = [rows], [keys[order]], len(order)
-        self._bar = keys[order[-1]] if len(order) == self.size else np.inf
-        return rows
+            if self._held > self.size:
+                self._trim()
+            if len(self._blocks) > 1:
+                self._blocks = [self.backend.xp.concat(self._blocks)]
+                self._keys = [np.concatenate(self._keys)]
+            return self.backend.take_rows(self._blocks[0], np.argsort(self._keys[0])[: self.size])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends.norms import unit_vectors
 from gpupca.data.batches import Batches, is_stream, refuse_weights
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
@@ -39,9 +40,13 @@ class Sample:
     def take(self, indices: HostArray) -> "Sample":
         return replace(self, rows=self.backend.take_rows(self.rows, indices))
 
-    def fit(self, center: bool, standardize: bool) -> Model:
-        """Fit all the components of these rows."""
-        options = Options(center=bool(center), standardize=bool(standardize))
+    def at_unit_length(self) -> "Sample":
+        with self.backend.scope():
+            return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
+
+    def fit(self, center: bool, standardize: bool, most: int | None = None) -> Model:
+        """Fit all the components of these rows, or the first `most`."""
+        options = Options(most and min(most, len(self)), bool(center), bool(standardize))
         return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
 
     @property

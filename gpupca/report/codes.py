@@ -1,11 +1,10 @@
 """The recall of each kind of code, at each number of bytes."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from gpupca.backends.norms import unit_vectors
 from gpupca.compress.choice import Request, with_fewest_bytes
 from gpupca.compress.codes import BITS, Recipe
 from gpupca.compress.trials import Trials
@@ -27,7 +26,7 @@ class CodeCurves:
     @classmethod
     def of(cls, sample: Sample, metric: str, neighbors: int, target: float) -> "CodeCurves":
         if metric == "cosine":
-            sample = replace(sample, rows=unit_vectors(np, sample.rows, 1)[0])
+            sample = sample.at_unit_length()
         trials, curves = Trials(sample, metric, neighbors=neighbors), []
         most = min(len(trials.search.rows), sample.schema.width)
         for dtype, bits in BITS.items():

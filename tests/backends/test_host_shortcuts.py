@@ -27,10 +27,13 @@ def test_the_smallest_entries_are_those_of_a_sort(width, count, kind):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("scale", [1, 0, 1e-160, 1e-300, 1e300])
-def test_unit_vectors_beside_one_of_any_size(axis, scale):
-    rows = np.random.default_rng(0).normal(size=(3, 5)) * [[1], [scale], [1]]
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [0, 0.52, 0.9, -0.9, np.inf])
+def test_unit_vectors_beside_one_of_any_size(axis, dtype, power):
+    scale, rtol = float(np.finfo(dtype).tiny) ** power, 4 * np.finfo(dtype).eps
+    rows = (np.random.default_rng(0).normal(size=(3, 5)) * [[1], [scale], [1]]).astype(dtype)
     expected = np.array([math.hypot(*row) for row in rows])
     unit, lengths = unit_vectors(np, rows if axis else rows.T, axis)
-    assert_allclose(lengths, expected, rtol=1e-15)
-    assert_allclose((unit if axis else unit.T) * expected[:, None], rows, rtol=1e-15)
+    assert unit.dtype == lengths.dtype == dtype
+    assert_allclose(lengths, expected, rtol)
+    assert_allclose((unit if axis else unit.T) * expected[:, None], rows, rtol)

@@ -23,7 +23,10 @@ def rounded(values, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_limits_are_those_of_ml_dtypes(name):
     limits, precision = ml_dtypes.finfo(name), FLOAT8[name]
-    assert (precision.eps, precision.smallest_normal) == (float(limits.eps), float(limits.smallest_normal))
+    assert (precision.eps, precision.smallest_normal) == (
+        float(limits.eps),
+        float(limits.smallest_normal),
+    )
 
 
 @pytest.fixture(params=["cpu", "simulated", "gpu"])
