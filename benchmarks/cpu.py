@@ -35,6 +35,15 @@ def fits(label, make, k, names, convert=np.asarray):
     return compare(work, calls, lambda _, found: truth.error(found))
 
 
+def sparse_fits(label, make, k=50):
+    X = make()
+    work = f"Sparse {X.shape[0]:,} x {X.shape[1]:,}{label}, {X.nnz // X.shape[0]} a row, k = {k}"
+    truth = decomposition.PCA(k).fit(X.astype(np.float64)).explained_variance_  # ARPACK, to 1e-16
+    kinds = {"scikit-learn": decomposition.PCA, "gpupca": gpupca.PCA}
+    calls = {name: partial(kind(k).fit, X) for name, kind in kinds.items()}
+    return compare(work, calls, lambda _, found: np.abs(found / truth - 1).max())
+
+
 def transforms(rows):
     X = data.decaying(200_000, 768)
     models = {"scikit-learn": decomposition.PCA(128).fit(X), "gpupca": gpupca.PCA(128).fit(X)}
@@ -98,6 +107,10 @@ def cases(names):
         "mean": shape(200_000, 768, 128, " with mean 100", few, mean=100),
         "sentences": partial(fits, " MiniLM", partial(data.sentence_embeddings, 20_000), 128, few),
         "states": partial(fits, " distilgpt2", partial(data.hidden_states, 32_000), 64, few),
+        "sparse": partial(sparse_fits, "", partial(data.scattered, 100_000, 2000)),
+        "sparse-wide": partial(sparse_fits, "", partial(data.scattered, 40_000, 20_000)),
+        "text": partial(sparse_fits, " tf-idf", partial(data.tf_idf, 50_000, 2000)),
+        "text-wide": partial(sparse_fits, " tf-idf", partial(data.tf_idf, 40_000, 20_000)),
         "longer": shape(2_000_000, 768, 128, names=few),
         "stream": streams,
         "start": start_up,

@@ -1,7 +1,12 @@
 """The benchmark's data, and its float64 answer."""
 
+import sysconfig
+from itertools import islice
+from pathlib import Path
+
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 BLOCK_ENTRIES = 2**23
 
@@ -24,6 +29,25 @@ def decaying(rows, width, mean=0.1, dtype=np.float32):
     for span in spans(rows, width):
         X[span] = rng.standard_normal((span.stop - span.start, len(mix)), np.float32) @ mix + mean
     return X
+
+
+def scattered(rows, width, entries=60):
+    """Sparse rows with entries in random places, whose spectrum is flat."""
+    return scipy.sparse.random_array(
+        (rows, width), density=entries / width, format="csr", dtype=np.float32, rng=0
+    )
+
+
+def tf_idf(rows, width):
+    """Real sparse rows: runs of 150 words from the standard library's source, 50 words apart."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    words, root = [], Path(sysconfig.get_path("stdlib"))
+    for path in sorted(root.rglob("*.py")):
+        if len(words) < 50 * rows + 150 and "site-packages" not in path.parts:
+            words += path.read_text("latin-1").split()
+    texts = (" ".join(words[start : start + 150]) for start in range(0, len(words) - 150, 50))
+    return TfidfVectorizer(max_features=width, dtype=np.float32).fit_transform(islice(texts, rows))
 
 
 def hidden_states(rows):

@@ -244,7 +244,7 @@ class Backend:
         return block @ vectors
 
     def square_product(self, matrix: Array, vectors: Array) -> Array:
-        """Multiply a square float64 matrix by a few vectors."""
+        """Multiply a float64 matrix of the solver's own, such as a square, by a few vectors."""
         return matrix @ vectors
 
     def transposed_product(self, block: Array, scores: Array) -> Array:

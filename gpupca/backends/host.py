@@ -8,17 +8,18 @@ import ml_dtypes
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
-from gpupca.backends import threads
-from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even_spans
+from gpupca.backends import thin_products, threads
+from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
 
 FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
-FEW_PAIRS = 1 / 10  # Bisection for an eighth of the pairs took as long as finding them all.
-SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
+REDUCTION_PANEL = 16  # This panel reduced 128 to 768 columns 5% to 15% sooner than LAPACK's own.
+FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs took as long as finding them all.
+# Its vectors must be about as good as those of a full solve.
+WORST_RESIDUAL, WORST_OVERLAP = 8 * 2.0**-52, 1e-13
 
 
 # The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
-SLICE_ROWS = 64  # A slice this short keeps a thin product within SMALL_PRODUCT.
 WORKSPACE_PER_THREAD = 2**26  # A pass that needs more bytes than this runs on the BLAS's threads.
 LARGEST_SERIAL_EIGH = 1024  # A larger eigensolve gains too much from threads to run on one.
 LONGEST_VIEW = 2**15  # OpenBLAS adds up its short accumulators in float32, so the rows are limited.
@@ -149,22 +150,20 @@ class Host(Backend):
         return np.sqrt(np.vecdot(block, block))
 
     def product(self, block: Array, vectors: Array) -> Array:
-        stack = _small_slices(block, vectors.shape[1])
-        return (stack @ vectors).reshape(block.shape[0], vectors.shape[1])
+        return thin_products.product(block, vectors)
 
     def square_product(self, matrix: Array, vectors: Array) -> Array:
         workers = min(threads.borrowed(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
         if workers < 2:
             return matrix @ vectors
         spans = even_spans(len(matrix), workers)
-        shares = threads.run_shared(lambda s: [matrix[r] @ vectors for r in s], spans, len(spans))
+        shares = threads.run_shared(
+            lambda share: [self.product(matrix[rows], vectors) for rows in share], spans, len(spans)
+        )
         return np.concatenate([piece for share in shares for piece in share])
 
     def transposed_product(self, block: Array, scores: Array) -> Array:
-        stack = _small_slices(block, scores.shape[1])
-        if stack is block:
-            return block.T @ scores
-        return (scores.reshape(*stack.shape[:2], -1).mT @ stack).sum(axis=0).T
+        return thin_products.product(block.T, scores)
 
     def symmetric_product(self, block: Array) -> Array:
         # Operands that share a buffer make this a syrk, and OpenBLAS keeps its accumulators short.
@@ -178,35 +177,41 @@ class Host(Backend):
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
         # SciPy has a BLAS of its own, whose threads would fight NumPy's.
-        # Its bisection, and its default driver in older versions, can fail on tied values.
+        # The default driver of its older versions can fail on tied values.
         with threads.single_threaded_blas(), suppress(np.linalg.LinAlgError):
             # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
             reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
-                matrix.T / largest, lower=1, lwork=LAPACK_PANEL * size, overwrite_a=1
+                matrix.T / largest, lower=1, lwork=REDUCTION_PANEL * size, overwrite_a=1
             )
-            select = "i" if count <= FEW_PAIRS * size else "a"
-            values, vectors = eigh_tridiagonal(
-                diagonal, beside, False, select, (size - count, size - 1), check_finite=False
-            )
-            vectors = vectors[:, : -count - 1 : -1].copy()
+            values, vectors = _top_of_tridiagonal(diagonal, beside, count)
+            vectors = vectors[:, ::-1].copy()
             vectors[1:] = lapack.dormqr(
                 "L", "N", reflectors[1:, :-1], sizes, vectors[1:], LAPACK_PANEL * (count + 65)
             )[0]
-            return largest * values[: -count - 1 : -1], vectors
+            return largest * values[::-1], vectors
         return super().eigh(matrix)
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
 
 
-def _small_slices(block: Array, columns: int) -> Array:
-    """Return the block in slices that OpenBLAS multiplies without packing, or else as it is."""
-    rows, width = block.shape
-    is_worthwhile = SMALL_PRODUCT / 8 < SLICE_ROWS * width * columns <= SMALL_PRODUCT
-    is_dense = isinstance(block, np.ndarray) and block.flags.c_contiguous
-    if is_worthwhile and is_dense and columns <= THIN and rows % SLICE_ROWS == 0:
-        return block.reshape(-1, SLICE_ROWS, width)
-    return block
+def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
+    """Return the `count` largest pairs, ascending. Few vectors come by inverse iteration."""
+    size = len(diagonal)
+    if count <= FEW_PAIRS * size:
+        values, failed = lapack.dsterf(diagonal, beside)
+        one_block = np.ones(size, np.int32), np.full(size, size, np.int32)
+        vectors, unsettled = lapack.dstein(diagonal, beside, values[-count:], *one_block)
+        # Tied values can defeat it, so its vectors are checked.
+        products = vectors.T @ vectors - np.eye(count)
+        residuals = (diagonal[:, None] - values[-count:]) * vectors
+        residuals[1:] += beside[:, None] * vectors[:-1]
+        residuals[:-1] += beside[:, None] * vectors[1:]
+        is_accurate = np.abs(residuals).max() <= WORST_RESIDUAL * np.abs(values).max()
+        if not (failed or unsettled) and is_accurate and np.abs(products).max() <= WORST_OVERLAP:
+            return values[-count:], vectors
+    values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+    return values[-count:], vectors[:, -count:]
 
 
 HOST = Host()

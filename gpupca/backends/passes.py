@@ -266,7 +266,7 @@ class Passes:
         )
 
     def _prepared_linear(self, linear: HostArray) -> Any:
-        return self.backend.put(linear, self.products.dtype).T
+        return self.backend.put(np.ascontiguousarray(linear.T), self.products.dtype)
 
     def project(
         self, rows: Rows, prepared: PreparedMap, normalize: bool, dtype: str

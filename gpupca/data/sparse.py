@@ -6,15 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, Array, HostArray, Products
-from gpupca.backends.base import PRODUCT_ROWS, even_spans
+from gpupca.backends import HOST, Array, HostArray, Products, threads
+from gpupca.backends.base import even_spans, rounded_up
 from gpupca.backends.integers import rounded_off
 from gpupca.backends.passes import Passes
 from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits
 from gpupca.data.precision import precision_of
+from gpupca.data.sparse_products import row_span, short_columns, symmetric_product, with_values
 
 ENTRIES_PER_BLOCK = 2**21  # Such a block takes 24 MB in float64.
+ENTRIES_PER_THREAD = 2**16  # Fewer would not repay a thread's waking.
+RESULT_COPIES = 8  # A worker holds about 3 copies of its result, and the rest is left for others.
 MOST_BLOCKS = 16  # Slicing across the compressed axis reads every index, so it is kept rare.
 # A multiply-add with a dense or a sparse factor is priced at this many dense float32 ones.
 PRICE_WITH_DENSE, PRICE_WITH_SPARSE = 30, 300
@@ -75,14 +79,24 @@ class SparsePasses(Passes):
         return np.where(np.abs(mean) > 2 * deviation, mean, 0)
 
     def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
-        count = -(-sparse_array(rows).nnz // ENTRIES_PER_BLOCK)
-        return even_spans(length, min(MOST_BLOCKS, count) or 1)
+        entries, limit = sparse_array(rows).nnz, threads.thread_limit()
+        count = min(MOST_BLOCKS, -(-entries // ENTRIES_PER_BLOCK)) or 1
+        return even_spans(length, rounded_up(count, min(limit, entries // ENTRIES_PER_THREAD) or 1))
+
+    def _layout(
+        self, rows: Rows, result_rows: int, transposed: bool = False
+    ) -> tuple[list[slice], int]:
+        """SciPy has no threads of its own, so workers share the blocks whenever memory allows."""
+        spans, workspace = super()._layout(rows, result_rows, transposed)
+        of_worker = RESULT_COPIES * result_rows * (rows.rows if transposed else rows.width)
+        return spans, 0 if fits(HOST, threads.thread_limit() * of_worker) else workspace
 
     def _projection_spans(self, rows: Rows, width: int) -> list[slice]:
         return self._spans(rows, rows.rows, rows.width, width)
 
     def _read(self, rows: Rows, span: slice, shift: Array | None, columns: slice = ALL) -> Array:
-        return shifted(sparse_array(rows)[span, columns], shift)
+        block = row_span(sparse_array(rows), span)
+        return shifted(block if columns is ALL else block[:, columns], shift)
 
     def _scaled(self, block: Array, factors: Array) -> Array:
         # A sparse diagonal holds no zeros, so a factor of 0 erases even NaN.
@@ -93,19 +107,19 @@ class SparsePasses(Passes):
     def _sums_and_squares(self, block: Array, roots: Array | None, diagonal: bool) -> list[Array]:
         block = block if roots is None else self._scaled(block, roots)
         roots = np.ones(block.shape[0]) if roots is None else roots[:, 0]
-        runs = list(_short_columns(block))
+        runs = list(short_columns(block))
         sums = sum(roots[span] @ run for span, run in runs)
         if diagonal:
             return [sums, sum(run.multiply(run).sum(axis=0) for _, run in runs)]
-        return [sums, _summed_squares(runs)]
+        return [sums, symmetric_product(block)]
 
     def _symmetric_product(self, block: Array) -> Array:
-        return _summed_squares(list(_short_columns(block)))
+        return symmetric_product(block)
 
 
 def shifted(block: Array, shift: HostArray | None) -> Array:
     """Return a sparse block less `shift`, in float64. Only the shifted columns are filled."""
-    result = block.astype(np.float64, copy=False)
+    result = with_values(block, block.data.astype(np.float64, copy=False))
     if shift is None or not shift.any():
         return result
     ones = scipy.sparse.csr_array(np.ones((block.shape[0], 1)))
@@ -121,33 +135,6 @@ def sparse_array(rows: Rows) -> Array:
 def _rounded_off(block: Array) -> Array | None:
     rest = rounded_off(HOST, block.data)
     return None if rest is None else type(block)((rest, block.indices, block.indptr), block.shape)
-
-
-def _short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]:
-    """Yield runs of rows in which no column has many entries, since SciPy adds those one by one."""
-    length = longest = min(block.shape[0], block.nnz)
-    if length > PRODUCT_ROWS:
-        is_csc = block.format == "csc"
-        longest = (np.diff(block.indptr) if is_csc else np.bincount(block.indices)).max()
-    if longest <= PRODUCT_ROWS:
-        yield slice(start, start + block.shape[0]), block
-        return
-    # A little room makes it likely that no run has to be cut again.
-    block, count = block.tocsr(), -(-longest * 5 // (4 * PRODUCT_ROWS))
-    for rows in even_spans(block.shape[0], count):
-        yield from _short_columns(block[rows], start + rows.start)
-
-
-def _summed_squares(runs: list[tuple[slice, Array]]) -> Array:
-    products = (run.T @ run for _, run in runs)
-    total = next(products).toarray()
-    for product in products:
-        if 8 * product.nnz > total.size:  # Adding by index costs about 8 times as much an entry.
-            total += product.toarray()
-        else:
-            entries = product.tocoo()
-            total[entries.coords] += entries.data
-    return total
 
 
 def sparse_matrix(X: Array, name: str) -> Matrix:

@@ -63,7 +63,7 @@ def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextMan
     if route == "krylov":
         kept = options.most_components(matrix.weight, matrix.count, matrix.width)
         side = block_size(kept, matrix.width)
-        is_small = side <= THIN
+        is_small = side <= THIN or matrix.is_sparse
     else:
         side = matrix.rows if route == "gram" else matrix.width
         is_small = side <= LARGEST_SERIAL_EIGH and route != "qr"

@@ -44,7 +44,7 @@ GUARDS = {
     "model.fitted.Model.refuse_hidden_column": (always(None), "model/test_noise_rule.py"),
     "model.fitted.Model.refuse_overflow": (always(None), "data/test_errors.py"),
     "data.noise.LOST_SHARE": (INF, "model/test_noise_rule.py"),
-    "data.sparse._short_columns": (lambda block: [(slice(None), block)], "contract"),
+    "data.sparse_products.short_columns": (lambda block: [(slice(None), block)], "contract"),
     "backends.integers.rounded_off": (always(None), "data/test_long_integers.py"),
     "backends.base.SUM_ROWS": (2**20, "solvers"),
     "backends.base.PRODUCT_ROWS": (2**20, "solvers/test_guards.py"),

@@ -30,14 +30,18 @@ class Basis:
     def rows(self) -> Array:
         return self._rows[: self.length, :]
 
+    def _split(self, vectors: Array) -> tuple[Array, Array]:
+        """Return the vectors' coordinates in the basis, and what of them lies outside it."""
+        inside = self.backend.square_product(self.rows, vectors)
+        return inside, vectors - self.backend.square_product(self.rows.T, inside)
+
     def _append(self, fresh: Array, coupling: Array) -> None:
         xp, before, width = self.backend.xp, self.length, fresh.shape[1]
         self.length += width
         self._rows = xpx.at(self._rows)[before : self.length, :].set(fresh.T)
         images = self.apply(fresh)
-        inside = self.rows @ images
+        inside, self.rest = self._split(images)
         self.projected = xp.concat([xp.concat([self.projected, coupling]), inside], axis=1)
-        self.rest = images - self.rows.T @ inside
         self.last = self.backend.put(np.eye(width, self.length, before))
 
     def extend(self, noise: Array, size: float) -> None:
@@ -49,15 +53,15 @@ class Basis:
         fresh = (self.rest / size + FLOAT64.eps * noise)[:, :room]
         fresh = orthonormalise(self.backend, fresh)
         for _ in range(2):
-            inside = self.rows @ fresh
-            fresh = orthonormalise(self.backend, fresh - self.rows.T @ inside)
+            inside, outside = self._split(fresh)
+            fresh = orthonormalise(self.backend, outside)
             if self.backend.number(self.backend.xp.sum(inside**2)) < 0.5:
                 break  # Little cancelled, so nothing of the basis is left.
         self._append(fresh, (fresh.T @ self.rest) @ self.last)
 
     def restart(self, mix: Array) -> None:
         """Keep only these combinations of the basis."""
-        kept = mix.T @ self.rows
+        kept = self.backend.square_product(self.rows.T, mix).T
         self.length = kept.shape[0]
         self._rows = xpx.at(self._rows)[: self.length, :].set(kept)
         self.projected, self.last = mix.T @ self.projected @ mix, self.last @ mix

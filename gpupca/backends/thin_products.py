@@ -1,0 +1,46 @@
+"""A block times a few vectors, in slices that OpenBLAS multiplies without first packing them.
+
+Packing costs a thin product about as much as its arithmetic.
+"""
+
+import numpy as np
+
+from gpupca.backends.base import PRODUCT_ROWS, THIN, Array
+
+SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
+LEAST_PRODUCT = SMALL_PRODUCT // 16  # A smaller slice would not repay its call.
+# These are the lengths of the slices that measured fastest.
+ROWS, STRIDED_ROWS, COLUMNS = 64, 48, 256
+
+
+def product(block: Array, vectors: Array) -> Array:
+    """Return `block @ vectors`. The block may be sparse, or in either order."""
+    (rows, width), count = block.shape, vectors.shape[1]
+
+    def suits(entries: int) -> bool:
+        return LEAST_PRODUCT < entries * count <= SMALL_PRODUCT
+
+    if count > THIN or rows * width * count <= SMALL_PRODUCT or not isinstance(block, np.ndarray):
+        return block @ vectors
+    if block.strides[1] != block.itemsize:
+        # That kernel adds in one long run, so its length is limited.
+        is_suited = width <= PRODUCT_ROWS and suits(STRIDED_ROWS * width)
+        return _by_rows(block, vectors, STRIDED_ROWS) if is_suited else block @ vectors
+    if suits(ROWS * width):
+        return _by_rows(block, vectors, ROWS)
+    if width > 2 * COLUMNS and suits(rows * COLUMNS):
+        whole = width - width % COLUMNS
+        stack = block[:, :whole].reshape(rows, -1, COLUMNS).transpose(1, 0, 2)
+        parts = stack @ vectors[:whole].reshape(-1, COLUMNS, count)
+        return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
+    return block @ vectors
+
+
+def _by_rows(block: Array, vectors: Array, length: int) -> Array:
+    whole = len(block) - len(block) % length
+    stack = block[:whole].reshape(-1, length, block.shape[1])
+    # With 16 float32 values to a register, a strided block is quicker as the right factor.
+    is_turned = block.itemsize == 4 and block.strides[1] != 4
+    parts = (vectors.T @ stack.mT).mT if is_turned else stack @ vectors
+    found = parts.reshape(whole, vectors.shape[1])
+    return found if whole == len(block) else np.concatenate([found, block[whole:] @ vectors])
