@@ -1,8 +1,11 @@
 """Compressor against faiss's own codes: the time to fit and to encode, and the recall.
 
+    python benchmarks/codes.py [small medium large]
+
 Each input holds out 500 queries. Both libraries' codes are searched by the queries' codes.
 """
 
+import argparse
 from functools import partial
 
 import faiss
@@ -51,7 +54,7 @@ def compare(name, rows):
 
     for codes, (size, dtype, factory) in CODES.items():
         fits = [partial(trained, factory, rows), partial(Compressor(size, dtype=dtype).fit, rows)]
-        (their_fit, _, index), (our_fit, _, ours) = measure(fits, rounds=2)
+        (their_fit, _, index), (our_fit, _, ours) = measure(fits, rounds=3)
         encodings = [partial(index.sa_encode, rows), partial(ours.transform, rows)]
         (their_encoding, _, _), (our_encoding, _, _) = measure(encodings, rounds=3)
         theirs = index.sa_encode if dtype == "binary" else decoded(index)
@@ -63,11 +66,18 @@ def compare(name, rows):
         )
 
 
+INPUTS = {
+    "small": ("MiniLM", lambda: sentence_embeddings(20_000 + QUERIES)[::8][: 2000 + QUERIES]),
+    "medium": ("MiniLM", lambda: sentence_embeddings(20_000 + QUERIES)),
+    "large": ("Synthetic", lambda: decaying(200_000 + QUERIES, 768, mean=0.02)),
+}
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("inputs", nargs="*", default=list(INPUTS), help=", ".join(INPUTS))
+    chosen = parser.parse_args().inputs
     describe_machine("numpy", "faiss-cpu")
     print("| Input | Codes | Fit (s) | Fit against faiss | Encoding against faiss ", end="")
     print("| Recall@10 | `recall_` | faiss's recall@10 |\n|---|---|--:|--:|--:|--:|--:|--:|")
-    real = sentence_embeddings(20_000 + QUERIES)
-    compare("MiniLM", real[::8][: 2000 + QUERIES])
-    compare("MiniLM", real)
-    compare("Synthetic", decaying(200_000 + QUERIES, 768, mean=0.02))
+    for name, make in map(INPUTS.__getitem__, chosen):
+        compare(name, make())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib import import_module
 from math import isqrt
 from typing import Any
 
@@ -35,12 +36,10 @@ class Host(Backend):
     def __init__(self) -> None:
         super().__init__(np, "cpu")
 
-    def dtype(self, name: str) -> Any:
-        if not name.startswith(FOREIGN_FLOATS):
-            return np.dtype(name)
-        import ml_dtypes  # Version 0.7 takes 0.4 s to load.
-
-        return np.dtype(getattr(ml_dtypes, name))
+    def dtype(self, name: str) -> np.dtype[Any]:
+        if name.startswith(FOREIGN_FLOATS):
+            import_module("ml_dtypes")  # It adds their names. Version 0.7 takes 0.4 s to load.
+        return np.dtype(name)
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype.type.__name__ if array.dtype.kind == "f" else array.dtype.name)

@@ -41,7 +41,7 @@ def output_dtype(model: Any, rows: Dataset, asked: str | None) -> np.dtype[Any]:
     if isinstance(model, Compressor):
         return np.dtype("uint8" if model.dtype_ == "binary" else model.dtype_)
     is_coarse = all(is_narrow(dtype) or dtype.itemsize == 1 for dtype in rows.dtypes)
-    return np.dtype(HOST.dtype(asked or ("float32" if is_coarse else "float64")))
+    return HOST.dtype(asked or ("float32" if is_coarse else "float64"))
 
 
 def scored(model: Any, batch: Batch, dtype: np.dtype[Any]) -> Batch:

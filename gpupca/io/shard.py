@@ -184,7 +184,7 @@ class Shard(ABC):
         if (said := self.options.input_dtype) is not None:
             if not bare and stored.name != said:
                 raise ValueError(f"{self.path} holds {stored}, not {said}. Omit --input-dtype.")
-            return np.dtype(HOST.dtype(said))
+            return HOST.dtype(said)
         if bare and (stored.kind == "V" or self.list_column is not None):
             raise ValueError(
                 f"{self.path} holds 16-bit words that may be bfloat16, which its format cannot "
