@@ -14,11 +14,18 @@ from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits
 from gpupca.data.precision import precision_of
-from gpupca.data.sparse_products import row_span, short_columns, symmetric_product, with_values
+from gpupca.data.sparse_products import (
+    column_counts,
+    row_span,
+    short_columns,
+    symmetric_product,
+    with_values,
+)
 
 ENTRIES_PER_BLOCK = 2**21  # Such a block takes 24 MB in float64.
 ENTRIES_PER_THREAD = 2**16  # Fewer would not repay a thread's waking.
 RESULT_COPIES = 8  # A worker holds about 3 copies of its result, and the rest is left for others.
+EVEN_RATIO = 2  # Counts that follow Zipf's law have 5, and even ones 1.
 MOST_BLOCKS = 16  # Slicing across the compressed axis reads every index, so it is kept rare.
 # A multiply-add with a dense or a sparse factor is priced at this many dense float32 ones.
 PRICE_WITH_DENSE, PRICE_WITH_SPARSE = 30, 300
@@ -125,6 +132,12 @@ def shifted(block: Array, shift: HostArray | None) -> Array:
     ones = scipy.sparse.csr_array(np.ones((block.shape[0], 1)))
     result, rest = result - ones @ scipy.sparse.csr_array(shift[None, :]), _rounded_off(block)
     return result if rest is None else result + rest
+
+
+def has_even_columns(rows: Rows, count: int) -> bool:
+    """Tell whether the `count` fullest columns are hardly fuller than the next, unlike words."""
+    counts = np.sort(column_counts(sparse_array(rows)))[::-1]
+    return bool(counts[:count].mean() < EVEN_RATIO * counts[: 8 * count].mean())
 
 
 def sparse_array(rows: Rows) -> Array:

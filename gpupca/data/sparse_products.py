@@ -43,7 +43,7 @@ def _sharing(empty: Array, *parts: HostArray) -> Array:
 def short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]:
     """Yield runs of rows in which no column has many entries."""
     longest = min(block.shape[0], block.nnz)
-    longest = _counts(block).max() if longest > PRODUCT_ROWS else longest
+    longest = column_counts(block).max() if longest > PRODUCT_ROWS else longest
     if longest <= PRODUCT_ROWS:
         yield slice(start, start + block.shape[0]), block
         return
@@ -53,7 +53,7 @@ def short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]
         yield from short_columns(row_span(block, rows), start + rows.start)
 
 
-def _counts(block: Array) -> HostArray:
+def column_counts(block: Array) -> HostArray:
     if block.format == "csc":
         return np.diff(block.indptr)
     return np.bincount(block.indices, minlength=block.shape[1])
@@ -62,7 +62,7 @@ def _counts(block: Array) -> HostArray:
 def symmetric_product(block: Array) -> HostArray:
     """Return `block.T @ block`, dense. Columns such as the commonest words go to the BLAS."""
     block, (rows, width) = block.tocsr(), block.shape
-    is_full = _counts(block) > FULL_SHARE * rows
+    is_full = column_counts(block) > FULL_SHARE * rows
     full_places, rest = np.flatnonzero(is_full), block
     full = block[:, full_places]
     if len(full_places):

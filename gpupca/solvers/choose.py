@@ -10,6 +10,7 @@ from gpupca.backends.passes import Passes
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import fits, too_large
 from gpupca.data.options import Options
+from gpupca.data.sparse import has_even_columns
 from gpupca.solvers.eigen.choose import eigen_prices
 from gpupca.solvers.eigen.krylov import MOST_PASSES, block_size, krylov_entries, krylov_step_seconds
 from gpupca.solvers.forecast import Forecast
@@ -25,6 +26,9 @@ NAMED_PASSES = 60  # Krylov gets 60 passes if it is asked for. A flat spectrum t
 # took 5 for a few components, which start from a good guess. A share needs several solves.
 USUAL_PASSES, FEW_PASSES, SHARE_PASSES = 7, 5, 40
 FEW_COMPONENTS = 4
+# With its narrow blocks, sparse text took the work of 4 or 5 passes, and gets room for twice that.
+# Entries in random places, whose spectrum is flat, took 13.
+TEXT_PASSES, TEXT_ROOM, FLAT_PASSES = 4, 10, 13
 # With 10 columns a component, deflation was chosen over making a sparse matrix dense for QR.
 COLUMNS_PER_DEFLATED = 10
 # A card's memory is scarce. Where a square matrix would take more than this share of a large
@@ -87,6 +91,9 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     first_passes = tiers_of(square)[0].passes, tiers_of("krylov")[0].passes
     affordable = _affordable_passes(matrix, least, options, *first_passes)
     usual = FEW_PASSES if kept <= FEW_COMPONENTS else USUAL_PASSES
+    if matrix.is_sparse and least > FEW_COMPONENTS:
+        usual = FLAT_PASSES if has_even_columns(matrix, least) else TEXT_PASSES
+        affordable = max(affordable, TEXT_ROOM) if affordable >= usual else affordable
     routes = [square, "qr"]
     if options.route != "auto":
         routes.insert(0, options.route)

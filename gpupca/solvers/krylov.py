@@ -44,9 +44,9 @@ from gpupca.solvers.tier import Tier
 # was chosen to have at most 32 MB of float32, and is skipped with under 128 rows for each vector.
 GUESS_SHARE, GUESS_PASSES = 32, 3
 MOST_GUESS_ROWS, MOST_GUESS_ENTRIES, GUESS_ROWS_PER_VECTOR = 2**16, 2**23, 128
-# From this many columns, keeping vectors orthogonal costs more than a sparse product. A block is
-# then only one vector for every 8 components.
-LONG_VECTORS, COMPONENTS_PER_VECTOR = 2048, 8
+# A sparse product costs in proportion to its vectors, so a narrow block, which needs fewer of them
+# in all, is cheaper. It has one vector for every 8 components.
+COMPONENTS_PER_VECTOR = 8
 DEFLATED_RESOLUTION = 1e-12  # This is 10 times the float64 contract's absolute term.
 
 
@@ -116,7 +116,7 @@ def _solve(
         contract_tolerance(columns, options),
     )
     product = partial(scatter.times, tier)
-    is_cheap = isinstance(tier.source, Matrix) and tier.source.is_sparse and width >= LONG_VECTORS
+    is_cheap = isinstance(tier.source, Matrix) and tier.source.is_sparse
 
     def iterate(apply: Callable[[Array], Array], count: int, tolerance: Tolerance) -> Eigenpairs:
         block = block_size(count, width, options.oversamples)
