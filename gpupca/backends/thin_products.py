@@ -18,7 +18,7 @@ def product(block: Array, vectors: Array) -> Array:
     (rows, width), count = block.shape, vectors.shape[1]
 
     def suits(entries: int) -> bool:
-        return LEAST_PRODUCT < entries * count <= SMALL_PRODUCT
+        return bool(LEAST_PRODUCT < entries * count <= SMALL_PRODUCT)
 
     if count > THIN or rows * width * count <= SMALL_PRODUCT or not isinstance(block, np.ndarray):
         return block @ vectors

@@ -55,7 +55,7 @@ def short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]
 
 def column_counts(block: Array) -> HostArray:
     if block.format == "csc":
-        return np.diff(block.indptr)
+        return np.asarray(np.diff(block.indptr))
     return np.bincount(block.indices, minlength=block.shape[1])
 
 
