@@ -12,14 +12,14 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision
 from gpupca.model.attempts import Attempt
-from gpupca.model.projection import project
+from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
 from gpupca.pairwise.embedding import Embedding, project_pairs
 from gpupca.pairwise.given import kernel_tiles, storage_noise
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.noise import refuse_rounded_integers, signal_of_points
-from gpupca.pairwise.pairs import Pairs
+from gpupca.pairwise.pairs import Pairs, Points
 from gpupca.pairwise.tiles import Tiles
 from gpupca.solvers.outcome import Failure
 
@@ -38,7 +38,25 @@ class KernelModel:
     def place(self, matrix: Matrix) -> Array:
         if self.origin is None and self.kernel.name in ("linear", "precomputed"):
             return project(matrix, self.embedding.affine)
+        # The map of the directions is dense, and costs as much to make as k rows of the kernel.
+        repays_map = matrix.rows > self.embedding.size and not self.rows.is_sparse
+        if self.kernel.name == "cosine" and repays_map:
+            return self._place_by_directions(matrix)
         return project_pairs(matrix, self.rows, self.kernel, self.origin, self.embedding.affine)
+
+    def _place_by_directions(self, matrix: Matrix) -> Array:
+        """The cosine kernel is linear in the rows' directions, so no entry of it is needed."""
+        f64, affine = matrix.backend.f64, self.embedding.affine
+        with matrix.scope():
+            matrix.refuse_non_finite()
+            pairs = Pairs(f64, self.rows.checked(), self.kernel, self.origin)
+            linear = pairs.mixed_directions(f64.put(np.ascontiguousarray(affine.linear.T)))
+            bias = f64.put(affine.linear @ affine.centre)
+
+            def placed(block: Array) -> Array:
+                return Points(f64, block, pairs.origin).directions.shifted @ linear - bias
+
+            return map_rows(matrix, placed, len(affine.linear))
 
     def stored(self) -> dict[str, Any]:
         settings = {name: getattr(self.kernel, name) for name in ("gamma", "degree", "coef0")}

@@ -146,6 +146,12 @@ class Pairs:
     def tiles(self) -> Tiles:
         return Tiles(self.backend, self.kept.count, self.tile, self.width)
 
+    def mixed_directions(self, weights: Array) -> Array:
+        """Return `D.T @ weights`, where D has the kept rows' directions about the origin."""
+        spans = tile_spans(self.backend, self.kept.count, self.width)
+        parts = (self.points(span).directions.shifted.T @ weights[span, :] for span in spans)
+        return sum(parts, next(parts))
+
     def times(self, block: Array, weights: Array) -> Array:
         """Return `function(block, kept) @ weights` for a dense block, one tile at a time."""
         backend, spans = self.backend, tile_spans(self.backend, self.kept.count, self.width)
