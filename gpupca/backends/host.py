@@ -202,14 +202,16 @@ def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Arr
         values, failed = lapack.dsterf(diagonal, beside)
         one_block = np.ones(size, np.int32), np.full(size, size, np.int32)
         vectors, unsettled = lapack.dstein(diagonal, beside, values[-count:], *one_block)
-        # Tied values can defeat it, so its vectors are checked.
-        products = vectors.T @ vectors - np.eye(count)
-        residuals = (diagonal[:, None] - values[-count:]) * vectors
-        residuals[1:] += beside[:, None] * vectors[:-1]
-        residuals[:-1] += beside[:, None] * vectors[1:]
-        is_accurate = np.abs(residuals).max() <= WORST_RESIDUAL * np.abs(values).max()
-        if not (failed or unsettled) and is_accurate and np.abs(products).max() <= WORST_OVERLAP:
-            return values[-count:], vectors
+        images = diagonal[:, None] * vectors
+        images[1:] += beside[:, None] * vectors[:-1]
+        images[:-1] += beside[:, None] * vectors[1:]
+        quotients = np.vecdot(images.T, vectors.T)  # These are more accurate than the values.
+        # Tied values can defeat inverse iteration, so its vectors are checked.
+        residual = np.abs(images - quotients * vectors).max() / np.abs(values).max()
+        overlap = np.abs(vectors.T @ vectors - np.eye(count)).max()
+        if not (failed or unsettled) and residual <= WORST_RESIDUAL and overlap <= WORST_OVERLAP:
+            order = np.argsort(quotients, kind="stable")
+            return quotients[order], vectors[:, order]
     values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
     return values[-count:], vectors[:, -count:]
 

@@ -16,6 +16,7 @@ from gpupca.nn.inputs import (
     check_enough_rows,
     check_eps,
     check_rows,
+    float64_device,
     problem_weights,
     to_float64,
     to_input_dtype,
@@ -135,7 +136,7 @@ def svd(A: Tensor, k: int) -> SVDResult:
     if k > min(n, p):
         raise ValueError(f"k must be at most {min(n, p)}, as A is {n} x {p}, not {k}.")
     tall = A.mT if n < p else A
-    u, s, vh = truncated_svd(to_float64(tall.detach()), k, A.dtype)
+    u, s, vh = truncated_svd(tall.detach().to(float64_device(A.device)), k)
     flips = sign_flips(xp, u.mT if n < p else vh)
     u, s, vh = Factorise.apply(tall, u * flips.mT, s, vh * flips)  # type: ignore[no-untyped-call]
     return SVDResult(vh.mT, s, u.mT) if n < p else SVDResult(u, s, vh)

@@ -34,15 +34,6 @@ def _viewed(matrix: Tensor) -> tuple[Backend, Array]:
     return backend_of(matrix).view(matrix, differentiable=False)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply inside an operator. Large products on a CPU were twice as fast in NumPy."""
-    if min(left.shape[-2:]) < LEAST_SIZE:
-        return left @ right
-    backend, array = _viewed(left)
-    with backend.scope():
-        return torch.as_tensor(array @ _viewed(right)[1], device=left.device)
-
-
 def _empty_gram(rows: Tensor) -> Tensor:
     return rows.new_empty(*rows.shape[:-2], rows.shape[-1], rows.shape[-1])
 
@@ -50,7 +41,11 @@ def _empty_gram(rows: Tensor) -> Tensor:
 @batched_operator(fake=_empty_gram)
 def gram_of(rows: Tensor) -> Tensor:
     """Return `rows.mT @ rows`."""
-    return product(rows.mT, rows).contiguous()
+    if min(rows.shape[-2:]) < LEAST_SIZE:
+        return rows.mT @ rows
+    backend, array = _viewed(rows)  # Large products on a CPU were twice as fast in NumPy.
+    with backend.scope():
+        return torch.as_tensor(array.mT @ array, device=rows.device).contiguous()
 
 
 def _empty_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -1,20 +1,23 @@
 """The truncated SVD of tall matrices, with a gradient that stays finite where values are tied."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gpupca.data.inputs import as_matrix
 from gpupca.data.noise import noise_along
 from gpupca.nn.backward import final_gradient
 from gpupca.nn.eigh import solver_error
 from gpupca.nn.inputs import to_float64, to_input_dtype
 from gpupca.nn.leading import (
+    LEAST_SIZE,
     gram_of,
     leading_pairs,
     outside_of,
     over_gaps,
-    product,
 )
 from gpupca.nn.moments import CentredBatch
 from gpupca.nn.operators import batched_operator
@@ -29,23 +32,23 @@ _SMALLEST_SQUARE = 1e-200  # Squares this far above float64's least lose nothing
 Factors = tuple[Tensor, Tensor, Tensor]
 
 
-def _empty_factors(matrix: Tensor, k: int, _: torch.dtype) -> Factors:
+def _empty_factors(matrix: Tensor, k: int) -> Factors:
     *problems, n, p = matrix.shape
-    new = matrix.new_empty
-    return new(*problems, n, k), new(*problems, k), new(*problems, k, p)
+    new = partial(matrix.new_empty, dtype=torch.float64)
+    return new((*problems, n, k)), new((*problems, k)), new((*problems, k, p))
 
 
 @batched_operator(fake=_empty_factors)
-def truncated_svd(matrix: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Return U, S and Vh of tall float64 matrices that were stored in `dtype`, with any signs.
+def truncated_svd(matrix: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return U, S and Vh of tall matrices, in float64 and with any signs.
 
     A matrix that is not finite gets NaN, and no error.
     """
-    problems = matrix.reshape(-1, *matrix.shape[-2:])
+    problems, dtype = matrix.reshape(-1, *matrix.shape[-2:]), matrix.dtype
     if matrix.shape[-1] < max(2 * k, _LEAST_COLUMNS):
-        factors = _direct(problems, k)
+        factors = _direct(problems.double(), k)
     else:
-        factors = _through_gram(problems, k, dtype)
+        factors = _through_gram(problems, k)
     if not factors[1].to(dtype).isfinite().all() and _overflows(problems, factors[1].to(dtype)):
         wider = "" if dtype == torch.float64 else ", or pass it in a wider dtype"
         raise ValueError(f"The largest singular value of A overflows {dtype}. Scale A down{wider}.")
@@ -64,16 +67,32 @@ def _direct(problems: Tensor, k: int) -> Factors:
     return u[..., :k] + spoilt, s[..., :k] + spoilt[..., 0], vh[..., :k, :] + spoilt
 
 
-def _through_gram(problems: Tensor, k: int, dtype: torch.dtype) -> Factors:
+def _through_gram(problems: Tensor, k: int) -> Factors:
     """Find the right subspace from the squares, and the factors from the matrix within it."""
-    squares, basis = leading_pairs(gram_of(problems), k)
-    u, s, turn = _direct(product(problems, basis.mT), k)
+    if problems.shape[-1] < LEAST_SIZE or len(problems) == 0:
+        wide = problems.double()
+        squares, basis = leading_pairs(gram_of(wide), k)
+        scores = wide @ basis.mT
+    else:
+        found = [_by_passes(problem, k) for problem in problems]
+        squares, basis, scores = map(torch.stack, zip(*found, strict=True))
+    u, s, turn = _direct(scores, k)
     vh = turn @ basis
-    if dtype == torch.float64:  # The squares of narrower input always meet its contract.
+    if problems.dtype == torch.float64:  # The squares of narrower input always meet its contract.
         lost = ~(squares[:, -1] >= (LAST_RATIO * squares[:, 0]).clamp(min=_SMALLEST_SQUARE))
         if lost.any():
             u[lost], s[lost], vh[lost] = _direct(problems[lost], k)
     return u, s, vh
+
+
+def _by_passes(problem: Tensor, k: int) -> Factors:
+    """Return one large problem's pairs and scores by the estimators' passes, which copy little."""
+    rows = as_matrix(problem)
+    passes, put = rows.float64_passes(), rows.home.put
+    with rows.scope(), passes.sharing(rows, rows.width):
+        squares, basis = leading_pairs(put(passes.moments(rows, None).matrix), k)
+        prepared = passes.prepare(np.zeros(rows.width), basis.numpy(force=True), np.zeros(k))
+        return squares, basis, put(passes.project(rows, prepared, False, "float64")[0])
 
 
 def resolved(axes: Axes, batch: CentredBatch) -> Axes:

@@ -1,8 +1,9 @@
 """64-bit integers under a mean that float64 cannot hold exactly."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
@@ -23,11 +24,14 @@ FORMS = {
     "list": X.tolist(),
     "sparse": scipy.sparse.csr_array(X),
     "pandas": pd.DataFrame({"a": X[:, 0], "b": SMALL[:, 1] * 1.0, "c": pd.array(X[:, 2])}),
-    "polars": pl.DataFrame({"a": X[:, 0], "b": SMALL[:, 1] * 1.0, "c": X[:, 2]}),
     "big-endian": pd.DataFrame(
         {"a": X[:, 0].astype(">i8"), "b": SMALL[:, 1].astype(">f8"), "c": X[:, 2]}
     ),
 }
+with suppress(ImportError):  # `ci/gpu` does not install Polars.
+    import polars as pl
+
+    FORMS["polars"] = pl.DataFrame({"a": X[:, 0], "b": SMALL[:, 1] * 1.0, "c": X[:, 2]})
 
 
 @pytest.mark.parametrize("form", FORMS)
