@@ -106,7 +106,8 @@ class ColumnarShard(Shard):
             labels = [*index, *self._ranges, *(schema.names[p] for p in label_places(schema.names))]
             names = [name for name in names if _is_number(self._types[name]) or not keeps_others]
             names = self.table_columns(names, labels)
-            if keeps_others and len(names) == 1:  # It is likely an id, beside vectors as text.
+            has_others = any(not _is_number(k) and k != pa.null() for k in types.values())
+            if keeps_others and has_others and len(names) == 1:  # It is likely only an id.
                 raise ValueError(
                     f"{self.path} has no column of vectors, and only {names[0]!r} holds numbers. "
                     "Save the vectors as a column of lists, or name the data with --column."
