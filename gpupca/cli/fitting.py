@@ -37,7 +37,7 @@ def fit_with_stream(dataset: Dataset, blueprint: Blueprint) -> tuple[Any, Stream
     with _rows_of(dataset) as (rows, weights):
         parts = parts_of(rows, weights, model.device)
         if isinstance(model, Compressor):
-            stream = model._fit_parts(parts)
+            stream = model._fit(rows, sample_weight=weights)
         elif isinstance(rows, _Batches):
             stream = _fit_stream(model, Stream(), parts)
         else:  # Rows in memory can take any route, as they do in `reduce`.

@@ -1,7 +1,6 @@
 """The estimator that turns embeddings into short codes."""
 
 import copy
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -14,10 +13,8 @@ from gpupca.compress.choice import Request, choose
 from gpupca.compress.codes import BITS, Rounding, bytes_per_row
 from gpupca.compress.encoding import encode
 from gpupca.compress.reading import fitted_rows
-from gpupca.compress.trials import Trials, learned
-from gpupca.data.batches import no_batches
-from gpupca.data.matrix import Matrix
-from gpupca.data.schema import Schema
+from gpupca.compress.trials import LEARNED_ROWS, Trials, learned
+from gpupca.data.batches import can_read_again, no_batches
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
 from gpupca.estimators.naming import described
@@ -34,8 +31,8 @@ from gpupca.solvers.streamed import extended, solve_stream
 class Compressor(Estimator):
     """Short codes for nearest-neighbour search: an exact PCA, a rotation and a rounding.
 
-    It reads the rows once. A sample of them gives the rotation, and the recall@10 of each choice
-    on held-out queries. With no parameters it keeps all the components, in float32.
+    One pass gives the PCA and a sample, from which come the rotation and the recall@10 of each
+    choice on held-out queries. With no parameters it keeps all the components, in float32.
 
     Parameters
     ----------
@@ -93,22 +90,21 @@ class Compressor(Estimator):
         return tags
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Self:
-        """Fit anything that `PCA.fit` takes. Batches are read once, so a generator will do.
+        """Fit anything that `PCA.fit` takes. A generator of batches will do.
 
         Recall is measured with up to 1,000 of `queries`, or else with rows held out of X.
         """
-        self._fit_parts(parts_of(X, sample_weight, self.device), y, queries)
+        self._fit(X, y, sample_weight, queries)
         return self
 
-    def _fit_parts(
-        self, parts: Iterable[tuple[Matrix, Schema]], y: Any = None, queries: Any = None
-    ) -> Stream:
+    def _fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Stream:
         """Fit, and return the stream of the rows, to which a later fit can add."""
+        parts = partial(parts_of, X, sample_weight, self.device)
         self._validate_params()
         options = _pca_for(self.metric, self.n_components, self.device)._options()
         asked = sampled_queries(queries, self.device)
         stream, sampler, first = Stream(), Sampler(), None
-        for matrix, schema in parts:
+        for matrix, schema in parts():
             if first is None:
                 first = matrix.home, matrix.backend.name
                 refuse_mask_as_y(y, matrix)
@@ -125,11 +121,16 @@ class Compressor(Estimator):
         # Queries that are held out of a small input are too large a share of it to stay in its PCA.
         is_unbiased = asked is not None or stream.count > len(sample)
         known = whole if is_unbiased else None
-        trials = partial(Trials, sample, self.metric, asked, known, most=whole.size)
+        again = None
+        # A target must hold among all the rows, so they are read once more if that is possible.
+        if self.recall is not None and stream.count > len(sample) and can_read_again(X):
+            again = (rows for matrix, _ in parts() for rows in fitted_rows(matrix, self.metric))
+        trials = partial(Trials, sample, self.metric, asked, known, most=whole.size, whole=again)
         recipe, recall = choose(request, whole.size, trials)
         model = whole.truncate(recipe.size)
         with sample.backend.scope():
-            rotation, rounding = learned(recipe, sample, sample.scores(model), self.metric)
+            taught = sample.part(slice(LEARNED_ROWS)).scores(model)
+            rotation, rounding = learned(recipe, sample, taught, self.metric)
         self._keep(replace(model, rotation=rotation), rounding, self.metric, recall)
         self._record(sample.schema, first[0])
         self._device_name = first[1]

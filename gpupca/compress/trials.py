@@ -1,8 +1,11 @@
 """The recall of each kind of code, measured on queries that are not among the searched rows."""
 
+from collections.abc import Iterable
+
 from gpupca.backends import Array, HostArray
 from gpupca.backends.norms import unit_vectors
 from gpupca.compress.codes import Recipe, Rounding, code_metric
+from gpupca.data.matrix import Matrix
 from gpupca.estimators.sample import Sample
 from gpupca.model.fitted import Model
 from gpupca.select.nearest import Nearest
@@ -18,10 +21,10 @@ LEARNED_ROWS = 10_000
 def learned(
     recipe: Recipe, sample: Sample, scores: Array, metric: str
 ) -> tuple[HostArray | None, Rounding]:
-    """Return the rotation and rounding of this recipe for a sample with these scores."""
+    """Return the rotation and rounding of this recipe, from these scores of a sample's rows."""
     backend = sample.backend
     with backend.scope():
-        scores = _leading(sample, scores[: min(LEARNED_ROWS, len(sample)), :], recipe.size, metric)
+        scores = _leading(sample, scores, recipe.size, metric)
         rotation = recipe.rotation(backend, scores)
         return rotation, recipe.rounding(backend, _rotated(sample, scores, rotation))
 
@@ -43,6 +46,7 @@ class Trials:
     """Codes of a sample, searched by the codes of queries. Each recipe is measured at most once.
 
     Without a `model`, one of up to `most` components is fitted on the rows that are not queries.
+    Given the `whole` input, the search is as hard as one of all its rows.
     """
 
     def __init__(
@@ -53,15 +57,23 @@ class Trials:
         model: Model | None = None,
         neighbors: int = NEIGHBORS,
         most: int | None = None,
+        whole: Iterable[Matrix] | None = None,
     ) -> None:
         search = Search(
-            sample, neighbors, metric=metric, queries=queries, most=LEARNED_ROWS, with_zeros=True
+            sample,
+            neighbors,
+            metric=metric,
+            queries=queries,
+            most=LEARNED_ROWS,
+            with_zeros=True,
+            whole=whole,
         )
         self.search, self.metric = search, metric
         self.measured: dict[Recipe, float] = {}
         model = model or search.fit(metric == "euclidean", False, most)
         with search.backend.scope():
-            self._scores = search.queries.scores(model), search.rows.scores(model)
+            self._taught = search.rows.part(slice(LEARNED_ROWS)).scores(model)
+            self._scores = search.queries.scores(model), search.searched.scores(model)
 
     def recall(self, recipe: Recipe) -> float:
         if recipe not in self.measured:
@@ -76,10 +88,9 @@ class Trials:
         return max(recipe, recipe.unlearned, key=self.recall)
 
     def _measure(self, recipe: Recipe) -> float:
-        search, backend, (queries, rows) = self.search, self.search.backend, self._scores
-        rotation, rounding = learned(recipe, search.rows, rows, self.metric)
-        parts = queries, rows[search.searched, :]
-        leading = (_leading(search.rows, part, recipe.size, self.metric) for part in parts)
+        search, backend = self.search, self.search.backend
+        rotation, rounding = learned(recipe, search.rows, self._taught, self.metric)
+        leading = (_leading(search.rows, part, recipe.size, self.metric) for part in self._scores)
         codes = [rounding.searched(backend, _rotated(search.rows, s, rotation)) for s in leading]
         if any(backend.non_finite(part) is not None for part in codes):
             return 0.0  # float16 cannot hold these scores.

@@ -37,6 +37,10 @@ class Sample:
     def __len__(self) -> int:
         return int(self.rows.shape[0])
 
+    def part(self, span: slice) -> "Sample":
+        start, stop, _ = span.indices(len(self))
+        return replace(self, rows=self.rows[start:stop, :])
+
     def take(self, indices: HostArray) -> "Sample":
         return replace(self, rows=self.backend.take_rows(self.rows, indices))
 

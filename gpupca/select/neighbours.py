@@ -10,12 +10,15 @@ import numpy as np
 
 from gpupca.backends import HostArray
 from gpupca.data.arguments import as_count
+from gpupca.data.matrix import Matrix
 from gpupca.estimators.sample import Sample
 from gpupca.select.curve import Curve, usual_counts
 from gpupca.select.nearest import Nearest
+from gpupca.select.rivals import RIVALS, rivals
 from gpupca.select.spectrum import Spectrum
 
 MOST_QUERIES = 1000  # This was chosen to bound the cost, and leaves a sampling error near 0.01.
+_LEAST_QUERIES = 100  # With fewer, a recall would be too uncertain to choose by.
 _PATIENCE = 16  # This many misses end a search. It was chosen to bound the cost of a plateau.
 _TIE = 1e-13  # Rows this close are tied, allowing for float64's rounding of a long sum.
 
@@ -34,7 +37,10 @@ def sampled_queries(queries: Any, device: Any = None) -> Sample | None:
 
 
 class Search:
-    """Queries, and the rows that are fitted. The last `most` of those rows are searched.
+    """Queries, the rows that are fitted, and those that are searched.
+
+    The searched rows are the last `most` of the fitted ones, or else the queries' rivals among the
+    `whole` input that the sample came from.
 
     Without `queries`, some rows of the sample are held out as such, and their copies are dropped.
     The true neighbours are those of the rows as given. With `standardize` the columns' units are
@@ -53,16 +59,20 @@ class Search:
         queries: Sample | None = None,
         most: int | None = None,
         with_zeros: bool = False,
+        whole: Iterable[Matrix] | None = None,
     ) -> None:
         self.standardize = standardize
         self.neighbors = as_count(neighbors, "neighbors")
         self.backend, xp = sample.backend, sample.backend.xp
         with self.backend.scope():
             self.queries, self.rows = self._split(sample, queries, with_zeros)
-            self.searched = slice(max(len(self.rows) - (most or len(self.rows)), 0), None)
+            self.searched = self.rows.part(slice(-(most or len(self.rows)), None))
+            if whole is not None:  # With so many queries, the rivals take the sample's memory.
+                self.queries = self.queries.part(slice(max(len(sample) // RIVALS, _LEAST_QUERIES)))
+                self.searched = rivals(whole, metric, self.queries, drops_copies=queries is None)
             self.trials = len(self.queries) * self.neighbors
             self.fit = cache(self.rows.fit)  # A whitened reduction shares the plain one's fit.
-            asking, rows = self.queries.rows, self.rows.rows[self.searched, :]
+            asking, rows = self.queries.rows, self.searched.rows
             if standardize:
                 columns = self.fit(center, standardize).columns
                 centre, scale = self.backend.put(columns.centre), self.backend.put(columns.scale)
@@ -122,8 +132,10 @@ class Reduction:
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
         with backend.scope():
             factors = backend.put(model.whitening) if whiten else 1.0
-            queries, rows = (part.scores(model) * factors for part in (search.queries, search.rows))
-            self._nearest = Nearest(backend, queries, rows[search.searched, :], reused=True)
+            queries, rows = (
+                part.scores(model) * factors for part in (search.queries, search.searched)
+            )
+            self._nearest = Nearest(backend, queries, rows, reused=True)
         self.measured: dict[int, float] = {}
 
     def recall(self, k: int) -> float:

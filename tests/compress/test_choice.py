@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 from gpupca import Compressor
 from gpupca.compress import trials
+from gpupca.data.inputs import as_matrix
+from gpupca.estimators.sample import Sample
 from gpupca.select import by_recall, recall_curve
+from gpupca.select.rivals import RIVALS, rivals
 from tests.support.search import decaying, embeddings, recall_of
 
 X, QUERIES = decaying(1500, 40), decaying(500, 40, seed=1)
@@ -33,6 +37,25 @@ def test_a_target_holds_for_new_queries_in_few_bytes(target):
     assert compressor.recall_ >= target
     assert recall_of(compressor, QUERIES, X) >= target - 0.005
     assert Compressor(max_bytes=compressor.bytes_per_row_ * 2 // 3).fit(X).recall_ < target
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean", "dot"])
+def test_a_target_holds_among_far_more_rows_than_the_sample(metric, monkeypatch):
+    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 400)
+    rows = decaying(20_000, 40)
+    compressor = Compressor(recall=0.8, dtype="float32", metric=metric).fit(rows)
+    assert 0.79 < recall_of(compressor, QUERIES[:300], rows) < compressor.recall_ + 0.04
+    once = Compressor(recall=0.8, dtype="float32", metric=metric).fit(iter([rows]))
+    assert once.n_components_ < compressor.n_components_
+
+
+def test_rivals_are_each_query_s_nearest_rows_that_count(library):
+    rows, weights = np.vstack([X, X[:5], X[:5] * np.nan]), np.arange(1510) < 1505
+    queries = Sample.of(library.array(X[:5]))
+    parts = (as_matrix(library.array(rows[s]), weights[s]) for s in np.split(np.arange(1510), 10))
+    found = queries.backend.to_host(rivals(parts, "euclidean", queries, drops_copies=True).rows)
+    nearest = np.argsort(cdist(X[:5], X[5:]), axis=1)[:, :RIVALS]
+    assert np.array_equal(found, X[5:][np.unique(nearest)])
 
 
 def test_real_embeddings_reach_their_recall_in_a_tenth_of_the_bytes():
