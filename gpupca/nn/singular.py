@@ -10,14 +10,15 @@ from gpupca.nn.backward import final_gradient
 from gpupca.nn.eigh import solver_error
 from gpupca.nn.inputs import to_float64, to_input_dtype
 from gpupca.nn.leading import (
-    batched_operator,
     gram_of,
     leading_pairs,
     outside_of,
     over_gaps,
     product,
 )
-from gpupca.nn.principal import tie_width, twist_of
+from gpupca.nn.moments import CentredBatch
+from gpupca.nn.operators import batched_operator
+from gpupca.nn.principal import Axes, tie_width, twist_of
 from gpupca.nn.rounding import ROUNDINGS
 from gpupca.solvers.eigen.deflation import LAST_RATIO
 
@@ -75,14 +76,34 @@ def _through_gram(problems: Tensor, k: int, dtype: torch.dtype) -> Factors:
     return u, s, vh
 
 
+def resolved(axes: Axes, batch: CentredBatch) -> Axes:
+    """Return the axes within the contract, which a covariance misses for steep float64 rows."""
+    if batch.rows.dtype != torch.float64:
+        return axes
+    values, vectors = resolve_steep(batch.scaled(), axes.values, axes.vectors, axes.k)
+    return axes._replace(values=values, vectors=vectors)
+
+
+@batched_operator(fake=lambda _, *pairs: tuple(x.new_empty(x.shape) for x in pairs[:2]))
+def resolve_steep(rows: Tensor, values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the eigenpairs of `rows.mT @ rows`, from an SVD where squares lose the `k`-th."""
+    values, vectors = (x.clone(memory_format=torch.contiguous_format) for x in (values, vectors))
+    lost, count = values[..., k - 1] < LAST_RATIO * values[..., 0], values.shape[-1]
+    if lost.any():
+        padding = 0, 0, 0, max(count - rows.shape[-2], 0)  # Each pair needs a row.
+        _, s, vectors[lost] = _direct(torch.nn.functional.pad(rows[lost], padding), count)
+        values[lost] = s.square()
+    return values, vectors
+
+
 class Factorise(torch.autograd.Function):
     """The factors that were solved from a tall matrix outside autograd, as a function of it."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(matrix: Tensor, *factors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(to_input_dtype(part, matrix, copy=True) for part in factors)
+    def forward(matrix: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> tuple[Tensor, ...]:
+        return tuple(to_input_dtype(part, matrix, copy=True) for part in (u, s, vh))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
@@ -110,6 +131,15 @@ class Factorise(torch.autograd.Function):
         return final_gradient(grad, matrix), None, None, None
 
 
+@batched_operator(fake=lambda _, vh, __: vh.new_empty(vh.shape[:-1]))
+def rounding_along(matrix: Tensor, vh: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the singular value (..., k) that rounding to `dtype` gives each row of `vh`."""
+    lengths = torch.linalg.vector_norm(matrix, dim=-2)
+    noise = ROUNDINGS[dtype]._replace(floor=0.0).of_features(torch.zeros_like(lengths), lengths)
+    along: Tensor = noise_along(vh, noise, matrix.shape[-2])
+    return along.contiguous()
+
+
 def _turning(
     matrix: Tensor, factors: Factors, grad_uh: Tensor, grad_vh: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -117,10 +147,8 @@ def _turning(
 
     The factors are U' (..., k, n), S (..., k, 1) and Vh (..., k, p), and the largest value is 1.
     """
-    (uh, s, vh), (n, p), resolution = factors, matrix.shape[-2:], torch.finfo(dtype).eps
-    lengths = torch.linalg.vector_norm(matrix, dim=-2)
-    noise = ROUNDINGS[dtype]._replace(floor=0.0).of_features(torch.zeros_like(lengths), lengths)
-    is_noise = s <= noise_along(vh, noise, n).unsqueeze(-1) + solver_error(p)
+    (uh, s, vh), p, resolution = factors, matrix.shape[-1], torch.finfo(dtype).eps
+    is_noise = s <= rounding_along(matrix, vh, dtype).unsqueeze(-1) + solver_error(p)
     both_noise, ties = is_noise & is_noise.mT, tie_width(resolution) / 2 * s + solver_error(p)
 
     # Two kept pairs turn in the same sense over their gap, and in opposite senses over their sum.
