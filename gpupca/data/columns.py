@@ -74,8 +74,7 @@ def _is_arrow_table(X: Any) -> bool:
 def _candidates(X: Any) -> list[Any]:
     """Return the names of the columns that may hold vectors, if X is a table."""
     if frames.is_pandas_dataframe(X):
-        pairs = zip(X.columns, X.dtypes, strict=True)
-        return [key for key, dtype in pairs if dtype.kind == "O"]
+        return [X.columns[index] for index, dtype in enumerate(X.dtypes) if dtype.kind == "O"]
     if frames.is_polars_dataframe(X):
         pairs = zip(X.columns, X.dtypes, strict=True)
         return [key for key, dtype in pairs if not dtype.is_numeric()]

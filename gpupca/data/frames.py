@@ -1,16 +1,21 @@
-"""pandas and Polars DataFrames, which are read in blocks and never copied whole."""
+"""pandas and Polars DataFrames, of which large ones are read in blocks and never copied whole."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray
 from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS, rounded_off
+from gpupca.backends.rows import ArrayReader, Reader
 from gpupca.data.matrix import Matrix
 from gpupca.data.objects import as_floats
 from gpupca.data.precision import PRECISIONS
+
+# Up to this many entries, which take 8 MB, indexing a frame costs more than copying all of it.
+CONVERTED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,7 @@ class FrameReader:
     whole = None
 
     def read(self, rows: slice | HostArray, columns: slice) -> Array:
-        if hasattr(self.frame, "iloc"):
-            return self.frame.iloc[rows, columns].to_numpy(self.dtype, na_value=np.nan)
-        return np.asarray(self.frame[rows, columns].to_numpy(), self.dtype)
+        return _values(getattr(self.frame, "iloc", self.frame)[rows, columns], self.dtype)
 
     def take(self, indices: HostArray) -> Array:
         return self.read(indices, slice(None))
@@ -58,18 +61,39 @@ class FrameReader:
         return np.asarray(column.to_numpy(), self.long_integers[place])
 
 
+def _values(frame: Any, dtype: str) -> HostArray:
+    if hasattr(frame, "iloc"):
+        return np.asarray(frame.to_numpy(dtype, na_value=np.nan))
+    return np.asarray(frame.to_numpy(), dtype)
+
+
+def _reader(frame: Any, dtype: str, long_integers: dict[int, str]) -> Reader:
+    if 0 < prod(frame.shape) <= CONVERTED_AT_ONCE:
+        values = _values(frame, dtype)
+        if not long_integers or HOST.peak(values) < LARGEST_EXACT:
+            return ArrayReader(values, HOST)
+    return FrameReader(frame, dtype, long_integers)
+
+
 def _is_too_long(end: Any) -> bool:
     # A column with nothing but missing values has no number as its least or largest one.
     return isinstance(end, int | float | np.number) and abs(float(end)) >= LARGEST_EXACT
 
 
 def frame_matrix(frame: Any, name: str) -> Matrix:
-    labels = list(frame.columns)
-    dtypes = enumerate(frame.dtypes)
-    native = {i: d.newbyteorder() for i, d in dtypes if isinstance(d, np.dtype) and not d.isnative}
+    labels = frame.columns.tolist() if hasattr(frame, "iloc") else frame.columns
+    dtypes = list(frame.dtypes)
+    native = {
+        index: dtype.newbyteorder()
+        for index, dtype in enumerate(dtypes)
+        if isinstance(dtype, np.dtype) and not dtype.isnative
+    }
     if native:  # pandas cannot index big-endian columns, which FITS files give.
         frame = frame.set_axis(range(frame.shape[1]), axis=1).astype(native)
-    kinds = [str(dtype).lower().removesuffix("[pyarrow]") for dtype in frame.dtypes]
+        dtypes = list(frame.dtypes)
+    # NumPy takes microseconds to name a dtype, and most columns share theirs.
+    kind_of = {dtype: str(dtype).lower().removesuffix("[pyarrow]") for dtype in set(dtypes)}
+    kinds = [kind_of[dtype] for dtype in dtypes]
     for index, kind in enumerate(kinds):
         if not kind.startswith(("float", "double", "int", "uint", "bool", "sparse")):
             column = np.asarray(getattr(frame, "iloc", frame)[:, index])
@@ -79,7 +103,7 @@ def frame_matrix(frame: Any, name: str) -> Matrix:
     names = set(kinds)
     dtype = "float64" if names - {"float16", "float32"} else max(names)
     long_integers = {index: kind for index, kind in enumerate(kinds) if kind in LONG_INTEGERS}
-    reader, precision = FrameReader(frame, dtype, long_integers), PRECISIONS[dtype]
+    reader, precision = _reader(frame, dtype, long_integers), PRECISIONS[dtype]
     if long_integers:
         precision = replace(precision, long_integers=tuple(kind in LONG_INTEGERS for kind in kinds))
     return Matrix(

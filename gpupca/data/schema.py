@@ -23,6 +23,9 @@ class Schema:
         if matrix.labels is None and (not hasattr(X, "columns") or holds_vectors(X)):
             names = getattr(X, "feature_names", None)
             return cls(matrix.width, None if names is None else tuple(names))
+        texts = {label for label in matrix.labels or () if type(label) is str}
+        if len(texts) == matrix.width:  # These are the usual names, which need no check.
+            return cls(matrix.width, tuple(matrix.labels or ()))
         scratch = BaseEstimator()
         validate_data(scratch, X, skip_check_array=True, ensure_2d=False)
         if hasattr(scratch, "feature_names_in_"):

@@ -43,6 +43,17 @@ def test_containers(container, shape):
     assert_allclose(scores, pca.transform(X), atol=1e-4)
 
 
+@pytest.mark.parametrize("route", ["covariance", "gram"])
+@pytest.mark.parametrize("container", ["pandas", "nullable pandas", "polars"])
+def test_a_large_frame_is_read_in_blocks(monkeypatch, container, route):
+    monkeypatch.setattr("gpupca.data.frames.CONVERTED_AT_ONCE", 1000)
+    X = with_deviations(400, np.geomspace(3, 1, 260)) + 40
+    frame = CONTAINERS[container](X)
+    pca = PCA(3, svd_solver=route)
+    scores = pca.fit_transform(frame)
+    assert_allclose(scores, assert_contract(pca, X).scores(X, 3), atol=1e-6)
+
+
 def test_mixed_column_types_and_pandas_output():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
