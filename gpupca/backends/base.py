@@ -237,6 +237,9 @@ class Backend:
     def column_squares(self, block: Array) -> Array:
         return self.column_sums(block * block)
 
+    def row_squares(self, block: Array) -> Array:
+        return self.xp.sum(block * block, axis=1)
+
     def row_norms(self, block: Array) -> Array:
         return self.xp.linalg.vector_norm(block, axis=1)
 
@@ -268,6 +271,11 @@ class Backend:
     def stacked_product(self, stack: Array) -> Array:
         return self.xp.sum(stack.mT @ stack, axis=0)
 
+    def plus_diagonal(self, matrix: Array, diagonal: Array) -> Array:
+        """Return a square matrix with this vector added to its diagonal. It may be overwritten."""
+        identity = self.xp.eye(matrix.shape[0], dtype=matrix.dtype, device=self.device)
+        return matrix + identity * diagonal
+
     def to_f64(self, array: Array) -> Array:
         return self.xp.astype(array, self.dtype("float64"), copy=False)
 
@@ -296,6 +304,10 @@ class Backend:
     def triangle(self, matrix: Array) -> Array:
         """Return the R of a QR decomposition."""
         return self.xp.linalg.qr(matrix)[1]
+
+    def joint_triangle(self, first: Array, second: Array) -> Array:
+        """Return the R of two such upper triangles, one above the other."""
+        return self.triangle(self.xp.concat([first, second]))
 
 
 def rounded_up(count: int, unit: int) -> int:

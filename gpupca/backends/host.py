@@ -13,6 +13,7 @@ from gpupca.backends.base import SUM_ROWS, THIN, Array, Backend, HostArray, even
 
 FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
+QR_PANEL = 32  # Of panels of 16, 32 and 64 columns, this was the fastest at most sizes.
 FEW_PAIRS = 1 / 10  # Bisection for an eighth of the pairs took as long as finding them all.
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS has a kernel that does not pack.
 
@@ -145,6 +146,9 @@ class Host(Backend):
         partial = np.einsum("sij,sij->sj", stack, stack)
         return partial.sum(axis=0, dtype=np.float64) + np.einsum("ij,ij->j", rest, rest)
 
+    def row_squares(self, block: Array) -> Array:
+        return np.einsum("ij,ij->i", block, block)
+
     def row_norms(self, block: Array) -> Array:
         return np.sqrt(np.vecdot(block, block))
 
@@ -172,14 +176,17 @@ class Host(Backend):
             return block.T @ block
         return super().symmetric_product(block)
 
+    def plus_diagonal(self, matrix: Array, diagonal: Array) -> Array:
+        matrix.flat[:: len(matrix) + 1] += diagonal
+        return matrix
+
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
         """Reduce the matrix to a tridiagonal one, and transform only the wanted vectors back."""
         size, largest = matrix.shape[0], float(np.abs(matrix.diagonal()).max(initial=0))
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
-        # SciPy has a BLAS of its own, whose threads would fight NumPy's.
-        # Its bisection, and its default driver in older versions, can fail on tied values.
-        with threads.single_threaded_blas(), suppress(np.linalg.LinAlgError):
+        # SciPy's bisection, and its default driver in older versions, can fail on tied values.
+        with _threads_for_scipy(size), suppress(np.linalg.LinAlgError):
             # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
             reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
                 matrix.T / largest, lower=1, lwork=LAPACK_PANEL * size, overwrite_a=1
@@ -196,7 +203,23 @@ class Host(Backend):
         return super().eigh(matrix)
 
     def triangle(self, matrix: Array) -> Array:
-        return np.linalg.qr(matrix, mode="r")
+        """Use LAPACK's recursive QR, which took half the time of NumPy's on tall blocks."""
+        side = min(matrix.shape)
+        with _threads_for_scipy(side):
+            return np.triu(lapack.dgeqrt(min(QR_PANEL, side), matrix)[0][:side])
+
+    def joint_triangle(self, first: Array, second: Array) -> Array:
+        """Skip the zeros of square triangles, which saves four fifths of the arithmetic."""
+        side = first.shape[1]
+        if not len(first) == len(second) == side:
+            return super().joint_triangle(first, second)
+        with _threads_for_scipy(side):
+            return np.ascontiguousarray(lapack.dtpqrt(side, min(QR_PANEL, side), first, second)[0])
+
+
+def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
+    """SciPy has a BLAS of its own, whose threads would fight NumPy's over a small matrix."""
+    return threads.single_threaded_blas() if side <= LARGEST_SERIAL_EIGH else nullcontext()
 
 
 def _small_slices(block: Array, columns: int) -> Array:

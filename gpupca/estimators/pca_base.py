@@ -248,7 +248,8 @@ class PCABase(Explains, Estimator):
         with home.scope():
             result = diagnostics.model_covariance(model, home.f64, inverse)
             result = home.put(result, model.columns.precision.result)
-            if home.non_finite(result) is not None:
+            # No entry of a covariance or its inverse is larger than all of the diagonal.
+            if home.non_finite(home.xp.linalg.diagonal(result)[None, :]) is not None:
                 raise overflow("The entries", home.dtype_name(result))
         return result
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpupca.backends import Backend, HostArray, Products
+from gpupca.backends import HOST, Backend, HostArray, Products
 from gpupca.backends.passes import Passes, PreparedMap
 from gpupca.moments.columns import Columns
 
@@ -15,6 +15,8 @@ T = TypeVar("T")
 # A centre within this many deviations of zero is not subtracted before a narrow product. The rows
 # are then only about twice as long, which was judged worth the time saved. `project` checks errors.
 SMALL_CENTRE = 2
+MILD_MAGNIFICATION = 4  # Past this, rows twice as long would be near to failing that check.
+WHITE_PEAK = 5.5  # The largest of many whitened scores is about this, as in a normal sample.
 
 
 class DeviceCache:
@@ -45,13 +47,21 @@ class Affine:
     centre: HostArray
     deviation: HostArray  # The columns of x are expected to have these deviations.
     bias: HostArray | float = 0.0
+    # A narrow product errs with the longest row times the largest gain, over the largest result.
+    # This foretells that figure for a whitening map, which has the largest. Otherwise it is 0.
+    magnification: float = 0.0
     _cache: DeviceCache = field(default_factory=DeviceCache, init=False, repr=False)
 
     @classmethod
-    def about(cls, columns: Columns, linear: HostArray) -> "Affine":
-        """Return the map that subtracts the centre of these columns and applies `linear`."""
+    def about(cls, columns: Columns, linear: HostArray, longest_row: float = 0.0) -> "Affine":
+        """Return the map that subtracts the centre of these columns and applies `linear`.
+
+        `longest_row` is given for a map that whitens.
+        """
         rest = columns.centre_rest
-        return cls(linear, columns.centre, columns.deviation, -linear @ rest if rest.any() else 0.0)
+        bias = -linear @ rest if rest.any() else 0.0
+        gain = longest_row and float(HOST.row_squares(linear).max(initial=0)) ** 0.5
+        return cls(linear, columns.centre, columns.deviation, bias, longest_row * gain / WHITE_PEAK)
 
     @classmethod
     def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":
@@ -67,6 +77,7 @@ class Affine:
         """Send the map to the device. Any part of the centre left in the rows goes in the bias."""
         shift = passes.shift_for(self.centre, self.deviation).astype(passes.products.dtype)
         is_small = np.linalg.norm(shift) <= SMALL_CENTRE * np.linalg.norm(self.deviation)
+        is_small &= self.magnification < MILD_MAGNIFICATION
         if is_small and passes.products is not Products.DOUBLE:
             shift = np.zeros_like(shift)
         return passes.prepare(shift, self.linear, self.linear @ (shift - self.centre) + self.bias)

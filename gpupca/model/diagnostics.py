@@ -16,21 +16,25 @@ def _squared_distance(
     matrix: Matrix, model: Model, inside: HostArray, outside: float, constant: float = 0.0
 ) -> Array:
     """Return `|scores * inside|**2 + |residual * outside|**2 + constant` for each row."""
-    xp = matrix.backend.f64.xp
+    f64, columns = matrix.backend.f64, model.columns
+    has_rest, has_inside = columns.centre_rest.any(), inside.any() or not outside
     with matrix.scope():
-        columns = model.columns
         parts = columns.centre, columns.centre_rest, columns.scale, model.components, inside
-        centre, rest, scale, components, factors = (matrix.backend.f64.put(part) for part in parts)
+        centre, rest, scale, components, factors = map(f64.put, parts)
 
         def distance(block: Array) -> Array:
-            block = (block - rest) / scale
-            scores = block @ components.T
-            squares = xp.sum((scores * factors) ** 2, axis=1, keepdims=True)
-            if not outside:
-                return squares + constant
-            # Subtracting squared norms instead would cancel, for rows near the subspace.
-            left = (block - scores @ components) * outside
-            return squares + xp.sum(left**2, axis=1, keepdims=True) + constant
+            block = block - rest if has_rest else block
+            block = block / scale if columns.standardize else block
+            scores = f64.product(block, components.T)
+            squares = constant + (f64.row_squares(scores * factors) if has_inside else 0.0)
+            if outside:
+                # Subtracting squared norms instead would cancel, for rows near the subspace.
+                left = scores @ components
+                left -= block
+                if outside != 1:
+                    left *= outside
+                squares = squares + f64.row_squares(left)
+            return squares[:, None]
 
         return map_rows(matrix, distance, 1, shift=centre)[..., 0]
 
@@ -82,10 +86,12 @@ def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> A
         along, across = _gaussian(model)
         along, across, scale = 1 / along, 1 / across, 1 / scale
     rest = across * across if model.size < width else 0.0
-    scaled = backend.put(model.components * scale)
-    diagonal = backend.xp.eye(width, dtype=scaled.dtype, device=backend.device)
-    inside = (scaled.T * backend.put(along**2 - rest)) @ scaled
-    return inside + diagonal * backend.put(rest * scale**2)
+    # The inverse subtracts from its diagonal, which would cancel in float32.
+    dtype = "float64" if inverse else model.columns.precision.result
+    gains = along**2 - rest
+    roots = backend.put(model.components * scale * np.sqrt(np.abs(gains))[:, None], dtype)
+    inside = (roots.T * backend.put(np.sign(gains), dtype)) @ roots
+    return backend.plus_diagonal(inside, backend.put(rest * scale**2, dtype))
 
 
 def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> Array:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from math import hypot
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from gpupca.model.counts import shares
 from gpupca.model.signs import sign_flips
 from gpupca.model.ties import are_tied, warn_of_tie
 from gpupca.moments.columns import Columns
+
+FURTHEST_DEVIATIONS = 4.5  # The furthest of 100,000 normal values is about this far out.
 
 
 class RotatedError(ValueError, AttributeError):
@@ -120,6 +123,13 @@ class Model:
         self.refuse_hidden_column()
         return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
 
+    @property
+    def longest_row(self) -> float:
+        """About the length of the longest of many centred rows, if they are normal."""
+        columns = self.columns
+        first = self.deviations[:1, None] * self.components[:1] * columns.scale
+        return hypot(norm(columns.deviation), FURTHEST_DEVIATIONS * norm(first))
+
     def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
         """Return the map from rows to scores, or back. It is made once and then kept."""
         if (whiten, inverse) in self._affines:
@@ -132,7 +142,9 @@ class Model:
         else:
             linear = self.components / columns.scale if columns.standardize else self.components
             linear = linear * self.whitening[:, None] if whiten else linear
-            affine = Affine.about(columns, self.rotated(linear))
+            affine = Affine.about(
+                columns, self.rotated(linear), self.longest_row if whiten else 0.0
+            )
         return self._affines.setdefault((whiten, inverse), affine)
 
     @cached_property

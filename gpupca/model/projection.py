@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from math import isfinite
 
 from gpupca.backends import Array, Products
+from gpupca.backends.arithmetic import FLOAT32_BOUND
 from gpupca.backends.passes import Passes, PassRefused
 from gpupca.backends.results import assemble, without_junk
 from gpupca.data.matrix import Matrix
@@ -11,13 +12,15 @@ from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
 
 SCORE_TOLERANCE = 1e-5  # The contract allows a score to err by this share of the largest score.
+# Past this, float32 is expected to fail its check. A card tries it, as its float64 may be slow.
+MOST_MAGNIFICATION = SCORE_TOLERANCE / (FLOAT32_BOUND.of_scores * FLOAT32_BOUND.unit)
 
 
 def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
     """Apply the map in the cheapest arithmetic whose error turns out to be small enough."""
     dtype, is_empty = matrix.precision.result, matrix.rows == 0 or affine.linear.size == 0
     with matrix.scope():
-        for passes in _passes_to_try(matrix, "float64" if is_empty else dtype):
+        for passes in _passes_to_try(matrix, affine, "float64" if is_empty else dtype):
             try:
                 prepared = affine.prepared(passes)
                 if prepared.is_zero:
@@ -31,13 +34,14 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
         raise _refusal(matrix, dtype)
 
 
-def _passes_to_try(matrix: Matrix, dtype: str) -> Iterator[Passes]:
+def _passes_to_try(matrix: Matrix, affine: Affine, dtype: str) -> Iterator[Passes]:
     backend = matrix.backend
     if dtype != "float64" and not matrix.is_sparse:
         if backend.kernels is not None and backend.kernels.passes_for(matrix):
             yield backend.kernels.split
         # On small input, float32 loops save less than the check of their error costs.
         is_worthwhile = not (matrix.is_small and backend.has_float64)
+        is_worthwhile &= backend.is_card or affine.magnification < MOST_MAGNIFICATION
         if is_worthwhile and Products.SINGLE in backend.narrow_products("float32"):
             yield Passes(backend, Products.SINGLE)
     yield matrix.float64_passes()

@@ -32,9 +32,7 @@ class Factored:
     def dense(self) -> HostArray:
         size = len(self.diagonal)
         require(HOST, 2 * size**2, "A p x p matrix", "Call transform, which does not form it.")
-        matrix = self.left @ self.right
-        matrix[np.diag_indices(size)] += self.diagonal
-        return np.asarray(matrix)
+        return np.asarray(HOST.plus_diagonal(self.left @ self.right, self.diagonal))
 
 
 def completed(components: HostArray) -> Factored:
@@ -103,7 +101,7 @@ class Whitener:
             columns = self.model.columns
             if inverse:
                 return Affine.to_rows(self._backward.dense, columns.centre)
-            return Affine.about(columns, self._forward.dense)
+            return Affine.about(columns, self._forward.dense, self.model.longest_row)
 
         return self._cache.get(HOST, ("affine", inverse), make)
 

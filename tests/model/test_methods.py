@@ -117,3 +117,14 @@ def test_the_density_of_small_columns_beside_a_huge_one():
     modelled = np.r_[variances[:2], np.full(3, variances[2:].mean())]
     expected = -(np.log(2 * np.pi * modelled).sum() + 5 * 4999 / 5000) / 2
     assert PCA(2).fit(data).score(data) == pytest.approx(expected, 1e-5)
+
+
+def test_each_entry_of_a_float32_covariance_and_precision_keeps_its_digits():
+    rows = (X * np.r_[1e3, np.ones(8)]).astype(np.float32)
+    pca, expected = PCA(3).fit(rows), reference(rows)
+    variances = np.r_[expected.variances[:3], np.full(6, expected.variances[3:].mean())]
+    for found, power in ((pca.get_covariance(), 1), (pca.get_precision(), -1)):
+        exact = expected.components.T * variances**power @ expected.components
+        roots = np.sqrt(exact.diagonal())
+        assert found.dtype == np.float32
+        assert np.abs((found - exact) / np.outer(roots, roots)).max() < 1e-5

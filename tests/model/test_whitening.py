@@ -6,6 +6,7 @@ import scipy.sparse
 from sklearn.covariance import shrunk_covariance
 
 from gpupca import Whitening
+from gpupca.backends.passes import Passes
 from tests.support.pairwise import assert_near, points
 from tests.support.reference import reference, with_deviations
 
@@ -164,3 +165,19 @@ def test_dask_padding_that_is_not_finite_gets_zeros():
     white = Whitening().fit_transform(dask_array.from_array(X, (25, 4)), sample_weight=weights)
     mean, _, covariance = target(np.repeat(X, weights, axis=0))
     assert_near(white.compute(), np.nan_to_num((X - mean) @ inverse_root(covariance)))
+
+
+@pytest.mark.parametrize(("least", "expected"), [(0.5, ["float32"]), (0.002, ["float64"])])
+def test_no_float32_pass_is_spent_where_whitening_would_spoil_it(monkeypatch, least, expected):
+    X = (with_deviations(4000, np.geomspace(1, least, 32)) + 0.5).astype(np.float32)
+    model, tried, project = Whitening().fit(X), [], Passes.project
+
+    def recorded(passes, *arguments):
+        tried.append(passes.products.value)
+        return project(passes, *arguments)
+
+    monkeypatch.setattr(Passes, "project", recorded)
+    mean, _, covariance = target(X)
+    exact = (X - mean) @ inverse_root(covariance)
+    assert np.abs(model.transform(X) - exact).max() <= 1e-5 * np.abs(exact).max()
+    assert tried == expected
