@@ -47,7 +47,12 @@ def rows_of(name, dtype="float64"):
     return np.ascontiguousarray(getattr(datasets, f"load_{name}")().data)
 
 
-SHAPES = {"tall": (120_000, 300), "thin": (1_000_000, 20), "wide": (500, 9000), "long": (9000, 1100)}
+SHAPES = {
+    "tall": (120_000, 300),
+    "thin": (1_000_000, 20),
+    "wide": (500, 9000),
+    "long": (9000, 1100),
+}
 
 
 def as_numpy(result):

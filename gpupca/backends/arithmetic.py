@@ -45,6 +45,8 @@ class ErrorBound:
 
 
 FLOAT64_BOUND = ErrorBound("float64", of_value=128)
+# A triangle that was factored from products may have used half of the contract already.
+SQUARED_TRIANGLE_BOUND = ErrorBound("float64", of_columns=256, of_value=256, of_trace=32)
 FLOAT32_BOUND = ErrorBound("float32")
 # Tensor cores truncate as they add, so the errors of the diagonal all have the same sign.
 TENSOR_CORE_BOUND = ErrorBound("float32", of_trace=64)

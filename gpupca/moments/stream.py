@@ -1,6 +1,5 @@
 """One exact pass over batches of any sizes, in memory that does not depend on the rows."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self, TypeAlias
@@ -29,9 +28,14 @@ LARGEST_NORM = 1e153  # Its square is about 180 times under the largest float64.
 
 
 def summarise(matrix: Matrix) -> Summary:
-    """Summarise the rows by the safest route, since a stream cannot be read a second time."""
+    """Summarise the rows well enough for any components, since a stream cannot be read again."""
     with matrix.scope():
-        return Moments.of(matrix) if matrix.precision.is_narrow else Triangle.of(matrix)
+        if matrix.precision.is_narrow:
+            return Moments.of(matrix)
+        # Products are several times as fast as QR, but a card would wait to learn if they serve.
+        may_serve = not matrix.backend.is_card and matrix.count > matrix.width
+        found = Triangle.of_moments(Moments.of(matrix), matrix) if may_serve else None
+        return found or Triangle.of(matrix)
 
 
 def merge(first: Summary | None, second: Summary | None) -> Summary | None:
@@ -107,8 +111,7 @@ class Stream:
         return self._gathering(matrix)
 
     def _summarising(self, matrix: Matrix) -> Self:
-        sharing = matrix.float64_passes().sharing(matrix, matrix.width)
-        with sharing if matrix.precision.is_narrow else nullcontext():
+        with matrix.float64_passes().sharing(matrix, matrix.width):
             return self.flushed().with_summary(summarise(matrix))
 
     def _gathering(self, matrix: Matrix) -> Self:

@@ -2,21 +2,28 @@
 
 from dataclasses import dataclass, replace
 
-from gpupca.backends import HOST, Array, Backend, Products
+import numpy as np
+
+from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends.arithmetic import FLOAT64_BOUND, SMALLEST_NORMAL
 from gpupca.backends.norms import column_norms
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision, coarser
+from gpupca.data.precision import FLOAT64, Precision, coarser
 from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments, typical_row
+
+# By the error estimate, float64 products resolve a variance within half of the contract down to
+# this share of its columns' variance. The other half is left for factoring them.
+LEAST_RESOLVED = FLOAT64_BOUND.of_columns * FLOAT64_BOUND.unit / FLOAT64.rtol
 
 
 def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
     """Return the triangle of the rows so far together with those of `block`."""
     # Added one by one to a large triangle, repeated rows would all round the same way.
     if triangle is not None and block.shape[0] > 2 * block.shape[1]:
-        block = backend.triangle(block)
+        return backend.joint_triangle(triangle, backend.triangle(block))
     return backend.triangle(block if triangle is None else backend.xp.concat([triangle, block]))
 
 
@@ -45,6 +52,33 @@ class Triangle:
             first = f64.zeros((block.shape[0], 1)) + 1 if roots is None else roots
             factor = extended(f64, factor, f64.xp.concat([first, block], axis=1))
         return cls(f64, matrix.precision, matrix.weight, matrix.count, shift, factor)
+
+    @classmethod
+    def of_moments(cls, moments: Moments, matrix: Matrix) -> "Triangle | None":
+        """Return the Cholesky factor of the matrix's float64 moments, if it is as good as QR's.
+
+        It is if the products resolve the variance of every direction. That does not depend on the
+        columns' units, and stays true of a sum, so such triangles can be merged and solved.
+        """
+        backend, xp, sums = moments.backend, moments.backend.xp, moments.sums
+        sizes = np.append(moments.weight, moments.on_host()[2])
+        vanished = sizes < moments.count * SMALLEST_NORMAL["float64"] / FLOAT64_BOUND.unit
+        if vanished[0] or not np.isfinite(sizes).all():
+            return None
+        top = xp.concat([backend.put(sizes[:1]), sums])[None, :]
+        below = xp.concat([sums[:, None], moments.squares], axis=1)
+
+        def factored(added: HostArray) -> Array:
+            squares = backend.plus_diagonal(xp.concat([top, below]), backend.put(added))
+            return backend.cholesky(squares)
+
+        pivots = 1.0 * vanished  # A constant column gets a pivot of 1, which is taken out again.
+        if not bool(xp.all(xp.linalg.diagonal(factored(pivots - LEAST_RESOLVED * sizes)) > 0)):
+            return None
+        if vanished.any() and not _are_constant(matrix, moments.shift, vanished[1:].nonzero()[0]):
+            return None
+        factor = backend.plus_diagonal(factored(pivots), backend.put(-pivots))
+        return cls(backend, moments.precision, moments.weight, moments.count, moments.shift, factor)
 
     def to(self, backend: Backend) -> "Triangle":
         shift, factor = backend.put(self.shift), backend.put(self.factor)
@@ -76,7 +110,7 @@ class Triangle:
         weight = self.weight + other.weight
         apart = (other.shift - self.shift) + (other.offset - self.offset)
         shift = self.shift + (self.offset + pooled(self.weight, other.weight, apart)[0])
-        factor = extended(self.backend, self.shifted(shift), other.shifted(shift))
+        factor = self.backend.joint_triangle(self.shifted(shift), other.shifted(shift))
         precision = coarser(self.precision, other.precision)
         return Triangle(self.backend, precision, weight, self.count + other.count, shift, factor)
 
@@ -89,3 +123,10 @@ class Triangle:
         shift, offset = HOST.put(self.backend.xp.stack([self.shift, self.offset]))
         norms = column_norms(self.root(center=True))
         return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)
+
+
+def _are_constant(matrix: Matrix, shift: Array, columns: HostArray) -> bool:
+    """Tell whether these columns equal the shift, or are only too small to have squares."""
+    f64 = matrix.backend.f64
+    blocks = (matrix.weighted_block(rows, shift) for rows in f64.spans(matrix.rows, matrix.width))
+    return not any(bool(f64.xp.any(f64.take_rows(block.T, columns) != 0)) for block in blocks)

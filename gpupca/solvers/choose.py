@@ -25,6 +25,7 @@ NAMED_PASSES = 60  # Krylov gets 60 passes if it is asked for. A flat spectrum t
 # took 5 for a few components, which start from a good guess. A share needs several solves.
 USUAL_PASSES, FEW_PASSES, SHARE_PASSES = 7, 5, 40
 FEW_COMPONENTS = 4
+LEAST_SQUARED = 24  # On a shorter side, QR and an SVD cost no more than judging the squares does.
 # With 10 columns a component, deflation was chosen over making a sparse matrix dense for QR.
 COLUMNS_PER_DEFLATED = 10
 # A card's memory is scarce. Where a square matrix would take more than this share of a large
@@ -72,7 +73,8 @@ def choose(matrix: Matrix, options: Options) -> Plan:
     kept = options.most_components(matrix.weight, matrix.count, width)
     square = "covariance" if rows >= width else "gram"
     if matrix.is_small and kept <= rows and not matrix.is_sparse:
-        routes = [square, "qr"] if matrix.precision.is_narrow else ["qr"]
+        prefers_qr = options.route == "qr" or min(rows, width) < LEAST_SQUARED
+        routes = ["qr"] if prefers_qr and not matrix.precision.is_narrow else [square, "qr"]
         return Plan([(route, Tier(matrix)) for route in routes])
 
     forecast = surveyed and Forecast(matrix, options, surveyed)

@@ -46,7 +46,10 @@ class FittedColumns:
             )
             right /= self.size
         if (missing := kept - left.shape[1]) > 0:
-            right = f64.xp.concat([right, random_columns(f64, matrix.width, missing, 0)], axis=1)
+            # Made orthogonal to the others now, these spare all of them a second round below.
+            added, squares = random_columns(f64, matrix.width, missing, 0), f64.row_squares(right.T)
+            along = (right.T @ added) / f64.xp.where(squares > 0, squares, 1.0)[:, None]
+            right = f64.xp.concat([right, added - right @ along], axis=1)
         # Each vector carries errors along the larger ones, which orthonormalising in order removes.
         return (orthonormalise(f64, right) if kept else right).T
 

@@ -39,6 +39,8 @@ GUARDS = {
     "solvers.eigen.orthonormal.HARMLESS_GROWTH": (INF, "solvers/test_guards.py"),
     "solvers.eigen.orthonormal.MOST_GROWTH": (INF, "solvers/test_guards.py"),
     "moments.moments.typical_row": (lambda m: m.storage.f64.zeros((m.width,)), "solvers"),
+    "moments.triangle.LEAST_RESOLVED": (0.0, "moments/test_triangle.py"),
+    "moments.triangle._are_constant": (always(True), "moments/test_triangle.py"),
     "moments.stream.TAME": (INF, "data/test_batches.py"),
     "model.projection.SCORE_TOLERANCE": (1e300, "solvers model"),
     "model.fitted.Model.refuse_hidden_column": (always(None), "model/test_noise_rule.py"),
