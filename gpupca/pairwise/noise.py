@@ -41,7 +41,7 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
 
 def refuse_rounded_integers(matrix: Matrix) -> None:
     """Refuse integers whose differences float64 would blur, since pairs are computed in it."""
-    if matrix.is_exact_as_floats():
+    if not any(matrix.precision.long_integers):
         return
     columns = Moments.of(matrix, diagonal=True).columns(Options(ddof=0))
     is_rounded = (np.abs(columns.mean) >= LARGEST_EXACT) & matrix.precision.long_integers
