@@ -27,6 +27,13 @@ from benchmarks.measure import describe_machine, measure, median_seconds
 OURS, SCIKIT_LEARN, RECIPE = "gpupca", "scikit-learn", "NumPy"
 SCORE_TOLERANCE = 1e-5  # The contract of `transform` judges every result that is not a spectrum.
 JUDGED_ROWS = 2000
+SHAPES = {
+    "tall": (120_000, 300),
+    "thin": (1_000_000, 20),
+    "wide": (500, 9000),
+    "long": (9000, 1100),
+}
+ROW_METHODS = "inverse_transform", "reconstruction_error", "hotelling_t2", "score_samples", "remove"
 SVD_ENTRIES = 2_000_000  # On more entries, a peer's full SVD is too slow to be the fastest.
 
 
@@ -39,20 +46,10 @@ class Case:
 @cache
 def rows_of(name, dtype="float64"):
     if dtype != "float64":
-        return rows_of(name).astype(dtype)
-    if name == "counts":
-        return np.rint(40 * rows_of("tall"))
+        return (rows_of(name) * (40 if dtype == "int64" else 1)).astype(dtype)
     if name in SHAPES:
         return data.decaying(*SHAPES[name], dtype=np.float64)
     return np.ascontiguousarray(getattr(datasets, f"load_{name}")().data)
-
-
-SHAPES = {
-    "tall": (120_000, 300),
-    "thin": (1_000_000, 20),
-    "wide": (500, 9000),
-    "long": (9000, 1100),
-}
 
 
 def as_numpy(result):
@@ -115,12 +112,12 @@ def by_eigh(X, k, scores=False, **options):
     return values / divisor
 
 
-def by_svd(X, k, scores=False, **options):
+def by_svd(X, k, **options):
     Y, divisor = centred(X, **options)
     return np.linalg.svd(Y, full_matrices=False)[1][:k] ** 2 / divisor
 
 
-def fit(name, k, dtype="float64", convert=np.asarray, method="fit", **options):
+def fit(name, k, dtype, convert=np.asarray, method="fit", **options):
     """A fit of these rows in the container that `convert` makes."""
     rows = rows_of(name, dtype)
     X, standardize = convert(rows), options.get("standardize", False)
@@ -153,8 +150,8 @@ def fit(name, k, dtype="float64", convert=np.asarray, method="fit", **options):
     return Case(calls, spectrum_judge(rows, **options))
 
 
-def stream(name, k, batch_rows, dtype="float64", count=None):
-    rows = rows_of(name, dtype)[:count]
+def stream(name, k, dtype, batch_rows):
+    rows = rows_of(name, dtype)
     batches = np.array_split(rows, len(rows) // batch_rows)
 
     def ours():
@@ -166,12 +163,12 @@ def stream(name, k, batch_rows, dtype="float64", count=None):
     calls = {
         OURS: ours,
         SCIKIT_LEARN: partial(peers.scikit_learn_incremental, batches, k),
-        "TorchDR, in two passes": partial(peers.torchdr_exact_incremental, batches, k),
+        "TorchDR": partial(peers.torchdr_exact_incremental, batches, k),
     }
     return Case(calls, spectrum_judge(rows))
 
 
-def dask_fit(name, k, chunks, dtype="float64"):
+def dask_fit(name, k, dtype, chunks):
     rows = rows_of(name, dtype)
     X = da.from_array(rows, chunks=(-(-len(rows) // chunks), -1))
 
@@ -242,7 +239,7 @@ class Formulas:
         return matrix
 
 
-def fitted(method, name, k, dtype="float64"):
+def fitted(name, k, dtype, method):
     """A method of a fitted model. Each library is judged by its own model's formula in float64."""
     X = rows_of(name, dtype)
     some = X[: 10 * JUDGED_ROWS]
@@ -268,7 +265,7 @@ def fitted(method, name, k, dtype="float64"):
     return Case(calls, excess)
 
 
-def whitening(name, dtype="float64"):
+def whitening(name, _, dtype):
     """`fit_transform`, judged by how far the result's covariance is from the identity."""
     X = rows_of(name, dtype)
 
@@ -296,51 +293,36 @@ def pandas_frame(rows):
 
 def cases():
     """Return the function that sets up each piece of work, by its name."""
-    F, tensor, both = np.asfortranarray, torch.from_numpy, "fit_transform"
-    work = {
-        "float64": [(fit, "digits", 10), (fit, "breast_cancer", 5), (fit, "tall", 20),
-                    (fit, "thin", 3), (fit, "wide", 20), (fit, "long", 40)],
-        "Fortran order": [(partial(fit, convert=F), "tall", 20, "float32"),
-                          (partial(fit, convert=F), "thin", 3)],
-        "pandas": [(partial(fit, convert=pandas_frame), name, 5)
-                   for name in ("breast_cancer", "tall", "thin")],
-        "Polars": [(partial(fit, convert=pl.DataFrame), name, 5)
-                   for name in ("breast_cancer", "tall", "thin")],
-        "integers": [(fit, "digits", 10, "uint8"), (fit, "counts", 20, "int64")],
-        "tensor": [(partial(fit, convert=tensor), name, 10, "float32")
-                   for name in ("digits", "tall")],
-        "weights": [(partial(fit, weighted=True), "digits", 10),
-                    (partial(fit, weighted=True), "tall", 20, "float32")],
-        "standardize": [(partial(fit, standardize=True), "breast_cancer", 5),
-                        (partial(fit, standardize=True), "tall", 20, "float32")],
-        "all components": [(fit, "digits", None), (fit, "tall", None),
-                           (fit, "long", None, "float32"), (fit, "wide", None, "float32")],
-        "fit_transform": [(partial(fit, method=both), "digits", 10),
-                          (partial(fit, method=both), "tall", 20),
-                          (partial(fit, method=both, convert=pandas_frame), "tall", 21)],
-        **{method: [(partial(fitted, method), "digits", 10),
-                    (partial(fitted, method), "tall", 20, "float32")]
-           for method in ("inverse_transform", "reconstruction_error", "hotelling_t2",
-                          "score_samples", "remove")},
-        **{method: [(partial(fitted, method), "digits", 10),
-                    (partial(fitted, method), "long", 40, "float32")]
-           for method in ("get_covariance", "get_precision")},
-        "Whitening": [(lambda name, _, dtype="float64": whitening(name, dtype), *rest)
-                      for rest in [("diabetes", None), ("tall", None, "float32")]],
-        "partial_fit by 32": [(lambda name, k, dtype: stream(name, k, 32, dtype), "digits", 10, d)
-                              for d in ("float32", "float64")],
-        "partial_fit by 2,000": [(lambda name, k, dtype: stream(name, k, 2000, dtype), "tall", 20, d)
-                                 for d in ("float32", "float64")],
-        "Dask": [(lambda name, k, dtype="float64": dask_fit(name, k, 8, dtype), *rest)
-                 for rest in [("digits", 10), ("tall", 20, "float32"), ("tall", 20), ("thin", 3)]],
-    }  # fmt: skip
     named = {}
-    for title, each in work.items():
-        for make, name, k, *dtype in each:
-            shape = SHAPES.get("tall" if name == "counts" else name)
-            label = "{:,} x {:,}".format(*shape) if shape else name.replace("_", " ")
-            words = [title, " ".join([label, *dtype]), *([f"k = {k}"] if k else [])]
-            named[", ".join(words)] = partial(make, name, k, *dtype)
+
+    def add(title, make, *inputs, **options):
+        for name, k, dtype in inputs:
+            label = "{:,} x {:,}".format(*SHAPES[name]) if name in SHAPES else name
+            work = f"{title}, {label.replace('_', ' ')} {dtype}" + (f", k = {k}" if k else "")
+            named[work] = partial(make, name, k, dtype, **options)
+
+    digits, cancer = ("digits", 10, "float64"), ("breast_cancer", 5, "float64")
+    tall, tall32, thin = ("tall", 20, "float64"), ("tall", 20, "float32"), ("thin", 3, "float64")
+    digits32, long32 = ("digits", 10, "float32"), ("long", 40, "float32")
+    add("fit", fit, digits, tall, thin, ("wide", 20, "float64"), ("long", 40, "float64"))
+    add("fit", fit, ("digits", 10, "uint8"), ("tall", 20, "int64"))
+    add("Fortran order", fit, tall32, convert=np.asfortranarray)
+    add("pandas", fit, cancer, tall, convert=pandas_frame)
+    add("Polars", fit, cancer, thin, convert=pl.DataFrame)
+    add("tensor", fit, digits32, tall32, convert=torch.from_numpy)
+    add("weights", fit, digits, tall32, weighted=True)
+    add("standardize", fit, cancer, tall32, standardize=True)
+    every = [("digits", "float64"), ("tall", "float64"), ("long", "float32"), ("wide", "float32")]
+    add("all components", fit, *((name, None, dtype) for name, dtype in every))
+    add("fit_transform", fit, digits, tall, method="fit_transform")
+    for method in ROW_METHODS:
+        add(method, fitted, digits, tall32, method=method)
+    for method in ("get_covariance", "get_precision"):
+        add(method, fitted, digits, long32, method=method)
+    add("Whitening", whitening, ("diabetes", None, "float64"), ("tall", None, "float32"))
+    add("partial_fit by 32", stream, digits32, batch_rows=32)
+    add("partial_fit by 2,000", stream, tall32, tall, batch_rows=2000)
+    add("Dask in 8 chunks", dask_fit, digits, tall32, tall, thin, chunks=8)
     return named
 
 
@@ -351,10 +333,14 @@ def tried(case):
         start = time.perf_counter()
         result = call()
         seconds[name] = time.perf_counter() - start
-        if seconds[name] < 0.05:
-            seconds[name] = median_seconds(call, budget=0.02)
+        if seconds[name] < 2:  # A first call may load a library, or map new memory.
+            seconds[name] = min(seconds[name], median_seconds(call, budget=0.02, least=1))
         excess[name] = np.nan_to_num(case.excess(name, result), nan=np.inf)
     return seconds, excess
+
+
+def short(excess):
+    return f"{excess:.0e}".replace("e-0", "e-").replace("e+0", "e") if excess else "0"
 
 
 def line(work, case, rounds):
@@ -367,13 +353,13 @@ def line(work, case, rounds):
     seconds = {name: each[0] for name, each in zip(names, found, strict=True)}
 
     def speed(name):
-        return f"{seconds[name] / seconds[OURS]:.2f} ({excess[name]:.0e})"
+        return f"{seconds[name] / seconds[OURS]:.2f} ({short(excess[name])})"
 
     timed = sorted(names[1:], key=seconds.get)
     best = next((name for name in timed if name in within), None)
     cells = [
         work,
-        f"{float(f'{1e3 * seconds[OURS]:.3g}'):,g} ({excess[OURS]:.0e})",
+        f"{float(f'{1e3 * seconds[OURS]:.3g}'):,g} ({short(excess[OURS])})",
         speed(library[0]) if library else "",
         f"{best} {speed(best)}" if best else "none",
         "" if timed[0] == best else f"{timed[0]} {speed(timed[0])}",
@@ -384,7 +370,7 @@ def line(work, case, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("only", nargs="*", help="time the work whose name has one of these in it")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     describe_machine("numpy", "scikit-learn", "torch", "torch_pca", "torchdr", "dask")
     print("| Work | gpupca (ms) | scikit-learn or dask-ml | Fastest within | Faster, but outside |")
