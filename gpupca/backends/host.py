@@ -201,13 +201,15 @@ class Host(Backend):
     def triangle(self, matrix: Array) -> Array:
         """Use LAPACK's recursive QR, which took half the time of NumPy's on tall blocks."""
         side = min(matrix.shape)
+        if matrix.size < CACHED:  # Setting the threads would take longer than the arithmetic.
+            return np.linalg.qr(matrix, mode="r")
         with _threads_for_scipy(side):
             return np.triu(lapack.dgeqrt(min(QR_PANEL, side), matrix)[0][:side])
 
     def joint_triangle(self, first: Array, second: Array) -> Array:
         """Skip the zeros of square triangles, which saves four fifths of the arithmetic."""
         side = first.shape[1]
-        if not len(first) == len(second) == side:
+        if first.size < CACHED or not len(first) == len(second) == side:
             return super().joint_triangle(first, second)
         with _threads_for_scipy(side):
             return np.ascontiguousarray(lapack.dtpqrt(side, min(QR_PANEL, side), first, second)[0])

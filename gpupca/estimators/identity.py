@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpupca.backends import Array
+from gpupca.data.options import Options
 
 
 class Identity:
@@ -16,6 +17,8 @@ class Identity:
         self.rows_given = 0
         # Each writable attribute that was read since the last call is kept with a copy of it.
         self.handed_out: dict[str, tuple[Array, Array]] = {}
+        # These are the parameters that were last checked, and the options that they gave.
+        self.checked: tuple[list[Any], Options] | None = None
         self.readers = 0  # This counts the reads of attributes that are under way.
 
     def numbered(self, rows: int) -> tuple[str, int, int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import chain
 from numbers import Integral
+from operator import is_
 from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import NotFittedError
@@ -76,6 +77,13 @@ class IncrementalPCA(PCABase):
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._stream.count > 0
+
+    def _options(self) -> Options:
+        """Check the parameters only once they change, since that costs more than a small batch."""
+        identity, given = identity_of(self), [getattr(self, n) for n in self._get_param_names()]
+        if identity.checked is None or not all(map(is_, given, identity.checked[0])):
+            identity.checked = given, super()._options()
+        return identity.checked[1]
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""

@@ -193,3 +193,12 @@ def test_to_pca_keeps_the_names_and_the_kind_of_output():
     pca = stream.partial_fit(table).to_pca()
     assert list(pca.feature_names_in_) == list("abc")
     assert list(pca.transform(table).columns) == ["pca0", "pca1"]
+
+
+def test_a_parameter_that_changes_between_batches_is_checked_again():
+    X = with_deviations(40, [3, 2, 1])
+    pca = IncrementalPCA(1).partial_fit(X[:20])
+    with pytest.raises(TypeError, match="not a count"):
+        pca.set_params(n_components=True).partial_fit(X[20:])
+    assert_contract(pca.set_params(n_components=2, standardize=True).partial_fit(X[20:]), X)
+    assert pca.n_components_ == 2

@@ -51,9 +51,9 @@ def test_a_column_too_small_to_square_is_not_taken_for_a_constant():
     assert_allclose(streamed(tiny, standardize=True).explained_variance_, expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("rows", [(1, 1), (3, 50), (50, 50)])
+@pytest.mark.parametrize("rows", [(1, 1), (90, 150), (150, 150)])
 def test_the_joint_triangle_has_the_products_of_both(rows):
-    first, second = (with_deviations(count, np.arange(1, 41), seed=count) for count in rows)
+    first, second = (with_deviations(count, np.linspace(1, 9, 100), seed=count) for count in rows)
     joint = HOST.joint_triangle(HOST.triangle(first), HOST.triangle(second))
     assert not np.tril(joint, -1).any()
     assert_allclose(joint.T @ joint, first.T @ first + second.T @ second, atol=1e-9)
