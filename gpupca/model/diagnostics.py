@@ -26,7 +26,7 @@ def _squared_distance(
             block = block - rest if has_rest else block
             block = block / scale if columns.standardize else block
             scores = f64.product(block, components.T)
-            squares = constant + (f64.row_squares(scores * factors) if has_inside else 0.0)
+            squares: Array = constant + (f64.row_squares(scores * factors) if has_inside else 0.0)
             if outside:
                 # Subtracting squared norms instead would cancel, for rows near the subspace.
                 left = scores @ components

@@ -34,8 +34,8 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
     options.check_size(summary.weight, summary.count, summary.shift.shape[0])
     with summary.backend.scope():
         if isinstance(summary, Triangle):
-            model = _solve_squared(summary, options) or solve_triangle(summary, options)
-            return finished(model, options, [Attempt("qr")])
+            solved = _solve_squared(summary, options) or solve_triangle(summary, options)
+            return finished(solved, options, [Attempt("qr")])
         columns = summary.columns(options)
         model = solve_moments(summary, columns, options).model
         is_graded = model and has_small_columns(
