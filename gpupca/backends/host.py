@@ -13,7 +13,7 @@ from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
 
 FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
-QR_PANEL = 32  # Of panels of 16, 32 and 64 columns, this was the fastest at most sizes.
+QR_PANEL = 16  # Of panels of 8, 16 and 32 columns, this joined most triangles soonest.
 REDUCTION_PANEL = 16  # This panel reduced 128 to 768 columns 5% to 15% sooner than LAPACK's own.
 FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs took as long as finding them all.
 # Its vectors must be about as good as those of a full solve.
@@ -199,12 +199,8 @@ class Host(Backend):
         return super().eigh(matrix)
 
     def triangle(self, matrix: Array) -> Array:
-        """Use LAPACK's recursive QR, which took half the time of NumPy's on tall blocks."""
-        side = min(matrix.shape)
-        if matrix.size < CACHED:  # Setting the threads would take longer than the arithmetic.
-            return np.linalg.qr(matrix, mode="r")
-        with _threads_for_scipy(side):
-            return np.triu(lapack.dgeqrt(min(QR_PANEL, side), matrix)[0][:side])
+        # LAPACK's recursive QR took half the time, but erred three times as much on repeated rows.
+        return np.linalg.qr(matrix, mode="r")
 
     def joint_triangle(self, first: Array, second: Array) -> Array:
         """Skip the zeros of square triangles, which saves four fifths of the arithmetic."""
@@ -212,7 +208,7 @@ class Host(Backend):
         if first.size < CACHED or not len(first) == len(second) == side:
             return super().joint_triangle(first, second)
         with _threads_for_scipy(side):
-            return np.ascontiguousarray(lapack.dtpqrt(side, min(QR_PANEL, side), first, second)[0])
+            return np.ascontiguousarray(lapack.dtpqrt(side, QR_PANEL, first, second)[0])
 
 
 def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend
+from gpupca.backends import HOST, Backend
 from gpupca.backends.host import Host
 from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix
@@ -19,9 +19,6 @@ class _OneThread(Host):
     spans = Backend.spans
     longer = Backend.longer
     share_out = Backend.share_out
-
-    def triangle(self, matrix: Array) -> Array:
-        return np.linalg.qr(matrix, mode="r")  # SciPy's holds the GIL, and would stop other tasks.
 
 
 _ONE_THREAD = _OneThread()
