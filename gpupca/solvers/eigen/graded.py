@@ -38,7 +38,7 @@ def _uncorrelated(matrix: HostArray, values: HostArray, vectors: HostArray) -> H
     for _ in range(CORRECTIONS):
         scores = matrix @ vectors
         traces = (scores / divisors).T @ scores / divisors[:, None]
-        vectors = vectors - vectors @ (
-            traces * (is_far_larger & (abs(traces) < LARGEST_CORRECTION))
-        )
+        # The trace of a value that is almost 0 may be infinite, so a mask must not multiply it.
+        is_usable = is_far_larger & (abs(traces) < LARGEST_CORRECTION)
+        vectors = vectors - vectors @ np.where(is_usable, traces, 0.0)
     return vectors
