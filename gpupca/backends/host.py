@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib import import_module
+from math import isqrt
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
@@ -36,8 +37,10 @@ class Host(Backend):
     def __init__(self) -> None:
         super().__init__(np, "cpu")
 
-    def dtype(self, name: str) -> Any:
-        return getattr(ml_dtypes, name) if name.startswith(FOREIGN_FLOATS) else np.dtype(name)
+    def dtype(self, name: str) -> np.dtype[Any]:
+        if name.startswith(FOREIGN_FLOATS):
+            import_module("ml_dtypes")  # It adds their names. Version 0.7 takes 0.4 s to load.
+        return np.dtype(name)
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype.type.__name__ if array.dtype.kind == "f" else array.dtype.name)
@@ -61,6 +64,21 @@ class Host(Backend):
 
     def take_rows(self, array: Array, indices: Array) -> Array:
         return array[self.put(indices)]  # np.take would first copy an array that is not in C order.
+
+    def smallest(self, block: Array, count: int) -> Array:
+        """Partition only the groups of columns whose minima are smallest, as minima are quick."""
+        rows, width = block.shape
+        depth = isqrt(width // count) // 2
+        if depth < 4:
+            return super().smallest(block, count)
+        groups = width // depth
+        minima = block[:, : depth * groups].reshape(rows, depth, groups)
+        chosen = super().smallest(np.fmin.reduce(minima, axis=1), count)
+        members = (chosen[:, :, None] + groups * np.arange(depth)).reshape(rows, count * depth)
+        left_over = np.broadcast_to(np.arange(depth * groups, width), (rows, width % depth))
+        columns = np.hstack([members, left_over])
+        places = super().smallest(np.take_along_axis(block, columns, axis=1), count)
+        return np.take_along_axis(columns, places, axis=1)
 
     def medians(self, block: Array) -> Array:
         columns = block.T.copy()  # NumPy sorts contiguous rows several times as fast.
