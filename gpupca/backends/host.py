@@ -14,6 +14,7 @@ from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
 
 FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
+QR_PANEL = 16  # Of panels of 8, 16 and 32 columns, this joined most triangles soonest.
 REDUCTION_PANEL = 16  # This panel reduced 128 to 768 columns 5% to 15% sooner than LAPACK's own.
 FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs took as long as finding them all.
 # Its vectors must be about as good as those of a full solve.
@@ -164,6 +165,9 @@ class Host(Backend):
         partial = np.einsum("sij,sij->sj", stack, stack)
         return partial.sum(axis=0, dtype=np.float64) + np.einsum("ij,ij->j", rest, rest)
 
+    def row_squares(self, block: Array) -> Array:
+        return np.einsum("ij,ij->i", block, block)
+
     def row_norms(self, block: Array) -> Array:
         return np.sqrt(np.vecdot(block, block))
 
@@ -189,14 +193,17 @@ class Host(Backend):
             return block.T @ block
         return super().symmetric_product(block)
 
+    def plus_diagonal(self, matrix: Array, diagonal: Array) -> Array:
+        matrix.flat[:: len(matrix) + 1] += diagonal
+        return matrix
+
     def eigh(self, matrix: Array, count: int | None = None) -> tuple[HostArray, Array]:
         """Reduce the matrix to a tridiagonal one, and transform only the wanted vectors back."""
         size, largest = matrix.shape[0], float(np.abs(matrix.diagonal()).max(initial=0))
         if count is None or not 2 * count < size <= LARGEST_SERIAL_EIGH or not 0 < largest < np.inf:
             return super().eigh(matrix)
-        # SciPy has a BLAS of its own, whose threads would fight NumPy's.
-        # The default driver of its older versions can fail on tied values.
-        with threads.single_threaded_blas(), suppress(np.linalg.LinAlgError):
+        # The default driver of SciPy's older versions can fail on tied values.
+        with _threads_for_scipy(size), suppress(np.linalg.LinAlgError):
             # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
             reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
                 matrix.T / largest, lower=1, lwork=REDUCTION_PANEL * size, overwrite_a=1
@@ -210,7 +217,21 @@ class Host(Backend):
         return super().eigh(matrix)
 
     def triangle(self, matrix: Array) -> Array:
+        # LAPACK's recursive QR took half the time, but erred three times as much on repeated rows.
         return np.linalg.qr(matrix, mode="r")
+
+    def joint_triangle(self, first: Array, second: Array) -> Array:
+        """Skip the zeros of square triangles, which saves four fifths of the arithmetic."""
+        side = first.shape[1]
+        if first.size < CACHED or not len(first) == len(second) == side:
+            return super().joint_triangle(first, second)
+        with _threads_for_scipy(side):
+            return np.ascontiguousarray(lapack.dtpqrt(side, QR_PANEL, first, second)[0])
+
+
+def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
+    """SciPy has a BLAS of its own, whose threads would fight NumPy's over a small matrix."""
+    return threads.single_threaded_blas() if side <= LARGEST_SERIAL_EIGH else nullcontext()
 
 
 def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
