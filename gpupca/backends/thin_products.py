@@ -20,20 +20,26 @@ def product(block: Array, vectors: Array) -> Array:
     def suits(entries: int) -> bool:
         return bool(LEAST_PRODUCT < entries * count <= SMALL_PRODUCT)
 
-    if count > THIN or rows * width * count <= SMALL_PRODUCT or not isinstance(block, np.ndarray):
+    if not isinstance(block, np.ndarray):
         return block @ vectors
-    if block.strides[1] != block.itemsize:
-        # That kernel adds in one long run, so its length is limited.
-        is_suited = width <= PRODUCT_ROWS and suits(STRIDED_ROWS * width)
-        return _by_rows(block, vectors, STRIDED_ROWS) if is_suited else block @ vectors
-    if suits(ROWS * width):
-        return _by_rows(block, vectors, ROWS)
+    is_small, is_strided = rows * width * count <= SMALL_PRODUCT, block.strides[1] != block.itemsize
+    # That kernel adds in one run, which biases a long sum of equal terms.
+    if is_strided and width > PRODUCT_ROWS:
+        return _by_columns(block, vectors) if is_small else block @ vectors
+    if is_small or count > THIN:
+        return block @ vectors
+    if suits((length := STRIDED_ROWS if is_strided else ROWS) * width):
+        return _by_rows(block, vectors, length)
     if width > 2 * COLUMNS and suits(rows * COLUMNS):
-        whole = width - width % COLUMNS
-        stack = block[:, :whole].reshape(rows, -1, COLUMNS).transpose(1, 0, 2)
-        parts = stack @ vectors[:whole].reshape(-1, COLUMNS, count)
-        return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
+        return _by_columns(block, vectors)
     return block @ vectors
+
+
+def _by_columns(block: Array, vectors: Array) -> Array:
+    slices, whole = block.shape[1] // COLUMNS, block.shape[1] // COLUMNS * COLUMNS
+    stack = block[:, :whole].reshape(len(block), slices, COLUMNS).transpose(1, 0, 2)
+    parts = stack @ vectors[:whole].reshape(slices, COLUMNS, vectors.shape[1])
+    return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
 
 
 def _by_rows(block: Array, vectors: Array, length: int) -> Array:

@@ -19,6 +19,11 @@ def test_thin_products_of_any_layout(shape, dtype):
         assert np.abs(HOST.transposed_product(block, scores) - exact.T @ scores).max() < allowed
 
 
+def test_a_long_sum_of_equal_terms_is_not_biased():
+    block = np.full((100_000, 3), 0.1)
+    assert np.abs(HOST.transposed_product(block, np.ones_like(block)) / 1e4 - 1).max() < 3e-14
+
+
 @pytest.mark.parametrize("is_distrusted", [False, True])
 @pytest.mark.parametrize(
     "values", [1 / np.arange(1, 101), 0.5 ** np.arange(100), np.repeat([3.0, 1], [12, 88])]

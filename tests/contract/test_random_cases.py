@@ -8,7 +8,7 @@ from tests.contract import search
 from tests.contract.cases import Case
 
 
-@pytest.mark.parametrize("seed", [*range(360), 3888, 9753])
+@pytest.mark.parametrize("seed", [*range(360), 3888, 5118, 9753])
 def test_a_random_case_is_within_the_contract(seed):
     assert search.run(seed)[1] <= 1
 
