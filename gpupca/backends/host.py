@@ -15,6 +15,7 @@ from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
 FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
 LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
 QR_PANEL = 16  # Of panels of 8, 16 and 32 columns, this joined most triangles soonest.
+SMALLEST_THREADED = 64  # OpenBLAS keeps a product of up to this side on one thread.
 REDUCTION_PANEL = 16  # This panel reduced 128 to 768 columns 5% to 15% sooner than LAPACK's own.
 FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs took as long as finding them all.
 # Its vectors must be about as good as those of a full solve.
@@ -231,7 +232,8 @@ class Host(Backend):
 
 def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
     """SciPy has a BLAS of its own, whose threads would fight NumPy's over a small matrix."""
-    return threads.single_threaded_blas() if side <= LARGEST_SERIAL_EIGH else nullcontext()
+    may_fight = SMALLEST_THREADED < side <= LARGEST_SERIAL_EIGH
+    return threads.single_threaded_blas() if may_fight else nullcontext()
 
 
 def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:

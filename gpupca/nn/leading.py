@@ -12,12 +12,10 @@ from gpupca.backends import Array, Backend, HostArray, backend_of
 from gpupca.data.precision import FLOAT64
 from gpupca.nn import eigh
 from gpupca.nn.operators import batched_operator
-from gpupca.solvers.eigen.choose import eigen_prices, top_eigenpairs
+from gpupca.solvers.eigen.choose import top_eigenpairs
 
 # On a CPU, forward plus backward gained on a full `eigh` from this size, with k up to this share.
 LEAST_SIZE, LARGEST_SHARE = 512, 1 / 16
-# The solvers' prices are for the float32 contract. That of float64 took up to this much longer.
-_TIGHTER = 2.5
 # Conjugate gradients stop at this share of the input's rounding, kept between these chosen limits.
 _LEAST_RESIDUAL, _RESIDUAL_ROUNDINGS, _LARGEST_RESIDUAL = 1e-12, 0.1, 1e-6
 # On a CPU, a full `eigh` costs about as much as products with this many vectors for each row.
@@ -76,13 +74,9 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _pairs_of_unit_trace(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
     backend, array = _viewed(matrix)
-    prices = eigen_prices(backend, len(matrix), k)
     with backend.scope():
-        if _TIGHTER * min(prices.values()) < prices.get("dense", np.inf):
-            pairs = top_eigenpairs(backend, array, 1.0, k, _tolerance)
-            values, vectors = pairs.values, pairs.vectors
-        else:
-            values, vectors = backend.eigh(array, k)
+        pairs = top_eigenpairs(backend, array, 1.0, k, _tolerance)
+    values, vectors = pairs.values, pairs.vectors
     return torch.tensor(values[:k].copy()), backend_of(matrix).put(vectors[:, :k].T)
 
 

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+import numpy as np
+
 from gpupca.backends import Array, Backend
+from gpupca.data.precision import FLOAT64
 from gpupca.solvers.eigen.filtered import (
     filtered_eigenpairs,
     filtered_seconds,
@@ -19,6 +22,8 @@ from gpupca.solvers.eigen.krylov import (
     krylov_eigenpairs,
     krylov_step_seconds,
 )
+
+PRICED_RESIDUAL = 2.5e-5  # The iterations' prices are for float32's contract, which allows this.
 
 
 def eigen_prices(backend: Backend, size: int, count: int) -> dict[str, float]:
@@ -42,7 +47,10 @@ def top_eigenpairs(
     """
     size = matrix.shape[0]
     block, prices = block_size(count, size), eigen_prices(backend, size, count)
-    way, dense = min(prices, key=prices.__getitem__), prices.get("dense")
+    # An iteration's steps go by the digits that it must find, and a dense solve's do not.
+    digits = np.log(max(tolerance(np.ones(1))[0], FLOAT64.eps)) / np.log(PRICED_RESIDUAL)
+    way = min(prices, key=lambda name: prices[name] * (1 if name == "dense" else max(digits, 1)))
+    dense = prices.get("dense")
     if way == "filtered" and trace > 0:
         one_product = product_seconds(backend.costs, size, filtered_width(count, size))
         most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
