@@ -45,8 +45,9 @@ from gpupca.solvers.tier import Tier
 GUESS_SHARE, GUESS_PASSES = 32, 3
 MOST_GUESS_ROWS, MOST_GUESS_ENTRIES, GUESS_ROWS_PER_VECTOR = 2**16, 2**23, 128
 # A sparse product costs in proportion to its vectors, so a narrow block, which needs fewer of them
-# in all, is cheaper. It has one vector for every 8 components.
-COMPONENTS_PER_VECTOR = 8
+# in all, is cheaper. It has one vector for every 8 components. A small block is left as it is, so
+# that a small sparse fit takes the very steps of its dense twin.
+COMPONENTS_PER_VECTOR, SMALL_BLOCK_ENTRIES = 8, 2**15
 DEFLATED_RESOLUTION = 1e-12  # This is 10 times the float64 contract's absolute term.
 
 
@@ -122,7 +123,7 @@ def _solve(
         block = block_size(count, width, options.oversamples)
         what = f"Finding {count} components of {width} columns"
         require(backend, krylov_entries(width, block), what, "Ask for fewer components.")
-        if is_cheap and options.passes is None:
+        if is_cheap and options.passes is None and block * width > SMALL_BLOCK_ENTRIES:
             block = min(block, block_size(count // COMPONENTS_PER_VECTOR, width))
         guess = _guess(tier, scatter, options, count, block) if apply is product else None
         return krylov_eigenpairs(
