@@ -155,5 +155,8 @@ def sparse_matrix(X: Array, name: str) -> Matrix:
         raise ValueError(f"Sparse {name} has shape {X.shape}. Reshape your data to two axes.")
     precision = precision_of(HOST.dtype_name(X), name)
     X = scipy.sparse.csc_array(X) if X.format == "csc" else scipy.sparse.csr_array(X)
+    if X.dtype.kind != "f" and X.dtype.itemsize < 8 and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()  # SciPy adds repeats in their own dtype, where True and True make True.
     reader = SparseReader(X, HOST)
     return SparseMatrix(reader, X.shape, HOST, HOST, precision=precision, home=HOST, name=name)

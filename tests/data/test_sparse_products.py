@@ -44,6 +44,18 @@ def test_threads_share_a_fit_and_leave_the_matrix_as_it_was(solver, dtype, monke
     assert np.allclose(scores, (dense - pca.mean_) @ pca.components_.T, atol=1e-4)
 
 
+@pytest.mark.parametrize("form", ["csr", "csc"])
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_repeated_entries_are_added_as_scipy_adds_them(form, dtype):
+    X = words(300, 40).asformat(form)
+    X.data = (200 * X.data).astype(dtype)
+    before, dense = X.data.copy(), X.toarray()
+    pca = PCA(5).fit(X)
+    assert_contract(pca, dense)
+    assert np.allclose(pca.transform(X), (dense - pca.mean_) @ pca.components_.T)
+    assert np.array_equal(X.data, before)
+
+
 def test_words_are_told_from_entries_in_random_places():
     for skew, is_even in (0.0, True), (1.0, False):
         matrix = sparse.sparse_matrix(words(2000, 500, skew), "X")
