@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.norms import unit_vectors
 from gpupca.data.batches import Batches, is_stream, refuse_weights
@@ -43,6 +45,13 @@ class Sample:
 
     def take(self, indices: HostArray) -> "Sample":
         return replace(self, rows=self.backend.take_rows(self.rows, indices))
+
+    def fingerprints(self) -> HostArray:
+        """Return a number for each row, which its copies share and other rows hardly ever do."""
+        width = self.schema.width
+        factors = self.backend.put(np.random.default_rng(0).random(width) / width)
+        # A matrix product might round a row differently by its place.
+        return self.backend.to_host(self.backend.xp.sum(self.rows * factors, axis=1))
 
     def at_unit_length(self) -> "Sample":
         with self.backend.scope():

@@ -68,8 +68,10 @@ class Search:
             self.queries, self.rows = self._split(sample, queries, with_zeros)
             self.searched = self.rows.part(slice(-(most or len(self.rows)), None))
             if whole is not None:  # With so many queries, the rivals take the sample's memory.
-                self.queries = self.queries.part(slice(max(len(sample) // RIVALS, _LEAST_QUERIES)))
-                self.searched = rivals(whole, metric, self.queries, drops_copies=queries is None)
+                fewer = self.queries.part(slice(max(len(sample) // RIVALS, _LEAST_QUERIES)))
+                found = rivals(whole, metric, fewer, self.neighbors, drops_copies=queries is None)
+                if len(found) >= self.neighbors:  # A source that gives its rows once has none left.
+                    self.queries, self.searched = fewer, found
             self.trials = len(self.queries) * self.neighbors
             self.fit = cache(self.rows.fit)  # A whitened reduction shares the plain one's fit.
             asking, rows = self.queries.rows, self.searched.rows
@@ -87,7 +89,7 @@ class Search:
     ) -> tuple[Sample, Sample]:
         is_usable, is_kept = self._is_not_zero(sample), np.ones(len(sample), bool)
         if queries is None:
-            keys, usable = self._keys(sample), np.flatnonzero(is_usable)
+            keys, usable = sample.fingerprints(), np.flatnonzero(is_usable)
             distinct = usable[np.sort(np.unique(keys[usable], return_index=True)[1])]
             asking = distinct[: min(MOST_QUERIES, -(-len(distinct) // 5))]
             is_kept = ~np.isin(keys, keys[asking])  # Any reduction would find a query's copies.
@@ -107,13 +109,6 @@ class Search:
 
     def _is_not_zero(self, sample: Sample) -> HostArray:
         return self.backend.to_host(self.backend.xp.any(sample.rows != 0, axis=1)).astype(bool)
-
-    def _keys(self, sample: Sample) -> HostArray:
-        """Return a number for each row, which its copies share and other rows hardly ever do."""
-        width = sample.schema.width
-        factors = self.backend.put(np.random.default_rng(0).random(width) / width)
-        # A matrix product might round a row differently by its place.
-        return self.backend.to_host(self.backend.xp.sum(sample.rows * factors, axis=1))
 
     def recall(self, reduced: Nearest, k: int) -> float:
         """Return the share of the true neighbours that k columns find, counting ties as found."""

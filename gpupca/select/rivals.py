@@ -43,11 +43,17 @@ class _Distances:
         return xp.any(apart <= _COPY * (self._squares + squares), axis=0) & self._drops_copies
 
 
-def rivals(parts: Iterable[Matrix], metric: str, queries: Sample, drops_copies: bool) -> Sample:
+def rivals(
+    parts: Iterable[Matrix], metric: str, queries: Sample, neighbors: int, drops_copies: bool
+) -> Sample:
     """Return each query's nearest rows, together. For cosine search, all must have unit length."""
     backend, xp = queries.backend, queries.backend.xp
     distances, held = _Distances(queries, metric, drops_copies), [queries.rows[:0, :]]
     bar = backend.zeros((len(queries), 1)) + np.inf  # No row beyond it can be a query's rival.
+
+    def trimmed() -> tuple[Array, Array]:
+        return _trimmed(distances, _with_few_copies(queries, xp.concat(held), neighbors))
+
     for block in _blocks(parts, backend, len(queries)):
         with backend.scope():
             found = distances.of(block)
@@ -56,10 +62,10 @@ def rivals(parts: Iterable[Matrix], metric: str, queries: Sample, drops_copies: 
             others = np.flatnonzero(~backend.to_host(distances.are_copies(block, found)))
             held.append(backend.take_rows(block, others))
             if sum(rows.shape[0] for rows in held) > 1.5 * RIVALS * len(queries):
-                rows, bar = _trimmed(distances, xp.concat(held))
+                rows, bar = trimmed()
                 held = [rows]
     with backend.scope():
-        return replace(queries, rows=_trimmed(distances, xp.concat(held))[0])
+        return replace(queries, rows=trimmed()[0])
 
 
 def _blocks(parts: Iterable[Matrix], backend: Backend, queries: int) -> Iterator[Array]:
@@ -73,9 +79,19 @@ def _blocks(parts: Iterable[Matrix], backend: Backend, queries: int) -> Iterator
             yield block if len(counted) == block.shape[0] else backend.take_rows(block, counted)
 
 
+def _with_few_copies(like: Sample, rows: Array, most: int) -> Array:
+    """Keep as many copies of a row as a search returns. More would only crowd out other rivals."""
+    keys = replace(like, rows=rows).fingerprints()
+    order = np.argsort(keys, kind="stable")
+    surplus = order[most:][keys[order[most:]] == keys[order[:-most]]]
+    return like.backend.take_rows(rows, np.delete(np.arange(len(keys)), surplus))
+
+
 def _trimmed(distances: _Distances, rows: Array) -> tuple[Array, Array]:
     """Return the rows that are some query's rivals, and each query's distance to its last one."""
     backend, found = distances.backend, distances.of(rows)
-    nearest = backend.smallest(found, min(RIVALS, rows.shape[0]))
+    if rows.shape[0] < RIVALS:
+        return rows, backend.zeros((found.shape[0], 1)) + np.inf
+    nearest = backend.smallest(found, RIVALS)
     bar = backend.xp.max(backend.xp.take_along_axis(found, nearest, axis=1), axis=1, keepdims=True)
     return backend.take_rows(rows, np.unique(backend.to_host(nearest))), bar

@@ -10,7 +10,7 @@ from gpupca.data.inputs import as_matrix
 from gpupca.estimators.sample import Sample
 from gpupca.select import by_recall, recall_curve
 from gpupca.select.rivals import RIVALS, rivals
-from tests.support.search import decaying, embeddings, recall_of
+from tests.support.search import decaying, embeddings, neighbours, neighbours_by_codes, recall_of
 
 X, QUERIES = decaying(1500, 40), decaying(500, 40, seed=1)
 
@@ -49,13 +49,35 @@ def test_a_target_holds_among_far_more_rows_than_the_sample(metric, monkeypatch)
     assert once.n_components_ < compressor.n_components_
 
 
+def test_many_copies_of_each_row_do_not_hide_the_other_rivals(monkeypatch):
+    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 1000)
+    rows, queries = decaying(1000, 24), decaying(500, 24, seed=1)
+    compressor = Compressor(recall=0.85, dtype="float32").fit(np.tile(rows, (60, 1)))
+    # A query's 10 neighbours are all copies of its nearest row.
+    true = neighbours(queries, rows)[:, 0]
+    assert np.mean(neighbours_by_codes(compressor, queries, rows)[:, 0] == true) > 0.8
+
+
+def test_a_source_that_gives_its_rows_once_is_measured_as_a_generator_is(monkeypatch):
+    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 400)
+    batches = iter(np.split(X, 3))
+
+    class Loader:
+        def __iter__(self):
+            yield from batches
+
+    found = Compressor(recall=0.8, dtype="float32").fit(Loader())
+    expected = Compressor(recall=0.8, dtype="float32").fit(iter(np.split(X, 3)))
+    assert (found.n_components_, found.recall_) == (expected.n_components_, expected.recall_)
+
+
 def test_rivals_are_each_query_s_nearest_rows_that_count(library):
     rows, weights = np.vstack([X, X[:5], X[:5] * np.nan]), np.arange(1510) < 1505
     queries = Sample.of(library.array(X[:5]))
     parts = (as_matrix(library.array(rows[s]), weights[s]) for s in np.split(np.arange(1510), 10))
-    found = queries.backend.to_host(rivals(parts, "euclidean", queries, drops_copies=True).rows)
+    found = rivals(parts, "euclidean", queries, neighbors=10, drops_copies=True).rows
     nearest = np.argsort(cdist(X[:5], X[5:]), axis=1)[:, :RIVALS]
-    assert np.array_equal(found, X[5:][np.unique(nearest)])
+    assert np.array_equal(queries.backend.to_host(found), X[5:][np.unique(nearest)])
 
 
 def test_real_embeddings_reach_their_recall_in_a_tenth_of_the_bytes():
