@@ -4,7 +4,7 @@ In the formulas, Y is the n x p matrix of the rows, less a shift, each times the
 its weight, and each column times its factor where there are factors.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,11 +140,6 @@ class Passes:
         diagonal = matrix if matrix.ndim == 1 else xp.linalg.diagonal(matrix)
         return Squares(matrix, Stated(self.bound, diagonal, xp.zeros_like(diagonal)), sums)
 
-    def _joined(self, piece: Callable[[slice], Array], spans: list[slice]) -> Array:
-        """Return the pieces of all the spans, joined in order. The workers share the spans."""
-        shares = self.backend.share_out(lambda share: [piece(span) for span in share], spans, 0)
-        return self.backend.xp.concat([each for share in shares for each in share])
-
     # Moments
 
     def moments(
@@ -203,7 +198,9 @@ class Passes:
         """Return the length of each shifted row, without its weight."""
         backend, shift = self.backend, self.vector(shift)
         spans = backend.spans(rows.rows, rows.width)
-        return self._joined(lambda s: backend.row_norms(rows.block(s, self.products, shift)), spans)
+        return backend.joined(
+            lambda s: backend.row_norms(rows.block(s, self.products, shift)), spans
+        )
 
     # Products with a few vectors
 
@@ -213,7 +210,9 @@ class Passes:
         """Return `Y.T @ left`, (p, k), in the dtype of the products."""
         shift, factors, left = map(self.vector, (shift, factors, left))
         spans = self._spans(rows, rows.width, rows.rows, 2 * THIN)
-        return self._joined(lambda span: self._columns(rows, span, shift, factors).T @ left, spans)
+        return self.backend.joined(
+            lambda span: self._columns(rows, span, shift, factors).T @ left, spans
+        )
 
     def scatter_product(
         self, rows: Rows, shift: Array | None, factors: Array | None, vectors: Array, offsets: Array

@@ -12,15 +12,10 @@ from gpupca.data.schema import Schema
 from gpupca.io import model_file
 
 # A file can name only these classes.
-MODULES = {
-    "PCA": "estimators.pca",
-    "IncrementalPCA": "estimators.incremental",
-    "Whitening": "estimators.whitening",
-    "ClassicalMDS": "estimators.mds",
-    "KernelPCA": "estimators.kernel_pca",
-    "LinearAutoencoder": "estimators.autoencoder",
-    "Compressor": "compress.compressor",
-}
+CLASSES = {
+    "PCA", "IncrementalPCA", "Whitening", "ClassicalMDS", "KernelPCA", "LinearAutoencoder",
+    "Compressor",
+}  # fmt: skip
 
 
 def save(
@@ -72,7 +67,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     description, arrays = model_file.read(path)
     try:
         name, columns = description["class"], description["columns"]
-        kind = getattr(import_module(f"gpupca.{MODULES[name]}"), name)
+        if name not in CLASSES:
+            raise KeyError(name)
+        kind = getattr(import_module("gpupca"), name)
         estimator = kind(**description["parameters"])
         estimator._restore({**description["values"], **arrays})
         names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))

@@ -25,7 +25,7 @@ class _Distances:
         self.backend, self._metric, self._drops_copies = queries.backend, metric, drops_copies
         self._origin = queries.rows[:1, :] if metric == "euclidean" else None
         self._queries = self._centred(queries.rows)
-        self._squares = self.backend.row_norms(self._queries)[:, None] ** 2
+        self._squares = self.backend.row_squares(self._queries)[:, None]
 
     def _centred(self, rows: Array) -> Array:
         return rows if self._origin is None else rows - self._origin
@@ -34,11 +34,11 @@ class _Distances:
         rows = self._centred(rows)
         products = (-2 * self._queries) @ rows.T
         if self._metric == "euclidean":
-            products += self.backend.row_norms(rows) ** 2
+            products += self.backend.row_squares(rows)
         return products
 
     def are_copies(self, rows: Array, distances: Array) -> Array:
-        xp, squares = self.backend.xp, self.backend.row_norms(self._centred(rows)) ** 2
+        xp, squares = self.backend.xp, self.backend.row_squares(self._centred(rows))
         apart = distances + self._squares + (0.0 if self._metric == "euclidean" else squares)
         return xp.any(apart <= _COPY * (self._squares + squares), axis=0) & self._drops_copies
 
