@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,11 @@ from gpupca.backends import HOST
 from gpupca.cli.blueprint import Blueprint, Fittable
 from gpupca.cli.inputs import counted, input_files, load_rows, progress_bar
 from gpupca.compress.compressor import Compressor
-from gpupca.compress.reading import fitted_rows
 from gpupca.data.matrix import Matrix
 from gpupca.data.schema import Schema
 from gpupca.estimators.incremental import IncrementalPCA
 from gpupca.estimators.pca import PCA
-from gpupca.estimators.sample import parts_of
+from gpupca.estimators.sample import parts_of, unit_rows
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
 from gpupca.moments.stream import Stream
@@ -37,7 +37,9 @@ def fit_with_stream(dataset: Dataset, blueprint: Blueprint) -> tuple[Any, Stream
     with _rows_of(dataset) as (rows, weights):
         parts = parts_of(rows, weights, model.device)
         if isinstance(model, Compressor):
-            stream = model._fit(rows, sample_weight=weights)
+            is_cosine = model.fit(rows, sample_weight=weights).metric == "cosine"
+            matrices = (unit_rows(matrix) if is_cosine else matrix for matrix, _ in parts)
+            stream = reduce(Stream.with_batch, matrices, Stream())
         elif isinstance(rows, _Batches):
             stream = _fit_stream(model, Stream(), parts)
         else:  # Rows in memory can take any route, as they do in `reduce`.
@@ -65,11 +67,11 @@ def update_model(
             stream = Stream.of(model._stream.summary())
         else:
             parts = parts_of(rows, None, model.device) if new.shards else ()
-            if isinstance(old, Compressor):
-                parts = ((p, s) for matrix, s in parts for p in fitted_rows(matrix, old._metric))
+            if isinstance(old, Compressor) and old.metric == "cosine":
+                parts = ((unit_rows(matrix), schema) for matrix, schema in parts)
             stream = _fit_stream(model, stream, parts, old._fitted_schema())
         if isinstance(old, Compressor):
-            model = old._with_model(model._model, old._rounding)
+            model = old._with_model(model._model, old._quantizer)
         return blueprint.finished(model, _Batches(given, bars)), stream
 
 

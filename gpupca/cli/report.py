@@ -46,11 +46,10 @@ def run(args: Namespace) -> None:
     from gpupca.cli.inputs import counted, input_files, open_inputs, progress_bar, sampled
     from gpupca.cli.targets import check_kind, check_targets, naming_failed_write
     from gpupca.io.atomic import atomic_path
-    from gpupca.plot.images import image_shape
+    from gpupca.plot.components import image_shape
     from gpupca.report.findings import findings
-    from gpupca.report.kind import holds_embeddings
     from gpupca.report.page import page
-    from gpupca.report.study import Request, Study
+    from gpupca.report.study import Study, holds_embeddings
 
     started = time.perf_counter()
     with _offering_label():
@@ -68,9 +67,9 @@ def run(args: Namespace) -> None:
         pca, made = _fit(rows, blueprint)
     is_searched = blueprint.gives_codes or args.cosine or holds_embeddings(dataset)
     neighbors = args.neighbors or (_NEIGHBORS if is_searched else None)
-    request = Request(made, args.label, neighbors, shape, args.seed)
+    study = Study(rows, pca, made, args.label, neighbors, shape, args.seed)
     with progress_bar(rows, "measuring") as bar:
-        study = Study.of(rows, counted(rows.batches(), bar), pca, request)
+        study.measure(counted(rows.batches(), bar))
     read = summary.describe_input(dataset, dataset.n_rows)
     read += summary.describe_fit(pca, dataset)[1:]  # The findings give the variance kept.
     read += summary.describe_rotation(made, blueprint)

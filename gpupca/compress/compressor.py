@@ -1,51 +1,60 @@
 """The estimator that turns embeddings into short codes."""
 
 import copy
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpupca.backends import Backend
-from gpupca.compress.choice import Request, choose
-from gpupca.compress.codes import BITS, Rounding, bytes_per_row
-from gpupca.compress.encoding import encode
-from gpupca.compress.reading import fitted_rows
-from gpupca.compress.trials import LEARNED_ROWS, Trials, learned
-from gpupca.data.batches import can_read_again, no_batches
+from gpupca.backends import Array, Backend, Products
+from gpupca.compress.choice import NEIGHBORS, TRAINING_ROWS, Chooser, CodeSpec, ladders, learn
+from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer, bytes_per_row
+from gpupca.data.inputs import is_array
+from gpupca.data.matrix import Matrix
+from gpupca.data.spans import in_spans
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
 from gpupca.estimators.naming import described
 from gpupca.estimators.pca import PCA
-from gpupca.estimators.sample import Sampler, parts_of
+from gpupca.estimators.sample import Sample, Sampler, unit_rows
 from gpupca.model.fitted import Model
+from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
-from gpupca.moments.stream import Stream
-from gpupca.select.nearest import METRICS
-from gpupca.select.neighbours import sampled_queries
-from gpupca.solvers.streamed import extended, solve_stream
+from gpupca.select.search import METRICS, MOST_QUERIES, NoRecall, Search
+from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.streamed import fit_batches
+
+_BLOCK_ENTRIES = 2**25  # A block's float32 scores take under 128 MiB.
+# With fewer rows than this for each component, queries that the PCA has seen flatter its recall.
+_ROWS_PER_COMPONENT = 16
 
 
 class Compressor(Estimator):
-    """Short codes for nearest-neighbour search: an exact PCA, a rotation and a rounding.
+    """Short codes for nearest-neighbour search: an exact PCA, a rotation and a quantizer.
 
-    One pass gives the PCA and a sample, from which come the rotation and the recall@10 of each
-    choice on held-out queries. With no parameters it keeps all the components, in float32.
+    Held-out queries choose among the codes on a sample, and measure the recall@10 of the choice
+    among all the rows. With no parameters it keeps all the components, in float32.
 
     Parameters
     ----------
     n_components : int, optional
         The number of values in a code, which for binary codes are bits.
-    dtype : "float32", "float16", "int8" or "binary", optional
-        int8 codes have one scale for all columns. Binary codes are packed as by `np.packbits`.
+    dtype : "float32", "float16", "int8", "int4", "int2", "binary", or a list to choose among
+        The last three are packed in uint8. With None, a choice leaves out int4 and int2, which
+        few stores take as they are.
     recall : float, optional
         Choose whatever is not given so as to reach this recall in the fewest bytes.
     max_bytes : int, optional
         The most bytes for a row. Without `recall`, choose the best recall within them.
     metric : "cosine", "euclidean" or "dot"
         The search whose neighbours are to be kept.
+    rescore : int, optional
+        Measure recall after this many candidates are ranked again by the original vectors.
     device : str or None
         As in `PCA`.
 
@@ -60,10 +69,11 @@ class Compressor(Estimator):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_components": [Interval(Integral, 1, None, closed="left"), None],
-        "dtype": [StrOptions(set(BITS)), None],
+        "dtype": [StrOptions(set(BITS)), list, tuple, None],
         "recall": [Interval(Real, 0, 1, closed="right"), None],
         "max_bytes": [Interval(Integral, 1, None, closed="left"), None],
         "metric": [StrOptions(set(METRICS))],
+        "rescore": [Interval(Integral, NEIGHBORS, None, closed="left"), None],
         "device": "no_validation",
     }
 
@@ -71,10 +81,11 @@ class Compressor(Estimator):
         self,
         n_components: int | None = None,
         *,
-        dtype: str | None = None,
+        dtype: str | list[str] | None = None,
         recall: float | None = None,
         max_bytes: int | None = None,
         metric: str = "cosine",
+        rescore: int | None = None,
         device: Any = None,
     ) -> None:
         self.n_components = n_components
@@ -82,6 +93,7 @@ class Compressor(Estimator):
         self.recall = recall
         self.max_bytes = max_bytes
         self.metric = metric
+        self.rescore = rescore
         self.device = device
 
     def __sklearn_tags__(self) -> Any:
@@ -89,62 +101,94 @@ class Compressor(Estimator):
         tags.transformer_tags.preserves_dtype = []
         return tags
 
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        choice = f"  # {self.summary()}" if self.__sklearn_is_fitted__() else ""
+        return f"{super().__repr__(N_CHAR_MAX)}{choice}"
+
+    def summary(self) -> str:
+        """Return one line on the codes that were chosen, how to search them, and their recall."""
+        values = "bits" if self.dtype_ == "binary" else f"{self.dtype_} values"
+        size = f"{self.n_components_} {values} in {self.bytes_per_row_} bytes a row"
+        how = f"{'decoded and ' * self._quantizer.is_asymmetric}searched by {self.distance_}"
+        rescored = f" after rescoring {self._rescore}" * bool(self._rescore)
+        recall = "" if self.recall_ is None else f", recall@10 {self.recall_:.3f}{rescored}"
+        return f"{size}, {how}{recall}"
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Self:
-        """Fit anything that `PCA.fit` takes. A generator of batches will do.
+        """Fit anything that `PCA.fit` takes. Measuring recall reads the rows again.
 
         Recall is measured with up to 1,000 of `queries`, or else with rows held out of X.
         """
-        self._fit(X, y, sample_weight, queries)
+        self._validate_params()
+        sampler = Sampler(X, sample_weight, device=self.device, unit_length=self.metric == "cosine")
+        first = sampler.first
+        refuse_mask_as_y(y, first)
+        dtypes = self._dtypes(first.home)
+        allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
+        size = max(ladder[-1].size for ladder in allowed(first.width))
+        if sampler.can_read_again and self.recall is None and dtypes != ["binary"]:
+            # No search of the sample is needed, so it only supplies queries and a range.
+            sampler.size = min(sampler.size, max(5 * MOST_QUERIES, _ROWS_PER_COMPONENT * size))
+        if sampler.is_batched:
+            model = fit_batches(sampler, self._pca(self.n_components)._options())[0]
+        else:
+            count = self.n_components or (size if size < min(first.count, first.width) else None)
+            model = fit_matrix(first, self._pca(count)._options())
+        spec, codes, recall = self._choose(sampler.sample(), model, allowed(model.size), queries)
+        model = replace(model.truncate(spec.size), rotation=codes[0])
+        self._keep(model, codes[1], recall, self.rescore)
+        self._record(sampler.schema, first.home)
+        self._device_name = first.backend.name
         return self
 
-    def _fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Stream:
-        """Fit, and return the stream of the rows, to which a later fit can add."""
-        parts = partial(parts_of, X, sample_weight, self.device)
-        self._validate_params()
-        options = _pca_for(self.metric, self.n_components, self.device)._options()
-        asked = sampled_queries(queries, self.device)
-        stream, sampler, first = Stream(), Sampler(), None
-        for matrix, schema in parts():
-            if first is None:
-                first = matrix.home, matrix.backend.name
-                refuse_mask_as_y(y, matrix)
-                request = self._request(matrix.home)
-                request.candidates(matrix.width)  # This refuses before a pass is spent.
-            for rows in fitted_rows(matrix, self.metric):
-                stream = extended(stream, rows, options)
-            sampler.add(matrix, schema)
-        if first is None:
-            raise no_batches()
-        sample = sampler.sample()
-        sample = sample.at_unit_length() if self.metric == "cosine" else sample
-        whole = solve_stream(stream, options)
-        # Queries that are held out of a small input are too large a share of it to stay in its PCA.
-        is_unbiased = asked is not None or stream.count > len(sample)
-        known = whole if is_unbiased else None
-        again = None
-        # A target must hold among all the rows, so they are read once more if that is possible.
-        if self.recall is not None and stream.count > len(sample) and can_read_again(X):
-            again = (rows for matrix, _ in parts() for rows in fitted_rows(matrix, self.metric))
-        trials = partial(Trials, sample, self.metric, asked, known, most=whole.size, whole=again)
-        recipe, recall = choose(request, whole.size, trials)
-        model = whole.truncate(recipe.size)
+    def _dtypes(self, home: Backend) -> list[str]:
+        if self.dtype is None:
+            if self.recall is None and self.max_bytes is None:
+                return ["float32"]
+            return [name for name in USUAL_DTYPES if name == "binary" or hasattr(home.xp, name)]
+        dtypes = [self.dtype] if isinstance(self.dtype, str) else list(self.dtype)
+        if not dtypes or not all(isinstance(name, str) and name in BITS for name in dtypes):
+            raise ValueError(f"dtype={self.dtype!r} must list one or more of {', '.join(BITS)}.")
+        if len(set(dtypes)) > 1 and self.recall is None and self.max_bytes is None:
+            raise ValueError("A list of dtypes needs recall or max_bytes to choose by. Pass one.")
+        return dtypes
+
+    def _pca(self, size: int | None, metric: str | None = None) -> PCA:
+        """Centring keeps distances, but would change angles and dot products."""
+        return PCA(size, center=(metric or self.metric) == "euclidean", ddof=0, device=self.device)
+
+    def _choose(
+        self, sample: Sample, model: Model, allowed: list[list[CodeSpec]], queries: Any
+    ) -> tuple[CodeSpec, tuple[Any, Quantizer], float | None]:
+        """Return the spec, its rotation and quantizer, and its recall if there is a true figure."""
+        spec, recall = allowed[0][-1], None
+        try:
+            search = Search(sample, NEIGHBORS, self.metric, queries)
+        except NoRecall:
+            if self.recall is not None or len(allowed) > 1:
+                raise
+        else:
+            is_small = search.is_complete and sample.total < _ROWS_PER_COMPONENT * model.size
+            is_refitted = is_small and queries is None
+            measured = search.fit(model.columns.center, False, model.size) if is_refitted else model
+            chooser = Chooser(search, measured, self.rescore)
+            target = self.recall
+            spec = chooser.best(allowed) if target is None else chooser.cheapest(allowed, target)
+            with suppress(NoRecall):
+                search.check_size(spec.size)
+                recall = chooser.recalls.of_all([spec])[0].value
+            if not is_refitted:
+                return spec, chooser.learned(spec), recall
         with sample.backend.scope():
-            taught = sample.part(slice(LEARNED_ROWS)).scores(model)
-            rotation, rounding = learned(recipe, sample, taught, self.metric)
-        self._keep(replace(model, rotation=rotation), rounding, self.metric, recall)
-        self._record(sample.schema, first[0])
-        self._device_name = first[1]
-        return stream
+            training = sample.take(np.arange(min(len(sample), TRAINING_ROWS)))
+            scores = project(training.matrix, model.truncate(spec.size).affine())
+        return spec, learn(spec, self.metric, sample.backend, scores), recall
 
-    def _request(self, home: Backend) -> Request:
-        is_open = self.recall is not None or self.max_bytes is not None
-        dtypes = [self.dtype or "float32"]
-        if self.dtype is None and is_open:
-            dtypes = [name for name in BITS if name == "binary" or hasattr(home.xp, name)]
-        return Request(self.n_components, dtypes, self.recall, self.max_bytes)
-
-    def _keep(self, model: Model, rounding: Rounding, metric: str, recall: float | None) -> None:
-        self._model, self._rounding, self._metric, self._recall = model, rounding, metric, recall
+    def _keep(
+        self, model: Model, quantizer: Quantizer, recall: float | None, rescore: int | None
+    ) -> None:
+        self._model, self._quantizer = model, quantizer
+        self._recall, self._rescore = recall, rescore
 
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
@@ -155,7 +199,7 @@ class Compressor(Estimator):
             return self.fit(X, y, sample_weight, queries)._encoded(X, True, sample_weight)
 
     def transform(self, X: Any) -> Any:
-        """Return X's codes, in its library and on its device. Batches map lazily."""
+        """Return the codes of X, or of one vector, where X is. Batches map lazily."""
         self._refuse_lazy_table(X)
         return self._encoded(X, True)
 
@@ -165,16 +209,24 @@ class Compressor(Estimator):
 
     def _encoded(self, X: Any, is_rounded: bool, sample_weight: Any = None) -> Any:
         self._fitted_schema()
-        rounding = self._rounding if is_rounded else None
-        affine, normalize = self._model.affine(), self._metric == "cosine"
-        function = partial(encode, affine=affine, normalize=normalize, rounding=rounding)
-        return self._by_batches(X, function, sample_weight)
+        if _is_vector(X):
+            return self._encoded([X], is_rounded)[0, :]
+        encode = partial(_encode, self._model, self._quantizer, is_rounded)
+        return self._by_batches(X, partial(_in_blocks, encode), sample_weight)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the rows that these codes stand for, at unit length for cosine search."""
+        read = partial(Estimator._read_scores, width=self._n_features_out)
+        if _is_vector(X):
+            return self.inverse_transform([X])[0, :]
+        decode = partial(_decode, self._model, self._quantizer)
+        return self._by_rows(X, partial(_in_blocks, decode), read)
 
     def align(self, reference: "Compressor") -> Self:
         """Return a new compressor whose codes can share an index with those of `reference`."""
         if not isinstance(reference, Compressor):
             raise TypeError(f"The reference is {described(reference)}. Pass a fitted Compressor.")
-        own, other = ((each.dtype_, each._metric) for each in (self, reference))
+        own, other = ((each.dtype_, each._quantizer.metric) for each in (self, reference))
         if own != other:
             raise ValueError(
                 f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
@@ -184,20 +236,20 @@ class Compressor(Estimator):
         if old.center:  # No rotation undoes a new mean, which would shift every code.
             columns = replace(model.columns, mean=old.mean, mean_rest=old.mean_rest)
             model = replace(model, columns=columns)
-        return self._with_model(model, reference._rounding)
+        return self._with_model(model, reference._quantizer)
 
-    def _with_model(self, model: Model, rounding: Rounding) -> Self:
+    def _with_model(self, model: Model, quantizer: Quantizer) -> Self:
         new = copy.copy(self)
-        new._keep(model, rounding, self._metric, None)
+        new._keep(model, quantizer, None, None)
         return new
 
     @fitted
     def pca_(self) -> PCA:
-        """The rotated `PCA` whose `transform` is `project`."""
-        schema = self._fitted_schema()
-        pca = _pca_for(self._metric, self._model.size, self.device)
-        pca._take(self._model, schema, self._home, self._device_name)
-        return pca
+        """The rotated `PCA` behind `project`. For cosine search, it is that of the unit rows."""
+        schema, quantizer = self._fitted_schema(), self._quantizer
+        pca = self._pca(self._model.size, quantizer.metric)
+        pca.normalize = quantizer.normalize
+        return pca._take(self._model, schema, self._home, self._device_name)
 
     @fitted
     def n_components_(self) -> int:
@@ -207,13 +259,19 @@ class Compressor(Estimator):
     @fitted
     def dtype_(self) -> str:
         self._fitted_schema()
-        return self._rounding.dtype
+        return self._quantizer.dtype
+
+    @fitted
+    def distance_(self) -> str:
+        """What to search by: "hamming", "euclidean" or "dot", or for int4 and int2 the metric."""
+        self._fitted_schema()
+        return self._quantizer.distance
 
     @fitted
     def scale_(self) -> float:
-        """What the scores are multiplied by before they are rounded. It is 1 but for int8."""
+        """The integer levels in one unit of the scores. It is 1 for floats and bits."""
         self._fitted_schema()
-        return self._rounding.scale
+        return self._quantizer.scale
 
     @fitted
     def bytes_per_row_(self) -> int:
@@ -221,25 +279,63 @@ class Compressor(Estimator):
 
     @fitted
     def recall_(self) -> float | None:
-        """The codes' recall@10 on held-out queries. It is None after `align`, or with few rows."""
+        """The recall@10 of held-out queries among all the fitted rows, or None if it is unknown."""
         self._fitted_schema()
         return self._recall
 
     @property
     def _n_features_out(self) -> int:
-        return self.bytes_per_row_ if self.dtype_ == "binary" else self.n_components_
+        return self.bytes_per_row_ if BITS[self.dtype_] < 8 else self.n_components_
 
     def _stored(self) -> Stored:
-        rounding = self._rounding
-        codes = {"code_dtype": rounding.dtype, "code_scale": rounding.scale}
-        return stored_model(self._model) | codes | {"metric": self._metric, "recall": self._recall}
+        measured = {"recall": self._recall, "rescore": self._rescore}
+        return stored_model(self._model) | self._quantizer.stored() | measured
 
     def _restore(self, stored: Stored) -> None:
-        rounding = Rounding(stored["code_dtype"], stored["code_scale"])
-        self._keep(model_from(stored), rounding, stored["metric"], stored["recall"])
+        quantizer = Quantizer.from_stored(stored)
+        self._keep(model_from(stored), quantizer, stored["recall"], stored.get("rescore"))
 
 
-def _pca_for(metric: str, size: int | None, device: Any) -> PCA:
-    """Centring keeps distances, but would change angles and dot products."""
-    center, normalize = metric == "euclidean", metric == "cosine"
-    return PCA(size, center=center, normalize=normalize, ddof=0, device=device)
+def _is_vector(X: Any) -> bool:
+    if is_array(X):
+        return bool(X.ndim == 1 and str(X.dtype) != "object")
+    return isinstance(X, list | tuple) and len(X) > 0 and isinstance(X[0], Real)
+
+
+def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
+    """Join `function` of each row block, so that the scores of all the rows are never held."""
+    home = matrix.home
+    with matrix.scope(), home.scope():
+        try:
+            first, *rest = map(function, in_spans(matrix, _BLOCK_ENTRIES))
+        except ValueError:
+            matrix.refuse_non_finite()  # A block would number its rows from 0.
+            raise
+        joined = home.xp.concat([first, *rest]) if rest else first
+        return home.xp.reshape(joined, (*matrix.shape[:-1], joined.shape[1]))
+
+
+def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
+    if quantizer.metric == "cosine" and not quantizer.normalize:
+        matrix = unit_rows(matrix)
+    scores = project(matrix, model.affine(), quantizer.normalize)
+    scores = quantizer.with_zeros_moved(matrix.home, scores)
+    return quantizer.encode(matrix.home, scores) if is_rounded else scores
+
+
+def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
+    precision = model.columns.precision
+    products = Products.SINGLE if precision.is_narrow else Products.DOUBLE
+    backend, codes = (
+        matrix.backend.for_products(products),
+        matrix.block(slice(0, matrix.rows), products),
+    )
+    scores = quantizer.decode(backend, codes, model.size)
+    if quantizer.dtype == "binary":  # A sign stands for the mean magnitude of its score.
+        mean = model.rotated(model.components @ (model.columns.mean - model.columns.centre))
+        magnitudes = np.maximum(
+            np.sqrt(2 / np.pi * model.of_each_score(model.variances)), abs(mean)
+        )
+        scores = scores * backend.put(magnitudes, products.dtype)
+    decoded = replace(Matrix.of(scores, backend, precision), home=matrix.home)
+    return project(decoded, model.affine(inverse=True), quantizer.metric == "cosine")

@@ -1,99 +1,187 @@
-"""A seeded sample of any input, which bounds what a measurement costs however large that is."""
+"""A seeded sample of any input, drawn in one pass however the rows are batched."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from gpupca.backends import Array, Backend, HostArray
+from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.norms import unit_vectors
-from gpupca.data.batches import Batches, is_stream, refuse_weights
+from gpupca.backends.rows import ALL, BlockReader, Reader
+from gpupca.data.arguments import as_count
+from gpupca.data.batches import Batches, can_read_again, is_stream, no_batches, refuse_weights
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
+from gpupca.data.memory import require
 from gpupca.data.options import Options
-from gpupca.data.precision import FLOAT64, Precision
-from gpupca.data.reservoir import Reservoir
+from gpupca.data.precision import FLOAT64, Precision, coarser
 from gpupca.data.schema import Schema
+from gpupca.data.sparse import SparseReader, sparse_array
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.solvers.fit import fit_matrix
 
+# A default sample takes at most 256 MiB in float64, unless that leaves too few rows.
+MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200
+_KEYS_AT_ONCE = 2**20  # 8 MiB of random keys
+_COPIES = 6  # of the sample, at the peak of a measurement
+_UNIT_TOLERANCE = 4  # in eps: rows this near to unit length are used as they are
+
 
 @dataclass(frozen=True)
 class Sample:
-    """Dense float64 rows in random order, on the input's device if that has float64."""
+    """Dense rows in random order, on the input's device."""
 
     rows: Array
     backend: Backend
-    precision: Precision  # This is the precision of the input, before it became float64.
+    precision: Precision  # of the input
     schema: Schema
+    total: int  # the input's rows that carry weight
+    read_all: Callable[[], Iterable[Matrix]]  # gives nothing if the input cannot be read again
 
     @classmethod
     def of(cls, X: Any, max_rows: int | None = None, seed: int = 0, device: Any = None) -> "Sample":
-        sampler = Sampler(max_rows, seed)
-        for matrix, schema in parts_of(X, device=device):
-            sampler.add(matrix, schema)
-        return sampler.sample()
+        """Return a sample of X in float64."""
+        return Sampler(X, max_rows=max_rows, seed=seed, device=device).sample().widened()
 
     def __len__(self) -> int:
         return int(self.rows.shape[0])
 
-    def part(self, span: slice) -> "Sample":
-        start, stop, _ = span.indices(len(self))
-        return replace(self, rows=self.rows[start:stop, :])
-
     def take(self, indices: HostArray) -> "Sample":
         return replace(self, rows=self.backend.take_rows(self.rows, indices))
 
-    def fingerprints(self) -> HostArray:
-        """Return a number for each row, which its copies share and other rows hardly ever do."""
-        width = self.schema.width
-        factors = self.backend.put(np.random.default_rng(0).random(width) / width)
-        # A matrix product might round a row differently by its place.
-        return self.backend.to_host(self.backend.xp.sum(self.rows * factors, axis=1))
+    def widened(self) -> "Sample":
+        """Return the rows in float64, on the host if their device has none."""
+        f64 = self.backend.f64
+        with f64.scope():
+            return replace(self, rows=f64.put(self.rows, "float64"), backend=f64)
 
-    def at_unit_length(self) -> "Sample":
-        with self.backend.scope():
-            return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix.of(self.rows, self.backend, self.precision)
+
+    @property
+    def exact(self) -> Matrix:
+        """The rows as a matrix whose results are float64."""
+        return replace(self.matrix, precision=FLOAT64)
 
     def fit(self, center: bool, standardize: bool, most: int | None = None) -> Model:
         """Fit all the components of these rows, or the first `most`."""
         options = Options(most and min(most, len(self)), bool(center), bool(standardize))
-        return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
-
-    @property
-    def exact(self) -> Matrix:
-        """The rows as a matrix whose results stay in float64."""
-        return Matrix.of(self.rows, self.backend, FLOAT64)
+        return fit_matrix(self.matrix, options)
 
     def scores(self, model: Model, whiten: bool = False, normalize: bool = False) -> Array:
         return project(self.exact, model.affine(whiten), normalize)
 
 
 class Sampler:
-    """A sample in the making, for a caller that has other uses for the same pass."""
+    """An input as matrices, whose first reading also fills a reservoir.
 
-    def __init__(self, max_rows: int | None = None, seed: int = 0) -> None:
-        self._settings = max_rows, seed
-        self._drawn: tuple[Reservoir, Schema] | None = None
+    Each row gets an exponential random key over its weight, and the `size` smallest keys win
+    (Efraimidis and Spirakis 2006). With `unit_length`, every reading scales the rows to length 1.
+    """
 
-    def add(self, matrix: Matrix, schema: Schema) -> None:
-        self._drawn = self._drawn or (Reservoir(matrix, *self._settings), schema)
-        self._drawn[0].add(matrix)
+    def __init__(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        *,
+        max_rows: int | None = None,
+        seed: int = 0,
+        device: Any = None,
+        unit_length: bool = False,
+    ) -> None:
+        read = partial(parts_of, X, sample_weight, device, unit_length)
+        parts = read()
+        if (head := next(parts, None)) is None:
+            raise no_batches()
+        self.first, self.schema = head
+        self.is_batched = is_dask(X) or is_stream(X)
+        self.can_read_again = can_read_again(X)
+        self._read = read if self.is_batched else lambda: iter([head])
+        self._unread = chain([head], parts)
+        usual = min(MOST_ROWS, max(MOST_ENTRIES // self.first.width, LEAST_ROWS))
+        self.size = usual if max_rows is None else as_count(max_rows, "max_rows")
+        self._random = np.random.default_rng(as_count(seed, "seed", least=0))
+        self._precision, self._total, self._is_drawn = self.first.precision, 0, False
+        self._backend = self.first.backend if self._precision.is_narrow else self.first.backend.f64
+        self._blocks: list[tuple[HostArray, Array]] = []  # (keys, rows), up to 2 * size rows
+        self._held, self._threshold = 0, np.inf  # Only a key under the threshold can still win.
+
+    def __iter__(self) -> Iterator[Matrix]:
+        if self._is_drawn:
+            yield from _matrices(self._read)
+        for matrix, _ in self._unread:
+            self._add(matrix)
+            yield matrix
+        self._is_drawn = True
 
     def sample(self) -> Sample:
-        if self._drawn is None or len(self._drawn[0]) == 0:
-            raise ValueError(
-                "Found 0 sample(s), or every sample weight is zero. Pass rows; a generator can be "
-                "read only once."
-            )
-        reservoir, schema = self._drawn
-        return Sample(reservoir.rows(), reservoir.backend, reservoir.precision, schema)
+        """Finish the first reading, and return the sample in the dtype of the input's results."""
+        for matrix, _ in self._unread:
+            self._add(matrix)
+        if not self._blocks:
+            raise ValueError("Found 0 sample(s), or every sample weight is zero. Pass rows.")
+        backend = self._backend
+        with backend.scope():
+            if self._held > self.size:
+                self._trim()
+            order = np.argsort(np.concatenate([keys for keys, _ in self._blocks]))[: self.size]
+            rows, self._blocks = backend.xp.concat([rows for _, rows in self._blocks]), []
+            rows = backend.take_rows(rows, order)
+        read_all = partial(_matrices, self._read if self.can_read_again else tuple)
+        return Sample(rows, backend, self._precision, self.schema, self._total, read_all)
+
+    def _add(self, matrix: Matrix) -> None:
+        self._total += matrix.count
+        with matrix.scope():
+            weights = matrix.host_weights() if matrix.weights and matrix.count else None
+            for start in range(0, matrix.rows if matrix.count else 0, _KEYS_AT_ONCE):
+                keys = -np.log1p(-self._random.random(min(_KEYS_AT_ONCE, matrix.rows - start)))
+                if weights is not None:
+                    keys /= weights[start : start + len(keys)]
+                self._offer(matrix, start, keys)
+
+    def _offer(self, matrix: Matrix, start: int, keys: HostArray) -> None:
+        chosen = np.flatnonzero(keys < self._threshold)
+        if len(chosen) > self.size:
+            chosen = np.sort(chosen[np.argpartition(keys[chosen], self.size)[: self.size]])
+        if len(chosen) == 0:
+            return
+        self._held += len(chosen)
+        entries = _COPIES * min(self._held, self.size) * matrix.width
+        require(self._backend, entries, "The sample", "Pass a smaller max_rows.")
+        taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
+        products = Products.SINGLE if matrix.precision.is_narrow else Products.DOUBLE
+        block = self._backend.put(taken.block(slice(0, len(chosen)), products))
+        if self._backend.non_finite(block) is not None:
+            matrix.refuse_non_finite()
+        self._precision = coarser(self._precision, matrix.precision)
+        self._blocks.append((keys[chosen], block))
+        if self._held > 2 * self.size:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Drop the surplus one block at a time, so that no second copy of them all is made."""
+        every = np.concatenate([keys for keys, _ in self._blocks])
+        self._threshold = np.partition(every, self.size - 1)[self.size - 1]
+        for index, (keys, rows) in enumerate(self._blocks):
+            kept = np.flatnonzero(keys <= self._threshold)
+            self._blocks[index] = keys[kept], self._backend.take_rows(rows, kept)
+        self._blocks = [block for block in self._blocks if len(block[0])]
+        self._held = sum(len(keys) for keys, _ in self._blocks)
+
+
+def _matrices(read: Callable[[], Iterable[tuple[Matrix, Schema]]]) -> Iterator[Matrix]:
+    return (matrix for matrix, _ in read())
 
 
 def parts_of(
-    X: Any, sample_weight: Any = None, device: Any = None
+    X: Any, sample_weight: Any = None, device: Any = None, unit_length: bool = False
 ) -> Iterator[tuple[Matrix, Schema]]:
     """Yield an array as one matrix, or each batch or Dask chunk as one, with their columns."""
     if is_dask(X):
@@ -102,9 +190,53 @@ def parts_of(
         X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
     if not is_stream(X):
         matrix = as_matrix(X, sample_weight, device=device)
-        yield matrix, Schema.of(X, matrix)
+        yield unit_rows(matrix) if unit_length else matrix, Schema.of(X, matrix)
         return
     refuse_weights(sample_weight)
     for matrix in (batches := Batches(X, device, "the first batch")):
         assert batches.schema is not None
-        yield matrix, batches.schema
+        yield unit_rows(matrix) if unit_length else matrix, batches.schema
+
+
+def unit_rows(matrix: Matrix) -> Matrix:
+    """Return the rows at unit length. A zero row stays zero, and dense rows are not copied."""
+    if matrix.rows == 0:
+        return matrix
+    storage, dtype = matrix.storage, matrix.precision.result
+    with matrix.scope():
+        if matrix.is_sparse:
+            matrix.refuse_non_finite()
+            rows = sparse_array(matrix).astype(np.float64)
+            squares = rows.multiply(rows).sum(axis=1)
+            scaling = scipy.sparse.diags_array(np.where(squares > 0, squares, 1.0) ** -0.5)
+            return replace(matrix, reader=SparseReader((scaling @ rows).tocsr(), HOST))
+        xp, spans = storage.xp, storage.spans(matrix.rows, matrix.width)
+
+        def block(span: slice) -> Array:
+            return storage.put(matrix.reader.read(span, ALL), dtype)
+
+        lengths = storage.joined(lambda span: storage.row_norms(block(span)), spans)
+        if storage.number(xp.max(xp.abs(lengths - 1))) <= _UNIT_TOLERANCE * np.finfo(dtype).eps:
+            return matrix
+        # Plain squares may overflow or vanish, so these lengths are found with scaling.
+        lengths = storage.joined(lambda span: unit_vectors(xp, block(span), 1)[1], spans)[:, None]
+        if storage.non_finite(lengths) is not None:
+            matrix.refuse_non_finite()
+        divisors = xp.where(lengths > 0, lengths, 1.0)
+    return replace(matrix, reader=_DividedRows(matrix.reader, divisors, storage))
+
+
+class _DividedRows(BlockReader):
+    """A reader of another's rows, each divided by its entry of `divisors`, (n, 1)."""
+
+    def __init__(self, reader: Reader, divisors: Array, backend: Backend) -> None:
+        self._reader, self._divisors, self._backend = reader, divisors, backend
+        self.dtype = backend.dtype_name(divisors)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        block = self._backend.put(self._reader.read(rows, columns), self.dtype)
+        return block / self._divisors[rows, :]
+
+    def take(self, indices: Array) -> Array:
+        block = self._backend.put(self._reader.take(indices), self.dtype)
+        return block / self._backend.take_rows(self._divisors, indices)

@@ -1,86 +1,109 @@
-"""Export to faiss.
+"""Export to faiss."""
 
-faiss undoes `A @ x + b` as `A.T @ (y - b)`, which restores only the part of the mean that lies
-along the rows of A, and undoes no scaling. So an index computes one score more than the model and
-then drops it. That score changes no search, and decides what `reconstruct` gives.
-"""
-
+from itertools import product
+from math import gcd
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.compress.codes import code_metric
+from gpupca.backends.norms import norm
 from gpupca.compress.compressor import Compressor
 from gpupca.export.affine import Exported, narrowed, require
+
+# faiss computes `A @ x + b` in float32, which errs by about 1e-7 of the mean's length. At this
+# many times the scores' deviation, that is a thousandth of it.
+_LARGEST_MEAN = 1e4
+_NUDGE = 1e-15  # A bias of this length moves only a zero row, and its square is a normal float32.
 
 
 def to_faiss(model: Any, index: Any = None) -> Any:
     """Return a trained `faiss.LinearTransform` that computes `model.transform`.
 
     Given an `index` of the reduced vectors, it returns a `faiss.IndexPreTransform` around it, which
-    takes full vectors. Only that form can include `normalize=True`. Its `reconstruct` is the
-    model's `inverse_transform`, or fails if the model whitens, standardises or normalises.
+    takes full vectors. Only that form can include `normalize=True`. Its `reconstruct` fails unless
+    faiss's inverse, `A.T @ (y - b)`, is the model's `inverse_transform`.
 
     A `Compressor` always gives an index, by default one that holds its codes and searches them all.
     """
-    faiss = require("faiss", "faiss")
+    faiss, quantizer = require("faiss", "faiss"), None
     if isinstance(index, faiss.IndexBinary):
         raise TypeError(
             "A binary index takes codes, and faiss cannot put a transform before it. Add "
             "compressor.transform(X) to it, or call to_faiss(compressor) with no index."
         )
     if isinstance(model, Compressor):
-        model, index = model.pca_, _index_of_codes(faiss, model) if index is None else index
+        index = _index_of_codes(faiss, model) if index is None else index
+        model, quantizer = model.pca_, model._quantizer
     exported = Exported.of(model)
     matrix, bias = exported.arrays("float32")
-    centre = exported.affine.centre
-    size, width = matrix.shape
-    is_projection = not exported.normalize and np.allclose(
+    affine, (size, width) = exported.affine, matrix.shape
+    deviation = norm(affine.linear * affine.deviation)
+    if norm(affine.linear * affine.centre) > _LARGEST_MEAN * deviation > 0:
+        raise ValueError(
+            "The mean is so far above the spread that faiss's float32 transform would blur the "
+            "scores. Add the results of transform to a plain index, or subtract a typical row "
+            "from the data before you fit and search."
+        )
+    if quantizer is not None and quantizer.zero is not None:
+        bias = bias + _NUDGE * quantizer.zero
+    takes_unit_rows = bool(quantizer and quantizer.metric == "cosine" and not quantizer.normalize)
+    can_undo = not (exported.normalize or takes_unit_rows or (size < width and affine.centre.any()))
+    can_undo = can_undo and np.allclose(
         Exported.of(model, inverse=True).affine.linear, matrix.T, rtol=1e-6, atol=1e-9
     )
-    loses_mean = size < width and bool(centre.any())
     if index is None:
         remedy = f"Pass the index too: to_faiss(model, faiss.IndexFlatIP({size}))."
         exported.refuse_normalising("a faiss LinearTransform", remedy)
-        return _linear(faiss, matrix, bias, can_undo=is_projection and not loses_mean)
+        return _linear(faiss, matrix, bias, can_undo)
     if index.d != size:
         raise ValueError(
             f"The index holds vectors of {index.d} dimensions, but the model gives {size}. "
             f"Build the index with d={size}."
         )
-    if not is_projection:
-        # A saved index forgets that it cannot reconstruct, so make it give infinities instead.
-        matrix, bias = np.vstack([matrix, np.ones(width)]), np.append(bias, np.inf)
-    elif loses_mean:
-        # faiss's CenteringTransform would do, but an index that has one cannot be cloned.
-        rest = np.linalg.qr(np.column_stack([exported.affine.linear.T, centre]))[0][:, -1]
-        matrix = np.vstack([matrix, rest])
-        bias = narrowed(np.append(bias, -rest @ centre), "float32")
-    chain = faiss.IndexPreTransform(index)
+    chain = [faiss.NormalizationTransform(width, 2.0)] if takes_unit_rows else []
+    chain.append(_linear(faiss, matrix, bias, can_undo))
     if exported.normalize:
-        chain.prepend_transform(faiss.NormalizationTransform(size, 2.0))
-    if len(matrix) > size:
-        chain.prepend_transform(faiss.RemapDimensionsTransform(size + 1, size, False))
-    chain.prepend_transform(_linear(faiss, matrix, bias, can_undo=is_projection))
-    return chain
+        chain.append(faiss.NormalizationTransform(size, 2.0))
+    if not can_undo:
+        # `read_index` marks every linear transform as reversible. So an infinite score is added
+        # and dropped again, which makes a saved index reconstruct no finite rows.
+        identity = np.vstack([np.eye(size), np.ones(size)])
+        chain.append(_linear(faiss, identity, np.append(np.zeros(size), np.inf), False))
+        chain.append(faiss.RemapDimensionsTransform(size + 1, size, False))
+    wrapped = faiss.IndexPreTransform(index)
+    for transform in reversed(chain):
+        wrapped.prepend_transform(transform)
+    return wrapped
 
 
 def _index_of_codes(faiss: Any, compressor: Compressor) -> Any:
-    """Return an empty, trained index that rounds scores as the compressor does."""
-    size, dtype, kinds = compressor.n_components_, compressor.dtype_, faiss.ScalarQuantizer
-    is_by_dot = code_metric(dtype, compressor._metric) == "dot"
-    metric = faiss.METRIC_INNER_PRODUCT if is_by_dot else faiss.METRIC_L2
+    """Return an empty, trained index that rounds scores as the compressor does.
+
+    faiss cannot rank by the cosine of decoded rows, so int4 and int2 are then ranked by distance.
+    """
+    size, quantizer, kinds = compressor.n_components_, compressor._quantizer, faiss.ScalarQuantizer
+    dtype, step, offset = quantizer.dtype, 1 / quantizer.scale, quantizer.offset
+    metric = faiss.METRIC_INNER_PRODUCT if quantizer.distance == "dot" else faiss.METRIC_L2
     if dtype == "binary":
         return faiss.IndexLSH(size, size, False, False)
     if dtype == "float32":
         return faiss.IndexFlat(size, metric)
     if dtype == "float16":
         return faiss.IndexScalarQuantizer(size, kinds.QT_fp16, metric)
-    index = faiss.IndexScalarQuantizer(size, kinds.QT_8bit_uniform, metric)
-    # faiss stores floor(255 * (x - least) / span), which is then the int8 code plus 128.
-    least_and_span = np.array([-128.5, 255]) / compressor.scale_
-    faiss.copy_array_to_vector(narrowed(least_and_span, "float32"), index.sq.trained)
+    if offset is None:
+        # faiss stores floor(255 * (x - least) / range), which is then the int8 code plus 128.
+        index = faiss.IndexScalarQuantizer(size, kinds.QT_8bit_uniform, metric)
+        trained, values = index.sq.trained, np.array([-128.5, 255]) * step
+    elif dtype == "int4":
+        index = faiss.IndexScalarQuantizer(size, kinds.QT_4bit, metric)
+        trained, values = index.sq.trained, np.append(offset - 8.5 * step, [15 * step] * size)
+    else:  # A product quantizer whose centroids are all the combinations of up to four levels
+        group = gcd(size, 4)
+        index = faiss.IndexPQ(size, size // group, 2 * group, metric)
+        levels = np.array(list(product(range(-2, 2), repeat=group)))[:, ::-1]
+        trained, values = index.pq.centroids, offset.reshape(-1, 1, group) + step * levels
+    faiss.copy_array_to_vector(narrowed(values, "float32").ravel(), trained)
     index.is_trained = True
     return index
 

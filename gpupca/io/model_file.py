@@ -15,10 +15,11 @@ from gpupca.io.limits import MOST_ITEMS, check_json
 from gpupca.io.safetensors_header import checked_header, stored_metadata
 
 FORMAT = "gpupca"
-VERSION = 2
-# A reader of version 1 would ignore these arrays and give wrong scores, and would not know these
-# classes. A file without them is written as version 1, which earlier releases open.
-NEW_IN_VERSION_2 = {"scale", "rotation", "Compressor"}
+VERSION = 3
+# A reader of version 1 would ignore these arrays and give wrong scores. A file without them is
+# written as version 1, which earlier releases open.
+NEW_IN_VERSION_2 = {"scale", "rotation"}
+NEW_IN_VERSION_3 = {"Compressor"}  # A reader of version 2 lacks its newer codes and parameters.
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 
@@ -44,7 +45,8 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
         for name, array in arrays.items()
     }
     _check_description(path, text, arrays)
-    version = 2 if NEW_IN_VERSION_2 & {*arrays, description.get("class")} else 1
+    names = {*arrays, description.get("class")}
+    version = 3 if NEW_IN_VERSION_3 & names else 2 if NEW_IN_VERSION_2 & names else 1
     metadata = {"format": FORMAT, "version": str(version), "description": text}
     with atomic_path(path) as temporary:
         try:

@@ -1,6 +1,8 @@
 """Orthogonal k x k maps that follow a model's scores: random, ITQ, varimax and alignment."""
 
 import numpy as np
+from scipy.linalg import polar
+from scipy.stats import ortho_group
 
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.norms import norm
@@ -13,26 +15,22 @@ ITQ_STEPS = 25
 # A mean that holds over this share of the squared length gets an axis of its own. That changed
 # nothing at MiniLM's 0.08, and raised recall from 0.39 to 0.64 at distilgpt2's 0.67.
 _LARGE_MEAN = 0.1
-_LEAST_SHARE = 1e-10  # This was chosen to leave an alignment about six digits in any direction.
-_VARIMAX_STEPS, _VARIMAX_TOLERANCE = 1000, 1e-13  # These were chosen to settle about six digits.
-
-
-def nearest_orthogonal(matrix: HostArray) -> HostArray:
-    """Return the orthogonal R with the largest trace of `R.T @ matrix` (Procrustes's problem)."""
-    left, _, right = np.linalg.svd(matrix)
-    return np.asarray(left @ right)
+_LEAST_SHARE = 1e-10  # leaves an alignment about six digits in any direction
+_VARIMAX_STEPS, _VARIMAX_TOLERANCE = 1000, 1e-13  # They settle about six digits.
 
 
 def random_rotation(size: int, seed: int = 0) -> HostArray:
-    """Return an orthogonal matrix that is drawn evenly from all of them."""
-    orthogonal, upper = np.linalg.qr(np.random.default_rng(seed).standard_normal((size, size)))
-    return np.asarray(orthogonal * np.sign(np.diagonal(upper)))
+    """Return a Haar-distributed orthogonal matrix."""
+    random = np.random.default_rng(seed)
+    if size == 1:  # SciPy 1.14 needs two dimensions.
+        return np.sign(random.standard_normal((1, 1)))
+    return np.asarray(ortho_group.rvs(size, random_state=random))
 
 
 def itq(backend: Backend, scores: Array, seed: int = 0, steps: int = ITQ_STEPS) -> HostArray:
     """Return a rotation after which the signs of `scores`, (n, k), lose little of them.
 
-    This is iterative quantization (Gong and Lazebnik 2011), from a random start. Uncentred scores
+    Iterative quantization (Gong and Lazebnik 2011) runs from a random start. Uncentred scores
     may share a large mean, which would fix most of the signs. It is turned onto the first axis,
     where it fixes one.
     """
@@ -42,13 +40,15 @@ def itq(backend: Backend, scores: Array, seed: int = 0, steps: int = ITQ_STEPS) 
     apart = int(size > 1 and rows * (mean @ mean) > _LARGE_MEAN)
     basis = np.linalg.qr(mean[:, None], mode="complete")[0] if apart else np.eye(size)
     # Only the signs of the products matter, so float32 is enough.
-    rest = backend.put(scores @ backend.put(basis[:, apart:]), "float32")
+    rest = backend.put(
+        scores @ backend.put(basis[:, apart:], backend.dtype_name(scores)), "float32"
+    )
     rotation = random_rotation(size - apart, seed)
     for _ in range(steps):
         signs = xp.sign(rest @ backend.put(rotation, "float32"))
-        rotation = nearest_orthogonal(backend.to_host(rest.T @ signs))
+        rotation = polar(backend.to_host(rest.T @ signs))[0]
     if rotation.dtype != np.float64:
-        rotation = nearest_orthogonal(rotation.astype(np.float64))
+        rotation = polar(rotation.astype(np.float64))[0]
     return np.hstack([basis[:, :apart], basis[:, apart:] @ rotation])
 
 
@@ -70,11 +70,11 @@ def varimax(model: Model) -> HostArray:
     previous, run = gradient, 0
     for _ in range(_VARIMAX_STEPS):
         enough = reached * (1 + _VARIMAX_TOLERANCE)
-        ahead = gradient + run / (run + 3) * (gradient - previous)  # This is Nesterov's momentum.
-        step, run = measured(nearest_orthogonal(ahead)), run + 1
-        if step[1] <= enough:  # Such steps can swing for ever. One held near the last cannot.
-            held = gradient + np.abs(gradient).max() * rotation
-            step, run = measured(nearest_orthogonal(held)), 0
+        ahead = gradient + run / (run + 3) * (gradient - previous)  # Nesterov's momentum
+        step, run = measured(polar(ahead)[0]), run + 1
+        if step[1] <= enough:  # The plain update can oscillate, so retry with damping.
+            damped = gradient + np.abs(gradient).max() * rotation
+            step, run = measured(polar(damped)[0]), 0
             if step[1] <= enough:
                 break
         previous, (rotation, reached, gradient) = gradient, step
@@ -99,4 +99,4 @@ def alignment(model: Model, whiten: bool, reference: Affine) -> HostArray:
         mean = model.components @ (columns.mean / columns.scale)
         bias = reference.bias - reference.linear @ reference.centre
         products += columns.weight * np.outer(mean / unit, bias / unit)
-    return nearest_orthogonal(gains[:, None] * products)
+    return np.asarray(polar(gains[:, None] * products)[0])  # orthogonal Procrustes

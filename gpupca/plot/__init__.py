@@ -7,9 +7,8 @@ except ImportError as error:
         'Pictures need the plot extra: run pip install ".[plot]" in the gpupca clone.'
     ) from error
 
+from gpupca.plot.components import biplot, eigenimages, loadings, reconstructions
 from gpupca.plot.curves import recall, scree
-from gpupca.plot.features import biplot, loadings
-from gpupca.plot.images import eigenimages, reconstructions
 from gpupca.plot.points import scores
 
 __all__ = ["biplot", "eigenimages", "loadings", "recall", "reconstructions", "scores", "scree"]

@@ -8,14 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
 from gpupca.data.arguments import as_count
-from gpupca.estimators.sample import Sample
-from gpupca.plot.style import INK, PALETTE, axes_for, legend, open_frame
-from gpupca.select.curve import Curve
-from gpupca.select.neighbours import Reduction, Search
-from gpupca.select.recall import COMPARED
-from gpupca.select.spectrum import Spectrum
+from gpupca.estimators.sample import Sampler
+from gpupca.plot.common import INK, PALETTE, axes_for, legend
+from gpupca.select.recall import COMPARED, Reduction
+from gpupca.select.search import Search
+from gpupca.select.spectrum import Curve, Spectrum
 
-_MOST_BARS = 40  # More components are drawn as one filled outline. This was chosen for legibility.
+_MOST_BARS = 40  # More components are drawn as one filled outline.
 
 
 def scree(
@@ -85,14 +84,14 @@ def recall(
     """
     curves = [source] if isinstance(source, Curve) else source
     if not (isinstance(curves, list | tuple) and curves and isinstance(curves[0], Curve)):
-        search = Search(Sample.of(source, max_rows, seed), neighbors)
+        search = Search(Sampler(source, max_rows=max_rows, seed=seed).sample(), neighbors)
         counts = None if ks is None else list(ks)
         curves = [Reduction(search, *way).curve(counts) for way in COMPARED]
     axes: Axes = axes_for(ax)
     lines = []
     for index, curve in enumerate(curves):
         order = np.argsort(curve.ks)
-        colour, marker = PALETTE[index % len(PALETTE)], "os^Dv"[index % 5]
+        colour, marker = PALETTE[index % len(PALETTE)], "os^DvP"[index % 6]
         lines += axes.plot(curve.ks[order], curve.values[order], color=colour, marker=marker, ms=4)
     if target is not None:
         axes.axhline(target, color=INK, linestyle="--", linewidth=0.8)
@@ -104,6 +103,6 @@ def recall(
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set(xlabel="Components kept, k", ylabel=curves[0].measure.capitalize(), ylim=(0, 1.03))
     axes.grid(color="0.92")
-    open_frame(axes)
+    axes.spines[["top", "right"]].set_visible(False)
     legend(axes, lines, [curve.name for curve in curves], loc="best")
     return axes

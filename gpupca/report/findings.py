@@ -1,26 +1,22 @@
 """What a person should know about the data, in plain sentences."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gpupca.compress.compressor import Compressor
-from gpupca.report.measures import TARGET
-from gpupca.report.study import Study, count_for
-from gpupca.report.wording import counted, joined, percent
+from gpupca.report.study import TARGET, Study, count_for
 from gpupca.select.spectrum import Spectrum
 
-# Each pair is a share of the rows, and the share of a component that is suspect in so few. They
-# were chosen far above those of normal scores, whose largest 1% carry 8% and largest 5% carry 28%.
+# (fraction of the rows, suspect share of a component). Normal scores have (1%, 8%) and (5%, 28%).
 _CONCENTRATED = ((0.01, 0.5), (0.05, 0.75))
 # Up to 3 columns dominate if they hold 80% of the variance, each with 5 times the median deviation.
-# These limits were chosen to flag only clear cases.
 _DOMINANT_SHARE, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
-_NOTABLE_RECALL = 0.02  # This was chosen to be larger than the sampling error of a recall.
+_NOTABLE_RECALL = 0.02  # twice the standard error of a recall
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     headline: str
     detail: str
     is_warning: bool = False
@@ -34,7 +30,7 @@ def findings(study: Study) -> list[Finding]:
 
 
 def _few_rows_dominate(study: Study) -> Finding | None:
-    points, is_signal = study.survey.points, study.model.is_signal
+    points, is_signal = study.points, study.model.is_signal
     if len(points) < 20:
         return None
     for index, ordinal in enumerate(("first", "second", "third")[: points.shape[1]]):
@@ -67,7 +63,7 @@ def _units_dominate(study: Study) -> Finding | None:
         typical = np.median(variances[count:])
         if share >= _DOMINANT_SHARE and variances[count - 1] >= _DOMINANT_RATIO * typical:
             whose = ("One column's", "Two columns'", "Three columns'")[count - 1]
-            names = joined([study.column_name(index) for index in order[:count]])
+            names = _column_names(study, order[:count].tolist())
             return Finding(
                 f"{whose} units dominate: standardise.",
                 f"{percent(share)} of the variance is in {names}. If the columns' scales are not "
@@ -104,7 +100,7 @@ def _variance(study: Study) -> Finding:
 
 
 def _recall(study: Study) -> Finding | None:
-    recalls = study.measures.recalls(study.k)
+    recalls = study.recalls(study.k)
     if not recalls:
         return None
     best = max(recalls, key=lambda name: recalls[name])
@@ -112,27 +108,29 @@ def _recall(study: Study) -> Finding | None:
     gain = recalls["uncentred"] - recalls["centred"]
     is_advised = gain >= _NOTABLE_RECALL and study.model.columns.center
     advice = " For cosine search, reduce with --cosine." * is_advised
-    if (least := study.measures.least["uncentred"]) is not None:
+    if (least := study.least["uncentred"]) is not None:
         advice = f" Uncentred, it reaches {TARGET} at k = {least:,}.{advice}"
     return Finding(
         f"At k = {study.k:,}, up to {percent(recalls[best])} of the cosine neighbours survive.",
-        f"{study.measures.curves[0].measure.capitalize()} is {each}.{advice}",
+        f"{study.curves[0].measure.capitalize()} is {each}.{advice}",
     )
 
 
 def _codes(study: Study) -> Finding | None:
-    made, codes = study.request.made, study.measures.codes
+    made = study.made
     if isinstance(made, Compressor) and made.recall_ is not None:
         return Finding(
             f"These options give {made.dtype_} codes of {counted(made.bytes_per_row_, 'byte')}, "
             f"which keep {percent(made.recall_)} of the 10 {made.metric} neighbours.",
-            f"They hold {counted(made.n_components_, 'component')}.",
+            f"They are {made.summary()}.",
         )
-    if codes is None or (cheapest := codes.cheapest) is None:
+    if not study.cheapest:
         return None
+    usual, least = study.cheapest[0], min(study.cheapest, key=lambda spec: spec.bytes)
+    packed = f" With --dtype {least.dtype} too, it takes {least.bytes:,}." * (least != usual)
     return Finding(
-        f"A recall of {TARGET} takes {counted(cheapest.bytes, 'byte')} a row, as {cheapest.dtype}.",
-        f"To write such codes, reduce with --recall {TARGET}.",
+        f"A recall of {TARGET} takes {counted(usual.bytes, 'byte')} a row, as {usual.dtype}.",
+        f"To write such codes, reduce with --recall {TARGET}.{packed}",
     )
 
 
@@ -142,7 +140,7 @@ def _constant(study: Study) -> Finding | None:
         return None
     return Finding(
         f"{counted(len(constant), 'column')} never change{'s' * (len(constant) == 1)}.",
-        f"Every row has the same value in {joined([study.column_name(i) for i in constant])}.",
+        f"Every row has the same value in {_column_names(study, constant)}.",
     )
 
 
@@ -161,3 +159,25 @@ def _low_rank(study: Study) -> Finding | None:
             "rows will keep less of their variance than the table shows.",
         )
     return None
+
+
+def _column_names(study: Study, indices: list[int]) -> str:
+    names = study.dataset.feature_names
+    return joined([f"column {i}" if names is None else f"“{names[i]}”" for i in indices])
+
+
+def percent(share: float, digits: int = 0) -> str:
+    """Format a share, adding digits where rounding would show 0% or 100%."""
+    while digits < 3 and 1e-9 < min(share, 1 - share) < 0.005 / 10**digits:
+        digits += 1
+    return f"{share:.{digits}%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def joined(names: Sequence[str], most: int = 5) -> str:
+    if len(names) > most + 1:
+        names = [*names[:most], f"{len(names) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

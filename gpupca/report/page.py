@@ -1,16 +1,60 @@
 """The report as one HTML page, which loads nothing and runs nothing."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from html import escape
 from importlib.resources import files
 
-from gpupca.report.figures import code_figure, component_figures, curve_figures
-from gpupca.report.findings import Finding
-from gpupca.report.markup import Markup, tag, void
-from gpupca.report.study import Study
-from gpupca.report.tables import code_table, k_table, outlier_tables, rule_table
-from gpupca.report.wording import counted
+import numpy as np
+
+from gpupca.model.ties import TiedVariancesWarning
+from gpupca.report import figures
+from gpupca.report.findings import Finding, counted, percent
+from gpupca.report.study import TARGET, Outliers, Study, count_for
+from gpupca.select.rules import by_elbow, by_gap
+from gpupca.select.spectrum import Spectrum
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_LONGEST_CELL = 120  # characters, or about a sentence
+
+
+class Markup(str):
+    """HTML that is already escaped. `tag` escapes every other string."""
+
+
+def void(name: str, /, **attributes: str) -> Markup:
+    """Return an opening tag. `class_` is written as class, and `http_equiv` as http-equiv."""
+    written = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"'
+        for key, value in attributes.items()
+        if value
+    )
+    return Markup(f"<{name}{written}>")
+
+
+def tag(name: str, /, *children: object, **attributes: str) -> Markup:
+    inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
+    end = "\n" if name in ("tr", "li", "dd", "p", "figure", "section") else ""
+    return Markup(f"{void(name, **attributes)}{inner}</{name}>{end}")
+
+
+def table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    text: Collection[int] = (),
+    marked: int | None = None,
+) -> Markup:
+    """Return a table of numbers, with text in the columns `text` and row `marked` highlighted."""
+
+    def cells(name: str, values: Sequence[object]) -> list[Markup]:
+        return [tag(name, cell, class_="text" * (i in text)) for i, cell in enumerate(values)]
+
+    body = [
+        tag("tr", *cells("td", row), class_="marked" * (index == marked))
+        for index, row in enumerate(rows)
+    ]
+    head = tag("thead", tag("tr", *cells("th", headings)))
+    return tag("div", tag("table", head, tag("tbody", *body)), class_="scrolls")
 
 
 def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]]) -> str:
@@ -34,28 +78,113 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
         for one in found
     ]
     read = [tag("div", tag("dt", label), tag("dd", text)) for label, text in facts]
-    curves = tag("div", *curve_figures(study), class_="grid")
-    outliers = tag("div", *outlier_tables(study), class_="wraps")
+    outliers = tag("div", *_outlier_tables(study), class_="wraps")
     places = "Rows count from 0 in each file, after any header."
     body = tag(
         "main",
         tag("header", tag("h1", title), tag("p", size, class_="note")),
         _section("Findings", tag("ul", *items, class_="findings")),
         _section("What was read", tag("dl", *read)),
-        _section("Choosing k", curves, *k_table(study), rule_table(study)),
-        *_codes(study),
-        _section("Components", tag("div", *component_figures(study), class_="grid")),
+        _section("Choosing k", _grid(figures.curves(study)), *_k_table(study), _rule_table(study)),
+        *([_code_section(study)] if study.code_curves else []),
+        _section("Components", _grid(figures.components(study))),
         _section("Outlying rows", outliers, tag("p", places, class_="note")),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
 
-def _codes(study: Study) -> list[Markup]:
-    if (codes := study.measures.codes) is None:
-        return []
-    parts = code_figure(study, codes), code_table(codes)
-    return [_section("Codes for search", tag("div", *parts, class_="grid"))]
-
-
 def _section(heading: str, *children: Markup) -> Markup:
     return tag("section", tag("h2", heading), *children)
+
+
+def _grid(drawn: Iterable[figures.Picture], *more: Markup) -> Markup:
+    shown = []
+    for title, caption, source in drawn:
+        words = tag("figcaption", tag("strong", f"{title}."), f" {caption}")
+        shown.append(tag("figure", void("img", src=source, alt=title), words))
+    return tag("div", *shown, *more, class_="grid")
+
+
+def _k_table(study: Study) -> list[Markup]:
+    dataset = study.dataset
+    headings = [f"{curve.measure.capitalize()} {curve.name}" for curve in study.curves]
+    rows = []
+    for k in study.ks:
+        recalls = study.recalls(k)
+        cells = [f"{recalls[c.name]:.3f}" if recalls else "" for c in study.curves]
+        rows.append([f"{k:,}", percent(study.share(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"])
+    sizes = [f"Bytes per vector, {dtype}" for dtype in ("float32", "float16")]
+    stored = dataset.width * dataset.dtype.itemsize
+    truth = "standardised input" if study.model.columns.standardize else "input"
+    recall = (
+        f"Recall is of held-out queries among all the rows, against their neighbours by cosine in "
+        f"the {truth}."
+        if study.curves
+        else study.no_recall and f"Recall was not measured. {study.no_recall}"
+    )
+    note = f"An input row takes {stored:,} bytes as {dataset.dtype}. {recall}"
+    return [
+        table(["k", "Variance kept", *headings, *sizes], rows, marked=study.ks.index(study.k)),
+        tag("p", note, class_="note"),
+    ]
+
+
+def _code_section(study: Study) -> Markup:
+    curves = study.code_curves
+    recalls = [dict(zip(c.ks.tolist(), c.values, strict=True)) for c in curves]
+    rows = [
+        [f"{size:,}", *(f"{each[size]:.3f}" if size in each else "" for each in recalls)]
+        for size in sorted(set().union(*recalls))
+    ]
+    rescored = f", after rescoring {study.rescore}" * bool(study.rescore)
+    note = f"{curves[0].measure.capitalize()} of the codes that --dtype writes{rescored}."
+    listed = table(["Bytes a row", *(curve.name for curve in curves)], rows)
+    beside = tag("div", listed, tag("p", note, class_="note"))
+    return _section("Codes for search", _grid([figures.codes(study)], beside))
+
+
+def _rule_table(study: Study) -> Markup:
+    model, spectrum = study.model, Spectrum.of_model(study.model)
+
+    def row(rule: str, k: int | None, remark: str = "") -> list[str]:
+        if k is None:
+            return [rule, "none", "", "no k reaches it"]
+        tie = "cuts through tied variances" if spectrum.is_tied_after(k) else ""
+        return [rule, f"{k:,}", percent(study.share(k), 1) * (k <= model.size), tie or remark]
+
+    rows = []
+    if study.share(model.size) > 0.95:
+        rows.append(row("95% of the variance", count_for(model, 0.95)))
+    with warnings.catch_warnings(action="ignore", category=TiedVariancesWarning):
+        rows += [row("Largest gap", by_gap(study.pca)), row("Elbow", by_elbow(study.pca))]
+    if (validated := study.cross_validated) is not None:
+        flat = "the variances never level off into noise" * (validated >= study.pca.rank_ - 1)
+        remark = flat if validated else "no component stands above the noise"
+        rows.append(row("Cross-validation", validated, remark))
+    for curve in study.curves:
+        name = f"{curve.measure.capitalize()} of {TARGET}, {curve.name}"
+        rows.append(row(name, study.least[curve.name]))
+    return table(["Rule", "k", "Variance kept", "Remark"], rows, text={0, 3})
+
+
+def _outlier_tables(study: Study) -> list[Markup]:
+    kept = f"the first {counted(study.k, 'component')}" if study.k > 1 else "the first component"
+    parts = [(f"Furthest along {kept}", "Hotelling's T²", study.inside)]
+    if Spectrum.of_model(study.model).dropped[study.k] > 0:
+        parts.append((f"Furthest from {kept}", "Squared error", study.outside))
+    return [_ranked(study, *part) for part in parts]
+
+
+def _ranked(study: Study, title: str, measure: str, outliers: Outliers) -> Markup:
+    several = len(study.dataset.shards) > 1
+    rows = []
+    for distance, row, cells in outliers.rows:
+        shard, row = study.dataset.locate(row)
+        index = np.unravel_index(row, (row + 1, *shard.inner_shape))
+        place = [*[shard.path] * several, [*map(int, index)] if shard.inner_shape else row]
+        texts = ["" if cell is None else str(cell) for cell in cells.values()]
+        kept = [t if len(t) <= _LONGEST_CELL else f"{t[: _LONGEST_CELL - 1]}…" for t in texts]
+        rows.append([*place, *kept, f"{distance:.4g}", f"{distance / (outliers.mean or 1):,.1f}"])
+    text = [*["File"] * several, "Row", *outliers.rows[0][2]]
+    ranked = table([*text, measure, "Times the mean"], rows, text=range(len(text)))
+    return tag("div", tag("h3", title), ranked)

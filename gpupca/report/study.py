@@ -1,78 +1,177 @@
-"""Everything that a report knows about the data."""
+"""Everything that a report measures: outlying rows, cross-validation and recall."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from gpupca.backends import HostArray
+from gpupca.compress.choice import Chooser, CodeSpec, ladders
 from gpupca.compress.compressor import Compressor
+from gpupca.compress.quantizer import BITS, USUAL_DTYPES
+from gpupca.data.inputs import as_matrix
 from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA
+from gpupca.estimators.sample import Sample, Sampler
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
+from gpupca.model import diagnostics
 from gpupca.model.counts import count_to_keep, most_likely_count
 from gpupca.model.fitted import Model
-from gpupca.report.measures import Measures
-from gpupca.report.survey import Survey
-from gpupca.select.curve import usual_counts
+from gpupca.model.projection import project
+from gpupca.select.cross_validation import FOLDS, cross_validate
+from gpupca.select.recall import COMPARED, Reduction, usual_counts
+from gpupca.select.search import NoRecall, Search
+from gpupca.select.spectrum import Curve
 
-_LISTED_IN_FULL = 16  # A table lists every k up to this many. It was chosen to fit on a screen.
+TARGET = 0.9  # The report gives the least k, and the fewest bytes, with this recall.
+MOST_POINTS = 1_000_000  # in a picture
+_MOST_CLASSES = 20  # the colours of `gpupca.plot`
+_OUTLIERS = 8  # in each table
+_FIRST_ROWS = 5  # drawn as images
+_LISTED_IN_FULL = 16  # A table lists every k up to this many.
+_LARGEST_VALIDATED = 2048  # Cross-validation takes six dense eigensolves of this side.
+_NARROWEST_EMBEDDING = 16  # under any encoder's width, and over most tables'
+_FEWEST_BYTES = 4
+_NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write it
 
 
-@dataclass(frozen=True)
-class Request:
-    made: PCA | Compressor  # This is the model that the options describe, which sets the cut.
+@dataclass
+class Outliers:
+    """The rows furthest out by one distance, as (distance, row, kept cells), and its mean."""
+
+    rows: list[tuple[float, int, dict[str, Any]]] = field(default_factory=list)
+    mean: float = 0.0
+
+    def add(self, batch: Batch, start: int, distances: HostArray) -> None:
+        self.mean += (distances - self.mean).sum() / (start + len(distances))
+        furthest = np.argsort(-distances, kind="stable")[:_OUTLIERS]
+        kept = {name: column.tolist() for name, column in batch.take(furthest).kept.items()}
+        for place, row in enumerate(furthest.tolist()):
+            cells = {name: column[place] for name, column in kept.items()}
+            self.rows.append((float(distances[row]), start + row, cells))
+        self.rows = sorted(self.rows, key=lambda outlier: -outlier[0])[:_OUTLIERS]
+
+
+@dataclass
+class Study:
+    """A data set, a plain `pca` of it, and the model that the options `made`, which sets k."""
+
+    dataset: Dataset
+    pca: PCA
+    made: PCA | Compressor
     label: str | None = None
     neighbors: int | None = None  # Without this, no recall is measured.
     image_shape: tuple[int, ...] | None = None
     seed: int = 0
 
-
-@dataclass(frozen=True)
-class Study:
-    dataset: Dataset
-    pca: PCA
-    shown: PCA  # The pictures draw this one's scores and loadings.
-    request: Request
-    k: int
-    ks: list[int]  # The table has a row for each of these.
-    survey: Survey
-    measures: Measures
-
-    @classmethod
-    def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
-        """Study `dataset`, on which `pca` was fitted. `batches` is one reading of it."""
-        model, seed, made = pca._model, request.seed, request.made
-        codes = made if isinstance(made, Compressor) else None
-        cut, k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
+    def __post_init__(self) -> None:
+        made, self.model = self.made, self.pca._model
+        self.cut, self.k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
+        every = range(1, self.model.size + 1)
+        listed = every if len(every) <= _LISTED_IN_FULL else usual_counts(len(every))
+        self.ks = sorted({self.k, *listed})
         # Plain scores do not depend on the cut, so three can be drawn even if fewer are kept.
-        is_plain = not (cut.normalize or cut.rotation_ is not None)
-        shown = pca._copy_with(model.truncate(min(3, model.size)), whiten=cut.whiten)
-        shown = shown if codes or is_plain else cut
-        every = range(1, model.size + 1)
-        ks = sorted({k, *(every if len(every) <= _LISTED_IN_FULL else usual_counts(model.size))})
-        survey = Survey.of(batches, model, k, shown, request.label, seed)
-        metric = codes.metric if codes else "cosine"
-        measures = Measures.of(dataset, cut, ks, request.neighbors, metric, seed)
-        return cls(dataset, pca, shown, request, k, ks, survey, measures)
+        is_plain = self.cut is not made or not (made.normalize or made.rotation_ is not None)
+        leading = self.pca._copy_with(self.model.truncate(len(every[:3])), whiten=self.cut.whiten)
+        self.shown = leading if is_plain else self.cut
+        self.inside, self.outside = Outliers(), Outliers()  # Hotelling's T², and squared error
+        self.cross_validated: int | None = None
+        self.curves: list[Curve] = []
+        self.least: dict[str, int | None] = {}  # the k at which each curve reaches TARGET
+        self.code_curves: list[Curve] = []  # one for each dtype, whose `ks` are bytes a row
+        self.cheapest: list[CodeSpec] = []  # of the usual dtypes, and of int2 and int4
+        self.metric = made.metric if isinstance(made, Compressor) else "cosine"
+        self.rescore = made.rescore if isinstance(made, Compressor) else None
+        self.no_recall = ""  # why there are no curves
 
-    @property
-    def model(self) -> Model:
-        return self.pca._model
+    def measure(self, batches: Iterable[Batch]) -> None:
+        """Measure the rows. `batches` is one reading of the data set."""
+        self._scan(batches)
+        sample, columns = Sampler(self.dataset, seed=self.seed).sample(), self.model.columns
+        if len(sample) >= 2 * FOLDS and min(len(sample), columns.width) <= _LARGEST_VALIDATED:
+            settings = FOLDS, columns.center, columns.standardize
+            self.cross_validated = cross_validate(sample.widened(), *settings)[1]
+        if self.neighbors is not None:
+            try:
+                self._measure_recall(sample, self.neighbors)
+                if not columns.standardize:  # Codes keep the neighbours of the rows as given.
+                    self._measure_codes(self.neighbors)
+            except NoRecall as refusal:
+                self.no_recall = str(refusal)
+
+    def _scan(self, batches: Iterable[Batch]) -> None:
+        """Find the outliers, and the `points`, `labels` and `first_rows` to draw."""
+        kept = self.model.truncate(self.k)
+        random, chance = np.random.default_rng(self.seed), MOST_POINTS / self.model.columns.count
+        points, labels, first_rows, start = [], [], [], 0
+        for batch in (batch for batch in batches if len(batch.values)):
+            rows = batch.values.astype(np.float64, copy=False)
+            matrix = as_matrix(rows)
+            self.inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept))
+            self.outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept))
+            drawn = np.flatnonzero(random.random(len(rows)) < chance)
+            points.append(project(matrix, self.shown._affine(), self.shown.normalize)[drawn, :3])
+            labels += [] if self.label is None else batch.kept[self.label].take(drawn).tolist()
+            first_rows.append(rows[: max(_FIRST_ROWS - start, 0)].copy())
+            start += len(rows)
+        self.points, self.first_rows = np.concatenate(points), np.concatenate(first_rows)
+        self.labels = None if self.label is None else _typed(labels)
+
+    def _measure_recall(self, sample: Sample, neighbors: int) -> None:
+        columns = self.model.columns
+        search = Search(sample, neighbors, center=columns.center, standardize=columns.standardize)
+        for center, whiten in dict.fromkeys([*COMPARED, (columns.center, bool(self.cut.whiten))]):
+            reduction = Reduction(search, center, whiten)
+            self.curves.append(reduction.curve([k for k in self.ks if k <= reduction.most]))
+            self.least[reduction.name] = reduction.least_reaching(TARGET)
+
+    def _measure_codes(self, neighbors: int) -> None:
+        sampler = Sampler(self.dataset, seed=self.seed, unit_length=self.metric == "cosine")
+        search = Search(sampler.sample(), neighbors, self.metric)
+        model = search.fit(self.metric == "euclidean", False)
+        chooser = Chooser(search, model, self.rescore and max(self.rescore, neighbors))
+        most, plain = min(model.size, search.most), {}
+        for dtype, bits in BITS.items():
+            sizes = [8 * _FEWEST_BYTES // bits << power for power in range(most.bit_length())]
+            plain[dtype] = [CodeSpec(dtype, size) for size in [*sizes, most] if size <= most]
+        chooser.recalls.of_all(
+            [v for each in plain.values() for s in each for v in chooser.variants(s)]
+        )
+        for dtype, specs in plain.items():
+            best = [chooser.best([[spec]]) for spec in dict.fromkeys(specs)]
+            values = np.array([recall.value for recall in chooser.recalls.of_all(best)])
+            size = np.array([spec.bytes for spec in best])
+            self.code_curves.append(Curve(size, values, f"recall@{neighbors}", dtype))
+        for dtypes in USUAL_DTYPES, [dtype for dtype in BITS if dtype not in USUAL_DTYPES]:
+            with suppress(ValueError):  # No codes reach the target.
+                self.cheapest.append(chooser.cheapest(ladders(dtypes, None, None, most), TARGET))
+
+    def recalls(self, k: int) -> dict[str, float]:
+        """Return each curve's recall at k, or nothing if it was not measured so far."""
+        return {c.name: float(c.values[c.ks == k][0]) for c in self.curves if k in c.ks}
 
     def share(self, k: int) -> float:
         """Return the share of the variance in the first k components."""
         return min(float(self.model.shares[:k].sum()), 1.0)
 
-    def column_name(self, index: int) -> str:
-        names = self.dataset.feature_names
-        return f"column {index}" if names is None else f"“{names[index]}”"
 
-    def place(self, row: int) -> tuple[str, str]:
-        """Return the file that a row came from, and its index there."""
-        shard, row = self.dataset.locate(row)
-        index = np.unravel_index(row, (row + 1, *shard.inner_shape))
-        return str(shard.path), str([*map(int, index)] if shard.inner_shape else row)
+def _typed(labels: list[Any]) -> Any:
+    """Return labels as text, or as floats if they are too many distinct numbers to be classes."""
+    texts = ["" if label is None or label != label else str(label).strip() for label in labels]
+    if len(set(texts)) > _MOST_CLASSES:
+        with suppress(ValueError):
+            return np.array([np.nan if t.upper() in _NO_NUMBER else float(t) for t in texts])
+    return np.array(texts, dtype=object)
+
+
+def holds_embeddings(dataset: Dataset) -> bool:
+    """Tell whether there are many columns, whose names, if any, differ only by their numbers."""
+    stems = {re.sub(r"\d+", "", name) for name in dataset.feature_names or ()}
+    return dataset.width >= _NARROWEST_EMBEDDING and len(stems) <= 1
 
 
 def count_for(model: Model, asked: int | float | str) -> int:

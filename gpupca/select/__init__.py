@@ -2,9 +2,9 @@
 
 from gpupca.model.ties import TiedVariancesWarning
 from gpupca.select.cross_validation import by_cross_validation, cross_validation_curve
-from gpupca.select.curve import Curve
 from gpupca.select.recall import by_recall, recall_curve
 from gpupca.select.rules import by_elbow, by_error, by_gap, effective_rank
+from gpupca.select.spectrum import Curve
 
 __all__ = [
     "Curve",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg import subspace_angles
 
 from gpupca.backends import HostArray
 from gpupca.estimators.naming import described
@@ -41,12 +42,7 @@ def compare(a: Any, b: Any) -> Comparison:
     other = np.linalg.qr(other.T)[0].T
     variances = (first.singular_values[first.is_signal] / first.singular_values[0]) ** 2
     overlap = variances @ ((own @ other.T) ** 2).sum(axis=1) / variances.sum()
-    fewer, more = sorted((own, other), key=len)
-    inside = fewer @ more.T
-    # Cosines alone cannot tell an angle under 1e-8 from 0, so the sines are found too.
-    sines = np.linalg.svd(fewer - inside @ more, compute_uv=False)[::-1]
-    angles = np.arctan2(sines, np.linalg.svd(inside, compute_uv=False))
-    return Comparison(angles, min(float(overlap), 1.0))
+    return Comparison(subspace_angles(own.T, other.T)[::-1], min(float(overlap), 1.0))
 
 
 def _model_of(estimator: Any, name: str) -> Model:

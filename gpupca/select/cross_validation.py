@@ -11,14 +11,15 @@ from gpupca.data.arguments import as_count
 from gpupca.estimators.sample import Sample
 from gpupca.model.diagnostics import reconstruction_error
 from gpupca.model.fitted import Model
-from gpupca.select.curve import Curve
-from gpupca.select.spectrum import Spectrum
+from gpupca.select.spectrum import Curve, Spectrum
+
+FOLDS = 5
 
 
 def by_cross_validation(
     X: Any,
     *,
-    folds: int = 5,
+    folds: int = FOLDS,
     center: bool = True,
     standardize: bool = False,
     max_rows: int | None = None,
@@ -49,7 +50,7 @@ def by_cross_validation(
 def cross_validation_curve(
     X: Any,
     *,
-    folds: int = 5,
+    folds: int = FOLDS,
     center: bool = True,
     standardize: bool = False,
     max_rows: int | None = None,

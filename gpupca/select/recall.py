@@ -1,15 +1,21 @@
 """Choosing k by how many cosine neighbours survive the reduction."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from math import sqrt
 from typing import Any
 
-from gpupca.data.arguments import as_real
-from gpupca.estimators.sample import Sample
-from gpupca.select.curve import Curve
-from gpupca.select.neighbours import Reduction, Search, sampled_queries
+import numpy as np
 
-# These pairs of (center, whiten) are the ones worth comparing for cosine search.
-COMPARED = ((True, False), (False, False), (True, True))
+from gpupca.backends import Array
+from gpupca.data.arguments import as_count, as_real
+from gpupca.estimators.sample import Sampler
+from gpupca.select.search import Distances, Ranker, Recalls, Search
+from gpupca.select.spectrum import Curve, Spectrum
+
+COMPARED = ((True, False), (False, False), (True, True))  # (center, whiten) for cosine search
+_PATIENCE = 16  # misses in a row that end a search along a plateau
 
 
 def by_recall(
@@ -26,10 +32,10 @@ def by_recall(
 ) -> int:
     """Return the least k at which a share `target` of the cosine neighbours survive.
 
-    A fifth of the sample, at most 1,000 rows, is held out as queries. The other rows are fitted
-    and searched. The true neighbours are those by cosine between the rows as given, so centring
-    and whitening lose some at any k. With `standardize` they are those of the standardised rows,
-    which are centred unless `center` is False. A target that no k reaches is refused.
+    Up to 1,000 rows of a sample are held out as queries, and the others are fitted. The k that is
+    chosen on the sample is checked against all the rows, so a longer generator is refused. The
+    true neighbours are those of the rows as given, or standardised with `standardize`, so centring
+    and whitening lose some at any k. A target that no k reaches is refused.
 
     Parameters
     ----------
@@ -50,20 +56,19 @@ def by_recall(
     target = as_real(target, "target")
     if not 0 < target <= 1:
         raise ValueError(f"target={target:g} is not a recall. Pass a share such as 0.9.")
-    asked, sample = sampled_queries(queries), Sample.of(X, max_rows, seed)
-    search = Search(sample, neighbors, standardize=standardize, center=center, queries=asked)
+    sample = Sampler(X, max_rows=max_rows, seed=seed).sample()
+    search = Search(sample, neighbors, "cosine", queries, center, standardize)
     reduction = Reduction(search, center, whiten)
-    k = reduction.least_reaching(target)
-    if k is None:
-        best = max(reduction.measured, key=reduction.recall)
+    if (k := reduction.least_reaching(target)) is None:
+        best = reduction.curve([reduction.best_in_sample()])
         changes = {"center=False": center and not standardize, "whiten=False": whiten}
         remedy = ", ".join(change for change, applies in changes.items() if applies)
         raise ValueError(
             f"No k reaches a recall@{neighbors} of {target:g}: the best measured is "
-            f"{reduction.recall(best):.3f}, at k={best}. Lower the target, or pass "
+            f"{best.values[0]:.3f}, at k={best.ks[0]}. Lower the target, or pass "
             + (f"{remedy} to keep the angles between rows." if remedy else "more rows.")
         )
-    return reduction.spectrum.cut(k)
+    return Spectrum.of_model(reduction.model).cut(k)
 
 
 def recall_curve(
@@ -78,7 +83,90 @@ def recall_curve(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> Curve:
-    """Return the recall that `by_recall` measures at each of `ks`, by default 1, 2, 3, 4, 6, ..."""
-    asked, sample = sampled_queries(queries), Sample.of(X, max_rows, seed)
-    search = Search(sample, neighbors, standardize=standardize, center=center, queries=asked)
+    """Return the recall among all the rows at each of `ks`, by default 1, 2, 3, 4, 6, ..."""
+    sample = Sampler(X, max_rows=max_rows, seed=seed).sample()
+    search = Search(sample, neighbors, "cosine", queries, center, standardize)
     return Reduction(search, center, whiten).curve(ks)
+
+
+class Reduction:
+    """A cosine search of the first k scores of one PCA. Its specs are `(name, k)`."""
+
+    def __init__(self, search: Search, center: bool, whiten: bool) -> None:
+        search.check_size(1)
+        self.search, self.model, self._whiten = (
+            search,
+            search.fit(center, search.standardize),
+            whiten,
+        )
+        self.most = min(self.model.size, search.most)
+        plain = "centred" if center else "uncentred"
+        self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
+        self._recalls = Recalls(search, self.model, self._ranker)
+
+    def _ranker(self, spec: tuple[str, int], queries: Array) -> Ranker:
+        backend, k = self.search.backend, spec[1]
+        factors = backend.put(self.model.whitening[:k], self.search.dtype) if self._whiten else None
+
+        def reduced(scores: Array) -> Array:
+            return scores[:, :k] if factors is None else scores[:, :k] * factors
+
+        distances = Distances(backend, reduced(queries), "cosine")
+        return lambda scores: distances(reduced(scores))
+
+    def curve(self, ks: Iterable[int] | None) -> Curve:
+        counts = usual_counts(self.most) if ks is None else [as_count(k, "k") for k in ks]
+        if (largest := max(counts, default=0)) > self.model.size:
+            raise ValueError(
+                f"k={largest} is more than the {self.model.size} components of the fitted rows. "
+                "Ask for fewer."
+            )
+        self.search.check_size(largest)
+        values = [recall.value for recall in self._recalls.of_all([(self.name, k) for k in counts])]
+        return Curve(
+            np.array(counts), np.array(values), f"recall@{self.search.neighbors}", self.name
+        )
+
+    def best_in_sample(self) -> int:
+        return max(self._recalls.in_sample, key=self._recalls.of_sample)[1]
+
+    def least_reaching(self, target: float) -> int | None:
+        """Return the least k whose recall reaches `target`, or None if none is found."""
+        spec = self._recalls.confirmed(partial(self._propose, target), target, errors=0)
+        spec = spec or (self.name, self.best_in_sample())
+        return spec[1] if self._recalls.of_all([spec])[0].value >= target else None
+
+    def _propose(self, target: float, estimate: Callable[[Any], float]) -> tuple[str, int] | None:
+        """Bisect, and then look nearby, since recall does not rise steadily with k."""
+        trials = len(self.search.queries) * self.search.neighbors
+        noise = 2 * sqrt((target * (1 - target) + 0.01) / trials)  # 2 binomial standard errors
+
+        def recall(k: int) -> float:
+            return estimate((self.name, k))
+
+        def reaching(ks: range) -> Iterator[int]:
+            misses = 0
+            for k in ks:
+                misses = 0 if recall(k) >= target else misses + 1
+                if misses == 0:
+                    yield k
+                elif recall(k) < target - noise or misses == _PATIENCE:
+                    return
+
+        failed, counts = 0, usual_counts(self.most)
+        for k in counts:
+            if recall(k) >= target:
+                k = failed + 1 + bisect_left(range(failed + 1, k), target, key=recall)
+                break
+            failed = k
+        else:  # Centred and whitened recall can peak between two of those counts.
+            k = max(counts, key=recall)
+        least = min(reaching(range(k, 0, -1)), default=None)
+        least = least or next(reaching(range(k + 1, self.most + 1)), None)
+        return None if least is None else (self.name, least)
+
+
+def usual_counts(most: int) -> list[int]:
+    """Return 1, 2, 3, 4, 6, 8, 12, 16 and so on, ending in `most`."""
+    counts = sorted(base << power for base in (1, 3) for power in range(most.bit_length()))
+    return [*(count for count in counts if count < most), most]

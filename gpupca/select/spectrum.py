@@ -16,6 +16,16 @@ from gpupca.model.fitted import Model
 from gpupca.model.ties import are_tied, warn_of_tie
 
 
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """`values[i]` is the `measure` of the reduction called `name`, with `ks[i]` components."""
+
+    ks: HostArray
+    values: HostArray
+    measure: str
+    name: str
+
+
 @dataclass(frozen=True)
 class Spectrum:
     variances: HostArray  # (k,), float64, descending

@@ -1,10 +1,16 @@
-"""The axes, colours and handling of users' text that all the pictures share."""
+"""What the pictures share: axes, colours, users' text, and the checks of their arguments."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
+
+from gpupca.backends import HOST, HostArray, Products
+from gpupca.data.matrix import Matrix
+from gpupca.estimators.pca_base import PCABase
 
 _STRONG = [colormaps["tab20"](index) for index in range(0, 20, 2) if index != 14]
 _PALE = [colormaps["tab20"](index) for index in range(1, 20, 2) if index != 15]
@@ -12,7 +18,7 @@ _NAVY, _MOSS = colormaps["tab20b"](0), colormaps["tab20b"](4)
 PALETTE = [*_STRONG, _NAVY, *_PALE, _MOSS]  # The greys are left out, since grey means "other".
 GREY, INK = (0.66, 0.66, 0.66, 1.0), "#222222"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-_LONGEST = 28  # Longer names are shortened. This was chosen so that a legend leaves room to draw.
+_LONGEST = 28  # characters of a name, so that a legend leaves room to draw
 
 
 def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = False) -> Any:
@@ -45,5 +51,36 @@ def legend(ax: Any, handles: Sequence[Artist], names: Sequence[str], **options: 
     box.get_title().set(**LITERAL)
 
 
-def open_frame(ax: Any) -> None:
-    ax.spines[["top", "right"]].set_visible(False)
+def component_indices(components: Any, size: int) -> list[int]:
+    chosen = list(components) if np.iterable(components) else [components]
+    if not chosen or any(isinstance(c, bool) or not isinstance(c, Integral) for c in chosen):
+        raise TypeError(f"components={components!r} are not indices. Pass, say, (0, 1).")
+    if not all(0 <= index < size for index in chosen):
+        raise ValueError(
+            f"components={components!r} is out of range: there are {size}, numbered from 0. "
+            "Choose among those, or fit more."
+        )
+    return [int(index) for index in chosen]
+
+
+def component_name(index: int, estimator: Any = None) -> str:
+    """Return a label such as "PC1 (42.0%)" for index 0, or "RC1 (42.0%)" after a rotation."""
+    if not isinstance(estimator, PCABase):
+        return f"PC{index + 1}"
+    model = estimator._model
+    name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
+    return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
+
+
+def host_block(matrix: Matrix, count: int, spans: Sequence[slice]) -> HostArray:
+    """Return these spans of columns of the first `count` rows, side by side in float64."""
+    if matrix.rows == 0:
+        return np.empty((0, len(spans)))
+    with matrix.scope():
+        rows = slice(0, min(count, matrix.rows))
+        values = np.hstack(
+            [HOST.put(matrix.block(rows, Products.DOUBLE, columns=span)) for span in spans]
+        )
+        if not np.isfinite(values).all():
+            matrix.refuse_non_finite()
+    return values
