@@ -70,7 +70,7 @@ def learn(
     with backend.scope():
         scores = _leading(backend, scores, spec.size, normalize)
         if spec.dtype == "binary":
-            steps = int(ITQ_STEPS * min(1, _FULL_ITQ_BITS / spec.size) ** 2) * spec.is_variant
+            steps = int(ITQ_STEPS * min(1, _FULL_ITQ_BITS / spec.size) ** 3) * spec.is_variant
             return itq(backend, scores, steps=steps), quantizer
         rotation = random_rotation(spec.size)  # It evens the variances, so one scale suits all.
         rotated = scores @ backend.put(rotation, backend.dtype_name(scores))
@@ -93,7 +93,7 @@ class Chooser:
     def __init__(self, search: Search, model: Model, rescore: int | None = None) -> None:
         self.search, self.recalls = search, Recalls(search, model, self._ranker, rescore)
         training, backend = search.training(TRAINING_ROWS), search.backend
-        with backend.scope():
+        with backend.scope(), backend.sparing_threads():
             scores = self.recalls.scores(search.read(training.matrix, slice(0, len(training))))
             self._fits_float16 = backend.number(backend.peak(scores)) < np.finfo("float16").max / 2
         self._is_parallel = search.metric == "cosine" and model.shares[0] > _NEARLY_PARALLEL

@@ -25,13 +25,11 @@ from gpupca.estimators.sample import Sample, Sampler, unit_rows
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
-from gpupca.select.search import METRICS, MOST_QUERIES, NoRecall, Search
+from gpupca.select.search import METRICS, MOST_QUERIES, UNBIASED_ROWS, NoRecall, Search
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
 
 _BLOCK_ENTRIES = 2**25  # A block's float32 scores take under 128 MiB.
-# With fewer rows than this for each component, queries that the PCA has seen flatter its recall.
-_ROWS_PER_COMPONENT = 16
 
 
 class Compressor(Estimator):
@@ -128,7 +126,7 @@ class Compressor(Estimator):
         size = max(ladder[-1].size for ladder in allowed(first.width))
         if sampler.can_read_again and self.recall is None and dtypes != ["binary"]:
             # No search of the sample is needed, so it only supplies queries and a range.
-            sampler.size = min(sampler.size, max(5 * MOST_QUERIES, _ROWS_PER_COMPONENT * size))
+            sampler.size = min(sampler.size, max(5 * MOST_QUERIES, UNBIASED_ROWS * size))
         if sampler.is_batched:
             model = fit_batches(sampler, self._pca(self.n_components)._options())[0]
         else:
@@ -168,8 +166,8 @@ class Compressor(Estimator):
             if self.recall is not None or len(allowed) > 1:
                 raise
         else:
-            is_small = search.is_complete and sample.total < _ROWS_PER_COMPONENT * model.size
-            is_refitted = is_small and queries is None
+            is_small = sample.total < UNBIASED_ROWS * model.size or not search.is_tall
+            is_refitted = is_small and search.is_complete and queries is None
             measured = search.fit(model.columns.center, False, model.size) if is_refitted else model
             chooser = Chooser(search, measured, self.rescore)
             target = self.recall
@@ -318,9 +316,13 @@ def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
 def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
     if quantizer.metric == "cosine" and not quantizer.normalize:
         matrix = unit_rows(matrix)
-    scores = project(matrix, model.affine(), quantizer.normalize)
-    scores = quantizer.with_zeros_moved(matrix.home, scores)
-    return quantizer.encode(matrix.home, scores) if is_rounded else scores
+    home, scores = matrix.home, project(matrix, model.affine(), quantizer.normalize)
+
+    def encoded(span: slice) -> Array:
+        moved = quantizer.with_zeros_moved(home, scores[span, :])
+        return quantizer.encode(home, moved) if is_rounded else moved
+
+    return home.joined(encoded, home.spans(matrix.rows, model.size) or [slice(0, 0)])
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:

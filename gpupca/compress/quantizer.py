@@ -69,6 +69,8 @@ class Quantizer:
         if self.zero is None:
             return scores
         is_zero = (backend.row_squares(scores) == 0)[:, None]
+        if not bool(backend.xp.any(is_zero)):
+            return scores
         return backend.xp.where(is_zero, _like(backend, self.zero, scores), scores)
 
     def levels(self, backend: Backend, scores: Array) -> Array:

@@ -21,9 +21,14 @@ from gpupca.model.fitted import Model
 
 METRICS = ("cosine", "euclidean", "dot")
 MOST_QUERIES = 1000
-_FIRST_QUERIES, _STANDARD_ERROR = 256, 0.01  # A pass takes more queries only to reach this error.
+_FIRST_QUERIES, _QUERIES_FOR_TARGET = 160, 400  # in a pass over all the rows
+_LARGEST_ERROR, _GOOD_ERROR = (
+    0.012,
+    0.008,
+)  # Past one standard error, queries are added for the other.
 # With 150 MiniLM rows and 64 components, recall was 0.86 among them and 0.74 among other rows.
 _ROWS_PER_COMPONENT, _ROWS_PER_COLUMN = 5, 2
+UNBIASED_ROWS = 15  # With this many a component, queries that the PCA saw gain about 0.01.
 _SKETCH_COLUMNS = 32
 # Three ratios of squared distances:
 _COPY = 1e-6  # copies, to the closest tenth of all pairs. It covers an encoder run in float16.
@@ -99,7 +104,7 @@ class Search:
         self.is_complete, width = len(sample) == sample.total, sample.schema.width
         self.backend, self.dtype = sample.backend, sample.precision.result
         self.origin, self.scale = np.zeros(width), np.ones(width)
-        with sample.backend.scope():
+        with sample.backend.scope(), sample.backend.sparing_threads():
             if standardize:
                 columns = sample.fit(center, True, 1).columns
                 self.origin, self.scale = columns.centre, columns.scale
@@ -118,9 +123,12 @@ class Search:
             self._is_training = ~np.isin(groups, groups[held])
         self.fit = cache(lambda *options: self.training().fit(*options))
         # The most components whose recall says anything about rows that were not fitted:
-        is_tall = sample.total >= _ROWS_PER_COLUMN * width
-        self.most = width if is_tall else sample.total // _ROWS_PER_COMPONENT
+        self.is_tall = sample.total >= _ROWS_PER_COLUMN * width
+        per_component = _ROWS_PER_COMPONENT if self.is_complete else UNBIASED_ROWS
+        self.most = width if self.is_tall else sample.total // per_component
         self.most *= len(distinct) >= LEAST_ROWS or not self.is_complete
+        # A fit of so few rows suits them far better than it does the held-out ones.
+        self.searched = self.training() if self.is_complete and not self.is_tall else sample
 
     def training(self, most: int | None = None) -> Sample:
         with self.sample.backend.scope():
@@ -216,16 +224,16 @@ class Recalls(Generic[Spec]):
             self.in_sample[spec] = _recall(hits[0])
         return self.in_sample[spec]
 
-    def of_all(self, specs: Sequence[Spec]) -> list[Recall]:
+    def of_all(self, specs: Sequence[Spec], first: int = _FIRST_QUERIES) -> list[Recall]:
         """Return the recalls among all the rows, from one pass, or two if they are uncertain."""
         if self.search.is_complete:
             return list(map(self.of_sample, specs))
         if new := [spec for spec in dict.fromkeys(specs) if spec not in self._in_all]:
-            first = min(_FIRST_QUERIES, most := len(self.search.queries))
+            first = min(first, most := len(self.search.queries))
             hits = dict(zip(new, self._hits(new, slice(0, first)), strict=True))
-            unsure = [spec for spec in new if _recall(hits[spec]).error > _STANDARD_ERROR]
+            unsure = [spec for spec in new if _recall(hits[spec]).error > _LARGEST_ERROR]
             if unsure and first < most:
-                needed = max(hits[spec].var() for spec in unsure) / _STANDARD_ERROR**2
+                needed = max(hits[spec].var() for spec in unsure) / _GOOD_ERROR**2
                 more = self._hits(unsure, slice(first, min(int(needed) + 2, most)))
                 hits |= {s: np.append(hits[s], h) for s, h in zip(unsure, more, strict=True)}
             self._in_all |= {spec: _recall(each) for spec, each in hits.items()}
@@ -247,7 +255,7 @@ class Recalls(Generic[Spec]):
             return sampled - (ratio - 1) * (1 - sampled) if ratio > 1 else sampled
 
         while (spec := propose(estimate)) is not None:
-            if (found := self.of_all([spec])[0].less(errors)) >= target:
+            if (found := self.of_all([spec], _QUERIES_FOR_TARGET)[0].less(errors)) >= target:
                 return spec
             ratio = (1 - found) / max(1 - self.of_sample(spec).less(errors), 1e-4)
             step = 2 * corrections.get(spec[0], (0, 0, 0.005))[2]
@@ -290,17 +298,18 @@ class Recalls(Generic[Spec]):
 
         with backend.scope():
             queries = search.read(search.queries.matrix, asked)
-            truth, scores = Distances(backend, queries, search.metric), self.scores(queries)
-            rankers = [self._ranker(spec, scores) for spec in specs]
+            with backend.sparing_threads():
+                truth, scores = Distances(backend, queries, search.metric), self.scores(queries)
+                rankers = [self._ranker(spec, scores) for spec in specs]
             rounding = 4 * float(np.finfo(search.dtype).eps)
             copy_limit = (search.radius + 32 * rounding - 1) * truth.offsets
             best = empty = [(queries[:, :0], queries[:, :0])] * len(counts)
-            total = 0
-            for matrix in search.sample.read_all() if kept is None else [search.sample.matrix]:
+            total, count = 0, queries.shape[0]
+            for matrix in search.sample.read_all() if kept is None else [search.searched.matrix]:
                 total += matrix.count
                 weights = matrix.weights and matrix.host_weights()
                 with matrix.scope():
-                    spans = _blocks(matrix, queries.shape[0])
+                    spans = backend.spans(matrix.rows, max(matrix.width, count), count)
                     shares = backend.share_out(partial(scan, matrix, weights), spans, 0)
                     best = reduce(merged, shares, best)
             if kept is None and total != search.sample.total:
@@ -314,13 +323,6 @@ class Recalls(Generic[Spec]):
             limit = last + _TIE * xp.abs(distance) + rounding * truth.offsets
             found = xp.stack([xp.count_nonzero(true <= limit, axis=1) for _, true in best[1:]])
             return np.minimum(backend.to_host(found) / search.neighbors, 1.0)
-
-
-def _blocks(matrix: Matrix, queries: int) -> list[slice]:
-    """Return row slices whose distances take 4 MiB in float32, or 64 MiB on a GPU."""
-    entries = 2**24 if matrix.backend.is_card else 2**20
-    step = max(1, entries // max(queries, matrix.width // 16))
-    return [slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step)]
 
 
 def _top(backend: Backend, distances: Array, true: Array, count: int) -> Top:

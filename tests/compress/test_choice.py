@@ -1,34 +1,14 @@
-"""The recall that a compressor reports and chooses by, against a search in plain NumPy."""
+"""What a compressor chooses for a target or a budget, against a search in plain NumPy."""
 
 import numpy as np
 import pytest
-from scipy.spatial.distance import cdist
 
 from gpupca import Compressor
-from gpupca.compress import trials
-from gpupca.data.inputs import as_matrix
-from gpupca.estimators.sample import Sample
 from gpupca.select import by_recall, recall_curve
-from gpupca.select.rivals import RIVALS, rivals
-from tests.support.search import decaying, embeddings, neighbours, neighbours_by_codes, recall_of
+from tests.support.search import decaying, embeddings, recall_of
 
 X, QUERIES = decaying(1500, 40), decaying(500, 40, seed=1)
-
-
-@pytest.mark.parametrize("metric", ["cosine", "euclidean", "dot"])
-@pytest.mark.parametrize("dtype", ["float16", "int8", "binary"])
-def test_the_reported_recall_is_that_of_the_codes(metric, dtype):
-    compressor = Compressor(16, dtype=dtype, metric=metric).fit(X, queries=QUERIES)
-    allowed = 0.02 if dtype == "binary" else 0.003  # Searches break ties between bits differently.
-    assert compressor.recall_ == pytest.approx(recall_of(compressor, QUERIES, X), abs=allowed)
-
-
-def test_rows_that_itq_has_fitted_do_not_flatter_a_large_index(monkeypatch):
-    rows, queries = embeddings()
-    monkeypatch.setattr(trials, "LEARNED_ROWS", 500)
-    apart = Compressor(128, dtype="binary").fit(rows, queries=queries).recall_
-    monkeypatch.setattr(trials, "LEARNED_ROWS", 1000)
-    assert apart < Compressor(128, dtype="binary").fit(rows[:500], queries=queries).recall_ - 0.02
+EVERY = ["binary", "int2", "int4", "int8", "float16", "float32"]
 
 
 @pytest.mark.parametrize("target", [0.3, 0.9, 0.995])
@@ -39,53 +19,65 @@ def test_a_target_holds_for_new_queries_in_few_bytes(target):
     assert Compressor(max_bytes=compressor.bytes_per_row_ * 2 // 3).fit(X).recall_ < target
 
 
-@pytest.mark.parametrize("metric", ["cosine", "euclidean", "dot"])
-def test_a_target_holds_among_far_more_rows_than_the_sample(metric, monkeypatch):
-    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 400)
-    rows = decaying(20_000, 40)
-    compressor = Compressor(recall=0.8, dtype="float32", metric=metric).fit(rows)
-    assert 0.79 < recall_of(compressor, QUERIES[:300], rows) < compressor.recall_ + 0.04
-    once = Compressor(recall=0.8, dtype="float32", metric=metric).fit(iter([rows]))
-    assert once.n_components_ < compressor.n_components_
-
-
-def test_many_copies_of_each_row_do_not_hide_the_other_rivals(monkeypatch):
-    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 1000)
-    rows, queries = decaying(1000, 24), decaying(500, 24, seed=1)
-    compressor = Compressor(recall=0.85, dtype="float32").fit(np.tile(rows, (60, 1)))
-    # A query's 10 neighbours are all copies of its nearest row.
-    true = neighbours(queries, rows)[:, 0]
-    assert np.mean(neighbours_by_codes(compressor, queries, rows)[:, 0] == true) > 0.8
-
-
-def test_a_source_that_gives_its_rows_once_is_measured_as_a_generator_is(monkeypatch):
-    monkeypatch.setattr("gpupca.data.reservoir.MOST_ROWS", 400)
-    batches = iter(np.split(X, 3))
-
-    class Loader:
-        def __iter__(self):
-            yield from batches
-
-    found = Compressor(recall=0.8, dtype="float32").fit(Loader())
-    expected = Compressor(recall=0.8, dtype="float32").fit(iter(np.split(X, 3)))
-    assert (found.n_components_, found.recall_) == (expected.n_components_, expected.recall_)
-
-
-def test_rivals_are_each_query_s_nearest_rows_that_count(library):
-    rows, weights = np.vstack([X, X[:5], X[:5] * np.nan]), np.arange(1510) < 1505
-    queries = Sample.of(library.array(X[:5]))
-    parts = (as_matrix(library.array(rows[s]), weights[s]) for s in np.split(np.arange(1510), 10))
-    found = rivals(parts, "euclidean", queries, neighbors=10, drops_copies=True).rows
-    nearest = np.argsort(cdist(X[:5], X[5:]), axis=1)[:, :RIVALS]
-    assert np.array_equal(queries.backend.to_host(found), X[5:][np.unique(nearest)])
-
-
 def test_real_embeddings_reach_their_recall_in_a_tenth_of_the_bytes():
     rows, queries = embeddings()
     compressor = Compressor(recall=0.9).fit(rows)
     assert compressor.dtype_ == "int8"
     assert compressor.bytes_per_row_ <= 176
     assert recall_of(compressor, queries, rows) >= 0.89
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "least"), [(32, "int2", 0.79), (48, "int2", 0.84), (96, "int4", 0.92)]
+)
+def test_few_bits_keep_more_in_the_same_bytes(size, dtype, least):
+    rows, queries = embeddings()
+    chosen = Compressor(dtype=EVERY[1:], max_bytes=size).fit(rows)
+    assert (chosen.dtype_, chosen.bytes_per_row_) == (dtype, size)
+    assert recall_of(chosen, queries, rows) >= least
+
+
+def test_few_bits_reach_a_target_in_fewer_bytes_only_where_they_are_allowed():
+    rows, queries = embeddings()
+    chosen = Compressor(dtype=EVERY, recall=0.9).fit(rows)
+    assert (chosen.dtype_, chosen.bytes_per_row_ <= 96) == ("int4", True)
+    assert recall_of(chosen, queries, rows) >= 0.9
+    assert Compressor(max_bytes=6).fit(X).dtype_ in ("binary", "int8")
+
+
+def test_rescoring_lets_bits_reach_a_target():
+    rows, queries = embeddings()
+    chosen = Compressor(recall=0.9, rescore=40).fit(rows)
+    assert (chosen.dtype_, chosen.bytes_per_row_ <= 32) == ("binary", True)
+    assert recall_of(chosen, queries, rows) >= 0.9
+
+
+def test_nearly_parallel_rows_take_the_better_distance():
+    """Like e5's, these rows have a large mean, and a dropped part whose length varies."""
+    random, sizes = np.random.default_rng(0), np.arange(1, 97) ** -0.3
+    rows = random.normal(size=(2500, 96)) * sizes * random.uniform(0.8, 1.2, (2500, 1)) + 1
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    rows, queries = np.split(rows.astype(np.float32), [2000])
+    by_dot = Compressor(32, dtype="int8", metric="dot").fit(rows)
+    longer = rows * random.uniform(0.1, 10, (2000, 1)).astype(np.float32)
+    chosen = Compressor(32, dtype="int8").fit(longer)
+    assert chosen.distance_ == "dot"
+    assert recall_of(chosen, queries, longer) > recall_of(by_dot, queries, rows) - 0.01
+    assert Compressor(32, dtype="int8").fit(X).distance_ == "euclidean"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": ["int4", "int3"], "max_bytes": 8}, "one or more of binary, int2"),
+        ({"dtype": [], "max_bytes": 8}, "one or more of"),
+        ({"dtype": ["int4", "int8"]}, "needs recall or max_bytes"),
+        ({"rescore": 9}, "'rescore' parameter"),
+    ],
+)
+def test_parameters_that_settle_nothing_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        Compressor(**options).fit(X)
 
 
 def test_a_budget_takes_the_best_codes_within_it():
@@ -127,9 +119,3 @@ def test_queries_unlike_the_rows_need_more_components():
     for bad, cause in (QUERIES[:, 1:], "queries has 39 features"), (QUERIES * np.nan, "queries"):
         with pytest.raises(ValueError, match=cause):
             Compressor(4).fit(X, queries=bad)
-
-
-def test_copies_of_the_queries_do_not_flatter_the_recall():
-    repeated = np.repeat(X[:300], 12, axis=0)
-    assert Compressor(8, dtype="binary").fit(repeated).recall_ < 0.5
-    assert recall_curve(repeated, [3], center=False).values[0] < 0.5

@@ -7,17 +7,23 @@ from safetensors import safe_open
 
 import gpupca
 from gpupca import Compressor
-from gpupca.compress import encoding
 from tests.support.reference import assert_contract
 from tests.support.search import decaying, neighbours, neighbours_by_codes, recall, recall_of
 
 X, QUERIES = decaying(400, 24), decaying(100, 24, seed=1)
-DTYPES = ["float32", "float16", "int8", "binary"]
+DTYPES = ["float32", "float16", "int8", "int4", "int2", "binary"]
 
 
 def rounded(compressor, scores):
     if compressor.dtype_ == "binary":
         return np.packbits(scores > 0, axis=-1)
+    if compressor.dtype_ in ("int4", "int2"):
+        bits, offset = int(compressor.dtype_[3]), compressor._quantizer.offset.astype(np.float32)
+        levels = np.rint((scores - offset) * np.float32(compressor.scale_)) + 2 ** (bits - 1)
+        places = np.unpackbits(
+            levels.clip(0, 2**bits - 1).astype(np.uint8)[..., None], -1, bits, "little"
+        )
+        return np.packbits(places.reshape(*scores.shape[:-1], -1), -1, "little")
     if compressor.dtype_ == "int8":
         scores = np.rint(scores * np.float32(compressor.scale_)).clip(-128, 127)
     return scores.astype(compressor.dtype_)
@@ -38,6 +44,61 @@ def test_codes_round_the_projection_in_every_library(library, dtype):
     assert codes[0, 0].nbytes == compressor.bytes_per_row_
     assert np.allclose(
         library.host(scores), compressor.pca_.transform(X[:120]).reshape(4, 30, 11), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int4", "int2", "binary"])
+def test_every_library_decodes_alike(library, dtype):
+    compressor = Compressor(11, dtype=dtype).fit(X)
+    codes = compressor.transform(X[:6].reshape(2, 3, 24))
+    rows = compressor.inverse_transform(library.array(codes))
+    assert library.owns(rows)
+    rows = library.host(rows)
+    assert (rows.shape, rows.dtype) == ((2, 3, 24), np.float32)
+    assert np.allclose(rows, compressor.inverse_transform(codes), atol=1e-6)
+    assert np.allclose(np.linalg.norm(rows, axis=-1), 1)
+
+
+# The least squared error of a uniform quantizer on normal values, over their variance (Max 1960)
+ERRORS = {"float16": 0, "int8": 0, "int4": 0.01154, "int2": 0.1188, "binary": 0.3634}
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "dot"])
+@pytest.mark.parametrize("dtype", ERRORS)
+def test_decoded_rows_err_as_theory_says(metric, dtype):
+    rows = np.random.default_rng(0).normal(size=(4000, 13)) * 7 + 50 * (metric == "euclidean")
+    compressor = Compressor(dtype=dtype, metric=metric).fit(rows)
+    error = np.mean((compressor.inverse_transform(compressor.transform(rows)) - rows) ** 2) / 49
+    assert error == pytest.approx(ERRORS[dtype], rel=0.05, abs=2e-4)
+
+
+def test_what_are_not_codes_is_not_decoded():
+    compressor = Compressor(8, dtype="int8").fit(X)
+    with pytest.raises(ValueError, match="whole numbers from -128 to 127"):
+        compressor.inverse_transform(compressor.project(X))
+    packed = Compressor(8, dtype="int4").fit(X)
+    with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
+        packed.inverse_transform(packed.transform(X).view(np.int8))
+    with pytest.raises(ValueError, match="8 features, but Compressor is expecting 4"):
+        packed.inverse_transform(compressor.transform(X))
+    assert packed.inverse_transform(packed.transform(X[:0])).shape == (0, 24)
+
+
+def test_one_vector_is_one_row(library):
+    compressor = Compressor(11, dtype="int4").fit(X)
+    code = compressor.transform(library.array(X[0]))
+    assert library.owns(code)
+    assert np.array_equal(library.host(code), compressor.transform(X[:1])[0])
+    assert np.allclose(compressor.project(X[0].tolist()), compressor.project(X)[0], atol=1e-6)
+    assert compressor.inverse_transform(code).shape == (24,)
+
+
+def test_a_fitted_compressor_prints_what_it_chose():
+    compressor = Compressor(max_bytes=8)
+    assert str(compressor) == "Compressor(max_bytes=8)"
+    assert str(compressor.fit(X)) == (
+        "Compressor(max_bytes=8)  # 8 int8 values in 8 bytes a row, searched by euclidean, "
+        f"recall@10 {compressor.recall_:.3f}"
     )
 
 
@@ -72,7 +133,7 @@ def test_every_form_of_the_rows_gives_the_same_codes(form):
 def test_long_input_is_encoded_in_spans_and_errors_name_its_own_rows(convert, monkeypatch):
     compressor = Compressor(16, dtype="binary").fit(X)
     whole = compressor.transform(X)
-    monkeypatch.setattr(encoding, "_SPAN_ENTRIES", 24 * 50)
+    monkeypatch.setattr("gpupca.compress.compressor._BLOCK_ENTRIES", 24 * 50)
     assert np.array_equal(compressor.transform(convert(X)), whole)
     bad = X.copy()
     bad[333, 5] = np.nan
@@ -112,16 +173,18 @@ def test_scores_that_float16_cannot_hold_are_refused_and_never_chosen():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_saved_compressor_gives_the_same_codes(dtype, tmp_path):
-    compressor = Compressor(9, dtype=dtype).fit(X)
+    compressor = Compressor(9, dtype=dtype, rescore=20).fit(X)
     compressor.save(tmp_path / "m")
     loaded = gpupca.load(tmp_path / "m")
-    assert np.array_equal(loaded.transform(QUERIES), compressor.transform(QUERIES))
+    rows = np.vstack([QUERIES, 0 * X[:1]])
+    assert np.array_equal(loaded.transform(rows), compressor.transform(rows))
+    assert repr(loaded) == repr(compressor)
     assert (loaded.recall_, loaded.get_params()) == (compressor.recall_, compressor.get_params())
     with safe_open(tmp_path / "m", "numpy") as file:
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
 
 
-@pytest.mark.parametrize("dtype", ["int8", "binary"])
+@pytest.mark.parametrize("dtype", ["int8", "int4", "binary"])
 def test_an_aligned_refit_shares_the_old_index(dtype):
     old = Compressor(16, dtype=dtype).fit(X[:300])
     aligned = Compressor(16, dtype=dtype).fit(X).align(old)
@@ -137,10 +200,10 @@ def test_an_aligned_refit_shares_the_old_index(dtype):
 def test_few_rows_are_fitted_but_not_measured():
     compressor = Compressor(dtype="int8").fit(X[:8])
     assert (compressor.n_components_, compressor.recall_) == (8, None)
-    with pytest.raises(ValueError, match="too few to hold out queries"):
+    with pytest.raises(ValueError, match="too few to measure"):
         Compressor(recall=0.9).fit(X[:8])
-    wide = Compressor().fit(X[:20])  # The fit that is measured has only 16 rows.
-    assert (wide.n_components_, wide.recall_) == (20, 1)
+    wide = Compressor().fit(X[:20])
+    assert (wide.n_components_, wide.recall_) == (20, None)
     assert np.array_equal(
         neighbours(wide.transform(X[:20]), wide.transform(X[:20])), neighbours(X[:20], X[:20])
     )

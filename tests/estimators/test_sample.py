@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpupca.estimators.sample import Sample
+from gpupca.estimators.sample import Sample, Sampler
 from gpupca.select import by_cross_validation, by_recall
 
 ROWS = np.arange(3000.0).reshape(1000, 3)
@@ -17,6 +17,21 @@ def test_a_sample_is_distinct_rows_from_all_over():
     assert len(set(numbers)) == 200
     assert np.bincount(numbers // 250).min() > 30
     assert not np.array_equal(rows, Sample.of(ROWS, 200, 1).rows)
+
+
+@pytest.mark.parametrize("batches", [3, 100])
+def test_the_sample_is_the_same_however_the_rows_are_batched(library, batches):
+    parts = map(library.array, np.array_split(ROWS.astype(np.float32), batches))
+    sample = Sample.of(parts, 40, seed=7)
+    np.testing.assert_array_equal(sample.backend.to_host(sample.rows), Sample.of(ROWS, 40, 7).rows)
+
+
+def test_a_row_s_chance_goes_by_its_weight():
+    rows = np.arange(90_000.0)[:, None]
+    sample = Sampler(rows, rows[:, 0] % 3, max_rows=3000).sample()
+    shares = np.bincount(sample.rows[:, 0].astype(int) % 3) / 3000
+    assert shares == pytest.approx([0, 1 / 3, 2 / 3], abs=0.03)
+    assert (shares[0], sample.total) == (0, 60_000)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +54,7 @@ def test_every_container_gives_the_same_sample(container):
 @pytest.mark.parametrize("rule", [by_cross_validation, lambda X, **o: by_recall(X, 0.1, **o)])
 def test_memory_does_not_follow_the_rows(rule):
     base = np.random.default_rng(0).standard_normal((5000, 16)) * np.geomspace(1, 0.1, 16)
-    X = np.broadcast_to(base, (2000, 5000, 16))  # A copy would take 1.3 GB.
+    X = np.broadcast_to(base, (400, 5000, 16))  # A copy would take 256 MB.
     tracemalloc.start()
     try:
         rule(X, max_rows=300)

@@ -47,6 +47,13 @@ def test_a_saved_index_stores_and_searches_the_scores(options, tmp_path):
     assert_near(index.search(X[:9], 5)[0], -np.sort(-scores[:9] @ scores.T)[:, :5])
 
 
+@unnormalised
+def test_the_first_transform_of_an_index_gives_the_scores(options):
+    X = rows() + 5
+    index = export.to_faiss(fitted(options, X), faiss.IndexFlatL2(SIZE))
+    assert_near(index.chain.at(0).apply(X), expected_scores(options, X))
+
+
 def test_training_an_index_keeps_the_map():
     options = {"whiten": True, "standardize": False, "normalize": True, "center": True}
     X = rows()
@@ -75,7 +82,7 @@ def test_reconstruct_is_right_or_refused_also_after_saving(options):
     index = export.to_faiss(fitted(options, X), faiss.IndexFlatL2(SIZE))
     index.add(X)
     saved = faiss.deserialize_index(faiss.serialize_index(index))
-    if options["whiten"] or options["standardize"] or options["normalize"]:
+    if any(options.values()):
         with pytest.raises(RuntimeError, match="reverse transform not implemented"):
             index.reconstruct(0)
         assert not np.isfinite(saved.reconstruct_n(0, len(X))).any()

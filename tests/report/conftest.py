@@ -44,7 +44,7 @@ class Page(HTMLParser):
 def no_pictures(monkeypatch):
     """Skip the drawing, which takes most of a small report's time."""
     pytest.importorskip("matplotlib")
-    monkeypatch.setattr("gpupca.report.figures._figure", lambda *_, **__: "")
+    monkeypatch.setattr("gpupca.report.figures._svg", lambda *_, **__: "")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import gpupca
 from gpupca import PCA, Compressor, select
 from gpupca.cli import reduce
 from gpupca.cli import report as command
-from tests.support.search import decaying
+from tests.support.search import clustered, decaying, recall_of
 
 X = decaying(300, 16)
 
@@ -31,7 +31,7 @@ def test_every_option_of_reduce_is_taken():
 def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):
     page = report(path, "-k", "4")
     assert "Biplot" not in page.pictures
-    dtypes = ["binary", "int8", "float16", "float32"]
+    dtypes = ["binary", "int2", "int4", "int8", "float16", "float32"]
     assert {"Bytes a row", *dtypes} <= set(page.pictures["Recall against bytes"])
     ways = {}, {"center": False}, {"whiten": True}
     assert page.tables[0][4][2:5] == [
@@ -40,7 +40,7 @@ def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):
     heading, *rows = page.tables[2]
     assert heading == ["Bytes a row", *dtypes]
     cells = {row[0]: row[1:] for row in rows}
-    for column, (dtype, size) in enumerate(zip(dtypes, (2, 8, 8, 8), strict=True)):
+    for column, (dtype, size) in enumerate(zip(dtypes, (2, 4, 4, 8, 8, 8), strict=True)):
         expected = Compressor(dtype=dtype, max_bytes=size).fit(X).recall_
         assert float(cells[str(size)][column]) == pytest.approx(expected, abs=0.01)
 
@@ -66,6 +66,17 @@ def test_options_of_codes_set_the_cut(report, path):
     assert f"{expected.n_components_} of 16 components keep" in found
     assert f"int8 codes of {expected.bytes_per_row_} bytes" in found
     assert gpupca.load("m").recall_ == expected.recall_
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_recall_is_among_all_the_rows_and_not_the_sample(report, monkeypatch):
+    monkeypatch.setattr("gpupca.estimators.sample.MOST_ROWS", 1500)
+    rows, queries = clustered(12_000, 16), clustered(400, 16, seed=1)
+    np.save("data.npy", rows)
+    page = report("data.npy", "-k", "4")
+    floats, bits = Compressor(4).fit(rows), Compressor(dtype="binary").fit(rows)
+    assert float(page.tables[0][4][3]) == pytest.approx(recall_of(floats, queries, rows), abs=0.03)
+    assert float(page.tables[2][1][1]) == pytest.approx(recall_of(bits, queries, rows), abs=0.03)
 
 
 def test_rotated_and_whitened_scores_are_drawn(report, path):

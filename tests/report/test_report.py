@@ -98,7 +98,7 @@ class TestFindings:
 @pytest.mark.parametrize("options", [(), ("--sample", "399")])
 def test_an_outlier_is_placed_in_its_own_file(report, monkeypatch, options):
     monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 300)
-    monkeypatch.setattr("gpupca.report.survey.MOST_POINTS", 50)
+    monkeypatch.setattr("gpupca.report.study.MOST_POINTS", 50)
     X = ROWS.reshape(2, 20, 10, 6).copy()
     X[1, 13, 4] = 500
     page = report(saved(X[0], "a.npy"), saved(X[1], "b.npy"), *options)

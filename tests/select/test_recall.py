@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from sklearn.neighbors import NearestNeighbors
+from scipy.spatial.distance import cdist
 from sklearn.preprocessing import StandardScaler
 
 from gpupca.cli.demo import SAMPLE
@@ -14,16 +14,24 @@ ROWS = (with_deviations(250, np.geomspace(1, 0.1, 24)) + 0.1).astype("f4")
 
 
 def brute_force(X, ks, center=True, whiten=False, neighbors=10, standardize=False):
-    shuffled = Sample.of(X, None, 0).rows
-    queries, rows = np.split(shuffled, [len(X) // 5])
+    rows = Sample.of(X, None, 0).rows
     if standardize:
-        queries, rows = map(StandardScaler(with_mean=center).fit(rows).transform, (queries, rows))
+        rows = StandardScaler(with_mean=center).fit_transform(rows)
+    queries, fitted = np.split(rows, [len(X) // 5])
 
     def nearest(queries, rows):
-        index = NearestNeighbors(n_neighbors=neighbors, metric="cosine").fit(rows)
-        return index.kneighbors(queries, return_distance=False)
+        """The queries are the first rows, and none finds itself."""
+        distances = cdist(queries, rows, "cosine")
+        np.fill_diagonal(distances, np.inf)
+        return np.argsort(distances, axis=1)[:, :neighbors]
 
-    true, fit, recalls = nearest(queries, rows), reference(rows, center=center), []
+    if standardize:  # The fit has the deviations of its own rows.
+        scale = fitted.std(axis=0)
+        true, rows, fitted = nearest(queries, rows), rows / scale, fitted / scale
+        queries = queries / scale
+    else:
+        true = nearest(queries, rows)
+    fit, recalls = reference(fitted, center=center), []
     for k in ks:
         divisor = np.sqrt(fit.variances[:k]) if whiten else 1
         found = nearest(fit.scores(queries, k) / divisor, fit.scores(rows, k) / divisor)
@@ -55,7 +63,7 @@ def test_on_real_embeddings_centring_costs_neighbours_and_whitening_more():
 
 
 def test_repeated_rows_tie_and_zero_rows_are_left_out():
-    repeated = np.repeat(ROWS[:40], 7, axis=0)
+    repeated = np.repeat(ROWS, 7, axis=0)
     assert recall_curve(repeated, [24], center=False).values[0] == 1
     padded = np.vstack([ROWS, np.zeros((2000, 24), "f4")])
     low, full = recall_curve(padded, [2, 24], center=False).values

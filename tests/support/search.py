@@ -22,26 +22,34 @@ def decaying(rows, width, seed=0, dtype=np.float32):
     return (scores @ mixing + 0.05).astype(dtype)
 
 
-def neighbours(queries, rows, metric="cosine"):
+def clustered(rows, width, seed=0):
+    """Rows about 100 centres, whose neighbours get closer the more rows there are."""
+    sizes, random = np.arange(1, width + 1) ** -0.5, np.random.default_rng(seed)
+    centres = np.random.default_rng(99).normal(size=(100, width))[random.integers(100, size=rows)]
+    return ((centres + 0.4 * random.normal(size=(rows, width))) * sizes).astype(np.float32)
+
+
+def neighbours(queries, rows, metric="cosine", count=10):
     queries, rows = np.asarray(queries, float), np.asarray(rows, float)
     distances = -queries @ rows.T if metric == "dot" else cdist(queries, rows, metric)
-    return np.argsort(distances, axis=1, kind="stable")[:, :10]
+    return np.argpartition(distances, range(count), axis=1)[:, :count]
 
 
 def recall(found, true):
-    return (
-        np.mean([len(set(one) & set(other)) for one, other in zip(found, true, strict=True)]) / 10
-    )
+    return np.mean([np.isin(one, other) for one, other in zip(true, found, strict=True)])
 
 
-def neighbours_by_codes(compressor, queries, rows):
+def neighbours_by_codes(compressor, queries, rows, count=10):
+    """Search the codes as the manual says."""
     asking, codes = compressor.transform(queries), compressor.transform(rows)
+    if compressor.dtype_ in ("int2", "int4"):
+        asking, codes = queries, compressor.inverse_transform(codes)
     if compressor.dtype_ == "binary":
-        return neighbours(np.unpackbits(asking, axis=1), np.unpackbits(codes, axis=1), "hamming")
-    is_by_length = compressor.metric == "cosine" and compressor.dtype_ == "int8"
-    return neighbours(asking, codes, "euclidean" if is_by_length else compressor.metric)
+        asking, codes = (np.unpackbits(each, axis=1) for each in (asking, codes))
+    return neighbours(asking, codes, compressor.distance_, count)
 
 
 def recall_of(compressor, queries, rows):
-    true = neighbours(queries, rows, compressor.metric)
-    return recall(neighbours_by_codes(compressor, queries, rows), true)
+    """Rescoring keeps every true neighbour that is among the candidates."""
+    found = neighbours_by_codes(compressor, queries, rows, compressor.rescore or 10)
+    return recall(found, neighbours(queries, rows, compressor.metric))

@@ -20,10 +20,15 @@ VARIANTS = [
     Whitening("pca", standardize=True, shrinkage=0.1),
 ]
 EXPECTED = {"check_array_api_same_namespace": "on purpose: any library's array can be transformed"}
+ONE_VECTOR = {"check_fit2d_predict1d": "on purpose: a query is often one vector"}
+
+
+def expected(estimator):
+    return EXPECTED | (ONE_VECTOR if isinstance(estimator, Compressor) else {})
 
 
 @pytest.mark.filterwarnings("ignore:The distances are not Euclidean")
-@checks.parametrize_with_checks(ESTIMATORS + VARIANTS, expected_failed_checks=lambda _: EXPECTED)
+@checks.parametrize_with_checks(ESTIMATORS + VARIANTS, expected_failed_checks=expected)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
