@@ -68,11 +68,6 @@ class Backend:
     def costs(self) -> Costs:
         return CPU
 
-    @property
-    def kernels(self) -> Any:
-        """The kernels that replace the generic passes on this device, if there are any."""
-        return None
-
     def narrow_products(self, stored: str) -> list[Products]:
         """Return the narrow arithmetic that the generic passes can use on data of this dtype."""
         return [Products.SINGLE]
@@ -247,6 +242,11 @@ class Backend:
 
     def row_norms(self, block: Array) -> Array:
         return self.xp.linalg.vector_norm(block, axis=1)
+
+    def add_scaled(self, total: Array, term: Array, factor: float) -> Array:
+        """Return `total + factor * term`, in the dtype of `total`, which may be overwritten."""
+        total += factor * term
+        return total
 
     def product(self, block: Array, vectors: Array) -> Array:
         return block @ vectors

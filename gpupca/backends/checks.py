@@ -80,9 +80,14 @@ def require_squares_within(
     require_within(found.trace(), trace, float(of_trace))
 
 
-def check_library_products(backend: Backend, dtype: str, rows: int) -> None:
-    block = backend.put(trial_columns(rows, 192), dtype)
-    exact = backend.to_host(backend.to_f64(block))
-    found = backend.to_host(backend.to_f64(backend.symmetric_product(block)))
-    bound = FLOAT32_BOUND if dtype == "float32" else TENSOR_CORE_BOUND
-    require_squares_within(found, exact.T @ exact, bound)
+def multiplies_well(backend: Backend, library: str, dtype: str, rows: int) -> bool:
+    """Tell whether the library's symmetric products in this dtype are within their error bound."""
+
+    def check() -> None:
+        block = backend.put(trial_columns(rows, 192), dtype)
+        exact = backend.to_host(block).astype(np.float64)
+        found = backend.to_host(backend.symmetric_product(block)).astype(np.float64)
+        bound = FLOAT32_BOUND if dtype == "float32" else TENSOR_CORE_BOUND
+        require_squares_within(found, exact.T @ exact, bound)
+
+    return not CHECKS.fault(backend, f"{library}'s {dtype} product", check)

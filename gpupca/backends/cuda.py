@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from importlib.util import find_spec
 from typing import Any
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import LARGE_BLOCK, PRODUCT_ROWS, Array, Backend
-from gpupca.backends.checks import CHECKS, check_library_products
+from gpupca.backends.checks import multiplies_well
 from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS, Costs
 
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
@@ -21,7 +19,6 @@ LARGE_UPLOAD = 2**20  # An upload of this many bytes waits until the arithmetic 
 # Up to this many multiply-adds, one full product takes less time than the launches of its panels.
 WORTH_PANELS = 2**33
 OLDEST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
-OLDEST_FOR_TRITON = (8, 0)
 
 
 class Cuda(Backend, ABC):
@@ -49,18 +46,22 @@ class Cuda(Backend, ABC):
     def costs(self) -> Costs:
         return DATA_CENTRE_CARDS.get(self.capability, OTHER_CARDS)
 
-    @cached_property
-    def kernels(self) -> Any:
-        if self.capability < OLDEST_FOR_TRITON or not (find_spec("torch") and find_spec("triton")):
-            return None
+    @abstractmethod
+    def int8_product(self, left: Array, right: Array) -> Array:
+        """Return `left @ right.T` in int32. Rows are contiguous, and sizes multiples of 32."""
 
-        def load() -> Any:
-            from gpupca.backends.kernels.passes import Kernels
+    @abstractmethod
+    def sliding_windows(self, vector: Array, length: int) -> Array:
+        """Return a view whose row i is `vector[i : i + length]`."""
 
-            with self.launching():  # This raises if torch is a build without CUDA, as beside CuPy.
-                return Kernels(self)
+    def row_peaks(self, block: Array) -> Array:
+        """Return the largest magnitude in each row, or NaN."""
+        return self.xp.maximum(self.xp.max(block, axis=1), -self.xp.min(block, axis=1))
 
-        return None if CHECKS.fault(self, "Triton", load) else load()
+    def multiply_add(self, block: Array, factors: Array, addend: Array, out: Array) -> None:
+        """Write `block * factors + addend` into `out`, computing in float64."""
+        self.xp.multiply(block, factors, out=out)
+        out += addend
 
     def suits_kernels(self, array: Array) -> bool:
         """Tell whether the array is plain memory, with no gradient or other state to keep."""
@@ -77,6 +78,10 @@ class Cuda(Backend, ABC):
         """Return a context in which torch and Triton use this card and its computing stream."""
         return nullcontext()
 
+    def release_cached_memory(self) -> bool:
+        """Free any memory that torch's allocator cannot reach, and tell if there could be some."""
+        return False
+
     def narrow_products(self, stored: str) -> list[Products]:
         offered = []
         oldest_card = OLDEST_TENSOR_CORES.get(stored)
@@ -88,8 +93,7 @@ class Cuda(Backend, ABC):
 
     def multiplies_well(self, dtype: str) -> bool:
         """Tell whether cuBLAS's products in this dtype are as accurate as their passes state."""
-        name, rows = f"cuBLAS's {dtype} product", 4 * SLICE_ROWS[dtype]
-        return not CHECKS.fault(self, name, lambda: check_library_products(self, dtype, rows))
+        return multiplies_well(self, "cuBLAS", dtype, 4 * SLICE_ROWS[dtype])
 
     def block_rows(self, rows: int, width: int, result_rows: int) -> int:
         # A block hides its launches. In float64 it takes 1/16 of a float32 input, up to 512 MB.
@@ -110,7 +114,8 @@ class Cuda(Backend, ABC):
         panel = PANEL_COLUMNS * -(-width // (MOST_PANELS * PANEL_COLUMNS))
         for start in range(0, width, panel):
             stop = min(start + panel, width)
-            upper[start:stop, start:] = self.xp.sum(self.panel_product(stack, start, stop), axis=0)
+            products = self.panel_product(stack, start, stop)
+            self.xp.sum(products, axis=0, out=upper[start:stop, start:])
         return self.mirrored(upper)
 
     def mirrored(self, upper: Array) -> Array:

@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -65,6 +66,11 @@ class CuPy(Cuda):
             return torch.cuda.stream(torch.cuda.ExternalStream(pointer, index))  # type: ignore[no-untyped-call]
         return torch.cuda.stream(torch.cuda.default_stream(index))
 
+    def release_cached_memory(self) -> bool:
+        cupy.get_default_memory_pool().free_all_blocks()
+        sys.modules["torch"].cuda.empty_cache()
+        return True
+
     def multiplies_well(self, dtype: str) -> bool:
         # CUPY_TF32 reaches every float32 `@`, and cannot be switched off once read.
         if dtype == "float32" and int(os.environ.get("CUPY_TF32") or 0) > 0:
@@ -81,6 +87,8 @@ class CuPy(Cuda):
             yield
 
     def free_memory(self) -> int:
+        if "gpupca.backends.kernels.passes" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()  # CuPy cannot use the kernels' old workspace.
         with self._current():
             return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
 
@@ -146,6 +154,23 @@ class CuPy(Cuda):
             one.ctypes.data, *operand, *operand,
             zero.ctypes.data, result.data.ptr, runtime.CUDA_R_32F, length, height * length,
             count, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT,
+        )  # fmt: skip
+        return result
+
+    def sliding_windows(self, vector: Array, length: int) -> Array:
+        shape = len(vector) - length + 1, length
+        return cupy.lib.stride_tricks.as_strided(vector, shape, vector.strides * 2)
+
+    def int8_product(self, left: Array, right: Array) -> Array:
+        result = cupy.empty((len(left), len(right)), np.int32)
+        one, zero = np.ones((), np.int32), np.zeros((), np.int32)
+        # Column-major, the operands are (inner, rows) and the result is `right @ left.T`.
+        a, b = ((x.data.ptr, runtime.CUDA_R_8I, x.strides[0]) for x in (right, left))
+        cublas.gemmEx(
+            cupy.cuda.device.get_cublas_handle(), cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N,
+            len(right), len(left), left.shape[1], one.ctypes.data, *a, *b,
+            zero.ctypes.data, result.data.ptr, runtime.CUDA_R_32I, len(right),
+            cublas.CUBLAS_COMPUTE_32I, cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
         return result
 

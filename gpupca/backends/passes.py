@@ -68,9 +68,12 @@ class PreparedMap:
 class Passes:
     """The passes of one backend in one arithmetic. Vectors may come from any backend."""
 
+    library = "cuBLAS"  # On an NVIDIA GPU, `explain()` names the library that multiplied.
+
     def __init__(self, backend: Backend, products: Products) -> None:
         self.backend, self.products = backend.for_products(products), products
         self.bound = _BOUNDS.get(products, FLOAT32_BOUND)
+        self.arithmetic = products.value  # `explain()` gives this name to the symmetric products.
 
     def seconds(self, rows: Rows, multiply_adds: float) -> float:
         """Return the price of a pass that spends this many multiply-adds on each entry."""
@@ -106,6 +109,8 @@ class Passes:
         return None if values is None else self.backend.put(values, self.products.dtype)
 
     def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
+        if rows.is_one_block:
+            return [slice(0, length)]
         return self.backend.spans(length, width, result_rows)
 
     def _layout(
@@ -125,8 +130,11 @@ class Passes:
     def _scaled(self, block: Array, factors: Array) -> Array:
         return self.backend.scale(block, factors)
 
-    def _sums_and_squares(self, block: Array, roots: Array | None, diagonal: bool) -> list[Array]:
-        backend = self.backend
+    def _block_moments(
+        self, rows: Rows, span: slice, shift: Array | None, diagonal: bool
+    ) -> list[Array]:
+        backend, block = self.backend, self._read(rows, span, shift)
+        roots = rows.root_weights(span, self.products)
         if roots is not None:
             block, roots = backend.weighted(block, roots)
         square = backend.column_squares if diagonal else backend.symmetric_product
@@ -157,8 +165,7 @@ class Passes:
         def add_up(share: Iterable[slice]) -> Total:
             total = Total(backend)
             for span in share:
-                roots = rows.root_weights(span, self.products)
-                total.add(self._sums_and_squares(self._read(rows, span, shift), roots, diagonal))
+                total.add(self._block_moments(rows, span, shift, diagonal))
             return total
 
         sums, squares = Total.result(*backend.share_out(add_up, spans, workspace))

@@ -11,7 +11,9 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 
-from gpupca.backends.base import Array, Backend, HostArray
+from gpupca.backends.arithmetic import Products
+from gpupca.backends.base import Array, Backend, HostArray, even_spans
+from gpupca.backends.checks import multiplies_well
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
 from gpupca.backends.host import FOREIGN_FLOATS, HOST
 from gpupca.backends.switch import SharedSwitch
@@ -57,13 +59,16 @@ def _widened(block: torch.Tensor) -> torch.Tensor:
 class Torch(Backend):
     ieee = _IEEE_MKLDNN
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_differentiable: bool = False) -> None:
         super().__init__(xp, device)
-        self.is_host = device.type == "cpu"
+        self.is_host, self.is_differentiable = device.type == "cpu", is_differentiable
 
     @property
     def f64(self) -> Backend:
-        return self if self.has_float64 else on_device(torch.device("cpu"))
+        """NumPy does a device's float64 work faster than torch, unless a gradient must pass."""
+        if self.has_float64:
+            return self
+        return on_device(torch.device("cpu")) if self.is_differentiable else HOST
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, name) if name.startswith("float8") else super().dtype(name)
@@ -79,11 +84,9 @@ class Torch(Backend):
 
     def view(self, array: Array, differentiable: bool) -> tuple[Backend, Array]:
         if differentiable and _carries_derivative(array):
-            return self, array
-        if self.is_host:
-            return HOST, self.to_host(
-                array
-            )  # NumPy's symmetric product was 2 to 3.7 times as fast.
+            return self if self.has_float64 else type(self)(self.device, True), array
+        if self.is_host:  # NumPy's symmetric product was 2 to 3.7 times as fast.
+            return HOST, self.to_host(array)
         return self, array.detach()
 
     def is_contiguous(self, array: Array) -> bool:
@@ -146,6 +149,9 @@ class Torch(Backend):
     def take_rows(self, array: Array, indices: Array) -> Array:
         return torch.index_select(array, 0, self.put(indices))  # xp.take would be four operations.
 
+    def add_scaled(self, total: Array, term: Array, factor: float) -> Array:
+        return total.add_(term, alpha=factor)
+
     def cholesky(self, matrix: Array) -> Array:
         factor, failure = torch.linalg.cholesky_ex(matrix, upper=True)  # It does not wait.
         return factor.masked_fill_(failure != 0, torch.nan)
@@ -180,6 +186,18 @@ class TorchCuda(Cuda, Torch):
 
     def peak(self, block: Array) -> Array:
         return torch.linalg.vector_norm(_widened(block), torch.inf)  # This is one operation.
+
+    def row_peaks(self, block: Array) -> Array:
+        return torch.linalg.vector_norm(block, torch.inf, dim=1)
+
+    def multiply_add(self, block: Array, factors: Array, addend: Array, out: Array) -> None:
+        torch.addcmul(addend, block, factors, out=out)
+
+    def sliding_windows(self, vector: Array, length: int) -> Array:
+        return vector.unfold(0, length, 1)
+
+    def int8_product(self, left: Array, right: Array) -> Array:
+        return torch._int_mm(left, right.T)  # Other layouts fail on some cards (pytorch#169961).
 
     def launching(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)
@@ -227,9 +245,23 @@ class TorchCuda(Cuda, Torch):
         return self.to_host(values), rows.T
 
 
+class TorchMps(Torch):
+    def narrow_products(self, stored: str) -> list[Products]:
+        return [Products.SINGLE] if multiplies_well(self, "MPS", "float32", 2048) else []
+
+    def product(self, block: Array, vectors: Array) -> Array:
+        """Split the inner axis: from 32,767, M1 and M2 sum past the operands (pytorch#195163)."""
+        spans = even_spans(len(vectors), -(-len(vectors) // 2**14))
+        first, *others = (block[:, span] @ vectors[span] for span in spans)
+        return sum(others, first)
+
+    def transposed_product(self, block: Array, scores: Array) -> Array:
+        return self.product(block.T, scores)
+
+
 @cache
 def on_device(device: torch.device) -> Backend:
-    return TorchCuda(device) if device.type == "cuda" else Torch(device)
+    return {"cuda": TorchCuda, "mps": TorchMps}.get(device.type, Torch)(device)
 
 
 def of_array(array: Array) -> Backend:

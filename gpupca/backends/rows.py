@@ -132,6 +132,7 @@ class Rows:
     storage: Backend  # The reader returns arrays of this backend.
     backend: Backend  # This one computes.
     weights: Weights | None = None  # They are on `storage.f64`.
+    is_one_block: bool = False  # A stream's buffered batches were sized to be multiplied at once.
 
     @property
     def rows(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.dispatch import exact_passes, kernel_passes
 from gpupca.backends.passes import Passes
 from gpupca.backends.rows import ALL, ArrayReader, Rows
 from gpupca.backends.weights import WeightTotals
@@ -75,13 +76,18 @@ class Matrix(Rows):
         yield self
 
     def float64_passes(self) -> Passes:
+        if self.backend.is_card and self.precision.is_narrow:
+            return exact_passes(self)
         return Passes(self.backend, Products.DOUBLE)
 
     def narrow_passes(self) -> list[Passes]:
         """Return the passes in less than float64 that the device offers for these rows."""
         backend = self.backend
-        kernels = [] if backend.kernels is None else backend.kernels.passes_for(self)
-        return [*kernels, *(Passes(backend, p) for p in backend.narrow_products(self.reader.dtype))]
+        offered = [Passes(backend, p) for p in backend.narrow_products(self.reader.dtype)]
+        if not backend.is_card:
+            return offered
+        seconds = min(passes.square_seconds(self) for passes in [*offered, self.float64_passes()])
+        return [*kernel_passes(self, min(self.rows, self.width) / 2, seconds), *offered]
 
     def dense_spans(self, transposed: bool = False) -> list[slice]:
         """Return spans of the rows, or of the columns, that are short enough to hold in float64."""
@@ -107,7 +113,9 @@ class Matrix(Rows):
     def peak(self) -> float:
         """Return the largest magnitude in any row, whatever its weight, or NaN. Integers give 0."""
         storage = self.storage
-        blocks = (self.reader.read(rows, ALL) for rows in storage.spans(self.rows, self.width))
+        is_view = storage.is_card and self.reader.whole is not None  # Blocks would save no memory.
+        spans = [ALL] if is_view else storage.spans(self.rows, self.width)
+        blocks = (self.reader.read(rows, ALL) for rows in spans)
         peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]
         return storage.number(storage.largest(peaks)) if peaks else 0.0
 

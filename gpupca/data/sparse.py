@@ -111,7 +111,10 @@ class SparsePasses(Passes):
         diagonal.eliminate_zeros()
         return diagonal @ block if factors.ndim == 2 else block @ diagonal
 
-    def _sums_and_squares(self, block: Array, roots: Array | None, diagonal: bool) -> list[Array]:
+    def _block_moments(
+        self, rows: Rows, span: slice, shift: Array | None, diagonal: bool
+    ) -> list[Array]:
+        block, roots = self._read(rows, span, shift), rows.root_weights(span, self.products)
         block = block if roots is None else self._scaled(block, roots)
         roots = np.ones(block.shape[0]) if roots is None else roots[:, 0]
         runs = list(short_columns(block))

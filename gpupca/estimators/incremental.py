@@ -233,7 +233,7 @@ class IncrementalPCA(PCABase):
 
     def _advance(self, stream: TrackedStream, schema: Schema, latest: Matrix) -> None:
         if latest.count or self._schema is None:
-            self._home, self._device_name = latest.home, latest.backend.name
+            self._home, self._device_name = latest.home, latest.backend.f64.name
         self._schema = schema
         self._set_stream(stream)
 

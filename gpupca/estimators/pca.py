@@ -148,7 +148,7 @@ class PCA(PCABase):
             batches = self._batches(X, sample_weight)
             model, matrix = fit_batches(batches, options)
             assert batches.schema is not None
-            schema, home, device_name = batches.schema, matrix.home, matrix.backend.name
+            schema, home, device_name = batches.schema, matrix.home, matrix.backend.f64.name
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
             model = fit_matrix(matrix, options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import zip_longest
 from typing import Any
 
 
@@ -14,17 +15,23 @@ class Attempt:
     passes: int = 1  # The data was read this many times.
     heavy_rows: int = 0  # This many rows were multiplied separately, in float64.
     failure: str = ""
+    library: str = ""  # On an NVIDIA GPU, the rows were multiplied by "cuBLAS" or "Triton".
 
     def __str__(self) -> str:
         heavy = f", {self.heavy_rows:,} heavy rows in float64" if self.heavy_rows else ""
         passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
         outcome = f". Moved on: {self.failure}" if self.failure else ""
-        return f"{self.route}, {self.arithmetic}{heavy}, {passes}{outcome}"
+        library = f" by {self.library}" if self.library else ""
+        return f"{self.route}, {self.arithmetic}{library}{heavy}, {passes}{outcome}"
 
 
 def stored_attempts(attempts: Sequence[Attempt]) -> dict[str, Any]:
-    return {"attempts": [asdict(attempt) for attempt in attempts]}
+    """Libraries have a key of their own, as version 2's readers refuse unknown fields."""
+    fields = [asdict(attempt) for attempt in attempts]
+    libraries = [each.pop("library") for each in fields]
+    return {"attempts": fields} | ({"libraries": libraries} if any(libraries) else {})
 
 
 def attempts_from(stored: dict[str, Any]) -> tuple[Attempt, ...]:
-    return tuple(Attempt(**fields) for fields in stored.get("attempts", ()))
+    pairs = zip_longest(stored.get("attempts", ()), stored.get("libraries", ()), fillvalue="")
+    return tuple(Attempt(**fields, library=library) for fields, library in pairs)

@@ -5,6 +5,7 @@ from math import isfinite
 
 from gpupca.backends import Array, Products
 from gpupca.backends.arithmetic import FLOAT32_BOUND
+from gpupca.backends.dispatch import kernel_passes
 from gpupca.backends.passes import Passes, PassRefused
 from gpupca.backends.results import assemble, without_junk
 from gpupca.data.matrix import Matrix
@@ -37,8 +38,10 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
 def _passes_to_try(matrix: Matrix, affine: Affine, dtype: str) -> Iterator[Passes]:
     backend = matrix.backend
     if dtype != "float64" and not matrix.is_sparse:
-        if backend.kernels is not None and backend.kernels.passes_for(matrix):
-            yield backend.kernels.split
+        if backend.is_card:
+            count = len(affine.linear)
+            seconds = Passes(backend, Products.SINGLE).seconds(matrix, count)
+            yield from kernel_passes(matrix, 3 * count, seconds)[-1:]  # The last are split.
         # On small input, float32 loops save less than the check of their error costs.
         is_worthwhile = not (matrix.is_small and backend.has_float64)
         is_worthwhile &= backend.is_card or affine.magnification < MOST_MAGNIFICATION

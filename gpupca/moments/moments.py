@@ -50,14 +50,15 @@ class Moments:
     sums: Array
     squares: Array
     stated: Stated | None = None
+    arithmetic: str = "float64"  # It is "int8 digits" if any of the rows were multiplied so.
 
     @classmethod
     def of(cls, matrix: Matrix, diagonal: bool = False) -> "Moments":
         """Make one pass in float64."""
         with matrix.scope():
-            shift = typical_row(matrix)
-            found = matrix.float64_passes().moments(matrix, shift, diagonal=diagonal)
-            return replace(cls.of_parts(matrix, shift, [found]), stated=None)
+            shift, passes = typical_row(matrix), matrix.float64_passes()
+            found = cls.of_parts(matrix, shift, [passes.moments(matrix, shift, diagonal=diagonal)])
+            return replace(found, stated=None, arithmetic=passes.arithmetic)
 
     @classmethod
     def of_parts(cls, matrix: Matrix, shift: Array | None, parts: list[Squares]) -> "Moments":
@@ -110,7 +111,8 @@ class Moments:
         squares = self._plus_outer_squares([between, sums / divisor(weight) ** 0.5], removed)
         squares += other.squares
         totals = coarser(self.precision, other.precision), weight, self.count + other.count
-        return Moments(self.backend, *totals, shift, sums, squares)
+        arithmetic = other.arithmetic if self.arithmetic == "float64" else self.arithmetic
+        return Moments(self.backend, *totals, shift, sums, squares, None, arithmetic)
 
     def _plus_outer_squares(self, added: list[Array], removed: list[Array]) -> Array:
         xp = self.backend.xp

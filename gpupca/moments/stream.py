@@ -22,7 +22,9 @@ Summary: TypeAlias = Moments | Triangle
 # sizes were chosen from estimates of those costs.
 LEAST_SUMMARISED = 1024  # A summary costs as much as the arithmetic of a few hundred rows.
 SUMMARY_LAUNCHES = 50  # On a card, it also costs about this many array operations.
-MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES = 2**14, 2**22  # They limit a card's copies to 32 MB.
+# So a card gathers up to this many rows and entries. Summarising takes up to 24 bytes an entry,
+# and an entry for each 200 free bytes keeps that to an eighth of the free memory.
+MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES, FREE_BYTES_PER_ENTRY = 2**16, 2**26, 200
 TAME = 1e15  # Smaller values have squares under 1e30, so no variance overflows float32.
 LARGEST_NORM = 1e153  # Its square is about 180 times under the largest float64.
 
@@ -50,18 +52,9 @@ def merge(first: Summary | None, second: Summary | None) -> Summary | None:
         return left.merge(right)
 
 
-def _worth_summarising(matrix: Matrix) -> int:
-    """Return how many rows like these are worth a summary. Fewer are kept for later."""
-    f64, width = matrix.backend.f64, matrix.width
-    of_launches = f64.is_card * f64.costs.overhead(SUMMARY_LAUNCHES, 0)
-    hiding_launches = int(of_launches / (width**2 * f64.costs.double))
-    gathered = min(hiding_launches, MOST_GATHERED_ROWS, MOST_GATHERED_ENTRIES // width)
-    return max(LEAST_SUMMARISED, width, gathered)
-
-
-def is_summarised_at_once(matrix: Matrix) -> bool:
+def is_summarised_at_once(matrix: Matrix, limit: int) -> bool:
     # Rows are kept for later as floats, which long integers may not fit.
-    return matrix.rows >= _worth_summarising(matrix) or not matrix.is_exact_as_floats()
+    return matrix.rows >= limit or not matrix.is_exact_as_floats()
 
 
 @dataclass(frozen=True)
@@ -73,6 +66,7 @@ class _Pending:
     precision: Precision
     backend: Backend
     earlier: "_Pending | None"
+    limit: int = 0  # The batches are summarised once they have this many rows.
 
 
 @dataclass(frozen=True)
@@ -84,6 +78,7 @@ class Stream:
     _summary: Summary | None = None
     _pending: _Pending | None = None
     _pending_rows: int = 0
+    most_entries = MOST_GATHERED_ENTRIES
 
     @classmethod
     def of(cls, summary: Summary | None) -> Self:
@@ -102,19 +97,30 @@ class Stream:
         if matrix.count == 0:
             return self
         with matrix.scope():
-            is_large = is_summarised_at_once(matrix)
+            limit = self._limit(matrix)
+            is_large = is_summarised_at_once(matrix, limit)
             # Checking rows before they are sent to a device avoids a wait for their summary.
             is_tame = (matrix.is_sent or not is_large) and matrix.peak() < TAME
             if is_large or not is_tame:
                 stream = self._summarising(matrix)
                 return stream if is_tame else stream.checked(matrix)
-        return self._gathering(matrix)
+        return self._gathering(matrix, limit)
+
+    def _limit(self, matrix: Matrix) -> int:
+        """Return how many rows like these are worth a summary. Fewer are kept for later."""
+        f64, width, pending = matrix.backend.f64, matrix.width, self._pending
+        if not f64.is_card:
+            return max(LEAST_SUMMARISED, width)
+        if pending is not None and pending.backend is f64:
+            return pending.limit
+        entries = min(self.most_entries, f64.free_memory() // FREE_BYTES_PER_ENTRY)
+        return max(LEAST_SUMMARISED, width, min(MOST_GATHERED_ROWS, entries // width))
 
     def _summarising(self, matrix: Matrix) -> Self:
         with matrix.float64_passes().sharing(matrix, matrix.width):
             return self.flushed().with_summary(summarise(matrix))
 
-    def _gathering(self, matrix: Matrix) -> Self:
+    def _gathering(self, matrix: Matrix, limit: int) -> Self:
         f64 = matrix.backend.f64
         with matrix.scope():
             rows = f64.put(matrix.reader.read(slice(0, matrix.rows), ALL))
@@ -126,10 +132,10 @@ class Stream:
             stream,
             weight=self.weight + matrix.weight,
             count=self.count + matrix.count,
-            _pending=_Pending(rows, weights, matrix.precision, f64, stream._pending),
+            _pending=_Pending(rows, weights, matrix.precision, f64, stream._pending, limit),
             _pending_rows=stream._pending_rows + matrix.rows,
         )
-        return stream.flushed() if stream._pending_rows >= _worth_summarising(matrix) else stream
+        return stream.flushed() if stream._pending_rows >= limit else stream
 
     def checked(self, latest: Matrix | None = None) -> Self:
         """Refuse NaN and variances that overflow, which would spoil the summary for good."""
@@ -169,12 +175,18 @@ class Stream:
             return replace(matrix, weights=Weights(backend.xp.concat(weights), backend))
 
     def all_rows(self) -> Matrix | None:
-        """Return the rows themselves, or None once any have been summarised."""
-        return self._pending_matrix() if self._summary is None else None
+        """Return the rows themselves while they are too few to summarise, and else None."""
+        pending = self._pending
+        if self._summary is not None or pending is None:
+            return None
+        is_few = self._pending_rows < max(LEAST_SUMMARISED, pending.rows.shape[1])
+        return self._pending_matrix() if is_few else None
 
     def flushed(self) -> Self:
-        matrix = self._pending_matrix()
-        return self if matrix is None else self.of(self._summary).with_summary(summarise(matrix))
+        if (matrix := self._pending_matrix()) is None:
+            return self
+        summary = summarise(replace(matrix, is_one_block=matrix.backend.is_card))
+        return self.of(self._summary).with_summary(summary)
 
     def summary(self) -> Summary | None:
         """Return the summary of all the rows, or None if there are none."""

@@ -13,12 +13,7 @@ from typing import Any, Self
 from gpupca.backends import Backend
 from gpupca.backends.rows import ALL, ArrayReader
 from gpupca.data.matrix import Matrix
-from gpupca.moments.stream import (
-    MOST_GATHERED_ROWS,
-    SUMMARY_LAUNCHES,
-    Stream,
-    is_summarised_at_once,
-)
+from gpupca.moments.stream import SUMMARY_LAUNCHES, Stream, is_summarised_at_once
 
 
 def worth_joining(backend: Backend) -> int:
@@ -27,7 +22,7 @@ def worth_joining(backend: Backend) -> int:
     It multiplies the parts by each other for nothing, and saves all but one part's launches.
     """
     costs = backend.costs
-    return int(sqrt(costs.overhead(SUMMARY_LAUNCHES, 0) / (MOST_GATHERED_ROWS * costs.double)))
+    return int(sqrt(costs.overhead(SUMMARY_LAUNCHES, 0) / (2**14 * costs.double)))
 
 
 class _UnreadMatrix(Matrix):
@@ -53,13 +48,16 @@ class _UnreadMatrix(Matrix):
 class UnreadStream(Stream):
     """A stream of batches that are on the card which multiplies them."""
 
+    most_entries = 2**22  # A model has a stream for each layer, so each gathers only 16 MB.
+
     def with_batch(self, matrix: Matrix) -> Self:
         if matrix.rows == 0:
             return self
         matrix = _UnreadMatrix(**vars(matrix))
         with matrix.scope():
-            add = self._summarising if is_summarised_at_once(matrix) else self._gathering
-            return add(matrix)
+            if is_summarised_at_once(matrix, limit := self._limit(matrix)):
+                return self._summarising(matrix)
+            return self._gathering(matrix, limit)
 
     def _pending_matrix(self) -> Matrix | None:
         matrix = super()._pending_matrix()

@@ -11,6 +11,7 @@ import scipy.sparse
 from sklearn.preprocessing import normalize
 
 from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends.digits import matmul
 from gpupca.backends.norms import unit_vectors
 from gpupca.data.matrix import Matrix
 from gpupca.data.sparse import shifted
@@ -34,6 +35,10 @@ class Points:
     backend: Backend
     rows: Array
     origin: Array | None = None
+    is_narrow: bool = False  # The rows were float32 or narrower, so int8 digits may multiply them.
+
+    def times(self, left: Array, right: Array) -> Array:
+        return self.dense(matmul(self.backend, left, right) if self.is_narrow else left @ right)
 
     @cached_property
     def shifted(self) -> Array:
@@ -85,14 +90,14 @@ Pairwise = Callable[[Points, Points], Array]
 
 def products(left: Points, right: Points) -> Array:
     """Return the inner products of the rows, taken about their origin."""
-    return left.dense(left.shifted @ right.shifted.T)
+    return right.times(left.shifted, right.shifted.T)
 
 
 def squared_distances(left: Points, right: Points) -> Array:
     """Return squared distances by one product, or by differences for pairs where it cancels."""
     backend, xp = left.backend, left.backend.xp
     lengths = left.reach[:, None]
-    squares = left.dense((-2 * left.shifted) @ right.shifted.T)
+    squares = right.times(-2 * left.shifted, right.shifted.T)
     squares += lengths
     squares += right.reach
     cancelled = squares < CANCELLED * lengths
@@ -134,7 +139,8 @@ class Pairs:
         if self.is_sparse:
             points = SparsePoints(HOST, self.kept.array[span].astype(np.float64), self.origin)
         else:
-            points = Points(self.backend, self.kept.block(self.backend, span), self.origin)
+            block = self.kept.block(self.backend, span)
+            points = Points(self.backend, block, self.origin, self.kept.precision.is_narrow)
         if self.kept.count * self.width <= MOST_KEPT_ENTRIES:
             self._points[span.start, span.stop] = points
         return points

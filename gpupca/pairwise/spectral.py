@@ -1,6 +1,7 @@
 """The two ends of the spectrum of `H @ M @ H`, for a symmetric M that is given as tiles."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from gpupca.model.ties import are_tied
 from gpupca.moments.centring import double_centred
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.tiles import Tiles
+from gpupca.solvers.eigen.filtered import filtered_eigenpairs, gains_from_float32
 from gpupca.solvers.eigen.krylov import (
     MOST_PASSES,
     RANDOM_VECTORS,
     Eigenpairs,
     NotConverged,
+    Tolerance,
     block_size,
     krylov_eigenpairs,
     krylov_entries,
@@ -37,6 +40,7 @@ LOOSEST_RESIDUAL = 2e-6
 # This share of the largest eigenvalue was chosen because the error is second order in it.
 LOWEST_RESIDUAL = 1e-7
 PROBE_PASSES = 32  # This was chosen to find a clearly negative eigenvalue at little cost.
+FILTER_PASSES = 60  # Subspace iteration took 39 products on white noise.
 SHORT_BLOCK = 12  # For very few components, this takes about as many passes as a block of 16.
 
 
@@ -96,15 +100,22 @@ def largest_pairs(
     relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
     pairs, attempts, passes_before = None, [], tiles.passes
-    if not has_dense or prefers_krylov(tiles, count, options):
+
+    def tolerance(values: HostArray) -> HostArray:
+        # An unresolved value need not converge. It must only be shown to hide no larger one.
+        allowed = np.where(values > resolution, relative * values, resolution / (8 * size**0.5))
+        allowed += relative * np.maximum(-values, 0)
+        return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
+
+    iterates = not has_dense or prefers_krylov(tiles, count, options)
+    is_free = options.route == "auto" and not (options.passes or most_passes)
+    if iterates and is_free and backend.is_card:
+        pairs = _filtered(tiles, count, tolerance)
+        failure = "" if pairs else "negative or nearly tied eigenvalues stopped the iteration"
+        attempts.append(Attempt("subspace", passes=tiles.passes - passes_before, failure=failure))
+        passes_before = tiles.passes
+    if iterates and pairs is None:
         passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
-
-        def tolerance(values: HostArray) -> HostArray:
-            # An unresolved value need not converge. It must only be shown to hide no larger one.
-            allowed = np.where(values > resolution, relative * values, resolution / (8 * size**0.5))
-            allowed += relative * np.maximum(-values, 0)
-            return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
-
         try:
             pairs = krylov_eigenpairs(
                 backend, lambda vectors: _centred_product(tiles, vectors), size, count, tolerance,
@@ -120,6 +131,18 @@ def largest_pairs(
         pairs = Eigenpairs(*backend.eigh(_dense_centred(tiles), block))
         attempts.append(Attempt("dense", tiles.dtype))
     return pairs.values[: count + 1], backend.to_host(pairs.vectors[:, :count]), tuple(attempts)
+
+
+def _filtered(tiles: Tiles, count: int, tolerance: Tolerance) -> Eigenpairs | None:
+    """Find positive pairs by subspace iteration, which waits for a GPU far less than Krylov."""
+    backend, size, norm, rough = tiles.backend, tiles.size, tiles.norm, None
+    if not norm > 0:
+        return None
+    if gains_from_float32(backend, size, count, norm):
+        rough = partial(_centred_product, tiles.rounded())
+    exact = partial(_centred_product, tiles)
+    found = filtered_eigenpairs(backend, exact, rough, size, norm, count, tolerance, FILTER_PASSES)
+    return found and Eigenpairs(*found, are_exact=False)
 
 
 def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | None) -> float:

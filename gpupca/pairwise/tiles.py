@@ -9,7 +9,7 @@ from typing import Any
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, norms
+from gpupca.backends import HOST, Array, Backend, HostArray, norms
 from gpupca.data import memory
 
 MOST_ROW_ENTRIES = 2**24  # This was chosen to keep the rows behind one side of a tile at 128 MiB.
@@ -31,7 +31,7 @@ class Tiles:
         self, backend: Backend, size: int, tile: Tile, width: int = 1, dtype: str = "float64"
     ) -> None:
         self.backend, self.size, self._tile, self.dtype = backend, size, tile, dtype
-        self.spans = tile_spans(backend, size, width)
+        self.width, self.spans = width, tile_spans(backend, size, width)
         self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
         self._kept: dict[int, Array] = {}
         self._store = backend.zeros((0, 0, 0))
@@ -42,18 +42,27 @@ class Tiles:
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
         side = self.spans[0].stop
         count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
-        # One allocation gets large pages, where many small ones would fault page by page.
-        # Immutable arrays cannot be written into it, so their tiles are kept as they were made.
-        side = side if self.backend.is_mutable else 0
+        # On a CPU, one allocation gets large pages, where many small ones would fault page by page.
+        # Elsewhere the tiles are kept as they were made.
+        side = side if self.backend is HOST else 0
         self._store = self.backend.zeros((count, side, side), self.dtype)
         return self
+
+    def rounded(self) -> "Tiles":
+        """Return the same matrix in float32."""
+
+        def tile(rows: slice, columns: slice) -> Array:
+            number = self._places.index((self.spans.index(rows), self.spans.index(columns)))
+            return self.backend.put(self._at(number), "float32")
+
+        return Tiles(self.backend, self.size, tile, self.width, "float32").keep()
 
     def _at(self, number: int) -> Array:
         tile = self._kept.get(number)
         if tile is None:
             row, column = self._places[number]
             tile = self._tile(self.spans[row], self.spans[column])
-            if number < self._store.shape[0] and not self.backend.is_mutable:
+            if number < self._store.shape[0] and self.backend is not HOST:
                 self._kept[number] = tile
             elif number < self._store.shape[0]:
                 place = number, slice(0, tile.shape[0]), slice(0, tile.shape[1])

@@ -43,7 +43,9 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
         )
         if is_graded and route_fits(summary.backend, "qr", *[columns.width] * 3):
             model = solve_graded_moments(summary, columns, options)
-        return finished(model, options, [Attempt("covariance")])
+        library = Passes.library if summary.backend.is_card else ""
+        attempt = Attempt("covariance", summary.arithmetic, library=library)
+        return finished(model, options, [attempt])
 
 
 def _solve_squared(triangle: Triangle, options: Options) -> Model | None:

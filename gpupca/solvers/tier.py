@@ -40,7 +40,10 @@ class Tier:
         return Products.DOUBLE if self.narrow is None else self.narrow.products
 
     def attempt(self, route: str, failure: str = "") -> Attempt:
-        return Attempt(route, self.products.value, self.passes_made, self.heavy_rows, failure)
+        passes = self.passes
+        arithmetic = self.products.value if route in ("krylov", "qr") else passes.arithmetic
+        library = passes.library if passes.backend.is_card else ""
+        return Attempt(route, arithmetic, self.passes_made, self.heavy_rows, failure, library)
 
     def chosen_shift(self) -> Array | None:
         """Return what to subtract from the rows. A survey may have found that nothing need be."""

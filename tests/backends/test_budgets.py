@@ -76,7 +76,7 @@ def test_a_repeated_transform_uploads_nothing_and_reads_once(card, monkeypatch, 
     data = torch.from_numpy(X[:rows])
     tally, _ = second_call(lambda: model.transform(data), card, monkeypatch)
     assert (tally.uploads, tally.reads) == (0, 1)
-    if card.kernels is not None:
+    if card.has_triton:
         assert tally.kernels == ["product_kernel"]
         assert tally.launches <= 3 or model.normalize
 
@@ -116,3 +116,11 @@ def test_partial_fit_of_small_batches_launches_a_handful(card, monkeypatch):
     assert tally.reads == len(batches)
     assert_contract(pca, np.tile(X, (8, 1)))
     assert pca.arithmetic_ == "float64"
+
+
+def test_partial_fit_of_large_batches_launches_a_handful(card, monkeypatch):
+    monkeypatch.setattr(Costs, "overhead", OVERHEAD)
+    batches = torch.from_numpy(np.tile(X, (45, 1))).split(4096)
+    tally, _ = second_call(lambda: IncrementalPCA(8).partial_fit(iter(batches)), card, monkeypatch)
+    assert tally.launches <= 7 * len(batches)
+    assert tally.reads == len(batches)

@@ -114,7 +114,7 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel(card, monkeypatch):
         patch.setattr(reading, "pack", fail)
         with pytest.raises(torch.OutOfMemoryError):
             fitted(X)
-    assert fitted(X).explain() == "covariance, split float16, 1 pass"
+    assert fitted(X).explain() == "covariance, split float16 by Triton, 1 pass"
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -123,8 +123,8 @@ def test_without_triton_cublas_multiplies_16_bit_rows_that_have_a_small_mean(mon
     base = with_deviations(8192, np.arange(1, 25) ** -0.5)
     inputs = [base, np.sign(base) * 0.37, np.abs(base), *(base + m for m in (0.3, 1, 2, 30))]
     fits = [fitted(values.astype(dtype), 8).explain() for values in inputs]
-    assert fits[0] == fits[1] == "covariance, 16-bit as stored, 1 pass"
-    assert fits[-1] == "covariance, float64, 1 pass"
+    assert fits[0] == fits[1] == "covariance, 16-bit as stored by cuBLAS, 1 pass"
+    assert fits[-1] == "covariance, float64 by cuBLAS, 1 pass"
 
 
 def test_a_transform_goes_on_where_torch_cannot_take_the_arrays(card, monkeypatch):

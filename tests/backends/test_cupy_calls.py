@@ -13,8 +13,9 @@ import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
 
-from gpupca.backends import Products
+from gpupca.backends import Products, digits
 from gpupca.backends.checks import CHECKS
+from gpupca.backends.dispatch import load_kernels
 from gpupca.backends.rows import ArrayReader, Rows
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
@@ -53,6 +54,16 @@ def gemm_strided_batched(handle, op_a, op_b, m, n, k, alpha, *rest):
     column_major(*c, count, m, n)[...] = operand(a, op_a, m, k) @ operand(b, op_b, k, n)
 
 
+def gemm(handle, op_a, op_b, m, n, k, alpha, *rest):
+    """The int8 product, which only "TN" with aligned operands has on every card."""
+    a, b, beta, c = rest[:3], rest[3:6], rest[6], rest[7:10]
+    assert (op_a, op_b, a[1], b[1], c[1], rest[10]) == ("T", "N", np.int8, np.int8, np.int32, "32I")
+    assert [ctypes.c_int32.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
+    assert all(size % 16 == 0 for size in (m, n, k, a[2], b[2]))
+    left, right = column_major(*a, 0, 1, k, m), column_major(*b, 0, 1, k, n)
+    column_major(*c, 0, 1, m, n)[...] = left.mT.astype(np.float64) @ right
+
+
 def syrk(trans, a, out):
     assert (trans, a.flags.c_contiguous, out.flags.c_contiguous) == ("T", True, True)
     out[...] = np.triu(a.T @ a)
@@ -67,6 +78,9 @@ def unchecked_cholesky(matrix):
 @pytest.fixture
 def backend(monkeypatch):
     cupy, runtime, cublas = MagicMock(), SimpleNamespace(**DTYPES), MagicMock()
+    runtime.CUDA_R_8I, runtime.CUDA_R_32I = np.int8, np.int32
+    cublas.configure_mock(gemmEx=gemm, CUBLAS_COMPUTE_32I="32I")
+    cupy.lib.stride_tricks.as_strided = np.lib.stride_tricks.as_strided
     cupy.cuda.Device.return_value.compute_capability = "89"
     cupy.cublas.syrk = syrk
     cupy.empty = lambda *arguments: np.empty(*arguments).view(DeviceArray)
@@ -77,6 +91,8 @@ def backend(monkeypatch):
     )
     xp = SimpleNamespace(**vars(np))
     xp.zeros = lambda shape, dtype, device: np.zeros(shape, dtype).view(DeviceArray)
+    xp.empty = lambda shape, dtype, device: np.empty(shape, dtype).view(DeviceArray)
+    xp.arange = lambda stop, device: np.arange(stop)
     xp.triu = lambda *arguments, **options: np.triu(*arguments, **options).view(DeviceArray)
     cupy.from_dlpack = lambda tensor: np.from_dlpack(tensor).view(DeviceArray)
     cupy.linalg.cholesky, cupy.where, cupy.eye = unchecked_cholesky, np.where, np.eye
@@ -111,6 +127,13 @@ def test_the_symmetric_product(backend, dtype, order):
     assert_allclose(backend.symmetric_product(block), exact.T @ exact, atol=1e-3)
 
 
+def test_products_from_int8_digits(backend):
+    X = np.random.default_rng(0).standard_normal((300, 41))
+    array = X.view(DeviceArray)
+    assert_allclose(digits.gram(backend, array.T), X.T @ X, atol=1e-6)
+    assert_allclose(digits._matmul(backend, array, array[:7], 6), X @ X[:7].T, atol=1e-10)
+
+
 def test_cupy_tf32_rules_out_float32_products(backend, monkeypatch):
     assert backend.narrow_products("float16") == [Products.STORED, Products.SINGLE]
     monkeypatch.setenv("CUPY_TF32", "1")
@@ -138,7 +161,11 @@ def test_arrays_reach_the_kernels_through_dlpack(backend, monkeypatch, dtype):
     monkeypatch.setattr(type(backend), "name", "cpu")
     monkeypatch.setattr(type(backend), "launching", lambda _: nullcontext())
     X = np.random.default_rng(0).standard_normal((700, 20)).astype(dtype)[::-1]
-    rows, exact, split = rows_of(backend, X), X.astype(np.float64) - 0.25, backend.kernels.split
+    rows, exact, split = (
+        rows_of(backend, X),
+        X.astype(np.float64) - 0.25,
+        load_kernels(backend).split,
+    )
     found = split.moments(rows, np.full(20, 0.25), np.full(20, 4.0))
     assert isinstance(found.matrix, DeviceArray)
     assert_allclose(found.matrix, exact.T @ exact, atol=2e-3)
@@ -148,11 +175,12 @@ def test_arrays_reach_the_kernels_through_dlpack(backend, monkeypatch, dtype):
     assert_allclose(scores, exact[:, :3], atol=1e-5)
 
 
-def test_cublas_serves_where_torch_cannot_reach_the_card(backend):
+def test_cublas_serves_where_torch_cannot_reach_the_card(backend, monkeypatch):
+    monkeypatch.setenv("GPUPCA_KERNELS", "always")
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         pytest.skip("torch has CUDA here")
     rows = np.ones((64, 32), np.float16).view(DeviceArray)
     offered = Matrix.of(rows, backend, PRECISIONS["float16"]).narrow_passes()
     assert [passes.products for passes in offered] == [Products.STORED, Products.SINGLE]
-    assert backend.kernels is None
+    assert load_kernels(backend) is None

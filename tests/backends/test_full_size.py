@@ -56,7 +56,7 @@ def fitted(monkeypatch):
         if has_triton:
             simulated_card.interpret_kernels(monkeypatch, Card.core, real_shapes=True)
         card = ScriptedCard(capability, has_triton, shape, is_masked)
-        assert (card.kernels is not None) == has_triton
+        monkeypatch.setenv("GPUPCA_KERNELS", "always" if has_triton else "never")
         variances = card.values / shape[0]
 
         def surveyed(*arguments):

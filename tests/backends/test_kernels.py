@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpupca import PCA, ClassicalMDS, Whitening, backends, select
 from gpupca.backends.checks import CHECKS
 from gpupca.backends.costs import OTHER_CARDS
+from gpupca.backends.dispatch import load_kernels
 from gpupca.cli import main
 from gpupca.solvers.forecast import Forecast
 from tests.support import tensor_cores
@@ -20,7 +21,7 @@ from tests.support.reference import assert_contract, reference, with_deviations
 torch = pytest.importorskip("torch")
 
 from tests.support import simulated_card  # noqa: E402
-from tests.support.libraries import pytorch  # noqa: E402
+from tests.support.libraries import on_gpu, pytorch  # noqa: E402
 from tests.support.simulated_card import A100, GEFORCE, H100  # noqa: E402
 
 X = (with_deviations(3000, np.arange(1, 49) ** -0.5) + 0.1).astype(np.float32)
@@ -36,7 +37,7 @@ def card(request, monkeypatch):
         library = pytorch("", "cpu")
     else:
         library = pytorch("", "cuda")
-        simulated_card.ignore_launches(monkeypatch)
+        on_gpu(library, monkeypatch)
         card = backends.backend_of(library.array(X[:1]))
     monkeypatch.setattr(card, "array", library.array, raising=False)
     yield card
@@ -202,14 +203,14 @@ def test_scores_of_rows_of_any_size(card, size):
 def test_whitening_mds_and_select_take_the_kernels(card, monkeypatch):
     values = with_deviations(6000, np.linspace(1, 0.6, 20)).astype(np.float32)
     whitening = Whitening().fit(card.array(values))
-    assert whitening.explain() == f"covariance, {SPLIT}, 1 pass"
+    assert whitening.explain() == f"covariance, {SPLIT} by Triton, 1 pass"
     white = host(whitening.transform(card.array(values)))
     assert_allclose(np.cov(white.T), np.eye(20), atol=1e-4)
     mds = ClassicalMDS(3).fit(card.array(values))
     assert SPLIT in mds.explain()
     assert_allclose(host(mds.eigenvalues_), reference(values).singular_values[:3] ** 2, rtol=1e-4)
 
-    passes, tiers = type(card.kernels.split), []
+    passes, tiers = type(load_kernels(card).split), []
     moments = passes.moments
     monkeypatch.setattr(passes, "moments", lambda p, *a: tiers.append(p.products) or moments(p, *a))
     chosen = select.by_recall(card.array(values), 0.6)
@@ -226,7 +227,7 @@ def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_p
     )  # an H100 would take float64 for so little
     command = ["reduce", str(sample), "-k128", "-o", str(tmp_path / "out.npy"), "--device=cuda"]
     assert main([*command, "--dtype=float32"]) == 0
-    assert re.search(rf"route +covariance, {STORED}, 1 pass\n", capsys.readouterr().out)
+    assert re.search(rf"route +covariance, {STORED} by Triton, 1 pass\n", capsys.readouterr().out)
     values = np.load(sample)
     exact = reference(values).scores(values, 128)
     assert_allclose(np.load(tmp_path / "out.npy"), exact, atol=1e-2 * np.abs(exact).max())

@@ -32,10 +32,12 @@ def test_results_stay_in_the_library_of_the_data(device, route):
     assert_allclose(pca.transform(data), scores, atol=1e-3)
 
 
-def test_batches(device):
+def test_batches(library, device):
     batches = np.array_split(X, [5, 10, 4000, 4100, 20_000])
     assert_contract(PCA(4, device="auto").fit(iter(batches)), X)
-    assert IncrementalPCA(4, device="auto").partial_fit(batches[0]).device_ == device
+    assert IncrementalPCA(4, device="auto").partial_fit(batches[0]).device_ == (
+        device if library.has_float64 and not library.name.startswith("jax") else "cpu"
+    )
 
 
 def test_a_model_fitted_on_a_gpu_serves_without_one(device, tmp_path, monkeypatch):

@@ -56,6 +56,10 @@ GUARDS = {
         "contract",
     ),
     "backends.passes.SCORE_COLUMNS": (HUGE, "solvers model"),
+    "backends.digits._dither": (
+        lambda gpu, length: gpu.zeros((length,)) + (2**52 + 0x8080_8080_8080),
+        "backends/test_digits.py",
+    ),
     "backends.checks.require_within": (always(None), "backends/test_checks.py"),
     "backends.pytorch._ieee": (always(nullcontext()), "backends/test_torch_state.py"),
     "pairwise.pairs.CANCELLED": (-INF, "pairwise"),

@@ -1,8 +1,9 @@
 """Hold each estimator to the accuracy contract on random inputs, against float64.
 
-    python -m tests.contract.search 10000 [FIRST_SEED]
+    python -m tests.contract.search 10000 [FIRST_SEED] [--int8]
 
 Each check gives its worst error as a multiple of what the contract allows, so 1 or less passes.
+`--int8` sends every fit to a simulated GPU that takes int8 digits wherever they apply.
 """
 
 import sys
@@ -10,11 +11,14 @@ import warnings
 
 import ml_dtypes
 import numpy as np
+import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
 
 from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, Whitening
+from gpupca.backends import backend_of
 from tests.contract.cases import batch_ends, draw
+from tests.support.libraries import LIBRARIES
 from tests.support.reference import excess, reference
 
 # The rounding of an n x n matrix, in its eigenvalues over its norm: the manual's, and as much
@@ -239,6 +243,12 @@ def run(seed):
         return check.__name__.removeprefix("check_"), float(check(np.random.default_rng(seed)))
 
 
+def send_to_int8(monkeypatch):
+    card = LIBRARIES["simulated-int8"]("", monkeypatch).array(np.zeros(1))
+    monkeypatch.setattr("gpupca.data.inputs.backend_on", lambda *_: backend_of(card))
+    monkeypatch.setattr("gpupca.data.matrix.Matrix.narrow_passes", lambda _: [])
+
+
 def main(count, first=0):
     worst = {}
     for seed in range(first, first + count):
@@ -255,4 +265,7 @@ def main(count, first=0):
 
 
 if __name__ == "__main__":
+    if "--int8" in sys.argv:
+        sys.argv.remove("--int8")
+        send_to_int8(pytest.MonkeyPatch())
     main(*map(int, sys.argv[1:]))

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from gpupca.backends import Products
+from gpupca.backends.dispatch import load_kernels
 from gpupca.backends.passes import Passes
 from gpupca.data.inputs import as_matrix
 from gpupca.data.options import Options
@@ -121,7 +122,7 @@ def examine(seed, products, monkeypatch):
         capability, core = [(H100, tensor_cores.HOPPER), (A100, tensor_cores.AMPERE)][seed % 2]
         card = install(capability, monkeypatch, has_triton=True, core=core)
         matrix = as_matrix(pytorch("", "cpu").array(X), weights)
-        passes = type(card.kernels.split)(card, products, on_trial=True)
+        passes = type(load_kernels(card).split)(card, products, on_trial=True)
     verdicts, judge = [], outcome.meets_contract
     monkeypatch.setattr(Forecast, "_is_enough", lambda *_: True)
     monkeypatch.setattr(outcome, "meets_contract", lambda *a: verdicts.append(judge(*a)) or True)

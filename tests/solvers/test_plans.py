@@ -53,7 +53,8 @@ def test_a_heavy_row_that_the_sample_missed_is_found_by_the_estimate(library):
     pca = PCA(16).fit(library.array(values))
     assert_contract(pca, values, host=library.host)
     assert [bool(attempt.failure) for attempt in pca.attempts_] == [True, False]
-    assert (pca.arithmetic_, pca.n_passes_) == ("float64", 2)
+    assert pca.arithmetic_ in ("float64", "int8 digits")
+    assert pca.n_passes_ == 2
     assert "Moved on: " in pca.explain().splitlines()[0]
 
 

@@ -91,6 +91,14 @@ def simulated(name, capability, monkeypatch, has_triton=False):
 
 def on_gpu(library, monkeypatch):
     ignore_launches(monkeypatch)
+    monkeypatch.setenv("GPUPCA_KERNELS", "always")
+    return library
+
+
+def with_digits(library, monkeypatch):
+    """Take int8 digits in place of every float64 product that they can replace, at any size."""
+    monkeypatch.setattr("gpupca.backends.digits._is_faster", lambda *_: True)
+    monkeypatch.setenv("GPUPCA_KERNELS", "never")
     return library
 
 
@@ -108,7 +116,10 @@ LIBRARIES = {
     "jax-x64": lambda name, _: jax(name, x64=True),
     "simulated-h100": lambda name, patch: simulated(name, (9, 0), patch, has_triton=True),
     "simulated-geforce": lambda name, patch: simulated(name, (8, 9), patch),
+    "simulated-int8": lambda name, patch: with_digits(simulated(name, (7, 5), patch), patch),
     "gpu-torch": lambda name, patch: on_gpu(pytorch(name, "cuda"), patch),
     "gpu-cupy": lambda name, patch: on_gpu(cupy(name), patch),
+    "gpu-torch-int8": lambda name, patch: with_digits(pytorch(name, "cuda"), patch),
+    "gpu-cupy-int8": lambda name, patch: with_digits(cupy(name), patch),
     "gpu-mps": lambda name, _: pytorch(name, "mps"),
 }

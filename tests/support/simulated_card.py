@@ -22,8 +22,7 @@ class Card(pytorch.TorchCuda):
     def __init__(self, capability, has_triton=False, device="cpu"):
         super().__init__(torch.device(device))
         self.capability, self.is_host = capability, False
-        if not has_triton:
-            self.kernels = None
+        self.has_triton = has_triton
 
     def free_memory(self):
         return 80 * 10**9
@@ -33,6 +32,17 @@ class Card(pytorch.TorchCuda):
 
     def launching(self):
         return nullcontext()
+
+    def int8_product(self, left, right):
+        """torch's own is very slow on most CPUs, and lacks CUDA's limits."""
+        assert len(left) > 16
+        assert left.shape[1] % 16 == len(right) % 16 == 0
+        assert left.stride(1) == right.stride(1) == 1
+        assert left.stride(0) % 16 == right.stride(0) % 16 == 0
+        if left.is_meta:
+            return torch._int_mm(left, right.T)
+        exact = left.numpy().astype(np.float64) @ right.numpy().astype(np.float64).T
+        return torch.from_numpy(exact.astype(np.int64).astype(np.int32))
 
 
 @cache
@@ -77,6 +87,7 @@ def install(
     _register_bmm()
     ignore_launches(monkeypatch)
     monkeypatch.setattr(Card, "core", core)
+    monkeypatch.setenv("GPUPCA_KERNELS", "always" if has_triton else "never")
     if has_triton:
         interpret_kernels(monkeypatch, core, real_shapes)
     make = _shared_card.__wrapped__ if fresh else _shared_card

@@ -21,7 +21,7 @@ class Tally(TorchDispatchMode):
         monkeypatch.setattr(card, "to_host", self._counted(card.to_host, "reads"))
         monkeypatch.setattr(card, "number", self._counted(card.number, "reads"))
         monkeypatch.setattr(card, "upload", self._counted(card.upload, "uploads"))
-        if card.kernels is not None:
+        if card.has_triton:
             self._watch_kernels(monkeypatch, runs_kernels)
 
     def __enter__(self):

@@ -9,6 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 
+class LaunchError(Exception):
+    """A kernel failed to compile or to start. The argument is the cause."""
+
+
+def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
+    try:
+        kernel(*arguments, **options)
+    except Exception as error:  # A compiler may raise anything.
+        raise LaunchError(error) from error
+
+
 @dataclass(frozen=True)
 class Operand:
     """The matrix `(values - shift) * row_factors[:, None] * column_factors`, which is never formed.

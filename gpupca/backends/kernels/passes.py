@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +13,15 @@ from torch import Tensor
 from gpupca.backends.arithmetic import KERNEL_BOUND, ROUNDING_NOISE, UNIT, Products
 from gpupca.backends.base import Array, HostArray, even_spans
 from gpupca.backends.checks import CHECKS
+from gpupca.backends.cuda import Cuda
 from gpupca.backends.kernels import reading
-from gpupca.backends.kernels.operand import Operand
+from gpupca.backends.kernels.operand import LaunchError, Operand
 from gpupca.backends.kernels.product import LONGEST_SUM, SplitVectors, multiply, power_of_two
 from gpupca.backends.kernels.shapes import ALIGNMENT, shapes_for
 from gpupca.backends.kernels.symmetric import SymmetricSum
 from gpupca.backends.kernels.trials import Trial
 from gpupca.backends.passes import Passes, PassRefused, PreparedMap, Squares, Stated
 from gpupca.backends.rows import ALL, Rows
-
-if TYPE_CHECKING:
-    from gpupca.backends.cuda import Cuda
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 # A column's reach is scaled to between this and twice this. A value 4,000 times as large still
@@ -42,7 +40,7 @@ MOST_SENT_ENTRIES = 2**24  # Blocks this short were chosen so that sending and m
 class Kernels:
     """The kernel passes of one card."""
 
-    def __init__(self, card: "Cuda") -> None:
+    def __init__(self, card: Cuda) -> None:
         self.card = card
         tiers = Products.STORED, Products.ROUNDED, Products.SPLIT
         self.stored, self.rounded, self.split = (KernelPasses(card, tier) for tier in tiers)
@@ -64,7 +62,9 @@ class Kernels:
 class KernelPasses(Passes):
     """The kernel passes. Only symmetric products depend on `products`: the others are split."""
 
-    def __init__(self, card: "Cuda", products: Products, on_trial: bool = False) -> None:
+    library = "Triton"
+
+    def __init__(self, card: Cuda, products: Products, on_trial: bool = False) -> None:
         super().__init__(card, products)
         self.card, self.shapes, self.bound = card, shapes_for(card.capability), KERNEL_BOUND
         self.processors, self.on_trial = card.processors, on_trial
@@ -98,7 +98,7 @@ class KernelPasses(Passes):
 
     @contextmanager
     def _guarded(self, name: str, check: Callable[[], None]) -> Iterator[None]:
-        """Raise `PassRefused` if the named code fails its check, or raises inside the context."""
+        """Raise `PassRefused` if the named code fails its check, or fails to launch."""
         with self.card.launching():
             if self.on_trial:
                 yield
@@ -107,13 +107,20 @@ class KernelPasses(Passes):
                 raise PassRefused(fault)
             try:
                 yield
-            except Exception as error:  # A shape that no trial had may still fail to compile.
-                raise PassRefused(CHECKS.condemn(self.card, name, error)) from error
+            except LaunchError as error:  # A shape that no trial had may still fail to compile.
+                raise PassRefused(CHECKS.condemn(self.card, name, error.args[0])) from error
+            except torch.OutOfMemoryError as error:
+                if not self.card.release_cached_memory():
+                    raise
+                raise PassRefused("torch had no memory for the kernels' workspace") from error
 
     def _try(self, trial: Trial) -> None:
         passes = KernelPasses(self.card, self.products, on_trial=True)
         passes.processors = 1  # One program then adds up all the rows, as on large input.
-        trial.run(passes)
+        try:
+            trial.run(passes)
+        except LaunchError as error:
+            raise error.args[0] from None
 
     def _tensor(self, vector: Array | None, dtype: str = "float32") -> Any:
         if vector is None:
@@ -257,8 +264,7 @@ class KernelPasses(Passes):
     # Projection
 
     def prepare(self, shift: HostArray, linear: HostArray, bias: HostArray) -> PreparedMap:
-        # The trial of the product kernel covers the accuracy of this step.
-        with self._guarded("The map of the project kernel", lambda: None):
+        with self._guarded("The map of the project kernel", lambda: None):  # `project` tests it.
             prepared = super().prepare(shift, linear, bias)
             shift, bias = self._tensor(prepared.shift), self._tensor(prepared.bias)
             return replace(prepared, shift=shift, bias=bias)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpupca.backends.base import rounded_up
-from gpupca.backends.kernels.operand import Operand, load_tile
+from gpupca.backends.kernels.operand import Operand, launch, load_tile
 from gpupca.backends.kernels.shapes import Shapes
 from gpupca.backends.passes import LEAST_LENGTH
 
@@ -104,7 +104,8 @@ def multiply(
     results, extremes = operand.empty(shares, rows, count), operand.empty(shares, across, 2, rows)
     # Each stage holds a tile of the data in shared memory, and float64 tiles are twice as large.
     stages = shapes.product_stages - (operand.values.dtype == torch.float64)
-    product_kernel[(shares * triton.cdiv(rows, shapes.product_rows) * across,)](
+    launch(
+        product_kernel[(shares * triton.cdiv(rows, shapes.product_rows) * across,)],
         *operand.arguments(), vectors.high, vectors.low, vectors.units, bias, results, extremes,
         count, packed_width, shapes.product_rows, shapes.tile, shapes.product_depth, LONGEST_SUM,
         LEAST_LENGTH, num_stages=stages, **shapes.options,

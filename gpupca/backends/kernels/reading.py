@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpupca.backends.base import rounded_up
-from gpupca.backends.kernels.operand import Operand, load_tile
+from gpupca.backends.kernels.operand import Operand, launch, load_tile
 from gpupca.backends.kernels.shapes import ALIGNMENT, Shapes
 
 
@@ -105,7 +105,8 @@ def _bands(
     rows, width = operand.values.shape
     bands = triton.cdiv(rows, shapes.read_rows * shapes.read_steps)
     statistics = operand.empty(2, bands, width)
-    band_kernel[(bands * triton.cdiv(width, shapes.read_columns),)](
+    launch(
+        band_kernel[(bands * triton.cdiv(width, shapes.read_columns),)],
         *operand.arguments(), high, low, *statistics, rounded_up(width, ALIGNMENT), first_row,
         shapes.read_rows, shapes.read_columns, shapes.read_steps, **shapes.options,
     )  # fmt: skip
@@ -114,7 +115,12 @@ def _bands(
 
 def row_lengths(operand: Operand, shapes: Shapes) -> Tensor:
     lengths = operand.empty(len(operand.values))
-    length_kernel[(triton.cdiv(len(lengths), shapes.read_rows),)](
-        *operand.arguments(), lengths, shapes.read_rows, shapes.read_columns, **shapes.options
+    launch(
+        length_kernel[(triton.cdiv(len(lengths), shapes.read_rows),)],
+        *operand.arguments(),
+        lengths,
+        shapes.read_rows,
+        shapes.read_columns,
+        **shapes.options,
     )
     return lengths

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpupca.backends.base import rounded_up
+from gpupca.backends.kernels.operand import launch
 from gpupca.backends.kernels.shapes import Shapes
 
 # These sizes were chosen, and have not been tuned on a GPU.
@@ -103,7 +104,8 @@ class SymmetricSum:
         count, rows, width = planes.shape
         (shares, tiles), shapes = self.totals.shape[:2], self.shapes
         share = rounded_up(triton.cdiv(rows, shares), shapes.depth)
-        triangle_kernel[tiles, shares](
+        launch(
+            triangle_kernel[tiles, shares],
             planes, self.totals, rows, width, planes.stride(1), planes.stride(0) * (count - 1),
             share, 2 * count - 1, 1.0, shapes.tile, shapes.depth, FLOAT32_TERMS * shapes.depth,
             num_stages=shapes.stages, **shapes.options,
@@ -112,7 +114,8 @@ class SymmetricSum:
     def matrix(self, units: Tensor) -> Tensor:
         """Return the whole float64 matrix. Column j of the blocks was in units of `units[j]`."""
         matrix, side = self.totals.new_empty(self.width, self.width), UNFOLD_SIDE
-        unfold_kernel[(triton.cdiv(self.width, side),) * 2](
+        launch(
+            unfold_kernel[(triton.cdiv(self.width, side),) * 2],
             self.totals, units, matrix, self.width, *self.totals.shape[:2], self.shapes.tile, side,
             **self.shapes.options,
         )  # fmt: skip

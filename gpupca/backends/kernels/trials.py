@@ -13,8 +13,9 @@ from gpupca.backends.rows import ArrayReader, Rows
 from gpupca.backends.weights import Weights
 
 # Triton compiles other code where a size is a multiple of 16, so both kinds are tried. The ragged
-# shape has several tiles each way. The long one shows a sum that stayed in the tensor cores.
-RAGGED, LONG = (301, 141), (4112, 48)
+# shape has several tiles each way. The long one shows a sum that stayed in the tensor cores, and
+# takes a second turn of the outer loop, whose longest segment has 8,192 rows.
+RAGGED, LONG = (301, 141), (8208, 48)
 VECTORS = {RAGGED: 131, LONG: 16}
 
 

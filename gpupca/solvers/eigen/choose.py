@@ -10,6 +10,7 @@ from gpupca.solvers.eigen.filtered import (
     filtered_eigenpairs,
     filtered_seconds,
     filtered_width,
+    gains_from_float32,
     product_seconds,
 )
 from gpupca.solvers.eigen.krylov import (
@@ -54,7 +55,10 @@ def top_eigenpairs(
     if way == "filtered" and trace > 0:
         one_product = product_seconds(backend.costs, size, filtered_width(count, size))
         most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
-        if found := filtered_eigenpairs(backend, matrix, trace, count, tolerance, most):
+        exact, rough = partial(backend.square_product, matrix), None
+        if gains_from_float32(backend, size, count, trace):
+            rough = partial(_single_product, backend, backend.put(matrix, "float32"))
+        if found := filtered_eigenpairs(backend, exact, rough, size, trace, count, tolerance, most):
             return Eigenpairs(*found, are_exact=False)
     if way == "krylov" or dense is None:
         passes = MOST_PASSES if dense is None else size // block
@@ -66,3 +70,7 @@ def top_eigenpairs(
             if dense is None:
                 raise
     return Eigenpairs(*backend.eigh(matrix, block))
+
+
+def _single_product(backend: Backend, matrix: Array, vectors: Array) -> Array:
+    return backend.to_f64(matrix @ backend.put(vectors, "float32"))

@@ -7,7 +7,6 @@ a formed matrix costs little.
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -50,35 +49,47 @@ def filtered_seconds(costs: Costs, size: int, count: int) -> float:
     return products + USUAL_ROUNDS * one_round + costs.eigh(width)
 
 
+def gains_from_float32(backend: Backend, size: int, count: int, norm: float) -> bool:
+    """Tell whether float64 products would take most of the time, and float32 has the range."""
+    costs = backend.costs
+    is_slow = size**2 * filtered_width(count, size) * costs.double > 40 * costs.launch
+    return is_slow and costs.double > 8 * costs.single and 1e-20 < norm < 1e20
+
+
 def filtered_eigenpairs(
     backend: Backend,
-    matrix: Array,
-    trace: float,
+    exact: Callable[[Array], Array],
+    rough: Callable[[Array], Array] | None,
+    size: int,
+    norm: float,
     count: int,
     tolerance: Callable[[HostArray], HostArray],
     most_products: int,
 ) -> tuple[HostArray, Array] | None:
     """Return values from the largest down and their vectors. The first `count` have converged.
 
-    `matrix` is positive semi-definite, and `trace` is about its trace. The result is None where
-    the pairs go past the rank, or would take more than `most_products`.
+    `exact` multiplies by a symmetric matrix of about this `norm`. `rough` does so in float32, and
+    serves for as long as it makes progress: the result is always checked by `exact`. The result is
+    None where the pairs are not all positive, or would take more than `most_products`.
     """
-    xp, size = backend.xp, matrix.shape[0]
-    times = partial(backend.square_product, matrix)
-    block = times(random_columns(backend, size, filtered_width(count, size), 0)) / trace
-    products, rounds, is_safe = 1, 0, False
+    xp, times = backend.xp, rough or exact
+    block = times(random_columns(backend, size, filtered_width(count, size), 0)) / norm
+    products, rounds, is_safe, earlier = 1, 0, False, np.inf
+
+    def allowed(values: HostArray) -> HostArray:
+        return tolerance(values * norm)[:count] / norm
 
     def measured(values: Array, residuals: Array) -> tuple[HostArray, HostArray, float]:
         """Read back the values and residual norms, and find the worst norm over its tolerance."""
         read = backend.to_host(xp.stack([values, backend.row_norms(residuals.T)]))
-        return read[0], read[1], float(np.max(read[1][:count] / tolerance(read[0])[:count]))
+        return read[0], read[1], float(np.max(read[1][:count] / allowed(read[0])))
 
     while products < most_products:
         if is_safe:
             basis = xp.linalg.qr(block)[0]
         else:
             basis = block @ backend.inverse_of_upper(backend.cholesky(block.T @ block))
-        image = times(basis) / trace
+        image = times(basis) / norm
         projected = basis.T @ image
         products += 1
         # What leaks out of the block predicts the residual of a Ritz vector, with no `eigh`.
@@ -90,32 +101,35 @@ def filtered_eigenpairs(
             continue
         rounds, is_safe = rounds + 1, False
         if excess <= 1:
-            basis = orthonormalise(backend, basis)
-            image = times(basis) / trace
+            basis, times = orthonormalise(backend, basis), exact
+            image = times(basis) / norm
             ritz_values, mix = xp.linalg.eigh(basis.T @ image)
             ritz_values, mix = xp.flip(ritz_values), xp.flip(mix, axis=1)
             basis, image = basis @ mix, image @ mix
             values, leaks, excess = measured(ritz_values, image - basis * ritz_values)
             if excess <= 1:
-                return values * trace, basis
+                return (values * norm, basis) if values[count - 1] > 0 else None
             products += 1
 
         cut, top, last = float(values.min()), float((values + leaks).max()), values[:count].min()
-        if not min(cut, tolerance(values)[:count].min()) > RESOLUTION * top:
+        if not min(cut, allowed(values).min()) > RESOLUTION * top:
             return None
+        if rounds > ROUGH_ROUNDS and excess > earlier / 2:
+            times = exact  # The residuals have reached float32's rounding.
+        earlier = excess
         needed = math.log(OVERSHOOT * excess) / _growth_rate(last, cut)
         if rounds > ROUGH_ROUNDS and products + needed > most_products:
             return None
         # Columns that are already free of the top eigenvector can stand more of its growth.
-        impurity = min(
-            max(IMPURITY_MARGIN * float((leaks / values)[values.argmax()]), LEAST_IMPURITY), 1
-        )
+        impurity = IMPURITY_MARGIN * float((leaks / values)[values.argmax()])
+        impurity = min(max(impurity, LEAST_IMPURITY if times is exact else 1e-3), 1)
         bearable = math.log(MOST_GROWTH / impurity) / _growth_rate(top, cut)
         degree = max(1, min(math.ceil(needed), int(bearable), DEGREES_PER_ROUND * rounds))
         # This Chebyshev polynomial is small from 0 to the cut, and grows fastest past it.
         before, block = basis, image * (2 / cut) - basis
         for _ in range(degree - 1):
-            before, block = block, times(block) * (4 / cut / trace) - 2 * block - before
+            image = backend.add_scaled(times(block) * (4 / cut / norm), block, -2)
+            before, block = block, image - before
         products += degree - 1
     return None
 

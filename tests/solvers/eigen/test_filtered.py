@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpupca.backends import backend_of
+from gpupca.backends import HOST, backend_of
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.filtered import filtered_eigenpairs
 
@@ -32,6 +32,10 @@ def solve(solver, library, spectrum, count, *budget):
         return solver(backend, matrix, float(spectrum.sum()), count, tolerance, *budget)
 
 
+def filtered(backend, matrix, trace, *rest, rough=None):
+    return filtered_eigenpairs(backend, lambda v: matrix @ v, rough, SIZE, trace, *rest)
+
+
 def assert_pairs(spectrum, values, vectors, count):
     np.testing.assert_allclose(values[:count], spectrum[:count], rtol=1e-6)
     np.testing.assert_allclose(vectors.T @ vectors, np.eye(vectors.shape[1]), atol=1e-12)
@@ -42,7 +46,7 @@ def assert_pairs(spectrum, values, vectors, count):
 
 @pytest.mark.parametrize("name", SPECTRA)
 def test_the_top_pairs(library, name):
-    values, vectors = solve(filtered_eigenpairs, library, SPECTRA[name], 16, 80)
+    values, vectors = solve(filtered, library, SPECTRA[name], 16, 80)
     assert_pairs(SPECTRA[name], values, library.host(vectors), 16)
 
 
@@ -52,6 +56,23 @@ def test_the_top_pairs(library, name):
     ids=["low rank", "flat"],
 )
 def test_it_gives_way_to_the_dense_solver(library, spectrum):
-    assert solve(filtered_eigenpairs, library, spectrum, 8, 20) is None
+    assert solve(filtered, library, spectrum, 8, 20) is None
     found = solve(top_eigenpairs, library, spectrum, 8)
     np.testing.assert_allclose(found.values[:8], spectrum[:8], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["1/i", "1/i**2", "one giant", "twelve tied"])
+@pytest.mark.parametrize("error", [1e-7, 1e-4])
+def test_the_errors_of_rough_products_never_reach_the_result(name, error):
+    spectrum = SPECTRA[name]
+    matrix, noise = (AXES * spectrum) @ AXES.T, np.random.default_rng(1).normal(size=AXES.shape)
+    wrong = matrix + error * spectrum[0] * (noise + noise.T) / SIZE
+    found = filtered(HOST, matrix, spectrum.sum(), 16, tolerance, 200, rough=lambda v: wrong @ v)
+    if found or name != "one giant":  # Errors beyond the wanted values may make it give way.
+        assert_pairs(spectrum, *found, 16)
+
+
+def test_large_negative_values_are_not_taken_for_the_top():
+    spectrum = np.r_[3, 2, 1e-3 / PLACES[:138], -np.linspace(4, 9, 60)]
+    matrix = (AXES * spectrum) @ AXES.T
+    assert filtered(HOST, matrix, np.linalg.norm(spectrum), 2, tolerance, 80) is None
