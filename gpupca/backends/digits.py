@@ -102,10 +102,10 @@ def matmul(gpu: Backend, left: Array, right: Array, count: int = MOST_DIGITS) ->
     An entry then errs by about `256**-count * sqrt(inner)` times the largest magnitudes in its row
     of `left` and its column of `right`. Arrays that carry a gradient are multiplied as they are.
     """
-    if not (isinstance(gpu, Cuda) and serves(gpu, *left.shape, right.shape[1])):
+    is_plain = isinstance(gpu, Cuda) and gpu.suits_kernels(left) and gpu.suits_kernels(right)
+    if not (is_plain and serves(gpu, len(left), *right.shape)):
         return left @ right
-    if not (gpu.suits_kernels(left) and gpu.suits_kernels(right)):
-        return left @ right
+    assert isinstance(gpu, Cuda)
     spans = even_spans(len(right), -(-len(right) // LONGEST_JOINT_SUM))
     first, *others = (_matmul(gpu, left[:, span], right[span].T, count) for span in spans)
     return sum(others, first)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any
 
 
@@ -33,5 +33,5 @@ def stored_attempts(attempts: Sequence[Attempt]) -> dict[str, Any]:
 
 
 def attempts_from(stored: dict[str, Any]) -> tuple[Attempt, ...]:
-    pairs = zip_longest(stored.get("attempts", ()), stored.get("libraries", ()), fillvalue="")
+    pairs = zip(stored.get("attempts", ()), stored.get("libraries", repeat("")), strict=False)
     return tuple(Attempt(**fields, library=library) for fields, library in pairs)
