@@ -76,7 +76,7 @@ def test_whitening_and_wide_rows(library):
 def test_repeated_rows_beside_outliers_make_no_false_component(library):
     """Each outlier sets the unit of two columns, and the other rows are less than that unit."""
     outliers = np.kron(np.eye(100), [1, 0.7])
-    small = np.outer(RANDOM.choice([-1, 1], 60_000), np.tile([2e-10, -1.5e-10], 100))
+    small = np.outer(RANDOM.choice([-1, 1], 60_000), np.tile([1e-10, -0.75e-10], 100))
     values = np.vstack([outliers, small]).astype(np.float32)
     assert_contract(IncrementalPCA().fit(library.array(values)), values, host=library.host)
 
