@@ -17,7 +17,7 @@ _HOMES = {
     "KernelPCA": "estimators.kernel_pca",
     "LinearAutoencoder": "estimators.autoencoder",
     "Compressor": "compress.compressor",
-    "compare": "select.comparison",
+    "compare": "select.spectrum",
     "load": "estimators.storage",
     "double_center": "pairwise.double_center",
     "read": "io",

@@ -17,7 +17,7 @@ def run(args: Namespace) -> None:
 
     from gpupca.cli.blueprint import as_fittable, load_for
     from gpupca.cli.summary import print_summary
-    from gpupca.select.comparison import compare
+    from gpupca.select.spectrum import compare
 
     started, (first, second) = time.perf_counter(), args.models
     a, b = (as_fittable(load_for(path, "cpu"), path) for path in args.models)

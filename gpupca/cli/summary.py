@@ -12,7 +12,7 @@ from gpupca.cli.targets import OutputPlan
 from gpupca.compress.compressor import Compressor
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import listing
-from gpupca.select.comparison import compare
+from gpupca.select.spectrum import compare
 
 _ADVICE_ROWS = 1000  # This was chosen as enough rows to rule out chance.
 _UNIT_TOLERANCE = 0.01  # This allows for the rounding of bfloat16.

@@ -12,10 +12,12 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, Backend, Products
-from gpupca.compress.choice import NEIGHBORS, TRAINING_ROWS, Chooser, CodeSpec, ladders, learn
-from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer, bytes_per_row
+from gpupca.compress import choice
+from gpupca.compress.choice import NEIGHBORS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
+from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
 from gpupca.data.matrix import Matrix
+from gpupca.data.options import Options
 from gpupca.data.spans import in_spans
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
@@ -25,7 +27,7 @@ from gpupca.estimators.sample import Sample, Sampler, unit_rows
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
-from gpupca.select.search import METRICS, MOST_QUERIES, UNBIASED_ROWS, NoRecall, Search
+from gpupca.select.search import MOST_QUERIES, UNBIASED_ROWS, NoRecall, Search
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
 
@@ -70,7 +72,7 @@ class Compressor(Estimator):
         "dtype": [StrOptions(set(BITS)), list, tuple, None],
         "recall": [Interval(Real, 0, 1, closed="right"), None],
         "max_bytes": [Interval(Integral, 1, None, closed="left"), None],
-        "metric": [StrOptions(set(METRICS))],
+        "metric": [StrOptions({"cosine", "euclidean", "dot"})],
         "rescore": [Interval(Integral, NEIGHBORS, None, closed="left"), None],
         "device": "no_validation",
     }
@@ -100,15 +102,15 @@ class Compressor(Estimator):
         return tags
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        choice = f"  # {self.summary()}" if self.__sklearn_is_fitted__() else ""
-        return f"{super().__repr__(N_CHAR_MAX)}{choice}"
+        chosen = f"  # {self.summary()}" if self.__sklearn_is_fitted__() else ""
+        return f"{super().__repr__(N_CHAR_MAX)}{chosen}"
 
     def summary(self) -> str:
         """Return one line on the codes that were chosen, how to search them, and their recall."""
         values = "bits" if self.dtype_ == "binary" else f"{self.dtype_} values"
         size = f"{self.n_components_} {values} in {self.bytes_per_row_} bytes a row"
         how = f"{'decoded and ' * self._quantizer.is_asymmetric}searched by {self.distance_}"
-        rescored = f" after rescoring {self._rescore}" * bool(self._rescore)
+        rescored = f" after rescoring {self.rescore}" * bool(self.rescore)
         recall = "" if self.recall_ is None else f", recall@10 {self.recall_:.3f}{rescored}"
         return f"{size}, {how}{recall}"
 
@@ -124,17 +126,20 @@ class Compressor(Estimator):
         dtypes = self._dtypes(first.home)
         allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
         size = max(ladder[-1].size for ladder in allowed(first.width))
-        if sampler.can_read_again and self.recall is None and dtypes != ["binary"]:
+        if sampler.can_read_again and self.recall is None and "binary" not in dtypes:
             # No search of the sample is needed, so it only supplies queries and a range.
             sampler.size = min(sampler.size, max(5 * MOST_QUERIES, UNBIASED_ROWS * size))
+        count = self.n_components and int(self.n_components)
+        # Centring keeps distances, but would change angles and dot products.
+        options = Options(count, center=self.metric == "euclidean", ddof=0)
         if sampler.is_batched:
-            model = fit_batches(sampler, self._pca(self.n_components)._options())[0]
+            model = fit_batches(sampler, options)[0]
         else:
-            count = self.n_components or (size if size < min(first.count, first.width) else None)
-            model = fit_matrix(first, self._pca(count)._options())
+            count = int(size) if size < min(first.count, first.width) else count
+            model = fit_matrix(first, replace(options, n_components=count))
         spec, codes, recall = self._choose(sampler.sample(), model, allowed(model.size), queries)
-        model = replace(model.truncate(spec.size), rotation=codes[0])
-        self._keep(model, codes[1], recall, self.rescore)
+        self._model = replace(model.truncate(spec.size), rotation=codes[0])
+        self._quantizer, self._recall = codes[1], recall
         self._record(sampler.schema, first.home)
         self._device_name = first.backend.name
         return self
@@ -151,13 +156,9 @@ class Compressor(Estimator):
             raise ValueError("A list of dtypes needs recall or max_bytes to choose by. Pass one.")
         return dtypes
 
-    def _pca(self, size: int | None, metric: str | None = None) -> PCA:
-        """Centring keeps distances, but would change angles and dot products."""
-        return PCA(size, center=(metric or self.metric) == "euclidean", ddof=0, device=self.device)
-
     def _choose(
-        self, sample: Sample, model: Model, allowed: list[list[CodeSpec]], queries: Any
-    ) -> tuple[CodeSpec, tuple[Any, Quantizer], float | None]:
+        self, sample: Sample, model: Model, allowed: list[Ladder], queries: Any
+    ) -> tuple[CodeSpec, Codec, float | None]:
         """Return the spec, its rotation and quantizer, and its recall if there is a true figure."""
         spec, recall = allowed[0][-1], None
         try:
@@ -174,19 +175,11 @@ class Compressor(Estimator):
             spec = chooser.best(allowed) if target is None else chooser.cheapest(allowed, target)
             with suppress(NoRecall):
                 search.check_size(spec.size)
-                recall = chooser.recalls.of_all([spec])[0].value
+                recall = chooser.recalls.of_all([spec])[0]
             if not is_refitted:
                 return spec, chooser.learned(spec), recall
-        with sample.backend.scope():
-            training = sample.take(np.arange(min(len(sample), TRAINING_ROWS)))
-            scores = project(training.matrix, model.truncate(spec.size).affine())
-        return spec, learn(spec, self.metric, sample.backend, scores), recall
-
-    def _keep(
-        self, model: Model, quantizer: Quantizer, recall: float | None, rescore: int | None
-    ) -> None:
-        self._model, self._quantizer = model, quantizer
-        self._recall, self._rescore = recall, rescore
+        training = sample.take(np.arange(min(len(sample), choice.TRAINING_ROWS))).matrix
+        return spec, learn(self.metric, project(training, model.affine()), spec), recall
 
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
@@ -238,16 +231,16 @@ class Compressor(Estimator):
 
     def _with_model(self, model: Model, quantizer: Quantizer) -> Self:
         new = copy.copy(self)
-        new._keep(model, quantizer, None, None)
+        new._model, new._quantizer, new._recall = model, quantizer, None
         return new
 
     @fitted
     def pca_(self) -> PCA:
         """The rotated `PCA` behind `project`. For cosine search, it is that of the unit rows."""
-        schema, quantizer = self._fitted_schema(), self._quantizer
-        pca = self._pca(self._model.size, quantizer.metric)
-        pca.normalize = quantizer.normalize
-        return pca._take(self._model, schema, self._home, self._device_name)
+        schema, model, normalize = self._fitted_schema(), self._model, self._quantizer.normalize
+        center = model.columns.center
+        pca = PCA(model.size, center=center, normalize=normalize, ddof=0, device=self.device)
+        return pca._take(model, schema, self._home, self._device_name)
 
     @fitted
     def n_components_(self) -> int:
@@ -273,7 +266,7 @@ class Compressor(Estimator):
 
     @fitted
     def bytes_per_row_(self) -> int:
-        return bytes_per_row(self.dtype_, self.n_components_)
+        return CodeSpec(self.dtype_, self.n_components_).bytes
 
     @fitted
     def recall_(self) -> float | None:
@@ -286,12 +279,11 @@ class Compressor(Estimator):
         return self.bytes_per_row_ if BITS[self.dtype_] < 8 else self.n_components_
 
     def _stored(self) -> Stored:
-        measured = {"recall": self._recall, "rescore": self._rescore}
-        return stored_model(self._model) | self._quantizer.stored() | measured
+        return stored_model(self._model) | self._quantizer.stored() | {"recall": self._recall}
 
     def _restore(self, stored: Stored) -> None:
-        quantizer = Quantizer.from_stored(stored)
-        self._keep(model_from(stored), quantizer, stored["recall"], stored.get("rescore"))
+        self._model, self._quantizer = model_from(stored), Quantizer.from_stored(stored)
+        self._recall: float | None = stored["recall"]
 
 
 def _is_vector(X: Any) -> bool:
@@ -316,28 +308,18 @@ def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
 def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
     if quantizer.metric == "cosine" and not quantizer.normalize:
         matrix = unit_rows(matrix)
-    home, scores = matrix.home, project(matrix, model.affine(), quantizer.normalize)
-
-    def encoded(span: slice) -> Array:
-        moved = quantizer.with_zeros_moved(home, scores[span, :])
-        return quantizer.encode(home, moved) if is_rounded else moved
-
-    return home.joined(encoded, home.spans(matrix.rows, model.size) or [slice(0, 0)])
+    scores = project(matrix, model.affine(), quantizer.normalize)
+    scores = quantizer.with_zeros_moved(matrix.home, scores)
+    return quantizer.encode(matrix.home, scores) if is_rounded else scores
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
-    precision = model.columns.precision
-    products = Products.SINGLE if precision.is_narrow else Products.DOUBLE
-    backend, codes = (
-        matrix.backend.for_products(products),
-        matrix.block(slice(0, matrix.rows), products),
-    )
-    scores = quantizer.decode(backend, codes, model.size)
-    if quantizer.dtype == "binary":  # A sign stands for the mean magnitude of its score.
-        mean = model.rotated(model.components @ (model.columns.mean - model.columns.centre))
-        magnitudes = np.maximum(
-            np.sqrt(2 / np.pi * model.of_each_score(model.variances)), abs(mean)
-        )
-        scores = scores * backend.put(magnitudes, products.dtype)
-    decoded = replace(Matrix.of(scores, backend, precision), home=matrix.home)
+    columns, products = model.columns, Products(model.columns.precision.result)
+    backend = matrix.backend.for_products(products)
+    scores = quantizer.decode(backend, matrix.block(slice(0, matrix.rows), products), model.size)
+    if quantizer.dtype == "binary":  # A sign stands for the mean magnitude of a normal score.
+        mean = model.rotated(model.components @ (columns.mean - columns.centre))
+        spread = np.sqrt(2 / np.pi * model.of_each_score(model.variances))
+        scores = scores * backend.put(np.maximum(spread, abs(mean)), products.dtype)
+    decoded = replace(Matrix.of(scores, backend, columns.precision), home=matrix.home)
     return project(decoded, model.affine(inverse=True), quantizer.metric == "cosine")

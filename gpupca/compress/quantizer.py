@@ -15,6 +15,8 @@ _STEPS = {"int2": 0.996, "int4": 0.335}
 # A row is an outlier past this many times the 99th percentile of the rows' peaks. It is clipped,
 # so that it does not round the others to 0.
 _OUTLIER = 4
+_STORED = {name: f"code_{name}" for name in ("dtype", "scale", "offset", "zero")}
+_STORED |= {"metric": "metric", "normalize": "normalize"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,6 @@ class Quantizer:
     scale: float = 1.0
     offset: HostArray | None = None  # (k,), for int2 and int4
     zero: HostArray | None = None  # (k,), the scores that stand in for a zero row's
-
-    @property
-    def is_packed(self) -> bool:
-        return BITS[self.dtype] < 8
 
     @property
     def is_asymmetric(self) -> bool:
@@ -56,22 +54,22 @@ class Quantizer:
         peaks = HOST.put(xp.max(xp.abs(scores), axis=1), "float64")
         if not peaks.any():
             return self
-        limit = min(peaks.max(), _OUTLIER * np.quantile(peaks[peaks > 0], 0.99, method="lower"))
+        high = np.quantile(peaks[peaks > 0], 0.99, method="lower")
+        limit = float(min(peaks.max(), _OUTLIER * high))
         if not self.is_asymmetric:
-            return replace(self, scale=float(127 / limit), zero=zero)
+            return replace(self, scale=127 / limit, zero=zero)
         usual = backend.take_rows(scores, np.flatnonzero((peaks > 0) & (peaks <= limit))) / limit
         mean = xp.mean(usual, axis=0)
         step = _STEPS[self.dtype] * limit * (backend.number(xp.std(usual - mean)) or 1.0)
         offset = limit * HOST.put(mean, "float64") + step / 2  # Half the levels lie on each side.
-        return replace(self, scale=float(1 / step), offset=offset, zero=zero)
+        return replace(self, scale=1 / step, offset=offset, zero=zero)
 
     def with_zeros_moved(self, backend: Backend, scores: Array) -> Array:
         if self.zero is None:
             return scores
         is_zero = (backend.row_squares(scores) == 0)[:, None]
-        if not bool(backend.xp.any(is_zero)):
-            return scores
-        return backend.xp.where(is_zero, _like(backend, self.zero, scores), scores)
+        zero = _like(backend, self.zero, scores)
+        return backend.xp.where(is_zero, zero, scores) if backend.xp.any(is_zero) else scores
 
     def levels(self, backend: Backend, scores: Array) -> Array:
         """Return the values that the codes hold, in the dtype of the scores. Bits are -1 and 1."""
@@ -97,15 +95,10 @@ class Quantizer:
         if self.dtype.startswith("float"):
             codes = xp.astype(scores, backend.dtype(self.dtype), copy=False)
             if backend.non_finite(codes) is not None:
-                raise ValueError(
-                    f"A score is too large for {self.dtype}. Choose another dtype, or scale the "
-                    "data down."
-                )
+                raise ValueError(f"A score is too large for {self.dtype}. Scale the data down.")
             return codes
         if self.scale > float(xp.finfo(scores.dtype).max):
-            raise ValueError(
-                f"The scores are too small to scale to {self.dtype}. Scale the data up."
-            )
+            raise ValueError(f"The scores are too small to scale to {self.dtype}. Scale up X.")
         if self.dtype == "int8":
             return xp.astype(self.levels(backend, scores), xp.int8)
         values = xp.astype(self.levels(backend, scores) + 2 ** (bits - 1), xp.uint8)
@@ -118,13 +111,13 @@ class Quantizer:
     def decode(self, backend: Backend, codes: Array, size: int) -> Array:
         """Return the (n, size) scores that these codes stand for. The codes are given as floats."""
         xp, bits = backend.xp, BITS[self.dtype]
-        low, high = (0.0, 255.0) if self.is_packed else (-128.0, 127.0)
+        low, high = (0.0, 255.0) if bits < 8 else (-128.0, 127.0)
         if bits <= 8 and not bool(xp.all(codes == xp.clip(xp.round(codes), low, high))):
             raise ValueError(
                 f"{self.dtype} codes are whole numbers from {low:g} to {high:g}. Pass them as "
                 "transform returns them. For the floats of project, use pca_."
             )
-        if not self.is_packed:
+        if bits >= 8:
             return self.scores(backend, codes)
         shifts = np.arange(0, 8, bits)[:: -1 if self.dtype == "binary" else 1]
         values = xp.floor(codes[:, :, None] * _like(backend, 0.5**shifts, codes)) % 2**bits
@@ -132,20 +125,13 @@ class Quantizer:
         return self.scores(backend, 2 * values - 1 if bits == 1 else values - 2 ** (bits - 1))
 
     def stored(self) -> dict[str, Any]:
-        values = {"code_dtype": self.dtype, "code_scale": self.scale, "metric": self.metric}
-        optional = {"code_offset": self.offset, "code_zero": self.zero}
-        given = {name: value for name, value in optional.items() if value is not None}
-        return values | given | {"normalize": self.normalize}
+        values = {key: getattr(self, name) for name, key in _STORED.items()}
+        return {key: value for key, value in values.items() if value is not None}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Quantizer":
-        normalize = stored.get("normalize", stored["metric"] == "cosine")
-        fit = stored["code_scale"], stored.get("code_offset"), stored.get("code_zero")
-        return cls(stored["code_dtype"], stored["metric"], normalize, *fit)
-
-
-def bytes_per_row(dtype: str, size: int) -> int:
-    return -(-size * BITS[dtype] // 8)
+        stored = {"normalize": stored["metric"] == "cosine"} | stored
+        return cls(**{name: stored[key] for name, key in _STORED.items() if key in stored})
 
 
 def _like(backend: Backend, values: HostArray, array: Array) -> Array:

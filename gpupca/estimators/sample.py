@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.spatial.distance import cdist
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.norms import unit_vectors
@@ -29,6 +30,10 @@ from gpupca.solvers.fit import fit_matrix
 MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200
 _KEYS_AT_ONCE = 2**20  # 8 MiB of random keys
 _COPIES = 6  # of the sample, at the peak of a measurement
+_SKETCH_COLUMNS = 32
+# Rows are copies within this fraction of the squared distance of the closest tenth of all pairs.
+# It covers a text that an encoder repeats in float16.
+_COPY = 1e-6
 _UNIT_TOLERANCE = 4  # in eps: rows this near to unit length are used as they are
 
 
@@ -52,7 +57,13 @@ class Sample:
         return int(self.rows.shape[0])
 
     def take(self, indices: HostArray) -> "Sample":
-        return replace(self, rows=self.backend.take_rows(self.rows, indices))
+        with self.backend.scope():
+            return replace(self, rows=self.backend.take_rows(self.rows, indices))
+
+    def nonzero(self) -> HostArray:
+        """Return the indices of the rows that are not all zero."""
+        with self.backend.scope():
+            return np.flatnonzero(HOST.put(self.backend.xp.any(self.rows != 0, axis=1)))
 
     def widened(self) -> "Sample":
         """Return the rows in float64, on the host if their device has none."""
@@ -107,18 +118,19 @@ class Sampler:
         usual = min(MOST_ROWS, max(MOST_ENTRIES // self.first.width, LEAST_ROWS))
         self.size = usual if max_rows is None else as_count(max_rows, "max_rows")
         self._random = np.random.default_rng(as_count(seed, "seed", least=0))
-        self._precision, self._total, self._is_drawn = self.first.precision, 0, False
+        self._precision, self._total, self._is_started = self.first.precision, 0, False
         self._backend = self.first.backend if self._precision.is_narrow else self.first.backend.f64
         self._blocks: list[tuple[HostArray, Array]] = []  # (keys, rows), up to 2 * size rows
         self._held, self._threshold = 0, np.inf  # Only a key under the threshold can still win.
 
     def __iter__(self) -> Iterator[Matrix]:
-        if self._is_drawn:
-            yield from _matrices(self._read)
-        for matrix, _ in self._unread:
+        is_first, self._is_started = not self._is_started, True
+        for matrix, _ in self._unread:  # A first reading that was broken off is finished here.
             self._add(matrix)
-            yield matrix
-        self._is_drawn = True
+            if is_first:
+                yield matrix
+        if not is_first:
+            yield from _matrices(self._read)
 
     def sample(self) -> Sample:
         """Finish the first reading, and return the sample in the dtype of the input's results."""
@@ -131,8 +143,9 @@ class Sampler:
             if self._held > self.size:
                 self._trim()
             order = np.argsort(np.concatenate([keys for keys, _ in self._blocks]))[: self.size]
-            rows, self._blocks = backend.xp.concat([rows for _, rows in self._blocks]), []
-            rows = backend.take_rows(rows, order)
+            blocks, self._blocks = [rows for _, rows in self._blocks], []
+            blocks = blocks if len(blocks) == 1 else [backend.xp.concat(blocks)]
+            rows = backend.take_rows(blocks[0], order)
         read_all = partial(_matrices, self._read if self.can_read_again else tuple)
         return Sample(rows, backend, self._precision, self.schema, self._total, read_all)
 
@@ -156,8 +169,8 @@ class Sampler:
         entries = _COPIES * min(self._held, self.size) * matrix.width
         require(self._backend, entries, "The sample", "Pass a smaller max_rows.")
         taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
-        products = Products.SINGLE if matrix.precision.is_narrow else Products.DOUBLE
-        block = self._backend.put(taken.block(slice(0, len(chosen)), products))
+        block = taken.block(slice(0, len(chosen)), Products(matrix.precision.result))
+        block = self._backend.put(block)
         if self._backend.non_finite(block) is not None:
             matrix.refuse_non_finite()
         self._precision = coarser(self._precision, matrix.precision)
@@ -196,6 +209,27 @@ def parts_of(
     for matrix in (batches := Batches(X, device, "the first batch")):
         assert batches.schema is not None
         yield unit_rows(matrix) if unit_length else matrix, batches.schema
+
+
+def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArray, float, float]:
+    """Number shuffled rows so that copies share a number, by sorting a random projection.
+
+    Also return two squared distances over a typical squared length: that within which rows are
+    copies, and that within which a tenth of the rows have a neighbour which is no copy.
+    """
+    mixing = np.random.default_rng(0).standard_normal((rows.shape[1], _SKETCH_COLUMNS), np.float32)
+    with backend.sparing_threads():
+        sketch = HOST.put(rows @ backend.put(mixing, backend.dtype_name(rows)), "float64")
+    unit, lengths = unit_vectors(np, sketch, 1)
+    is_probed = (lengths > 0) | ~lengths.any()
+    sketch = unit if by_angle else sketch / (np.median(lengths[is_probed]) or 1.0)
+    apart = cdist(sketch[is_probed][:32], sketch[is_probed][:1024], "sqeuclidean")
+    radius = _COPY * float(np.quantile(apart, 0.1))
+    closest = float(np.quantile(np.where(apart > radius, apart, 4).min(axis=1), 0.1))
+    order = np.argsort(sketch[:, 0], kind="stable")
+    steps = HOST.row_squares(np.diff(sketch[order], axis=0, prepend=np.inf))
+    # The floor is the rounding of a float32 product, which may differ between two copies.
+    return np.cumsum(steps > max(radius, 1e-12))[np.argsort(order)], radius, closest
 
 
 def unit_rows(matrix: Matrix) -> Matrix:

@@ -11,8 +11,7 @@ from gpupca.model.ties import TiedVariancesWarning
 from gpupca.report import figures
 from gpupca.report.findings import Finding, counted, percent
 from gpupca.report.study import TARGET, Outliers, Study, count_for
-from gpupca.select.rules import by_elbow, by_gap
-from gpupca.select.spectrum import Spectrum
+from gpupca.select.spectrum import Spectrum, by_elbow, by_gap
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LONGEST_CELL = 120  # characters, or about a sentence

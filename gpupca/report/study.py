@@ -133,7 +133,7 @@ class Study:
         sampler = Sampler(self.dataset, seed=self.seed, unit_length=self.metric == "cosine")
         search = Search(sampler.sample(), neighbors, self.metric)
         model = search.fit(self.metric == "euclidean", False)
-        chooser = Chooser(search, model, self.rescore and max(self.rescore, neighbors))
+        chooser = Chooser(search, model, self.rescore)
         most, plain = min(model.size, search.most), {}
         for dtype, bits in BITS.items():
             sizes = [8 * _FEWEST_BYTES // bits << power for power in range(most.bit_length())]
@@ -143,7 +143,7 @@ class Study:
         )
         for dtype, specs in plain.items():
             best = [chooser.best([[spec]]) for spec in dict.fromkeys(specs)]
-            values = np.array([recall.value for recall in chooser.recalls.of_all(best)])
+            values = np.array(chooser.recalls.of_all(best))
             size = np.array([spec.bytes for spec in best])
             self.code_curves.append(Curve(size, values, f"recall@{neighbors}", dtype))
         for dtypes in USUAL_DTYPES, [dtype for dtype in BITS if dtype not in USUAL_DTYPES]:

@@ -3,8 +3,7 @@
 from gpupca.model.ties import TiedVariancesWarning
 from gpupca.select.cross_validation import by_cross_validation, cross_validation_curve
 from gpupca.select.recall import by_recall, recall_curve
-from gpupca.select.rules import by_elbow, by_error, by_gap, effective_rank
-from gpupca.select.spectrum import Curve
+from gpupca.select.spectrum import Curve, by_elbow, by_error, by_gap, effective_rank
 
 __all__ = [
     "Curve",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array
+from gpupca.backends import Array, HostArray, backend_of
 from gpupca.data.arguments import as_count, as_real
 from gpupca.estimators.sample import Sampler
 from gpupca.select.search import Distances, Ranker, Recalls, Search
@@ -94,38 +94,20 @@ class Reduction:
 
     def __init__(self, search: Search, center: bool, whiten: bool) -> None:
         search.check_size(1)
-        self.search, self.model, self._whiten = (
-            search,
-            search.fit(center, search.standardize),
-            whiten,
-        )
+        self.search, self.model = search, search.fit(center, search.standardize)
         self.most = min(self.model.size, search.most)
         plain = "centred" if center else "uncentred"
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
-        self._recalls = Recalls(search, self.model, self._ranker)
-
-    def _ranker(self, spec: tuple[str, int], queries: Array) -> Ranker:
-        backend, k = self.search.backend, spec[1]
-        factors = backend.put(self.model.whitening[:k], self.search.dtype) if self._whiten else None
-
-        def reduced(scores: Array) -> Array:
-            return scores[:, :k] if factors is None else scores[:, :k] * factors
-
-        distances = Distances(backend, reduced(queries), "cosine")
-        return lambda scores: distances(reduced(scores))
+        factors = self.model.whitening if whiten else None
+        self._recalls = Recalls(search, self.model, partial(_ranker, factors))
 
     def curve(self, ks: Iterable[int] | None) -> Curve:
         counts = usual_counts(self.most) if ks is None else [as_count(k, "k") for k in ks]
-        if (largest := max(counts, default=0)) > self.model.size:
-            raise ValueError(
-                f"k={largest} is more than the {self.model.size} components of the fitted rows. "
-                "Ask for fewer."
-            )
-        self.search.check_size(largest)
-        values = [recall.value for recall in self._recalls.of_all([(self.name, k) for k in counts])]
-        return Curve(
-            np.array(counts), np.array(values), f"recall@{self.search.neighbors}", self.name
-        )
+        if (k := max(counts, default=0)) > self.model.size:
+            raise ValueError(f"k={k} is more than the {self.model.size} components. Ask for fewer.")
+        self.search.check_size(k)
+        values = np.array(self._recalls.of_all([(self.name, k) for k in counts]))
+        return Curve(np.array(counts), values, f"recall@{self.search.neighbors}", self.name)
 
     def best_in_sample(self) -> int:
         return max(self._recalls.in_sample, key=self._recalls.of_sample)[1]
@@ -134,7 +116,7 @@ class Reduction:
         """Return the least k whose recall reaches `target`, or None if none is found."""
         spec = self._recalls.confirmed(partial(self._propose, target), target, errors=0)
         spec = spec or (self.name, self.best_in_sample())
-        return spec[1] if self._recalls.of_all([spec])[0].value >= target else None
+        return spec[1] if self._recalls.of_all([spec])[0] >= target else None
 
     def _propose(self, target: float, estimate: Callable[[Any], float]) -> tuple[str, int] | None:
         """Bisect, and then look nearby, since recall does not rise steadily with k."""
@@ -164,6 +146,13 @@ class Reduction:
         least = min(reaching(range(k, 0, -1)), default=None)
         least = least or next(reaching(range(k + 1, self.most + 1)), None)
         return None if least is None else (self.name, least)
+
+
+def _ranker(factors: HostArray | None, spec: tuple[str, int], queries: Array) -> Ranker:
+    backend, k = backend_of(queries), spec[1]
+    gains = None if factors is None else backend.put(factors[:k], backend.dtype_name(queries))
+    distances = Distances(backend, queries[:, :k] * (1.0 if gains is None else gains), "cosine")
+    return lambda scores: distances(scores[:, :k] if gains is None else scores[:, :k] * gains)
 
 
 def usual_counts(most: int) -> list[int]:

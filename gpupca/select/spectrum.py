@@ -1,12 +1,14 @@
-"""Variances, from an array or a fitted model, and whether a cut among them is well defined."""
+"""What needs no rows: rules for k from the variances, and the comparison of two models."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg import subspace_angles
 from sklearn.utils.validation import check_is_fitted
 
 from gpupca.backends import HOST, HostArray
+from gpupca.data.arguments import as_real
 from gpupca.data.inputs import is_array
 from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.estimators.naming import described
@@ -14,6 +16,8 @@ from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.whitening import Whitening
 from gpupca.model.fitted import Model
 from gpupca.model.ties import are_tied, warn_of_tie
+
+_FIT_MORE = "Fit more components, or all of them with n_components=None."
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +34,7 @@ class Curve:
 class Spectrum:
     variances: HostArray  # (k,), float64, descending
     precision: Precision
-    unlisted: float | None = 0.0  # This sums the variances that a model dropped, if that is known.
+    unlisted: float | None = 0.0  # the sum of the variances that a model dropped, if known
 
     @classmethod
     def of(cls, source: Any) -> "Spectrum":
@@ -110,3 +114,133 @@ class Spectrum:
 
 def _on_host(values: Any) -> HostArray:
     return np.asarray(HOST.put(values) if is_array(values) else values)
+
+
+def by_error(variances: Any, budget: float) -> int:
+    """Return the least k whose dropped variances sum to at most `budget`. It may be 0.
+
+    That sum is the squared reconstruction error per row. What a model did not keep counts too.
+
+    >>> by_error([8.2, 3.1, 1.4, 0.9, 0.4], 1.5)
+    3
+    """
+    spectrum, budget = Spectrum.of(variances), as_real(budget, "budget")
+    if not budget >= 0:
+        raise ValueError(f"budget={budget} is not a variance. Pass 0 or more.")
+    if spectrum.unlisted is None:
+        raise ValueError(
+            f"The model is {described(variances)}, which does not know how much it dropped. "
+            "Fit all its components, and pass its eigenvalues_."
+        )
+    rounding = 4 * np.finfo(spectrum.precision.result).eps.item()  # Let 0.1 + 0.2 be within 0.3.
+    within = spectrum.dropped <= budget * (1 + rounding)
+    if not within.any():
+        raise ValueError(
+            f"The model's {len(spectrum.variances)} components leave out a variance of "
+            f"{spectrum.unlisted:.4g}, which is over budget={budget:g}. {_FIT_MORE}"
+        )
+    return spectrum.cut(int(within.argmax()))
+
+
+def by_gap(variances: Any, *, relative: bool = False) -> int:
+    """Return the k after which the variance falls most, by difference or, if `relative`, by ratio.
+
+    Only the gaps between a model's own components are seen.
+
+    >>> by_gap([100, 40, 20, 0.1, 0.09]), by_gap([100, 40, 20, 0.1, 0.09], relative=True)
+    (1, 3)
+    """
+    spectrum = _with_at_least(2, variances, "A gap")
+    before, after = spectrum.variances[:-1], spectrum.variances[1:]
+    gaps = before - after
+    if relative:
+        gaps = gaps / np.where(before > 0, before, 1.0)
+    return spectrum.cut(int(gaps.argmax()) + 1 if len(gaps) else 1)
+
+
+def by_elbow(variances: Any) -> int:
+    """Return the number of components before the scree plot's elbow.
+
+    The elbow is the variance that lies furthest under the line from the first to the last.
+
+    >>> by_elbow([9, 7, 4, 0.3, 0.2, 0.2, 0.1])
+    3
+    """
+    spectrum = _with_at_least(3, variances, "An elbow")
+    values = spectrum.variances
+    depths = (np.linspace(values[0], values[-1], len(values)) - values)[1:]
+    return spectrum.cut(int(depths.argmax()) + 1 if len(depths) else 1)
+
+
+def effective_rank(variances: Any) -> float:
+    """Return how many equal variances would be as spread out as these: `exp(-sum(q * log(q)))`.
+
+    q is each variance's share of their sum. The result is between 1 and the rank, or 0 for no
+    variance at all. It needs every variance, so a model must have all its components.
+
+    >>> round(effective_rank([5, 5, 5, 0]), 2), round(effective_rank([100, 1, 1, 1]), 2)
+    (3.0, 1.18)
+    """
+    spectrum = Spectrum.of(variances)
+    if spectrum.unlisted != 0:
+        raise ValueError(
+            f"The effective rank depends on every variance, and the model kept "
+            f"{len(spectrum.variances)}. Fit all its components, with n_components=None."
+        )
+    shares = spectrum.shares[spectrum.shares > 0]
+    return float(np.exp(-shares @ np.log(shares))) if len(shares) else 0.0
+
+
+def _with_at_least(count: int, variances: Any, what: str) -> Spectrum:
+    spectrum = Spectrum.of(variances)
+    if len(spectrum.variances) < count and spectrum.unlisted != 0:
+        raise ValueError(
+            f"{what} takes {count} variances to see, and the model kept "
+            f"{len(spectrum.variances)}. {_FIT_MORE}"
+        )
+    return spectrum
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The result of `compare`."""
+
+    angles: HostArray
+    """The principal angles between the subspaces, in radians and ascending."""
+    overlap: float
+    """The share of the first model's kept variance that lies in the second one's subspace."""
+
+
+def compare(a: Any, b: Any) -> Comparison:
+    """Return the `angles` between two models' subspaces, and the `overlap` of `a` with `b`.
+
+    The models may keep different numbers of components, and there is an angle for each of the
+    smaller number. Components that are only rounding noise are left out, and a rotation changes
+    nothing. If `a` standardises, the angles are measured in its units.
+
+    >>> import gpupca
+    >>> level, sloped = gpupca.PCA(1).fit([[0, 0], [1, 0]]), gpupca.PCA(1).fit([[0, 0], [1, 1]])
+    >>> found = compare(level, sloped)
+    >>> np.degrees(found.angles).round(), round(found.overlap, 2)
+    (array([45.]), 0.5)
+    """
+    first, second = _model_of(a, "a"), _model_of(b, "b")
+    a._fitted_schema().check(b._fitted_schema(), "a", "b")
+    own = first.components[first.is_signal]
+    other = second.components[second.is_signal] * (second.columns.scale / first.columns.scale)
+    other = np.linalg.qr(other.T)[0].T
+    variances = (first.singular_values[first.is_signal] / first.singular_values[0]) ** 2
+    overlap = variances @ ((own @ other.T) ** 2).sum(axis=1) / variances.sum()
+    return Comparison(subspace_angles(own.T, other.T)[::-1], min(float(overlap), 1.0))
+
+
+def _model_of(estimator: Any, name: str) -> Model:
+    pca = estimator.pca_ if hasattr(type(estimator), "pca_") else estimator
+    if not isinstance(pca, PCABase):
+        raise TypeError(
+            f"{name} is {described(estimator)}, which has no principal subspace to compare. Pass a "
+            "fitted gpupca PCA, IncrementalPCA or Compressor, or a LinearAutoencoder's to_pca()."
+        )
+    if not pca._model.is_signal.any():
+        raise ValueError(f"{name} has no component with any variance. Fit rows that differ.")
+    return pca._model

@@ -212,7 +212,7 @@ def test_what_cannot_be_aligned_is_refused_before_the_rows_are_read(run, refused
 
 
 def test_the_summary_says_what_it_cannot_vouch_for(run, shards):
-    assert "among the sample's rows" in run("fit old --sample 50 --recall 0.9 -o m").out
+    assert "among the sample's rows" in run("fit old --sample 250 --recall 0.9 -o m").out
     IncrementalPCA(4).fit(X[:400]).save("m")
     assert "count twice" in run("fit new --update m -o m").out
 

@@ -112,7 +112,7 @@ def test_a_fit_of_few_rows_gives_no_figure():
     rows = embeddings()[0]
     for count, size in (150, 16), (300, 128):
         assert Compressor(size, dtype="int8").fit(rows[:count]).recall_ is None
-        with pytest.raises(ValueError, match="too few to measure"):
+        with pytest.raises(ValueError, match=r"too few to measure|measure up to k=60"):
             Compressor(recall=0.9).fit(rows[:count])
         with pytest.raises(ValueError, match="too few to measure"):
             recall_curve(rows[:count], [size])
@@ -163,6 +163,13 @@ def test_wide_sparse_rows_stay_sparse(monkeypatch):
     true = neighbours(dense[3100:], dense[:3100])
     found = recall(neighbours_by_codes(compressor, queries, rows), true)
     assert compressor.recall_ == pytest.approx(found, abs=0.005)
+
+
+def test_wide_batches_that_take_several_passes_are_all_sampled_and_fitted(monkeypatch):
+    monkeypatch.setattr("gpupca.solvers.streamed.route_fits", lambda *_: False)
+    found = Compressor(8, dtype="int8").fit(np.split(X, 3), queries=QUERIES)
+    assert (found.pca_.solver_, found.pca_.n_samples_) == ("krylov", len(X))
+    assert found.recall_ == pytest.approx(recall_of(found, QUERIES, X), abs=0.003)
 
 
 def test_a_target_takes_a_few_times_the_memory_of_the_sample():

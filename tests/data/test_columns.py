@@ -110,7 +110,7 @@ def test_every_estimator_and_select_take_a_column(name):
     assert_allclose(abs(line - line.T), distances, atol=1e-4)
     whitened = gpupca.Whitening().fit_transform(column)
     assert_allclose(np.cov(whitened.T), np.eye(6), atol=1e-3)
-    assert gpupca.select.by_recall(column, 0.7) == gpupca.select.by_recall(X, 0.7)
+    assert gpupca.select.by_cross_validation(column) == gpupca.select.by_cross_validation(X)
 
 
 @pytest.mark.parametrize("name", ["Polars list", "Polars array", "Arrow chunks", "pandas in Arrow"])

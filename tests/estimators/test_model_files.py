@@ -100,7 +100,7 @@ def with_metadata(path, **changes):
         (lambda path: path.write_bytes(pickle.dumps(PCA())), "not a gpupca model"),
         (flip_last_bit, "checksum"),
         (lambda path: save_file({"weight": X}, path), "not a gpupca model"),
-        (lambda path: with_metadata(path, version="3"), "version 3.*Upgrade"),
+        (lambda path: with_metadata(path, version="4"), "version 4.*Upgrade"),
         (lambda path: model_file.write(path, {"class": "Popen", "columns": {}}, {}), "damaged"),
     ],
 )

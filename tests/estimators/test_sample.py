@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from gpupca.estimators.sample import Sample, Sampler
-from gpupca.select import by_cross_validation, by_recall
+from gpupca.select import by_cross_validation, recall_curve
 
 ROWS = np.arange(3000.0).reshape(1000, 3)
 
@@ -51,7 +51,7 @@ def test_every_container_gives_the_same_sample(container):
     np.testing.assert_array_equal(Sample.of(container(), 50, 0).rows, Sample.of(ROWS, 50, 0).rows)
 
 
-@pytest.mark.parametrize("rule", [by_cross_validation, lambda X, **o: by_recall(X, 0.1, **o)])
+@pytest.mark.parametrize("rule", [by_cross_validation, lambda X, **o: recall_curve(X, [4], **o)])
 def test_memory_does_not_follow_the_rows(rule):
     base = np.random.default_rng(0).standard_normal((5000, 16)) * np.geomspace(1, 0.1, 16)
     X = np.broadcast_to(base, (400, 5000, 16))  # A copy would take 256 MB.

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from gpupca import Compressor, export
-from tests.support.search import decaying, embeddings, neighbours, recall, recall_of
+from tests.support.search import (
+    decaying,
+    embeddings,
+    nearly_parallel,
+    neighbours,
+    recall,
+    recall_of,
+)
 
 faiss = pytest.importorskip("faiss")
 X, QUERIES = decaying(600, 32), decaying(100, 32, seed=1)
@@ -45,8 +52,7 @@ def test_few_bits_find_about_their_recall_and_take_stored_codes(size, dtype):
 
 
 def test_nearly_parallel_rows_of_any_length_are_searched_by_dot():
-    random = np.random.default_rng(0)
-    rows = (random.normal(size=(1000, 64)) + 2) * random.uniform(0.1, 10, (1000, 1))
+    rows = nearly_parallel(2000, 96) * np.random.default_rng(0).uniform(0.1, 10, (2000, 1))
     compressor = Compressor(32, dtype="int8").fit(rows[100:], queries=rows[:100])
     assert compressor.distance_ == "dot"
     index = export.to_faiss(compressor)

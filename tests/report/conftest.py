@@ -27,7 +27,7 @@ class Page(HTMLParser):
         elif tag in ("td", "th", "li"):
             self._open = self.findings if tag == "li" else self.tables[-1][-1]
             self._open.append("")
-        elif tag == "img":
+        elif tag == "img" and "src" in attributes:
             svg = ElementTree.fromstring(b64decode(attributes["src"].partition(",")[2]))
             self.pictures[attributes["alt"]] = [text.text for text in svg.findall(".//{*}text")]
 

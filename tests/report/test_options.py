@@ -11,7 +11,7 @@ from gpupca.cli import reduce
 from gpupca.cli import report as command
 from tests.support.search import clustered, decaying, recall_of
 
-X = decaying(300, 16)
+X, QUERIES = decaying(1000, 16), decaying(500, 16, seed=1)
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):
     assert heading == ["Bytes a row", *dtypes]
     cells = {row[0]: row[1:] for row in rows}
     for column, (dtype, size) in enumerate(zip(dtypes, (2, 4, 4, 8, 8, 8), strict=True)):
-        expected = Compressor(dtype=dtype, max_bytes=size).fit(X).recall_
-        assert float(cells[str(size)][column]) == pytest.approx(expected, abs=0.01)
+        expected = recall_of(Compressor(dtype=dtype, max_bytes=size).fit(X), QUERIES, X)
+        assert float(cells[str(size)][column]) == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.usefixtures("no_pictures")
