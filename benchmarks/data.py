@@ -66,15 +66,15 @@ def hidden_states(rows):
     return torch.cat(states).reshape(rows, -1).numpy()
 
 
-def sentence_embeddings(rows):
-    """Real embeddings: all-MiniLM-L6-v2, on overlapping phrases of the same documentation."""
+def sentence_embeddings(rows, name="sentence-transformers/all-MiniLM-L6-v2", prefix=""):
+    """Real embeddings, on overlapping phrases of the same documentation."""
     from pydoc_data.topics import topics
 
     from sentence_transformers import SentenceTransformer
 
     words = " ".join(topics.values()).split()
-    phrases = [" ".join(words[start : start + 6]) for start in range(0, 2 * rows, 2)]
-    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    phrases = [prefix + " ".join(words[start : start + 6]) for start in range(0, 2 * rows, 2)]
+    model = SentenceTransformer(name, device="cpu")
     return model.encode(phrases, batch_size=256)
 
 

@@ -111,7 +111,7 @@ class Chooser:
             scores = project(search.training(TRAINING_ROWS).matrix, model.affine())
             self._overflows = "float16" if backend_of(scores).peak(scores) > 2**15 else ""
         self.search, self.learned = search, lru_cache(8)(partial(learn, search.metric, scores))
-        self.recalls = Recalls(search, model, partial(_ranker, self.learned), rescore or 0)
+        self.recalls = Recalls[CodeSpec](search, model, partial(_ranker, self.learned), rescore)
         # Between nearly parallel rows, the dropped part matters, and the scores' length tells it.
         self._is_parallel = search.metric == "cosine" and model.shares[0] > _NEARLY_PARALLEL
 

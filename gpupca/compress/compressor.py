@@ -133,7 +133,7 @@ class Compressor(Estimator):
         # Centring keeps distances, but would change angles and dot products.
         options = Options(count, center=self.metric == "euclidean", ddof=0)
         if sampler.is_batched:
-            model = fit_batches(sampler, options)[0]
+            model = fit_batches(sampler, options)[0]  # type: ignore[arg-type]
         else:
             count = int(size) if size < min(first.count, first.width) else count
             model = fit_matrix(first, replace(options, n_components=count))
@@ -283,7 +283,7 @@ class Compressor(Estimator):
 
     def _restore(self, stored: Stored) -> None:
         self._model, self._quantizer = model_from(stored), Quantizer.from_stored(stored)
-        self._recall: float | None = stored["recall"]
+        self._recall = stored["recall"]
 
 
 def _is_vector(X: Any) -> bool:

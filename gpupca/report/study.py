@@ -107,7 +107,8 @@ class Study:
         """Find the outliers, and the `points`, `labels` and `first_rows` to draw."""
         kept = self.model.truncate(self.k)
         random, chance = np.random.default_rng(self.seed), MOST_POINTS / self.model.columns.count
-        points, labels, first_rows, start = [], [], [], 0
+        labels: list[Any] = []
+        points, first_rows, start = [], [], 0
         for batch in (batch for batch in batches if len(batch.values)):
             rows = batch.values.astype(np.float64, copy=False)
             matrix = as_matrix(rows)

@@ -99,7 +99,7 @@ class Reduction:
         plain = "centred" if center else "uncentred"
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
         factors = self.model.whitening if whiten else None
-        self._recalls = Recalls(search, self.model, partial(_ranker, factors))
+        self._recalls = Recalls[tuple[str, int]](search, self.model, partial(_ranker, factors))
 
     def curve(self, ks: Iterable[int] | None) -> Curve:
         counts = usual_counts(self.most) if ks is None else [as_count(k, "k") for k in ks]

@@ -155,9 +155,9 @@ class Recalls(Generic[Spec]):
         search: Search,
         model: Model,
         ranker: Callable[[Spec, Array], Ranker],
-        rescore: int = 0,
+        rescore: int | None = None,
     ) -> None:
-        self.search, self._ranker, self._count = search, ranker, max(rescore, search.neighbors)
+        self.search, self._ranker, self._count = search, ranker, max(rescore or 0, search.neighbors)
         linear, put = model.affine().linear, partial(search.backend.put, dtype=search.dtype)
         with search.backend.scope():
             self._linear = put((linear * search.scale).T)
@@ -257,7 +257,7 @@ class Recalls(Generic[Spec]):
             best = empty = nothing, nothing
             for matrix in search.sample.read_all() if kept is None else [search.searched.matrix]:
                 total += matrix.count
-                work = partial(scan, matrix, matrix.weights and matrix.host_weights())
+                work = partial(scan, matrix, matrix.host_weights() if matrix.weights else None)
                 with matrix.scope():
                     spans = backend.spans(matrix.rows, max(matrix.width, count), count)
                     best = reduce(merged, backend.share_out(work, spans, 0), best)
@@ -271,7 +271,7 @@ class Recalls(Generic[Spec]):
             offsets = HOST.put(truth.offsets)
         last = np.sort(true[0])[:, search.neighbors - 1, None]
         limit = last + _TIE * abs(last + offsets * (search.metric != "dot")) + rounding * offsets
-        return np.minimum(np.count_nonzero(true[1:] <= limit, axis=2), search.neighbors)
+        return np.asarray(np.count_nonzero(true[1:] <= limit, axis=2).clip(max=search.neighbors))
 
     def _top(self, distances: Array, true: Array) -> Top:
         if distances.shape[1] <= self._count:

@@ -20,6 +20,13 @@ def test_int8_codes_of_all_the_components_keep_the_distances():
     assert np.allclose(pdist(codes / compressor.scale_), pdist(ROWS), atol=2 / compressor.scale_)
 
 
+def test_cosine_codes_are_those_that_the_file_s_release_gave():
+    compressor = gpupca.load(FOLDER / "cosine.safetensors")
+    given = [[46, -120], [62, -112], [36, -123], [48, -119], [-17, -127], [-50, -118], [0, 0]]
+    assert compressor.transform(np.vstack([ROWS, [0, 0, 0]])).tolist() == given
+    assert compressor.distance_ == "euclidean"
+
+
 def test_a_rotated_fit_of_the_first_four_rows_takes_the_others(tmp_path):
     old = gpupca.load(FOLDER / "rotated.safetensors")
     assert np.allclose(old.transform(ROWS), reference(ROWS[:4]).scores(ROWS, 2) @ old.rotation_)
