@@ -1,7 +1,6 @@
 """Orthogonal k x k maps that follow a model's scores: random, ITQ, varimax and alignment."""
 
 import numpy as np
-from scipy.linalg import polar
 from scipy.stats import ortho_group
 
 from gpupca.backends import Array, Backend, HostArray
@@ -17,6 +16,16 @@ ITQ_STEPS = 25
 _LARGE_MEAN = 0.1
 _LEAST_SHARE = 1e-10  # leaves an alignment about six digits in any direction
 _VARIMAX_STEPS, _VARIMAX_TOLERANCE = 1000, 1e-13  # They settle about six digits.
+
+
+def nearest_orthogonal(matrix: HostArray) -> HostArray:
+    """Return the orthogonal polar factor, which solves the Procrustes problem.
+
+    `scipy.linalg.polar` made small ITQ and varimax fits twice as slow, and its BLAS threads fight
+    NumPy's in a loop.
+    """
+    left, _, right = np.linalg.svd(matrix)
+    return np.asarray(left @ right)
 
 
 def random_rotation(size: int, seed: int = 0) -> HostArray:
@@ -46,9 +55,9 @@ def itq(backend: Backend, scores: Array, seed: int = 0, steps: int = ITQ_STEPS) 
     rotation = random_rotation(size - apart, seed)
     for _ in range(steps):
         signs = xp.sign(rest @ backend.put(rotation, "float32"))
-        rotation = polar(backend.to_host(rest.T @ signs))[0]
+        rotation = nearest_orthogonal(backend.to_host(rest.T @ signs))
     if rotation.dtype != np.float64:
-        rotation = polar(rotation.astype(np.float64))[0]
+        rotation = nearest_orthogonal(rotation.astype(np.float64))
     return np.hstack([basis[:, :apart], basis[:, apart:] @ rotation])
 
 
@@ -71,10 +80,10 @@ def varimax(model: Model) -> HostArray:
     for _ in range(_VARIMAX_STEPS):
         enough = reached * (1 + _VARIMAX_TOLERANCE)
         ahead = gradient + run / (run + 3) * (gradient - previous)  # Nesterov's momentum
-        step, run = measured(polar(ahead)[0]), run + 1
+        step, run = measured(nearest_orthogonal(ahead)), run + 1
         if step[1] <= enough:  # The plain update can oscillate, so retry with damping.
             damped = gradient + np.abs(gradient).max() * rotation
-            step, run = measured(polar(damped)[0]), 0
+            step, run = measured(nearest_orthogonal(damped)), 0
             if step[1] <= enough:
                 break
         previous, (rotation, reached, gradient) = gradient, step
@@ -99,4 +108,4 @@ def alignment(model: Model, whiten: bool, reference: Affine) -> HostArray:
         mean = model.components @ (columns.mean / columns.scale)
         bias = reference.bias - reference.linear @ reference.centre
         products += columns.weight * np.outer(mean / unit, bias / unit)
-    return np.asarray(polar(gains[:, None] * products)[0])  # orthogonal Procrustes
+    return nearest_orthogonal(gains[:, None] * products)
