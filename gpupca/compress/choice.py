@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from gpupca.backends import Array, Backend, HostArray, backend_of
@@ -110,7 +110,7 @@ class Chooser:
         with search.sample.backend.scope(), search.backend.sparing_threads():
             scores = project(search.training(TRAINING_ROWS).matrix, model.affine())
             self._overflows = "float16" if backend_of(scores).peak(scores) > 2**15 else ""
-        self.search, self.learned = search, lru_cache(8)(partial(learn, search.metric, scores))
+        self.search, self.learned = search, cache(partial(learn, search.metric, scores))
         self.recalls = Recalls[CodeSpec](search, model, partial(_ranker, self.learned), rescore)
         # Between nearly parallel rows, the dropped part matters, and the scores' length tells it.
         self._is_parallel = search.metric == "cosine" and model.shares[0] > _NEARLY_PARALLEL

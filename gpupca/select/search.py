@@ -18,7 +18,7 @@ from gpupca.estimators.sample import LEAST_ROWS, Sample, Sampler, copy_groups
 from gpupca.model.fitted import Model
 
 MOST_QUERIES, _FIRST_QUERIES, _QUERIES_FOR_TARGET = 1000, 160, 400
-_LARGEST_ERROR, _GOOD_ERROR = 0.012, 0.008  # Past one standard error, more queries reach the other.
+_LARGEST_ERROR, _GOOD_ERROR = 0.012, 0.009  # Past one standard error, more queries reach the other.
 # With 150 MiniLM rows and 64 components, recall was 0.86 among them and 0.74 among other rows.
 _ROWS_PER_COMPONENT, _ROWS_PER_COLUMN = 5, 2
 UNBIASED_ROWS = 15  # With this many a component, queries that the PCA saw gain 0.01 to 0.02.
@@ -180,12 +180,14 @@ class Recalls(Generic[Spec]):
         if new := [spec for spec in dict.fromkeys(specs) if spec not in self._in_all]:
             most = len(self.search.queries)
             first = min(_QUERIES_FOR_TARGET if errors else _FIRST_QUERIES, most)
-            hits = self._hits(new, slice(0, first))
-            variance = hits.var(axis=1).max() / self.search.neighbors**2
-            if variance > first * _LARGEST_ERROR**2 and first < most:
-                more = slice(first, min(int(variance / _GOOD_ERROR**2), most))
-                hits = np.hstack([hits, self._hits(new, more)])
-            self._in_all.update(zip(new, hits, strict=True))
+            found = dict(zip(new, self._hits(new, slice(0, first)), strict=True))
+            spreads = {spec: hits.std() / self.search.neighbors for spec, hits in found.items()}
+            unsure = [spec for spec in new if spreads[spec] > _LARGEST_ERROR * sqrt(first)]
+            if unsure and first < most:
+                more = slice(first, min(int((max(spreads.values()) / _GOOD_ERROR) ** 2), most))
+                for spec, hits in zip(unsure, self._hits(unsure, more), strict=True):
+                    found[spec] = np.append(found[spec], hits)
+            self._in_all.update(found)
         return [self._recall(self._in_all[spec], errors) for spec in specs]
 
     def _recall(self, hits: HostArray, errors: int) -> float:
