@@ -13,14 +13,11 @@ from gpupca.model.projection import project
 from gpupca.model.rotation import ITQ_STEPS, itq, random_rotation
 from gpupca.select.search import Distances, NoRecall, Ranker, Recalls, Search
 
-NEIGHBORS = 10
 TRAINING_ROWS = 10_000  # for a rotation and a quantizer's range
 _FULL_ITQ_BITS = 512  # A step of ITQ costs the cube of the bits, so wider codes get fewer steps.
 # Rows are nearly parallel if the first component holds this share: e5 has 0.8, and MiniLM 0.08.
 _NEARLY_PARALLEL = 0.25
-# A variant is tried only where the plain codes miss at most this many times the neighbours that a
-# target allows. On MiniLM, ITQ took a sixth off the misses, and on e5 the dot product a third.
-_HOPELESS = 2
+_CLEAR_GAIN = 0.01  # Unit scores can be searched by any distance, so they yield only to this gain.
 
 
 class CodeSpec(NamedTuple):
@@ -33,11 +30,6 @@ class CodeSpec(NamedTuple):
     @property
     def bytes(self) -> int:
         return -(-self.size * BITS[self.dtype] // 8)
-
-    @property
-    def handicap(self) -> float:
-        """Unit scores can be searched by any distance, so they yield only to a clear gain."""
-        return 0.01 * (self.is_variant and self.dtype != "binary")
 
 
 Ladder = list[CodeSpec]  # one dtype, from small to large
@@ -127,7 +119,8 @@ class Chooser:
             recalls = self.recalls.of_all(specs)
         except NoRecall:  # The rows cannot be read again, so the sample must choose.
             recalls = list(map(self.recalls.of_sample, specs))
-        return max(specs, key=lambda s: (recalls[specs.index(s)] - s.handicap, -s.bytes))
+        costs = {spec: _CLEAR_GAIN * (spec.is_variant and spec.dtype != "binary") for spec in specs}
+        return max(specs, key=lambda s: (recalls[specs.index(s)] - costs[s], -s.bytes))
 
     def cheapest(self, ladders: list[Ladder], target: float) -> CodeSpec:
         """Return the smallest codes that reach `target`, if possible by two standard errors."""
@@ -151,7 +144,8 @@ class Chooser:
         self, ladders: list[Ladder], target: float, estimate: Callable[[CodeSpec], float]
     ) -> CodeSpec | None:
         def tried(plain: CodeSpec) -> CodeSpec:
-            is_near = 0 < target - estimate(plain) <= (_HOPELESS - 1) * (1 - target) + 0.01
+            # ITQ took a sixth off MiniLM's misses, and the dot product a third off e5's.
+            is_near = 0 < target - estimate(plain) <= 1 - target + _CLEAR_GAIN
             return self.variants(plain)[-1] if is_near else plain
 
         found = None

@@ -12,8 +12,7 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, Backend, Products
-from gpupca.compress import choice
-from gpupca.compress.choice import NEIGHBORS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
+from gpupca.compress.choice import TRAINING_ROWS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
 from gpupca.data.matrix import Matrix
@@ -23,14 +22,15 @@ from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
 from gpupca.estimators.naming import described
 from gpupca.estimators.pca import PCA
-from gpupca.estimators.sample import Sample, Sampler, unit_rows
+from gpupca.estimators.sample import Sampler, unit_rows
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
-from gpupca.select.search import MOST_QUERIES, UNBIASED_ROWS, NoRecall, Search
+from gpupca.select.search import MOST_QUERIES, NoRecall, Search, favours_fitted_rows
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
 
+NEIGHBORS = 10
 _BLOCK_ENTRIES = 2**25  # A block's float32 scores take under 128 MiB.
 
 
@@ -126,9 +126,6 @@ class Compressor(Estimator):
         dtypes = self._dtypes(first.home)
         allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
         size = max(ladder[-1].size for ladder in allowed(first.width))
-        if sampler.can_read_again and self.recall is None and "binary" not in dtypes:
-            # No search of the sample is needed, so it only supplies queries and a range.
-            sampler.size = min(sampler.size, max(5 * MOST_QUERIES, UNBIASED_ROWS * size))
         count = self.n_components and int(self.n_components)
         # Centring keeps distances, but would change angles and dot products.
         options = Options(count, center=self.metric == "euclidean", ddof=0)
@@ -137,48 +134,51 @@ class Compressor(Estimator):
         else:
             count = int(size) if size < min(first.count, first.width) else count
             model = fit_matrix(first, replace(options, n_components=count))
-        spec, codes, recall = self._choose(sampler.sample(), model, allowed(model.size), queries)
-        self._model = replace(model.truncate(spec.size), rotation=codes[0])
-        self._quantizer, self._recall = codes[1], recall
+        spec, codec, recall = self._choose(sampler, model, allowed(model.size), queries)
+        self._model = replace(model.truncate(spec.size), rotation=codec[0])
+        self._quantizer, self._recall = codec[1], recall
         self._record(sampler.schema, first.home)
         self._device_name = first.backend.name
         return self
 
     def _dtypes(self, home: Backend) -> list[str]:
         if self.dtype is None:
-            if self.recall is None and self.max_bytes is None:
-                return ["float32"]
-            return [name for name in USUAL_DTYPES if name == "binary" or hasattr(home.xp, name)]
+            usual = [name for name in USUAL_DTYPES if name == "binary" or hasattr(home.xp, name)]
+            return usual if self.recall or self.max_bytes else ["float32"]
         dtypes = [self.dtype] if isinstance(self.dtype, str) else list(self.dtype)
         if not dtypes or not all(isinstance(name, str) and name in BITS for name in dtypes):
             raise ValueError(f"dtype={self.dtype!r} must list one or more of {', '.join(BITS)}.")
-        if len(set(dtypes)) > 1 and self.recall is None and self.max_bytes is None:
+        if len(set(dtypes)) > 1 and not (self.recall or self.max_bytes):
             raise ValueError("A list of dtypes needs recall or max_bytes to choose by. Pass one.")
         return dtypes
 
     def _choose(
-        self, sample: Sample, model: Model, allowed: list[Ladder], queries: Any
+        self, sampler: Sampler, model: Model, allowed: list[Ladder], queries: Any
     ) -> tuple[CodeSpec, Codec, float | None]:
         """Return the spec, its rotation and quantizer, and its recall if there is a true figure."""
-        spec, recall = allowed[0][-1], None
+        spec, recall, is_fixed = allowed[0][-1], None, not (self.recall or self.max_bytes)
+        refits = queries is None and favours_fitted_rows(model, is_fixed)
+        if is_fixed and not (refits or sampler.is_batched or spec.dtype == "binary"):
+            sampler.size = min(sampler.size, 5 * MOST_QUERIES)  # for queries and a range only
+        sample = sampler.sample()
         try:
             search = Search(sample, NEIGHBORS, self.metric, queries)
         except NoRecall:
             if self.recall is not None or len(allowed) > 1:
                 raise
         else:
-            is_small = sample.total < UNBIASED_ROWS * model.size or not search.is_tall
-            is_refitted = is_small and search.is_complete and queries is None
-            measured = search.fit(model.columns.center, False, model.size) if is_refitted else model
+            # A PCA of an incomplete sample would make hubs of all the other rows.
+            is_ample = len(sample) >= 2 * sample.schema.width and self.metric != "euclidean"
+            refits = refits and (search.is_complete or is_ample)
+            measured = search.fit(model.columns.center, model.size) if refits else model
             chooser = Chooser(search, measured, self.rescore)
-            target = self.recall
-            spec = chooser.best(allowed) if target is None else chooser.cheapest(allowed, target)
+            spec = chooser.cheapest(allowed, self.recall) if self.recall else chooser.best(allowed)
             with suppress(NoRecall):
                 search.check_size(spec.size)
                 recall = chooser.recalls.of_all([spec])[0]
-            if not is_refitted:
+            if not refits:
                 return spec, chooser.learned(spec), recall
-        training = sample.take(np.arange(min(len(sample), choice.TRAINING_ROWS))).matrix
+        training = sample.take(np.arange(min(len(sample), TRAINING_ROWS))).matrix
         return spec, learn(self.metric, project(training, model.affine()), spec), recall
 
     def fit_transform(

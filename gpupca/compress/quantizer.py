@@ -103,10 +103,8 @@ class Quantizer:
             return xp.astype(self.levels(backend, scores), xp.int8)
         values = xp.astype(self.levels(backend, scores) + 2 ** (bits - 1), xp.uint8)
         values = xp.concat([values, backend.zeros((rows, -size % (8 // bits)), "uint8")], axis=1)
-        codes = backend.zeros((rows, values.shape[1] * bits // 8), "uint8")
-        for place in range(8 // bits if rows else 0):  # The first value takes the lowest bits.
-            codes = codes | (values[:, place :: 8 // bits] << (place * bits))
-        return codes
+        # The first value takes the lowest bits.
+        return sum(values[:, place :: 8 // bits] << (place * bits) for place in range(8 // bits))
 
     def decode(self, backend: Backend, codes: Array, size: int) -> Array:
         """Return the (n, size) scores that these codes stand for. The codes are given as floats."""

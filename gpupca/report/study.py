@@ -128,12 +128,13 @@ class Study:
         for center, whiten in dict.fromkeys([*COMPARED, (columns.center, bool(self.cut.whiten))]):
             reduction = Reduction(search, center, whiten)
             self.curves.append(reduction.curve([k for k in self.ks if k <= reduction.most]))
-            self.least[reduction.name] = reduction.least_reaching(TARGET)
+            k, recall = reduction.least_reaching(TARGET)
+            self.least[reduction.name] = k if recall >= TARGET else None
 
     def _measure_codes(self, neighbors: int) -> None:
         sampler = Sampler(self.dataset, seed=self.seed, unit_length=self.metric == "cosine")
         search = Search(sampler.sample(), neighbors, self.metric)
-        model = search.fit(self.metric == "euclidean", False)
+        model = search.fit(self.metric == "euclidean")
         chooser = Chooser(search, model, self.rescore)
         most, plain = min(model.size, search.most), {}
         for dtype, bits in BITS.items():

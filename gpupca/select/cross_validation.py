@@ -94,7 +94,7 @@ class _Fold:
     """Held-out rows under the model of the other rows, in units of that model's total deviation."""
 
     variances: HostArray  # (r,), for the r components above rounding noise
-    rounding: float  # Rounding alone gives a direction this much variance.
+    rounding: float  # the variance that rounding alone gives a direction
     squares: Array  # (n, r), the squared scores
     outside: Array  # (n, 1), the squared distances from the span of those components
     log_unit: float

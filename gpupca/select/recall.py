@@ -59,13 +59,13 @@ def by_recall(
     sample = Sampler(X, max_rows=max_rows, seed=seed).sample()
     search = Search(sample, neighbors, "cosine", queries, center, standardize)
     reduction = Reduction(search, center, whiten)
-    if (k := reduction.least_reaching(target)) is None:
-        best = reduction.curve([reduction.best_in_sample()])
+    k, recall = reduction.least_reaching(target)
+    if recall < target:
         changes = {"center=False": center and not standardize, "whiten=False": whiten}
         remedy = ", ".join(change for change, applies in changes.items() if applies)
         raise ValueError(
             f"No k reaches a recall@{neighbors} of {target:g}: the best measured is "
-            f"{best.values[0]:.3f}, at k={best.ks[0]}. Lower the target, or pass "
+            f"{recall:.3f}, at k={k}. Lower the target, or pass "
             + (f"{remedy} to keep the angles between rows." if remedy else "more rows.")
         )
     return Spectrum.of_model(reduction.model).cut(k)
@@ -94,7 +94,7 @@ class Reduction:
 
     def __init__(self, search: Search, center: bool, whiten: bool) -> None:
         search.check_size(1)
-        self.search, self.model = search, search.fit(center, search.standardize)
+        self.search, self.model = search, search.fit(center)
         self.most = min(self.model.size, search.most)
         plain = "centred" if center else "uncentred"
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
@@ -109,14 +109,11 @@ class Reduction:
         values = np.array(self._recalls.of_all([(self.name, k) for k in counts]))
         return Curve(np.array(counts), values, f"recall@{self.search.neighbors}", self.name)
 
-    def best_in_sample(self) -> int:
-        return max(self._recalls.in_sample, key=self._recalls.of_sample)[1]
-
-    def least_reaching(self, target: float) -> int | None:
-        """Return the least k whose recall reaches `target`, or None if none is found."""
+    def least_reaching(self, target: float) -> tuple[int, float]:
+        """Return the least k whose recall reaches `target`, or else the best, with its recall."""
         spec = self._recalls.confirmed(partial(self._propose, target), target, errors=0)
-        spec = spec or (self.name, self.best_in_sample())
-        return spec[1] if self._recalls.of_all([spec])[0] >= target else None
+        spec = spec or max(self._recalls.in_sample, key=self._recalls.of_sample)
+        return spec[1], self._recalls.of_all([spec])[0]
 
     def _propose(self, target: float, estimate: Callable[[Any], float]) -> tuple[str, int] | None:
         """Bisect, and then look nearby, since recall does not rise steadily with k."""

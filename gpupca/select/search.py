@@ -1,7 +1,7 @@
 """Exact top-k search by held-out queries, and the recall of a reduced search against it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from math import frexp, inf, sqrt
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ MOST_QUERIES, _FIRST_QUERIES, _QUERIES_FOR_TARGET = 1000, 160, 400
 _LARGEST_ERROR, _GOOD_ERROR = 0.012, 0.009  # Past one standard error, more queries reach the other.
 # With 150 MiniLM rows and 64 components, recall was 0.86 among them and 0.74 among other rows.
 _ROWS_PER_COMPONENT, _ROWS_PER_COLUMN = 5, 2
-UNBIASED_ROWS = 15  # With this many a component, queries that the PCA saw gain 0.01 to 0.02.
+_MANY_PER_COMPONENT, _MANY_PER_COLUMN, _STEEP = 15, 100, 1.8
 _TIE = 1e-5  # Squared distances are tied within this fraction.
 _RESOLVED = 1e-2  # float32 ranks squared distances down to this fraction of a squared length.
 
@@ -32,6 +32,17 @@ Top = tuple[Array, Array]  # the least distances in each row, and the true dista
 
 class NoRecall(ValueError):
     """The input allows no true figure of recall."""
+
+
+def favours_fitted_rows(model: Model, is_cut: bool) -> bool:
+    """Tell whether queries that this PCA has seen could overstate recall by over 0.02.
+
+    White noise, 2,000 x 384, gained 0.11. A steep spectrum at the cut leaves little to overfit.
+    """
+    rows, width, variances = model.columns.count, model.columns.width, model.variances
+    is_steep = is_cut and variances[(model.size - 1) // 2] >= _STEEP * variances[-1]
+    enough = max(_MANY_PER_COMPONENT * model.size, _ROWS_PER_COLUMN * width)
+    return rows < (enough if is_steep else _MANY_PER_COLUMN * width)
 
 
 class Distances:
@@ -96,17 +107,27 @@ class Search:
             distinct = nonzero[np.sort(np.unique(groups[nonzero], return_index=True)[1])]
             # `most` components have a recall that says something about rows that were not fitted.
             self.is_tall = sample.total >= _ROWS_PER_COLUMN * width
-            rows_each = _ROWS_PER_COMPONENT if self.is_complete else UNBIASED_ROWS
+            rows_each = _ROWS_PER_COMPONENT if self.is_complete else _MANY_PER_COMPONENT
             self.most = width if self.is_tall else sample.total // rows_each
-            self.most *= len(distinct) >= (LEAST_ROWS if self.is_complete else 5)
+            self.most *= len(distinct) >= min(
+                LEAST_ROWS, inf if self.is_complete else len(sample) / 2
+            )
             if len(distinct) < max(2 * neighbors, 5):
-                raise self._too_few()
-            held = distinct[: min(MOST_QUERIES, len(distinct) // 5) * self.hides_copies]
+                self.most = 0
+                self.check_size(1)
+            most = max(sample.total // 10, 200)  # Holding out more would change the search.
+            held = distinct[: min(most, MOST_QUERIES, len(distinct) // 5) * self.hides_copies]
             self.queries = sample.take(held) if self.hides_copies else self._given(queries)
-        self._training = training = np.flatnonzero(~np.isin(groups, groups[held]))
-        self.fit = cache(lambda *options: sample.take(training).fit(*options))
-        # A fit of few rows suits them far better than the held-out ones, so those are not searched.
-        self.searched = self.training() if self.is_complete and not self.is_tall else sample
+        self.searched, self._training = sample, np.flatnonzero(~np.isin(groups, groups[held]))
+
+    def fit(self, center: bool, most: int | None = None) -> Model:
+        """Return a PCA of the training rows.
+
+        Held-out rows get shorter scores. Where that would make them hubs, they are not searched.
+        """
+        if self.is_complete and (self.metric == "euclidean" or not self.is_tall):
+            self.searched = self.training()
+        return self.training().fit(center, self.standardize, most)
 
     def _given(self, queries: Any) -> Sample:
         try:
@@ -122,12 +143,10 @@ class Search:
         return self.sample.take(self._training[:most])
 
     def check_size(self, size: int) -> None:
-        if size > self.most:
-            raise self._too_few(size)
-
-    def _too_few(self, size: int = 1) -> NoRecall:
-        least = min(_ROWS_PER_COLUMN * self.sample.schema.width, UNBIASED_ROWS * size)
-        return NoRecall(
+        if size <= self.most:
+            return
+        least = min(_ROWS_PER_COLUMN * self.sample.schema.width, _MANY_PER_COMPONENT * size)
+        raise NoRecall(
             f"{self.sample.total:,} rows, less copies and zero rows, are too few to measure a "
             f"recall@{self.neighbors} at k={size} that would hold for other rows. Pass "
             f"{max(least, LEAST_ROWS, 2 * self.neighbors):,} or more that differ."

@@ -1,5 +1,8 @@
 """What a compressor's codes are, for every kind of input."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +10,7 @@ from safetensors import safe_open
 
 import gpupca
 from gpupca import Compressor
+from gpupca.backends import backend_of
 from tests.support.reference import assert_contract
 from tests.support.search import decaying, neighbours, neighbours_by_codes, recall, recall_of
 
@@ -70,6 +74,28 @@ def test_decoded_rows_err_as_theory_says(metric, dtype):
     compressor = Compressor(dtype=dtype, metric=metric).fit(rows)
     error = np.mean((compressor.inverse_transform(compressor.transform(rows)) - rows) ** 2) / 49
     assert error == pytest.approx(ERRORS[dtype], rel=0.05, abs=2e-4)
+
+
+def test_a_caller_s_array_is_worked_on_inside_its_backend_s_scope(monkeypatch):
+    """CuPy computes on the current device, which the scope sets to the array's own."""
+    xp, depths = pytest.importorskip("array_api_strict"), [0]
+    rows, compressor = xp.asarray(X), Compressor(11, dtype="int4").fit(X)
+
+    @contextmanager
+    def scope(_):
+        depths.append(depths[-1] + 1)
+        yield
+        depths.pop()
+
+    def checked(function, *arguments, **options):
+        assert depths[-1] > 0
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(type(backend_of(rows)), "scope", scope)
+    monkeypatch.setattr("gpupca.compress.compressor._BLOCK_ENTRIES", 24 * 50)
+    for name in "concat", "reshape", "astype", "take":
+        monkeypatch.setattr(xp, name, partial(checked, getattr(xp, name)))
+    assert compressor.inverse_transform(compressor.fit_transform(rows)).shape == X.shape
 
 
 def test_what_are_not_codes_is_not_decoded():

@@ -108,6 +108,16 @@ def test_copies_of_a_query_are_not_its_neighbours(jitter):
     assert recall(neighbours_by_codes(reduced, queries, distinct, 1), true) > 0.83
 
 
+@pytest.mark.parametrize(
+    ("sampled", "metric"), [(3000, "cosine"), (3000, "euclidean"), (2800, "cosine")]
+)
+def test_queries_that_the_pca_saw_do_not_flatter_a_flat_spectrum(sampled, metric, monkeypatch):
+    monkeypatch.setattr("gpupca.estimators.sample.MOST_ROWS", sampled)
+    rows, queries = np.split(np.random.default_rng(0).normal(size=(3600, 256)), [3000])
+    compressor = Compressor(128, metric=metric).fit(rows)
+    assert compressor.recall_ == pytest.approx(recall_of(compressor, queries, rows), abs=0.03)
+
+
 def test_a_fit_of_few_rows_gives_no_figure():
     rows = embeddings()[0]
     for count, size in (150, 16), (300, 128):
