@@ -45,6 +45,7 @@ class Sample:
     backend: Backend
     precision: Precision  # of the input
     schema: Schema
+    is_unit: bool  # whether the rows were scaled to unit length
     total: int  # the input's rows that carry weight
     read_all: Callable[[], Iterable[Matrix]]  # gives nothing if the input cannot be read again
 
@@ -112,7 +113,7 @@ class Sampler:
             raise no_batches()
         self.first, self.schema = head
         self.is_batched = is_dask(X) or is_stream(X)
-        self.can_read_again = can_read_again(X)
+        self.can_read_again, self._is_unit = can_read_again(X), unit_length
         self._read = read if self.is_batched else lambda: iter([head])
         self._unread = chain([head], parts)
         usual = min(MOST_ROWS, max(MOST_ENTRIES // self.first.width, LEAST_ROWS))
@@ -147,7 +148,8 @@ class Sampler:
             blocks = blocks if len(blocks) == 1 else [backend.xp.concat(blocks)]
             rows = backend.take_rows(blocks[0], order)
         read_all = partial(_matrices, self._read if self.can_read_again else tuple)
-        return Sample(rows, backend, self._precision, self.schema, self._total, read_all)
+        facts = self._precision, self.schema, self._is_unit, self._total
+        return Sample(rows, backend, *facts, read_all)
 
     def _add(self, matrix: Matrix) -> None:
         self._total += matrix.count

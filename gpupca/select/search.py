@@ -131,7 +131,7 @@ class Search:
 
     def _given(self, queries: Any) -> Sample:
         try:
-            given = Sampler(queries, max_rows=MOST_QUERIES).sample()
+            given = Sampler(queries, max_rows=MOST_QUERIES, unit_length=self.sample.is_unit).sample()
         except (TypeError, ValueError) as error:
             raise type(error)(f"The queries cannot be used. {error}") from None
         self.sample.schema.check(given.schema, "a search of X", "queries")

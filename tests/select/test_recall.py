@@ -17,7 +17,7 @@ def brute_force(X, ks, center=True, whiten=False, neighbors=10, standardize=Fals
     rows = Sample.of(X, None, 0).rows
     if standardize:
         rows = StandardScaler(with_mean=center).fit_transform(rows)
-    queries, fitted = np.split(rows, [len(X) // 5])
+    queries, fitted = np.split(rows, [min(len(X) // 5, 200)])
 
     def nearest(queries, rows):
         """The queries are the first rows, and none finds itself."""

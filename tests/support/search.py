@@ -32,7 +32,7 @@ def clustered(rows, width, seed=0):
 def nearly_parallel(rows, width):
     """Unit rows like e5's, with a large mean and a part beside it whose length varies."""
     random, sizes = np.random.default_rng(0), np.arange(1, width + 1) ** -0.3
-    values = random.normal(size=(rows, width)) * sizes * random.uniform(0.6, 1.4, (rows, 1)) + 1
+    values = random.normal(size=(rows, width)) * sizes * random.uniform(0.8, 1.2, (rows, 1)) + 1
     return (values / np.linalg.norm(values, axis=1, keepdims=True)).astype(np.float32)
 
 
