@@ -308,9 +308,10 @@ def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
 def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
     if quantizer.metric == "cosine" and not quantizer.normalize:
         matrix = unit_rows(matrix)
-    scores = project(matrix, model.affine(), quantizer.normalize)
-    scores = quantizer.with_zeros_moved(matrix.home, scores)
-    return quantizer.encode(matrix.home, scores) if is_rounded else scores
+    home, scores = matrix.home, project(matrix, model.affine(), quantizer.normalize)
+    scores, encode = quantizer.with_zeros_moved(home, scores), partial(quantizer.encode, home)
+    spans = home.spans(matrix.rows, model.size) or [slice(0, 0)]  # Rounding is quicker in cache.
+    return home.joined(lambda span: encode(scores[span, :]), spans) if is_rounded else scores
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:

@@ -109,11 +109,9 @@ class Search:
             self.is_tall = sample.total >= _ROWS_PER_COLUMN * width
             rows_each = _ROWS_PER_COMPONENT if self.is_complete else _MANY_PER_COMPONENT
             self.most = width if self.is_tall else sample.total // rows_each
-            self.most *= len(distinct) >= min(
-                LEAST_ROWS, inf if self.is_complete else len(sample) / 2
-            )
-            if len(distinct) < max(2 * neighbors, 5):
-                self.most = 0
+            enough = LEAST_ROWS if self.is_complete else min(LEAST_ROWS, len(sample) // 2)
+            self.most *= len(distinct) >= max(enough, 2 * neighbors + 4)
+            if len(distinct) < 2 * neighbors + 4:  # Not even a choice can be made.
                 self.check_size(1)
             most = max(sample.total // 10, 200)  # Holding out more would change the search.
             held = distinct[: min(most, MOST_QUERIES, len(distinct) // 5) * self.hides_copies]
@@ -131,7 +129,9 @@ class Search:
 
     def _given(self, queries: Any) -> Sample:
         try:
-            given = Sampler(queries, max_rows=MOST_QUERIES, unit_length=self.sample.is_unit).sample()
+            given = Sampler(
+                queries, max_rows=MOST_QUERIES, unit_length=self.sample.is_unit
+            ).sample()
         except (TypeError, ValueError) as error:
             raise type(error)(f"The queries cannot be used. {error}") from None
         self.sample.schema.check(given.schema, "a search of X", "queries")
@@ -149,7 +149,7 @@ class Search:
         raise NoRecall(
             f"{self.sample.total:,} rows, less copies and zero rows, are too few to measure a "
             f"recall@{self.neighbors} at k={size} that would hold for other rows. Pass "
-            f"{max(least, LEAST_ROWS, 2 * self.neighbors):,} or more that differ."
+            f"{max(least, LEAST_ROWS, 2 * self.neighbors + 4):,} or more that differ."
         )
 
     def read(self, matrix: Matrix, span: slice) -> Array:
@@ -297,6 +297,5 @@ class Recalls(Generic[Spec]):
     def _top(self, distances: Array, true: Array) -> Top:
         if distances.shape[1] <= self._count:
             return distances, true
-        backend = self.search.backend
-        best, take = backend.smallest(distances, self._count), backend.xp.take_along_axis
-        return take(distances, best, axis=1), take(true, best, axis=1)
+        xp, best = self.search.backend.xp, self.search.backend.smallest(distances, self._count)
+        return xp.take_along_axis(distances, best, axis=1), xp.take_along_axis(true, best, axis=1)
