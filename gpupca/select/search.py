@@ -18,9 +18,10 @@ from gpupca.estimators.sample import LEAST_ROWS, Sample, Sampler, copy_groups
 from gpupca.model.fitted import Model
 
 MOST_QUERIES, _FIRST_QUERIES, _QUERIES_FOR_TARGET = 1000, 160, 400
-_LARGEST_ERROR, _GOOD_ERROR = 0.012, 0.009  # Past one standard error, more queries reach the other.
+_LARGEST_ERROR, _GOOD_ERROR = 0.012, 0.009  # Past the first standard error, aim for the second.
 # With 150 MiniLM rows and 64 components, recall was 0.86 among them and 0.74 among other rows.
 _ROWS_PER_COMPONENT, _ROWS_PER_COLUMN = 5, 2
+# Rows that make a PCA's own queries fair, and the fall in variance from component k / 2 to k
 _MANY_PER_COMPONENT, _MANY_PER_COLUMN, _STEEP = 15, 100, 1.8
 _TIE = 1e-5  # Squared distances are tied within this fraction.
 _RESOLVED = 1e-2  # float32 ranks squared distances down to this fraction of a squared length.
@@ -129,9 +130,8 @@ class Search:
 
     def _given(self, queries: Any) -> Sample:
         try:
-            given = Sampler(
-                queries, max_rows=MOST_QUERIES, unit_length=self.sample.is_unit
-            ).sample()
+            sampler = Sampler(queries, max_rows=MOST_QUERIES, unit_length=self.sample.is_unit)
+            given = sampler.sample()
         except (TypeError, ValueError) as error:
             raise type(error)(f"The queries cannot be used. {error}") from None
         self.sample.schema.check(given.schema, "a search of X", "queries")
