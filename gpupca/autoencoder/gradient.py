@@ -11,31 +11,40 @@ So each is divided by its layer's curvature (the natural gradient):
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.norms import norm, unit_vectors
+from gpupca.data.matrix import Matrix
+from gpupca.data.memory import fits
+from gpupca.data.precision import FLOAT64, overflow
+from gpupca.moments.columns import Columns
+from gpupca.moments.triangle import Triangle
 from gpupca.solvers.eigen.orthonormal import orthonormalise
 
-# A spread under this share of the total deviation moves no weight. It is float64's floor in the
-# accuracy contract.
-RESOLUTION = 1e-13
-RIDGE = 1e-11  # This was chosen to keep the curvature positive while codes copy one another.
-WORST_MIXING = 100.0  # This condition number was chosen to cost float32 codes at most two digits.
+RESOLUTION = 1e-13  # the accuracy contract's float64 floor, relative to the total deviation
+RIDGE = 1e-11  # keeps the curvature positive definite while codes are collinear
+MAX_CONDITION = 100.0  # of an untied decoder, so that float32 codes lose at most two digits
+QR_COLUMNS_PER_CODE = 64  # up to this, one QR is taken to cost less than a pass in every epoch
+CANCELLATION = 1e-5  # a smaller relative difference keeps under 11 of float64's 16 digits
+MIN_SCALE, MAX_SCALE = 1e-295, 1e154  # RESOLUTION * scale and scale**2 must be normal floats
 
 
 @dataclass(frozen=True)
-class Rule:
-    """The settings that decide each step of training."""
+class Settings:
+    """The parameters of `LinearAutoencoder`, validated."""
 
     codes: int
     tied: bool
     ordered: bool
     learning_rate: float
     seed: int
+    batch_size: int | None
+    max_epochs: int
+    tol: float
 
     @property
     def is_orthonormal(self) -> bool:
@@ -43,38 +52,111 @@ class Rule:
         return self.tied or self.ordered
 
 
-def normalised(backend: Backend, decoder: Array, rule: Rule) -> Array:
+def scale_of(columns: Columns) -> float:
+    """Return the square root of the total variance, or 1 if there is none."""
+    scale = norm(columns.deviation) or 1.0
+    if not scale < MAX_SCALE:
+        raise overflow("The squared errors", "float64")
+    if scale < MIN_SCALE:
+        raise ValueError(
+            f"The rows spread by only {scale:.1e}, where float64 gradients lose their digits. "
+            "Scale the data up."
+        )
+    return scale
+
+
+@dataclass(frozen=True)
+class ScaledRows:
+    """The X of the formulas: `sqrt(weights) * (rows - centre) * factor`, of total variance 1."""
+
+    matrix: Matrix
+    centre: HostArray
+    deviation: HostArray
+    factor: float
+    centre_rest: HostArray | float = 0.0  # the low-order part, which float64 rounds off `centre`
+
+    @classmethod
+    def of(cls, matrix: Matrix, columns: Columns) -> "ScaledRows":
+        """Scale the rows so that `X.T @ X` estimates the covariance of the data of `columns`."""
+        factor = 1 / np.sqrt(matrix.weight) / scale_of(columns)
+        return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
+
+    @property
+    def backend(self) -> Backend:
+        return self.matrix.backend.f64
+
+    def reduced(self, codes: int) -> "ScaledRows":
+        """Return the R of a QR where that saves time. Its p rows give the same loss and steps."""
+        matrix, width = self.matrix, self.matrix.width
+        pays = 2 * width <= matrix.rows and width <= QR_COLUMNS_PER_CODE * max(codes, 8)
+        if not (pays and fits(self.backend, 12 * width**2)):
+            return self
+        triangle = Matrix.of(Triangle.of(matrix).root(center=True), self.backend, FLOAT64)
+        return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
+
+    def batch(self, indices: HostArray) -> "ScaledRows":
+        """Return these rows, scaled so that their `X.T @ X` estimates the whole one."""
+        whole, chosen = self.matrix, self.matrix.chosen(indices)
+        part = replace(chosen, reader=whole.rows_at(indices).reader)
+        return replace(self, matrix=part, factor=self.factor * np.sqrt(whole.weight / part.weight))
+
+    def products(self, basis: Array) -> tuple[Array, Array]:
+        """Return `X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ basis`."""
+        passes, basis = self.matrix.float64_passes(), basis * float(self.factor)
+        # Sparse blocks stay sparse, so the rest of the centre is subtracted from the products.
+        offset = passes.shift_for(self.centre, self.deviation)
+        shift = offset if offset.any() else None
+        rest = self.backend.put(self.centre - offset + self.centre_rest)
+        cross, sums, squares = passes.score_products(self.matrix, shift, basis, rest @ basis, True)
+        return (cross - rest[:, None] * sums) * float(self.factor), squares
+
+    def loss(self, basis: Array, total: float, kept: float) -> float:
+        """Return the squared distance to an orthonormal basis that explains `kept` of `total`."""
+        if total - kept >= CANCELLATION * total:
+            return total - kept
+        matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
+        loss = self.backend.zeros(())
+        rest = self.backend.put(0 * self.centre + self.centre_rest)
+        for rows in matrix.dense_spans():
+            block = matrix.weighted_block(rows, centre)
+            roots = matrix.root_weights(rows, Products.DOUBLE)
+            block = (block - (rest if roots is None else roots * rest)) * float(self.factor)
+            loss = loss + xp.sum((block - block @ basis @ basis.T) ** 2)
+        return float(loss)
+
+
+def normalised(backend: Backend, decoder: Array, settings: Settings) -> Array:
     """Return a well-conditioned decoder with the same span, and so the same loss."""
     xp = backend.xp
-    if not rule.is_orthonormal:
+    if not settings.is_orthonormal:
         decoder = unit_vectors(xp, decoder, 0)[0]
         gram = backend.to_host(decoder.T @ decoder)
-        with suppress(np.linalg.LinAlgError):  # Cholesky fails if the columns are too mixed.
-            np.linalg.cholesky(gram - np.eye(len(gram)) / WORST_MIXING**2)
+        with suppress(np.linalg.LinAlgError):  # Cholesky fails past MAX_CONDITION.
+            np.linalg.cholesky(gram - np.eye(len(gram)) / MAX_CONDITION**2)
             return decoder
     basis = orthonormalise(backend, decoder)
     # Momentum needs each column to keep pointing the same way.
     return xp.where(xp.sum(basis * decoder, axis=0) < 0, -basis, basis)
 
 
-def frame_of(backend: Backend, decoder: Array, spread: Array, rule: Rule) -> Array:
-    """Return orthonormal axes of the decoder's span, (p, k), with those of larger `spread` first.
+def basis_of(backend: Backend, decoder: Array, spread: Array, settings: Settings) -> Array:
+    """Return an orthonormal basis (p, k) of the decoder's span, roughly in order of variance.
 
-    The scaled step is the same in any axes. In mixed ones, rounding would hide small variances.
+    The step is the same in any basis, but in a mixed one rounding would hide small variances.
     """
-    if rule.ordered:
+    if settings.ordered:
         return decoder
-    basis = decoder if rule.tied else orthonormalise(backend, decoder)
+    basis = decoder if settings.tied else orthonormalise(backend, decoder)
     return basis @ backend.put(np.linalg.qr(backend.to_host(basis.T @ spread))[0])
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """The loss's slope and curvature at a decoder, for the codes `Z = X @ frame`."""
+    """The loss's gradient and curvature at a decoder, for the codes `Z = X @ basis`."""
 
     backend: Backend
     decoder: Array
-    frame: Array
+    basis: Array
     cross: Array  # X.T @ Z
     covariance: HostArray  # Z.T @ Z
 
@@ -90,38 +172,38 @@ class Gradient:
 
     @cached_property
     def spread(self) -> Array:
-        """The p x k matrix whose outer product is the covariance of what the codes can rebuild."""
+        """The p x k factor F of the Nyström approximation `C ≈ F @ F.T` in this basis."""
         return self.cross @ self._curvature[1]
 
     @cached_property
-    def _downhill(self) -> Array:
-        """Minus half the decoder's gradient, for white codes."""
-        return (self.cross - self.frame @ (self.frame.T @ self.cross)) @ self._curvature[1]
+    def _descent(self) -> Array:
+        """Minus half the decoder's gradient, for whitened codes."""
+        return (self.cross - self.basis @ (self.basis.T @ self.cross)) @ self._curvature[1]
 
-    def step(self, rule: Rule) -> Array:
+    def step(self, settings: Settings) -> Array:
         """Return what to add to the decoder: (p, k)."""
         factor, whitener = self._curvature
-        if not rule.ordered:
-            step = self._downhill @ (whitener.T @ (self.frame.T @ self.decoder))
-            return rule.learning_rate * step
-        # This is the rotation-augmented gradient of Bao et al. (2020). Each code also turns toward
-        # the later ones that it is correlated with, which leaves the loss as it is.
-        rotation = self.frame @ self.backend.put(np.tril(factor, -1))
-        rates = self.backend.put(rule.learning_rate / factor.diagonal())
-        return (self._downhill + rotation) * rates
+        if not settings.ordered:
+            step = self._descent @ (whitener.T @ (self.basis.T @ self.decoder))
+            return settings.learning_rate * step
+        # The rotation-augmented gradient of Bao et al. (2020): each code also rotates toward the
+        # later ones that it is correlated with, which leaves the loss as it is.
+        rotation = self.basis @ self.backend.put(np.tril(factor, -1))
+        rates = self.backend.put(settings.learning_rate / factor.diagonal())
+        return (self._descent + rotation) * rates
 
-    def has_converged(self, loss: float, rule: Rule, tol: float, excess: float) -> bool:
-        """Return whether each code has settled to `tol` and the loss is near enough its least.
+    def has_converged(self, loss: float, settings: Settings, tol: float, excess: float) -> bool:
+        """Return whether each code moves by at most `tol`, and the loss is near its minimum.
 
-        Near enough is within a share `excess`. That test alone could stop near a saddle.
+        Near is within the fraction `excess`. That test alone could stop at a saddle point.
         """
         factor = self._curvature[0]
         deviations = factor.diagonal()
-        slopes = self.backend.to_host(self.backend.xp.linalg.vector_norm(self._downhill, axis=0))
-        turns = np.linalg.norm(np.tril(factor, -1), axis=0) if rule.ordered else 0.0
+        slopes = self.backend.to_host(self.backend.xp.linalg.vector_norm(self._descent, axis=0))
+        turns = np.linalg.norm(np.tril(factor, -1), axis=0) if settings.ordered else 0.0
         settled = np.all(np.hypot(slopes, turns) <= tol * deviations + RESOLUTION)
-        # Estimate what each code can gain by turning toward a dropped direction. Such a direction
-        # has no more variance than the loss and, away from a saddle, no more than the code.
+        # Each code's gain from a 2 x 2 rotation toward a dropped direction, whose variance is at
+        # most the loss and, away from a saddle, at most the code's.
         coupling, gap = slopes * deviations, np.maximum(deviations**2 - loss, 0)
         gains = 2 * coupling**2 / (gap + np.hypot(gap, 2 * coupling) + RESOLUTION**4)
         return bool(settled and gains.sum() <= excess * loss + RESOLUTION**2)

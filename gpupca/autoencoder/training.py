@@ -1,67 +1,141 @@
-"""The training loops: epochs over one matrix, and single steps on batches as they come."""
+"""The trained network, and its training loops: epochs over a matrix, and one step per batch."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 
-from gpupca.autoencoder.gradient import RESOLUTION, Gradient, Rule, frame_of, normalised
-from gpupca.autoencoder.network import Network
-from gpupca.autoencoder.rows import UnitRows, columns_of, pooled_columns, unit_of
-from gpupca.backends import HOST, Array, Backend
-from gpupca.backends.norms import norm
+from gpupca.autoencoder.gradient import (
+    RESOLUTION,
+    Gradient,
+    ScaledRows,
+    Settings,
+    basis_of,
+    normalised,
+    scale_of,
+)
+from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends.norms import column_norms, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
+from gpupca.data.options import Options
+from gpupca.data.precision import coarser
+from gpupca.model.affine import Affine
+from gpupca.model.fitted import Model
+from gpupca.model.signs import sign_flips
+from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
+from gpupca.moments.moments import Moments
 from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
+from gpupca.solvers.outcome import usable_columns
 
-PROMISED_EXCESS = 1e-3  # The manual promises a loss within this share of the least possible.
-MARGIN = 10  # The excess is only estimated, so this safety factor was chosen.
-SPARE_DIRECTIONS = 16  # Batches remember 2k directions and these, chosen to get past close ties.
-LOOSEST_TOL = 1e-4  # This was chosen because a looser one can take a saddle for the optimum.
-SHAKE = 0.03  # This turn, in radians, was chosen to leave a saddle and undo little training.
-LEAST_EPOCHS = 3  # The axes of random weights take two steps to sort out small variances.
-ARRAYS_HELD = 32  # Training is taken to hold at most this many arrays of the decoder's size.
-LOSS_ROUNDING = 1e-9  # A loss may rise by this share, which is float64's accuracy contract.
-
-
-@dataclass(frozen=True)
-class Schedule:
-    batch_size: int | None
-    epochs: int
-    tol: float
+DDOF_0 = Options(ddof=0)
+MAX_EXCESS = 1e-3  # the documented bound on the loss above PCA's, relative
+SAFETY_FACTOR = 10  # on the estimate of that excess
+OVERSAMPLING = 16  # steps on batches track 2k + 16 directions, to get past close variances
+MAX_TOL = 1e-4  # a looser `tol` can take a saddle point for the optimum
+PERTURBATION = 0.03  # radians: enough to leave a saddle point, and little training is lost
+MIN_EPOCHS = 3  # from random weights, small variances take two steps to separate
+WORKSPACE_ARRAYS = 32  # an allowance, in arrays of the decoder's size
+LOSS_RTOL = 1e-9  # a loss may rise by this from rounding, as in the float64 contract
+RUNNING_RESOLUTION = 1e-9  # a running covariance keeps the rounding of its first, random basis
 
 
 @dataclass(frozen=True)
-class Training:
-    network: Network
-    losses: list[float]  # The loss of the random start comes first, and then one for each epoch.
-    converged: bool
+class Network:
+    """A trained autoencoder, on the host in float64."""
+
+    columns: Columns
+    encoder: HostArray  # (k, p)
+    decoder: HostArray  # (p, k)
+    spread: HostArray  # (p, k or more): `spread @ spread.T` is the covariance's leading part
+    loss: float | None = None  # on all the rows, which only `train` measures
+
+    @classmethod
+    def of(
+        cls, columns: Columns, decoder: HostArray, spread: HostArray, settings: Settings
+    ) -> "Network":
+        if settings.ordered:
+            decoder = decoder * sign_flips(np, decoder.T).T
+        encoder = decoder.T
+        if not settings.is_orthonormal:
+            basis, mixing = np.linalg.qr(decoder)
+            encoder = np.linalg.solve(mixing, basis.T)
+        encoder, decoder, spread = map(np.ascontiguousarray, (encoder, decoder, spread))
+        return cls(columns, encoder, decoder, spread)
+
+    @cached_property
+    def encoding(self) -> Affine:
+        return Affine.about(self.columns, self.encoder)
+
+    @cached_property
+    def decoding(self) -> Affine:
+        return Affine.to_rows(self.decoder, self.columns.mean)
+
+    def to_model(self, ddof: float) -> Model:
+        """Return a PCA model, by orthogonalising the decoder and decorrelating the codes."""
+        columns, root_weight = replace(self.columns, ddof=ddof), np.sqrt(self.columns.weight)
+        basis, total, loss = orthonormalise(HOST, self.decoder), columns.total_norm, self.loss
+        values, rotation = HOST.svd(self.spread.T @ basis * root_weight)
+        left = total * np.sqrt(max(1 - (norm(values) / (total or 1.0)) ** 2, 0))
+        dropped = np.sqrt(loss) * root_weight if loss else left  # A tiny loss underflows to 0.
+        resolution = np.asarray(total * (RUNNING_RESOLUTION if loss is None else RESOLUTION))
+        components = (basis @ rotation).T
+        model = Model.of(columns, components, values, resolution, float(dropped), "autoencoder")
+        model.refuse_overflow()
+        return model
+
+
+def _column_stats(matrix: Matrix) -> Columns:
+    """Return the column statistics at any scale of the data, and refuse NaN."""
+    moments = Moments.of(matrix, diagonal=True)
+    columns = usable_columns(matrix, moments, DDOF_0)
+    if columns is not None:
+        return columns
+    columns, f64 = moments.columns(DDOF_0), matrix.backend.f64
+    mean = f64.put(columns.mean)
+    norms = (column_norms(matrix.weighted_block(rows, mean)) for rows in matrix.dense_spans())
+    return replace(columns, norms=reduce(np.hypot, norms))
+
+
+def _pooled_stats(first: Columns, second: Columns) -> tuple[Columns, HostArray]:
+    """Return the statistics of both sets of rows, and the `pooled` term between their means."""
+    step, between = pooled(first.weight, second.weight, second.mean_from(first))
+    norms = np.hypot(np.hypot(first.norms, second.norms), between)
+    weight, count = first.weight + second.weight, first.count + second.count
+    offset, precision = first.mean_rest + step, coarser(first.precision, second.precision)
+    return Columns.of(first.mean, offset, norms, weight, count, precision, DDOF_0), between
 
 
 @dataclass(frozen=True)
 class _Weights:
     decoder: Array
-    spread: Array  # This is `Network.spread` in the units of `UnitRows`.
+    spread: Array  # `Network.spread`, in the units of `ScaledRows`
 
     @classmethod
-    def random(cls, backend: Backend, width: int, rule: Rule) -> "_Weights":
-        what = f"Training {rule.codes} codes of {width} columns"
-        require(backend, ARRAYS_HELD * width * rule.codes, what, "Ask for fewer components.")
-        decoder = normalised(backend, random_columns(backend, width, rule.codes, rule.seed), rule)
-        return cls(decoder, backend.zeros((width, rule.codes)))
+    def random(cls, backend: Backend, width: int, settings: Settings) -> "_Weights":
+        what = f"Training {settings.codes} codes of {width} columns"
+        require(
+            backend, WORKSPACE_ARRAYS * width * settings.codes, what, "Ask for fewer components."
+        )
+        decoder = normalised(
+            backend, random_columns(backend, width, settings.codes, settings.seed), settings
+        )
+        return cls(decoder, backend.zeros((width, settings.codes)))
 
-    def network(self, columns: Columns, rule: Rule) -> Network:
-        spread = HOST.put(self.spread) * unit_of(columns)
-        return Network.of(columns, HOST.put(self.decoder), spread, rule)
+    def network(self, columns: Columns, settings: Settings) -> Network:
+        spread = HOST.put(self.spread) * scale_of(columns)
+        return Network.of(columns, HOST.put(self.decoder), spread, settings)
 
 
 class _Descent:
     """The best weights so far, with their gradient over all the rows, and each epoch's loss."""
 
-    def __init__(self, rows: UnitRows, total: float, rule: Rule, schedule: Schedule) -> None:
-        self.rows, self.total, self.rule, self.schedule = rows, total, rule, schedule
-        self.backend = rows.backend
-        self.gradient, loss = self._measure(_Weights.random(self.backend, rows.matrix.width, rule))
+    def __init__(self, rows: ScaledRows, total: float, settings: Settings) -> None:
+        self.rows, self.total, self.settings, self.backend = rows, total, settings, rows.backend
+        self.gradient, loss = self._measure(
+            _Weights.random(self.backend, rows.matrix.width, settings)
+        )
         self.losses = [loss]
 
     @property
@@ -70,131 +144,139 @@ class _Descent:
 
     @property
     def converged(self) -> bool:
-        tol, excess = min(self.schedule.tol, LOOSEST_TOL), PROMISED_EXCESS / MARGIN
-        return self.gradient.has_converged(self.losses[-1], self.rule, tol, excess)
+        tol, excess = min(self.settings.tol, MAX_TOL), MAX_EXCESS / SAFETY_FACTOR
+        return self.gradient.has_converged(self.losses[-1], self.settings, tol, excess)
 
     @property
     def epochs_left(self) -> int:
-        return self.schedule.epochs + 1 - len(self.losses)
+        return self.settings.max_epochs + 1 - len(self.losses)
 
     def _measure(self, weights: _Weights) -> tuple[Gradient, float]:
-        frame = frame_of(self.backend, weights.decoder, weights.spread, self.rule)
-        cross, squares = self.rows.products(frame)
+        basis = basis_of(self.backend, weights.decoder, weights.spread, self.settings)
+        cross, squares = self.rows.products(basis)
         covariance = self.backend.to_host(squares)
-        loss = self.rows.loss(frame, self.total, float(covariance.trace()))
-        return Gradient(self.backend, weights.decoder, frame, cross, covariance), loss
+        loss = self.rows.loss(basis, self.total, float(covariance.trace()))
+        return Gradient(self.backend, weights.decoder, basis, cross, covariance), loss
 
-    def end_epoch(self, weights: _Weights, surely_better: bool = False) -> bool:
+    def end_epoch(self, weights: _Weights, force: bool = False) -> bool:
         """Move to these weights and return True, unless the loss rises by more than rounding."""
         gradient, loss = self._measure(weights)
         last = self.losses[-1]
-        accepted = surely_better or loss <= last * (1 + LOSS_ROUNDING) + RESOLUTION * np.sqrt(last)
+        accepted = force or loss <= last * (1 + LOSS_RTOL) + RESOLUTION * np.sqrt(last)
         if accepted:
             self.gradient = gradient
         self.losses.append(loss if accepted else last)
         return bool(accepted)
 
-    def shake(self) -> None:
-        """Turn the weights a little, as mini-batches can end on a saddle, which has no gradient."""
-        weights, backend, rule = self.weights, self.backend, self.rule
-        noise = random_columns(backend, self.rows.matrix.width, rule.codes, rule.seed + 1)
-        decoder = normalised(backend, weights.decoder + SHAKE * noise, rule)
+    def perturb(self) -> None:
+        """Add noise to the weights, since mini-batches can end at a saddle point."""
+        weights, backend, settings = self.weights, self.backend, self.settings
+        noise = random_columns(backend, self.rows.matrix.width, settings.codes, settings.seed + 1)
+        decoder = normalised(backend, weights.decoder + PERTURBATION * noise, settings)
         self.gradient = self._measure(_Weights(decoder, weights.spread))[0]
 
 
-def train(matrix: Matrix, rule: Rule, schedule: Schedule) -> Training:
+def train(matrix: Matrix, settings: Settings) -> tuple[Network, list[float], bool]:
+    """Return the network, the loss at the start and after each epoch, and whether it converged."""
     with matrix.scope():
-        columns = columns_of(matrix)
-        rows, unit = UnitRows.of(matrix, columns), unit_of(columns)
-        total = (norm(columns.deviation) / unit) ** 2
-        descent = _Descent(rows.condensed(rule.codes), total, rule, schedule)
-        if schedule.batch_size is not None and schedule.batch_size < matrix.count:
-            _mini_batch_epochs(descent, rows, schedule.batch_size)
+        columns = _column_stats(matrix)
+        rows, scale = ScaledRows.of(matrix, columns), scale_of(columns)
+        total = (norm(columns.deviation) / scale) ** 2
+        descent = _Descent(rows.reduced(settings.codes), total, settings)
+        if settings.batch_size is not None and settings.batch_size < matrix.count:
+            _mini_batch_epochs(descent, rows, settings.batch_size)
         converged = _full_batch_epochs(descent)
-        losses = [loss * unit * unit for loss in descent.losses]
-        return Training(descent.weights.network(columns, rule), losses, converged)
+        losses = [loss * scale * scale for loss in descent.losses]
+        return (
+            replace(descent.weights.network(columns, settings), loss=losses[-1]),
+            losses,
+            converged,
+        )
 
 
 def _full_batch_epochs(descent: _Descent) -> bool:
-    """Step with Nesterov's momentum, dropped when it points uphill. Return whether it converged."""
-    backend, rule, xp = descent.backend, descent.rule, descent.backend.xp
+    """Step with Nesterov's momentum and adaptive restarts. Return whether it converged."""
+    backend, settings, xp = descent.backend, descent.settings, descent.backend.xp
     previous, run = descent.gradient.decoder, 0
     for epoch in range(1, descent.epochs_left + 1):
         gradient = descent.gradient
-        stepped = normalised(backend, gradient.decoder + gradient.step(rule), rule)
+        stepped = normalised(backend, gradient.decoder + gradient.step(settings), settings)
         velocity, previous = stepped - previous, stepped
         if float(xp.sum((stepped - gradient.decoder) * velocity)) < 0:
             run = 0
-        ahead = normalised(backend, stepped + run / (run + 3) * velocity, rule) if run else stepped
-        accepted = descent.end_epoch(_Weights(ahead, gradient.spread), surely_better=run == 0)
+        ahead = (
+            normalised(backend, stepped + run / (run + 3) * velocity, settings) if run else stepped
+        )
+        accepted = descent.end_epoch(_Weights(ahead, gradient.spread), force=run == 0)
         run = run + 1 if accepted else 0
-        if epoch >= LEAST_EPOCHS and descent.converged:
+        if epoch >= MIN_EPOCHS and descent.converged:
             return True
     return False
 
 
-def _mini_batch_epochs(descent: _Descent, rows: UnitRows, batch_size: int) -> None:
+def _mini_batch_epochs(descent: _Descent, rows: ScaledRows, batch_size: int) -> None:
     """Step through shuffled batches, until their noise is larger than what is left to gain."""
-    matrix, rule = rows.matrix, descent.rule
+    matrix, settings = rows.matrix, descent.settings
     counted = np.flatnonzero(matrix.host_weights())
-    shuffler, weights, seen = np.random.default_rng(rule.seed), descent.weights, 0.0
+    shuffler, weights, seen = np.random.default_rng(settings.seed), descent.weights, 0.0
     while descent.epochs_left:
         order = shuffler.permutation(counted)
         for start in range(0, len(order), batch_size):
             batch = rows.batch(np.sort(order[start : start + batch_size]))
             seen += batch.matrix.weight
-            weights = _noisy_step(batch, weights, batch.matrix.weight / seen, rule)[0]
+            weights = _batch_step(batch, weights, batch.matrix.weight / seen, settings)[0]
         descent.end_epoch(weights)
-        if descent.losses[-1] >= (1 - PROMISED_EXCESS) * descent.losses[-2]:
+        if descent.losses[-1] >= (1 - MAX_EXCESS) * descent.losses[-2]:
             break
     if descent.epochs_left:
-        descent.shake()
+        descent.perturb()
 
 
-def _noisy_step(
-    batch: UnitRows, weights: _Weights, share: float, rule: Rule
+def _batch_step(
+    batch: ScaledRows, weights: _Weights, fraction: float, settings: Settings
 ) -> tuple[_Weights, Array, float]:
-    """Take a step on a batch that is `share` of the rows seen.
+    """Take a step on a batch that has `fraction` of the weight seen so far.
 
-    The batch's gradient is averaged with that of the earlier rows, for which `spread` stands. It
-    remembers more directions than there are codes, or close variances at the cut would stall it.
-    Return the new weights, the frame that the step started from, and the batch's variance in it.
+    Its products are averaged with the earlier rows', whose covariance is `spread @ spread.T`.
+    Return the new weights, the basis before the step, and the batch's variance in that basis.
     """
-    backend, xp, codes = batch.backend, batch.backend.xp, rule.codes
-    frame = frame_of(backend, weights.decoder, weights.spread, rule)
-    # The probe has the axes of what is remembered, and random axes where nothing is yet.
+    backend, xp, codes = batch.backend, batch.backend.xp, settings.codes
+    basis = basis_of(backend, weights.decoder, weights.spread, settings)
+    # The sketch spans `spread`, padded with random directions.
     width, known = weights.spread.shape
-    size = min(width, 2 * codes + SPARE_DIRECTIONS)
+    size = min(width, 2 * codes + OVERSAMPLING)
     padded = xp.concat([weights.spread, backend.zeros((width, size - known))], axis=1)
-    noise = random_columns(backend, width, size, rule.seed + 2)
-    probe = orthonormalise(backend, padded + RESOLUTION * noise)
-    both = xp.concat([frame, probe], axis=1)
+    noise = random_columns(backend, width, size, settings.seed + 2)
+    sketch = orthonormalise(backend, padded + RESOLUTION * noise)
+    both = xp.concat([basis, sketch], axis=1)
     cross, squares = batch.products(both)
-    remembered = weights.spread.T @ both
+    earlier = weights.spread.T @ both
     kept = float(xp.linalg.trace(squares[:codes, :codes]))
-    cross = share * cross + (1 - share) * (weights.spread @ remembered)
-    squares = backend.to_host(share * squares + (1 - share) * (remembered.T @ remembered))
-    gradient = Gradient(backend, weights.decoder, frame, cross[:, :codes], squares[:codes, :codes])
-    memory = Gradient(backend, probe, probe, cross[:, codes:], squares[codes:, codes:])
-    decoder = normalised(backend, weights.decoder + gradient.step(rule), rule)
-    return _Weights(decoder, memory.spread), frame, kept
+    cross = fraction * cross + (1 - fraction) * (weights.spread @ earlier)
+    squares = backend.to_host(fraction * squares + (1 - fraction) * (earlier.T @ earlier))
+    gradient = Gradient(backend, weights.decoder, basis, cross[:, :codes], squares[:codes, :codes])
+    running = Gradient(backend, sketch, sketch, cross[:, codes:], squares[codes:, codes:])
+    decoder = normalised(backend, weights.decoder + gradient.step(settings), settings)
+    return _Weights(decoder, running.spread), basis, kept
 
 
-def train_on_batch(network: Network | None, matrix: Matrix, rule: Rule) -> tuple[Network, float]:
+def train_on_batch(
+    network: Network | None, matrix: Matrix, settings: Settings
+) -> tuple[Network, float]:
     """Return the network after one step, and the batch's loss before that step."""
     with matrix.scope():
-        backend, own = matrix.backend.f64, columns_of(matrix)
-        columns, between = (own, 0.0) if network is None else pooled_columns(network.columns, own)
-        share, unit = own.weight / columns.weight, unit_of(columns)
+        backend, own = matrix.backend.f64, _column_stats(matrix)
+        columns, between = (own, 0.0) if network is None else _pooled_stats(network.columns, own)
+        fraction, scale = own.weight / columns.weight, scale_of(columns)
         # With its centre moved by this, the batch's scatter includes the term between the means.
         apart = between / np.sqrt(own.weight)
-        batch = UnitRows.of(matrix, columns)
+        batch = ScaledRows.of(matrix, columns)
         batch = replace(batch, centre=own.mean, centre_rest=own.mean_rest - apart)
         if network is None:
-            weights = _Weights.random(backend, matrix.width, rule)
+            weights = _Weights.random(backend, matrix.width, settings)
         else:
-            decoder = normalised(backend, backend.put(network.decoder), rule)
-            weights = _Weights(decoder, backend.put(network.spread / unit))
-        weights, frame, kept = _noisy_step(batch, weights, share, rule)
-        total = (norm(np.hypot(own.deviation, apart)) / unit) ** 2
-        return weights.network(columns, rule), batch.loss(frame, total, kept) * unit * unit
+            decoder = normalised(backend, backend.put(network.decoder), settings)
+            weights = _Weights(decoder, backend.put(network.spread / scale))
+        weights, basis, kept = _batch_step(batch, weights, fraction, settings)
+        total = (norm(np.hypot(own.deviation, apart)) / scale) ** 2
+        return weights.network(columns, settings), batch.loss(basis, total, kept) * scale * scale

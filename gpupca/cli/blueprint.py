@@ -23,7 +23,7 @@ def load_for(path: Path, device: str | None) -> Any:
 
 def matching(dataset: Dataset, model: Any, path: Path) -> Dataset:
     """Return the rows with the columns of the model that was loaded from `path`."""
-    fitted = model._fitted_schema()
+    fitted = model.schema_
     # A DataFrame's labels 0, 1, 2 are not feature names, but a file has them as text.
     has_labels = sorted(fitted.labels or ()) == sorted(dataset.feature_names or ())
     names = fitted.names or (fitted.labels if has_labels else None)
@@ -103,7 +103,7 @@ def as_fittable(model: Any, path: Path) -> Fittable:
 
 
 def _is_rotated(model: Fittable) -> bool:
-    return isinstance(model, Compressor) or model._model.rotation is not None
+    return isinstance(model, Compressor) or model.model_.rotation is not None
 
 
 def _asks_for_codes(args: Namespace) -> bool:

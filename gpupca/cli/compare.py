@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
             f"{first} has {a.n_features_in_} columns and {second} has {b.n_features_in_}. "
             "Compare models of the same columns."
         )
-    names = a._fitted_schema().names, b._fitted_schema().names
+    names = a.schema_.names, b.schema_.names
     if None not in names and names[0] != names[1]:
         raise ValueError(
             f"The columns of {first} and {second} differ in their names or order. Fit both with "

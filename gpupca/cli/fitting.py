@@ -67,9 +67,9 @@ def update_model(
             parts = parts_of(rows, None, model.device) if new.shards else ()
             if isinstance(old, Compressor):
                 parts = ((p, s) for matrix, s in parts for p in fitted_rows(matrix, old._metric))
-            stream = _fit_stream(model, stream, parts, old._fitted_schema())
+            stream = _fit_stream(model, stream, parts, old.schema_)
         if isinstance(old, Compressor):
-            model = old._with_model(model._model, old._rounding)
+            model = old._with_model(model.model_, old._rounding)
         return blueprint.finished(model, _Batches(given, bars)), stream
 
 

@@ -122,7 +122,7 @@ def _fit(rows: "Dataset", blueprint: "Blueprint") -> tuple["PCA", Any]:
         raise ValueError("Every row is the same, so there is nothing to report. Check the input.")
     if made is None:
         with warnings.catch_warnings(action="ignore", category=TiedVariancesWarning):
-            cut = pca.truncate(count_for(pca._model, asked.n_components or _SHARE))
+            cut = pca.truncate(count_for(pca.model_, asked.n_components or _SHARE))
         cut.set_params(whiten=asked.whiten, normalize=asked.normalize)
         made = blueprint.finished(cut, rows)
     return pca, made

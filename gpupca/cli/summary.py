@@ -68,7 +68,7 @@ def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
     lines = [("variance kept", kept)]
     if not dataset.shards:
         return lines
-    if (count := model._model.columns.count) != earlier + dataset.n_rows:
+    if (count := model.model_.columns.count) != earlier + dataset.n_rows:
         lines.append(("fitted on", f"a sample of {count} rows"))
     if dataset.is_weighted:
         lines.append(("weights", repr(dataset.options.mask)))

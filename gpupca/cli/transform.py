@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
             f"--dtype {args.dtype}."
         )
     dataset = matching(open_inputs(args), model, args.model)
-    kept_rows = len(model._embedding.vectors) if hasattr(model, "_embedding") else 0
+    kept_rows = model.model_.rows.count if hasattr(model.model_, "rows") else 0
     model.set_params(device=device_for(args.device, dataset, kept_rows))
     plan = plan_output(dataset, args)
     check_targets(plan.paths, [args.model, *input_files(dataset)], plan.folder)

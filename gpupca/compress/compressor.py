@@ -6,8 +6,6 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-from sklearn.utils._param_validation import Interval, StrOptions
-
 from gpupca.backends import Backend
 from gpupca.compress.choice import Request, choose
 from gpupca.compress.codes import BITS, Rounding, bytes_per_row
@@ -16,9 +14,15 @@ from gpupca.compress.reading import fitted_rows
 from gpupca.compress.trials import LEARNED_ROWS, Trials, learned
 from gpupca.data.batches import can_read_again, no_batches
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.base import (
+    Estimator,
+    Interval,
+    Stored,
+    StrOptions,
+    check_y_is_not_mask,
+    described,
+)
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.estimators.sample import Sampler, parts_of
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
@@ -66,6 +70,8 @@ class Compressor(Estimator):
         "metric": [StrOptions(set(METRICS))],
         "device": "no_validation",
     }
+    _fit_attributes = (*Estimator._fit_attributes, "_rounding", "_metric", "_recall")
+    _model: Model
 
     def __init__(
         self,
@@ -107,7 +113,7 @@ class Compressor(Estimator):
         for matrix, schema in parts():
             if first is None:
                 first = matrix.home, matrix.backend.name
-                refuse_mask_as_y(y, matrix)
+                check_y_is_not_mask(y, matrix)
                 request = self._request(matrix.home)
                 request.candidates(matrix.width)  # This refuses before a pass is spent.
             for rows in fitted_rows(matrix, self.metric):
@@ -150,13 +156,12 @@ class Compressor(Estimator):
         self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
     ) -> Any:
         """Fit, then transform X. Batches are read twice, so a generator is refused."""
-        self._refuse_single_reading(X)
+        self._check_rereadable(X)
         with self._undone_on_failure():
             return self.fit(X, y, sample_weight, queries)._encoded(X, True, sample_weight)
 
     def transform(self, X: Any) -> Any:
         """Return X's codes, in its library and on its device. Batches map lazily."""
-        self._refuse_lazy_table(X)
         return self._encoded(X, True)
 
     def project(self, X: Any) -> Any:
@@ -164,7 +169,7 @@ class Compressor(Estimator):
         return self._encoded(X, False)
 
     def _encoded(self, X: Any, is_rounded: bool, sample_weight: Any = None) -> Any:
-        self._fitted_schema()
+        self._check_fitted()
         rounding = self._rounding if is_rounded else None
         affine, normalize = self._model.affine(), self._metric == "cosine"
         function = partial(encode, affine=affine, normalize=normalize, rounding=rounding)
@@ -180,7 +185,7 @@ class Compressor(Estimator):
                 f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
                 f"{own[0]} codes for {own[1]} search. Fit with the reference's dtype and metric."
             )
-        model, old = self.pca_.align(reference)._model, reference._model.columns
+        model, old = self.pca_.align(reference).model_, reference.model_.columns
         if old.center:  # No rotation undoes a new mean, which would shift every code.
             columns = replace(model.columns, mean=old.mean, mean_rest=old.mean_rest)
             model = replace(model, columns=columns)
@@ -194,25 +199,23 @@ class Compressor(Estimator):
     @fitted
     def pca_(self) -> PCA:
         """The rotated `PCA` whose `transform` is `project`."""
-        schema = self._fitted_schema()
-        pca = _pca_for(self._metric, self._model.size, self.device)
-        pca._take(self._model, schema, self._home, self._device_name)
-        return pca
+        pca = _pca_for(self._metric, self.n_components_, self.device)
+        return pca_from(self._model, self, **pca.get_params())
 
     @fitted
     def n_components_(self) -> int:
-        self._fitted_schema()
+        self._check_fitted()
         return self._model.size
 
     @fitted
     def dtype_(self) -> str:
-        self._fitted_schema()
+        self._check_fitted()
         return self._rounding.dtype
 
     @fitted
     def scale_(self) -> float:
         """What the scores are multiplied by before they are rounded. It is 1 but for int8."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._rounding.scale
 
     @fitted
@@ -222,7 +225,7 @@ class Compressor(Estimator):
     @fitted
     def recall_(self) -> float | None:
         """The codes' recall@10 on held-out queries. It is None after `align`, or with few rows."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._recall
 
     @property

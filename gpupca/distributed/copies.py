@@ -1,8 +1,7 @@
-"""Streams that know which rows they hold, so that rows which copies share are counted once.
+"""Streams that track their rows by id, so that a merge of copies counts a common base once.
 
-Each estimator numbers the rows that it is given, under a random name. A copy has another name,
-whether it came from `copy`, a pickle, a file or a fork. When it takes its first batch, it sets the
-rows that it inherited apart, so that a merge can take its new rows without them.
+Each estimator object numbers its rows under a random name. A copy, pickle, file or fork gets
+another name, and on its first batch sets the rows that it came with aside as its base.
 """
 
 import hashlib
@@ -17,18 +16,16 @@ import numpy as np
 
 from gpupca.backends import HOST, Backend
 from gpupca.data.matrix import Matrix
-from gpupca.model.stored import stored_summary, summary_from
+from gpupca.model.stored import stored_stream, stored_summary, stream_from, summary_from
 from gpupca.moments.stream import Stream, Summary, merge
 
-# Each run is the name of the estimator that was given the rows, and the range of their numbers.
-Run: TypeAlias = tuple[str, int, int]
-Runs: TypeAlias = tuple[Run, ...]
+IdRange: TypeAlias = tuple[str, int, int]  # (name, start, stop)
+Ids: TypeAlias = tuple[IdRange, ...]
 
 
-def joined(runs: Iterable[Run]) -> Runs:
-    """Return the same rows in the fewest runs, each row once."""
-    result: list[Run] = []
-    for name, start, stop in sorted(runs):
+def union(ranges: Iterable[IdRange]) -> Ids:
+    result: list[IdRange] = []
+    for name, start, stop in sorted(ranges):
         if result and result[-1][0] == name and result[-1][2] >= start:
             result[-1] = name, result[-1][1], max(result[-1][2], stop)
         else:
@@ -36,134 +33,124 @@ def joined(runs: Iterable[Run]) -> Runs:
     return tuple(result)
 
 
-def _length(runs: Runs) -> int:
-    return sum(stop - start for _, start, stop in runs)
+def _count(ranges: Iterable[IdRange]) -> int:
+    return sum(stop - start for _, start, stop in ranges)
 
 
 @dataclass(frozen=True)
 class TrackedStream:
-    """The rows that a model inherited, and those that came after."""
+    """The `base` rows, which other models may hold too, and the `own` rows added after them."""
 
-    inherited: Summary | None = None
-    inherited_runs: Runs = ()
-    recent: Stream = field(default_factory=Stream)
-    recent_runs: Runs = ()
+    base: Summary | None = None
+    base_ids: Ids = ()
+    own: Stream = field(default_factory=Stream)
+    own_ids: Ids = ()
 
     @classmethod
-    def of(cls, summary: Summary | None, runs: Iterable[Run]) -> "TrackedStream":
-        """Return a stream of inherited rows, which other models may hold too."""
-        return cls(summary and summary.to(HOST), joined(runs))
+    def of_base(cls, summary: Summary | None, ids: Iterable[IdRange]) -> "TrackedStream":
+        return cls(summary and summary.to(HOST), union(ids))
 
     @property
     def weight(self) -> float:
-        return self.recent.weight + (self.inherited.weight if self.inherited else 0)
+        return self.own.weight + (self.base.weight if self.base else 0)
 
     @property
     def count(self) -> int:
-        return self.recent.count + (self.inherited.count if self.inherited else 0)
-
-    @property
-    def runs(self) -> tuple[Runs, Runs]:
-        return self.inherited_runs, self.recent_runs
+        return self.own.count + (self.base.count if self.base else 0)
 
     def all_rows(self) -> Matrix | None:
-        return None if self.inherited else self.recent.all_rows()
+        return None if self.base else self.own.all_rows()
 
-    def summary(self, inherited: bool = True, recent: bool = True) -> Summary | None:
+    def summary(self, base: bool = True, own: bool = True) -> Summary | None:
         """Return the summary of the chosen parts, or None if they have no rows."""
-        own = self.recent.summary() if recent else None
-        return merge(own, self.inherited if inherited else None)
+        return merge(self.own.summary() if own else None, self.base if base else None)
 
-    def ready_for(self, name: str) -> "TrackedStream":
-        """Return the stream to which `name` adds rows. Any other's rows become inherited."""
-        if not self.recent_runs or any(name == own for own, _, _ in self.recent_runs):
+    def owned_by(self, name: str) -> "TrackedStream":
+        """Return the stream for `name` to add rows to. Another estimator's rows become its base."""
+        if not self.own_ids or name in map(itemgetter(0), self.own_ids):
             return self
-        return self.of(self.summary(), self.inherited_runs + self.recent_runs)
+        return self.of_base(self.summary(), self.base_ids + self.own_ids)
 
-    def advanced(self, recent: Stream, run: Run) -> "TrackedStream":
-        """Return the stream with these recent rows, of which `run` numbers the new ones."""
-        if recent.count == self.recent.count:
+    def with_own(self, own: Stream, new_ids: IdRange) -> "TrackedStream":
+        if own.count == self.own.count:
             return self
-        return replace(self, recent=recent, recent_runs=joined([*self.recent_runs, run]))
+        return replace(self, own=own, own_ids=union([*self.own_ids, new_ids]))
 
     def merged(self, other: "TrackedStream", backend: Backend) -> "TrackedStream":
-        """Return the rows of both streams, each once. New rows are merged on `backend`."""
-        names = set(map(itemgetter(0), chain(*self.runs)))
-        # Most merges share no rows, and those must stay quick however many have gone before.
-        are_strangers = names.isdisjoint(map(itemgetter(0), chain(*other.runs)))
-        join = tuple if are_strangers else joined
-        chosen = [(True, True)] * 2 if are_strangers else parts_to_add([self.runs, other.runs])
-        if chosen is None:
-            raise ValueError(
-                "The two models have some rows in common, mixed with different ones, so those "
-                f"would be counted twice. {HOW_TO_SHARE}"
-            )
+        """Return the rows of both streams, each once. Own rows are merged on `backend`."""
+        ids = [(stream.base_ids, stream.own_ids) for stream in (self, other)]
+        # Most merges share no name. They skip the sorting, which grows with every merge.
+        names = set(map(itemgetter(0), chain(*ids[0])))
+        is_disjoint = names.isdisjoint(map(itemgetter(0), chain(*ids[1])))
+        join, chosen = (tuple, [(True, True)] * 2) if is_disjoint else (union, parts_to_add(ids))
         result = TrackedStream()
-        for stream, (inherited, recent) in zip((self, other), chosen, strict=True):
-            if inherited:
-                summary = merge(result.inherited, stream.inherited)
-                runs = join(result.inherited_runs + stream.inherited_runs)
-                result = replace(result, inherited=summary, inherited_runs=runs)
-            if recent and stream.recent.count:
-                rows = stream.recent
-                if stream is not self and (summary := rows.summary()):
-                    rows = result.recent.with_summary(summary.to(backend))
-                runs = join(result.recent_runs + stream.recent_runs)
-                result = replace(result, recent=rows, recent_runs=runs)
+        for stream, (add_base, add_own) in zip((self, other), chosen, strict=True):
+            if add_base:
+                base = merge(result.base, stream.base)
+                result = replace(
+                    result, base=base, base_ids=join(result.base_ids + stream.base_ids)
+                )
+            if add_own and stream.own.count:
+                own = stream.own
+                if stream is not self and (summary := own.summary()):
+                    own = result.own.with_summary(summary.to(backend))
+                result = replace(result, own=own, own_ids=join(result.own_ids + stream.own_ids))
         return result
 
     def stored(self) -> dict[str, Any]:
-        summary, runs = self.summary(), joined(self.inherited_runs + self.recent_runs)
+        summary, ids = self.summary(), union(self.base_ids + self.own_ids)
         assert summary is not None
-        return stored_summary(summary) | {"includes": [":".join(map(str, run)) for run in runs]}
+        return stored_summary(summary) | {"includes": [":".join(map(str, each)) for each in ids]}
+
+    def pickled(self) -> dict[str, Any]:
+        """Unlike a file, keep the two parts apart, so that copies can still be merged."""
+        parts = {"base": self.base and stored_summary(self.base), "own": stored_stream(self.own)}
+        return parts | {"base_ids": self.base_ids, "own_ids": self.own_ids}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "TrackedStream":
+        if "own" in stored:
+            base, own = stored["base"] and summary_from(stored["base"]), stream_from(stored["own"])
+            return cls(base, stored["base_ids"], own, stored["own_ids"])
         summary, names = summary_from(stored), stored.get("includes", [])
         if names and all(":" in name for name in names):
             parts = (name.split(":") for name in names)
-            return cls.of(summary, ((name, int(start), int(stop)) for name, start, stop in parts))
-        # A file with bare names does not number its rows, so they are named by their values.
+            return cls.of_base(summary, ((name, int(a), int(b)) for name, a, b in parts))
+        # Format version 1 has no row numbers, so a digest of the values identifies the rows.
         digest = hashlib.sha256()
         for value in stored_summary(summary).values():
             digest.update(np.asarray(value).tobytes())
-        return cls.of(summary, ((name, 0, 1) for name in [digest.hexdigest()[:16], *names]))
+        return cls.of_base(summary, ((name, 0, 1) for name in [digest.hexdigest()[:16], *names]))
 
 
-HOW_TO_SHARE = (
-    "Give each copy its own rows after one common start, and join the copies once, as objects or "
-    "pickles. A file keeps no record of where its rows began to differ from its copies'."
-)
+def parts_to_add(streams: Sequence[tuple[Ids, Ids]]) -> list[tuple[bool, bool]]:
+    """Given each stream's (base ids, own ids), return which parts to add to count each row once.
 
-
-def parts_to_add(streams: Sequence[tuple[Runs, Runs]]) -> list[tuple[bool, bool]] | None:
-    """Return whether to add each stream's inherited and recent rows, to count each row once.
-
-    The result is None if no such choice is found.
+    A stream that has all the rows is taken alone. Otherwise parts go largest first: one whose rows
+    are all counted is skipped, and one with only some of its rows counted is refused.
     """
-    parts: dict[Runs, tuple[int, int]] = {}  # Each distinct part has its first stream and place.
-    for index, stream in enumerate(streams):
-        for place, runs in enumerate(stream):
-            parts.setdefault(runs, (index, place))
-    parts.pop((), None)
-    wanted = _length(joined(run for runs in parts for run in runs))
-    sizes = {runs: _length(runs) for runs in parts}
-    totals = [sum(sizes.get(runs, 0) for runs in stream) for stream in streams]
-    # Large parts go first, as they may hold smaller ones. If that misses rows, large streams do.
-    for size_of in (sizes.__getitem__, lambda runs: totals[parts[runs][0]]):
-        taken = _without_overlap(sorted(parts, key=size_of, reverse=True))
-        if sum(sizes[runs] for runs in taken) == wanted:
-            chosen = {parts[runs] for runs in taken}
-            return [((index, 0) in chosen, (index, 1) in chosen) for index in range(len(streams))]
-    return None
-
-
-def _without_overlap(parts: Iterable[Runs]) -> list[Runs]:
-    """Return each part that has no row in common with those taken before it."""
-    taken, ranges = [], defaultdict[str, list[tuple[int, int]]](list)
-    for runs in parts:
-        if not any(a < stop and start < b for name, start, stop in runs for a, b in ranges[name]):
-            taken.append(runs)
-            for name, start, stop in runs:
-                ranges[name].append((start, stop))
-    return taken
+    first_holders: dict[Ids, tuple[int, int]] = {}
+    for index, parts in enumerate(streams):
+        for place, ids in enumerate(parts):
+            first_holders.setdefault(ids, (index, place))
+    total = _count(union(chain(*first_holders)))
+    for whole, parts in enumerate(streams):
+        if _count(chain(*parts)) == total:
+            return [(index == whole, index == whole) for index in range(len(streams))]
+    chosen, counted = set(), defaultdict[str, list[tuple[int, int]]](list)
+    for ids in sorted(first_holders, key=_count, reverse=True):
+        overlaps = (min(stop, b) - max(start, a) for n, start, stop in ids for a, b in counted[n])
+        common = sum(size for size in overlaps if size > 0)
+        if common == _count(ids):
+            continue
+        if common:
+            raise ValueError(
+                "The models have some rows in common, mixed with different ones, so those would "
+                "be counted twice. Give each copy its own rows after one common start, and join "
+                "the copies once, as objects or pickles: a file does not keep that start apart. "
+                "With all_reduce, use groups that nest."
+            )
+        chosen.add(first_holders[ids])
+        for name, start, stop in ids:
+            counted[name].append((start, stop))
+    return [((index, 0) in chosen, (index, 1) in chosen) for index in range(len(streams))]

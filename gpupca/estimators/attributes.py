@@ -1,69 +1,102 @@
-"""Fitted attributes. A user who edits one gets an error, since the model would ignore the edit.
+"""Fitted attributes, whose in-place edits either take effect or raise.
 
-NumPy arrays are handed out read-only. Other libraries have no such arrays, so theirs are copies,
-which are checked when the model is next used.
+NumPy attributes are read-only. Other libraries have no read-only arrays, so their attributes are
+copies. Each use of the model compares a copy with a snapshot, for as long as the caller holds it.
 """
 
+import os
+import secrets
+import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gpupca.backends import HOST, backend_of
+import numpy as np
+
+from gpupca.backends import HOST, Array, backend_of
 from gpupca.data.inputs import is_array
-from gpupca.estimators.identity import identity_of
 
 REMEDY = (
     "Work on a copy, or turn the fit into a plain matrix and bias with gpupca.export.to_affine."
 )
 
 
+class LocalState:
+    """State of one estimator object that its copies, pickles and forks do not share."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.watched: dict[str, tuple[Array, Array]] = {}  # name: (attribute, snapshot)
+        self.name = secrets.token_hex(8)
+        self.rows_added = 0
+
+    def number_rows(self, count: int) -> tuple[str, int, int]:
+        """Return unique ids for `count` new rows, as (name, start, stop)."""
+        self.rows_added += count
+        return self.name, self.rows_added - count, self.rows_added
+
+
+LOCAL_STATES: weakref.WeakKeyDictionary[Any, LocalState] = weakref.WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=LOCAL_STATES.clear)
+
+
+def local_state(estimator: Any) -> LocalState:
+    return LOCAL_STATES.get(estimator) or LOCAL_STATES.setdefault(estimator, LocalState())
+
+
 class Fitted(property):
-    """A property that the fit computes."""
+    """A property that cannot be assigned, and whose value is watched if it is a mutable array."""
 
     def __init__(self, getter: Callable[[Any], Any]) -> None:
-        name = getter.__name__
-
         def read(estimator: Any) -> Any:
-            identity = identity_of(estimator)
-            with identity.lock:
-                identity.readers += 1
-                try:
-                    value = getter(estimator)
-                finally:
-                    identity.readers -= 1
-                if is_array(value) and (home := backend_of(value)) is not HOST and home.is_mutable:
-                    identity.handed_out[name] = value, home.xp.asarray(value, copy=True)
-            return value
+            value = getter(estimator)
+            return _watch(estimator, getter.__name__, value) if is_array(value) else value
 
-        def refuse(estimator: Any, value: Any) -> NoReturn:
+        def assign(estimator: Any, value: Any) -> NoReturn:
             raise AttributeError(
-                f"{name} cannot be assigned: it follows from the fit, with the other attributes. "
-                f"{REMEDY}"
+                f"{getter.__name__} cannot be assigned: it is computed from the fit. {REMEDY}"
             )
 
-        super().__init__(read, refuse)
+        super().__init__(read, assign)
         self.__doc__ = getter.__doc__
 
 
-if TYPE_CHECKING:  # A type checker knows what a property returns, but not what its subclass does.
+if TYPE_CHECKING:  # Type checkers infer the type of a property, but not of a subclass.
     fitted = property
 else:
     fitted = Fitted
 
 
-def settle_edits(estimator: Any) -> None:
-    """Let the estimator adopt each in-place edit of its attributes, or raise once if it cannot."""
-    identity = identity_of(estimator)
-    if not identity.handed_out:
-        return
-    with identity.lock:
-        watched, identity.handed_out = identity.handed_out, {}
-        for name, (value, before) in watched.items():
-            home = backend_of(before)
-            if not home.differ(value, before):
-                if identity.readers:  # One attribute is often read before another is edited.
-                    identity.handed_out[name] = value, before
-            elif not estimator._adopt(name, HOST.put(value), HOST.put(before)):
-                raise ValueError(
-                    f"{name} was changed in place, which cannot change the model. It is as it was "
-                    f"fitted. {REMEDY}"
-                )
+def _watch(estimator: Any, name: str, value: Array) -> Array:
+    """Return the watched copy of `value`. It is reused while the attribute keeps that value."""
+    backend = backend_of(value)
+    if backend is HOST or not backend.is_mutable:
+        return value
+    local = local_state(estimator)
+    with local.lock, backend.scope(), backend.lasting():
+        if name not in local.watched or backend.differ(local.watched[name][1], value):
+            local.watched[name] = backend.xp.asarray(value, copy=True), value
+        return local.watched[name][0]
+
+
+def apply_edits(estimator: Any, local: LocalState) -> None:
+    """Apply each in-place edit of a watched attribute to the model, or raise once."""
+    with local.lock:
+        for name in list(local.watched):
+            array, snapshot = local.watched.pop(name)
+            backend = backend_of(snapshot)
+            with backend.scope():
+                if backend.differ(array, snapshot):
+                    before, after = HOST.put(snapshot), np.array(HOST.put(array))
+                    if not estimator._accept_edit(name, before, after):
+                        raise ValueError(
+                            f"{name} was changed in place, which cannot change the model. It is "
+                            f"as it was fitted. {REMEDY}"
+                        )
+                    snapshot = backend.put(after)
+            # The array survives the loss of our reference only if the caller can still edit it.
+            reference = weakref.ref(array)
+            del array
+            if (array := reference()) is not None:
+                local.watched[name] = array, snapshot

@@ -1,17 +1,14 @@
 """The linear autoencoder estimator."""
 
 import copy
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import Interval
 
-from gpupca.autoencoder.gradient import Rule
-from gpupca.autoencoder.network import Network
-from gpupca.autoencoder.rows import BY_WEIGHT
-from gpupca.autoencoder.training import Schedule, train, train_on_batch
+from gpupca.autoencoder.gradient import Settings
+from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
 from gpupca.data.batches import is_stream
 from gpupca.data.inputs import refuse_collated
@@ -19,10 +16,9 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
-from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Estimator, Stored
-from gpupca.estimators.identity import identity_of
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.attributes import fitted, local_state
+from gpupca.estimators.base import NON_NEGATIVE, POSITIVE_INT, Estimator, Interval, Stored
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.model.affine import Affine
 from gpupca.model.projection import project
 from gpupca.model.stored import statistics_from, stored_statistics
@@ -31,7 +27,7 @@ _WEIGHTS = ("encoder", "decoder", "spread")
 
 
 class LinearAutoencoder(Estimator):
-    """Rebuild rows from `n_components` codes, with weights learnt by gradient descent.
+    """Reconstruct rows from `n_components` codes, with weights learnt by gradient descent.
 
     From random weights and with no eigensolver, `fit` comes within 0.1% of PCA's loss at any
     scale of the data, or gives a `ConvergenceWarning`.
@@ -49,11 +45,11 @@ class LinearAutoencoder(Estimator):
         The rows in a step of `fit`, or all of them. When an epoch of mini-batches no longer
         lowers the loss by 0.1%, their gradients are summed into one step an epoch.
     learning_rate : float
-        The share, up to 1, of the step that the curvature asks for. It has no units.
+        The fraction, up to 1, of the natural-gradient step. It has no units.
     max_iter : int
         The most epochs that `fit` runs.
     tol : float
-        `fit` goes on until a whole step would turn no code by more than this many radians, or
+        `fit` goes on until a full step would rotate no code by more than this many radians, or
         1e-4 if that is less. The loss comes within 0.1% whatever it is.
     random_state : int, RandomState or None
         Seeds the first weights and the shuffling. Results repeat without one.
@@ -68,21 +64,20 @@ class LinearAutoencoder(Estimator):
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "n_components": [Interval(Integral, 1, None, closed="left")],
+        "n_components": [POSITIVE_INT],
         "tied": ["boolean"],
         "ordered": ["boolean"],
-        "batch_size": [Interval(Integral, 1, None, closed="left"), None],
+        "batch_size": [POSITIVE_INT, None],
         "learning_rate": [Interval(Real, 0, 1, closed="right")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left")],
+        "max_iter": [POSITIVE_INT],
+        "tol": [NON_NEGATIVE],
         "random_state": ["random_state"],
         "device": "no_validation",
     }
-
-    _trained: Network
+    _fit_attributes = (*Estimator._fit_attributes, "_losses", "_steps")
     _losses: list[float]
     _steps: int
-    _final_loss: float | None  # Only `fit` knows the loss of the last weights on all the rows.
+    model_: Network
 
     def __init__(
         self,
@@ -107,13 +102,14 @@ class LinearAutoencoder(Estimator):
         self.random_state = random_state
         self.device = device
 
-    def _rule(self) -> Rule:
+    def _settings(self) -> Settings:
         self._validate_params()
         seed = self.random_state or 0
         if isinstance(seed, np.random.RandomState):
             seed = copy.deepcopy(seed).randint(2**31)  # It may be NumPy's global generator.
         tied, ordered, rate = bool(self.tied), bool(self.ordered), float(self.learning_rate)
-        return Rule(int(self.n_components), tied, ordered, rate, int(seed))
+        epochs = self.batch_size, self.max_iter, self.tol
+        return Settings(int(self.n_components), tied, ordered, rate, int(seed), *epochs)
 
     def _read_array(self, X: Any, y: Any, sample_weight: Any) -> tuple[Matrix, Schema]:
         if is_stream(X):
@@ -128,19 +124,18 @@ class LinearAutoencoder(Estimator):
 
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
-        rule = self._rule()
+        settings = self._settings()
         matrix, schema = self._read_array(X, y, sample_weight)
-        Options(rule.codes, ddof=0).check_size(matrix.weight, matrix.count, matrix.width)
-        training = train(matrix, rule, Schedule(self.batch_size, self.max_iter, self.tol))
-        if not training.converged:
+        Options(settings.codes, ddof=0).check_size(matrix.weight, matrix.count, matrix.width)
+        network, losses, converged = train(matrix, settings)
+        if not converged:
             warn_user(
                 f"LinearAutoencoder stopped at max_iter={self.max_iter} epochs before it "
                 "converged, so its loss may be more than 0.1% above PCA's. Raise max_iter, or use "
                 "gpupca.PCA.",
                 ConvergenceWarning,
             )
-        self._trained, self._losses = training.network, training.losses
-        self._steps, self._final_loss = len(training.losses) - 1, training.losses[-1]
+        self._model, self._losses, self._steps = network, losses, len(losses) - 1
         self._record(schema, matrix.home)
         return self
 
@@ -148,63 +143,59 @@ class LinearAutoencoder(Estimator):
         """Fit, then encode X."""
         with self._undone_on_failure():
             matrix = self.fit(X, y, sample_weight)._read(X, sample_weight)
-            return project(matrix, self._affine())
+            return project(matrix, self.affine_map())
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
-        rule = self._rule()
+        settings = self._settings()
         refuse_collated(X, "X")
         matrix, schema = self._read_array(X, y, sample_weight)
-        with identity_of(self).lock:
-            self._step(matrix, schema, rule)
+        self._apply_edits()
+        with local_state(self).lock:
+            self._step(matrix, schema, settings)
         return self
 
-    def _step(self, matrix: Matrix, schema: Schema, rule: Rule) -> None:
-        network = None if self._schema is None else self._trained
-        if self._schema is None:
-            BY_WEIGHT.check_size(matrix.weight, matrix.count, matrix.width)
+    def _step(self, matrix: Matrix, schema: Schema, settings: Settings) -> None:
+        network = None if self._fit_schema is None else self._model
+        if self._fit_schema is None:
+            DDOF_0.check_size(matrix.weight, matrix.count, matrix.width)
         else:
-            self._schema.check(schema, type(self).__name__)
-        if rule.codes > matrix.width:
+            self._fit_schema.check(schema, type(self).__name__)
+        if (k := settings.codes) > matrix.width:
             raise ValueError(
-                f"n_components={rule.codes} invalid for n_features={matrix.width}. Ask for fewer."
+                f"n_components={k} invalid for n_features={matrix.width}. Ask for fewer."
             )
-        if network is not None and rule.codes != len(network.encoder):
+        if network is not None and k != len(network.encoder):
             raise ValueError(
-                f"n_components={rule.codes}, but the weights have {len(network.encoder)} codes. "
+                f"n_components={k}, but the weights have {len(network.encoder)} codes. "
                 "Set it back to go on training, or call fit to start again."
             )
         if matrix.count == 0:
             return
-        self._trained, loss = train_on_batch(network, matrix, rule)
+        self._model, loss = train_on_batch(network, matrix, settings)
         if network is None:
             self._losses, self._steps = [], 0
         self._losses.append(loss)
-        self._steps, self._final_loss = self._steps + 1, None
-        self._record(self._schema or schema, matrix.home)
-
-    @property
-    def _network(self) -> Network:
-        self._fitted_schema()
-        return self._trained
+        self._steps += 1
+        self._record(self._fit_schema or schema, matrix.home)
 
     def _result(self, values: HostArray) -> Array:
-        return self._expose(values, self._network.columns.precision.result)
+        return self._expose(values, self.model_.columns.precision.result)
 
     @fitted
     def encoder_(self) -> Array:
         """The k x p weights for which the codes are `(X - mean_) @ encoder_.T`."""
-        return self._result(self._network.encoder)
+        return self._result(self.model_.encoder)
 
     @fitted
     def decoder_(self) -> Array:
         """The p x k weights, with unit columns. Rows decode as `codes @ decoder_.T + mean_`."""
-        return self._result(self._network.decoder)
+        return self._result(self.model_.decoder)
 
     @fitted
     def mean_(self) -> Array:
         """The mean of all the rows seen."""
-        return self._result(self._network.columns.mean)
+        return self._result(self.model_.columns.mean)
 
     @fitted
     def loss_curve_(self) -> list[float]:
@@ -213,33 +204,35 @@ class LinearAutoencoder(Estimator):
         `fit` records it at the start and after each epoch, `partial_fit` for each batch before
         its step.
         """
-        self._fitted_schema()
+        self._check_fitted()
         return list(self._losses)
 
     @fitted
     def n_iter_(self) -> int:
         """The epochs of `fit`, plus the steps of `partial_fit`."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._steps
 
     @fitted
     def n_components_(self) -> int:
-        return len(self._network.encoder)
+        """The number of codes."""
+        return len(self.model_.encoder)
 
     @property
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    def _affine(self, inverse: bool = False) -> Affine:
-        return self._network.decoding if inverse else self._network.encoding
+    def affine_map(self, inverse: bool = False) -> Affine:
+        """Return the map of `transform`, or of `inverse_transform`, as `PCA.affine_map` does."""
+        return self.model_.decoding if inverse else self.model_.encoding
 
     def transform(self, X: Any) -> Any:
         """Return the codes of X, (..., k), in its library and on its device."""
-        return project(self._read(X), self._affine())
+        return project(self._read(X), self.affine_map())
 
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that these codes decode to."""
-        return project(self._read_scores(X, self.n_components_), self._affine(inverse=True))
+        return project(self._read_scores(X, self.n_components_), self.affine_map(inverse=True))
 
     def to_pca(self, *, ddof: float = 1) -> PCA:
         """Return a fitted `PCA` of the learnt subspace, whose axes make the codes uncorrelated.
@@ -247,25 +240,25 @@ class LinearAutoencoder(Estimator):
         It is as near the exact PCA as the training came. After `partial_fit`, its variances are
         running estimates, which can be a little low.
         """
-        columns = self._network.columns
-        pca = PCA(self.n_components_, ddof=ddof, device=self.device)
-        pca._options().check_size(columns.weight, columns.count, columns.width)
-        model = self._network.to_model(float(ddof), self._final_loss)
-        device_name = backend_on(self.device, self._home).name
-        return pca._take(model, self._fitted_schema(), self._home, device_name)
+        columns, k = self.model_.columns, self.n_components_
+        PCA(k, ddof=ddof)._options().check_size(columns.weight, columns.count, columns.width)
+        model = self.model_.to_model(float(ddof))
+        pca = pca_from(model, self, n_components=k, ddof=ddof, device=self.device)
+        pca._device_name = backend_on(self.device, self._home).name
+        return pca
 
     def _stored(self) -> Stored:
-        network = self._network
+        network = self.model_
         return {
             **{name: getattr(network, name) for name in _WEIGHTS},
             **stored_statistics(network.columns),
             "loss_curve": np.asarray(self._losses),
             "n_iter": self._steps,
-            "final_loss": self._final_loss,
+            "final_loss": network.loss,
         }
 
     def _restore(self, stored: Stored) -> None:
-        columns = statistics_from(stored, center=True, standardize=False, ddof=BY_WEIGHT.ddof)
-        self._trained = Network(columns, **{name: stored[name] for name in _WEIGHTS})
-        self._losses = stored["loss_curve"].tolist()
-        self._steps, self._final_loss = stored["n_iter"], stored["final_loss"]
+        columns = statistics_from(stored, center=True, standardize=False, ddof=DDOF_0.ddof)
+        weights = {name: stored[name] for name in _WEIGHTS}
+        self._model = Network(columns, **weights, loss=stored["final_loss"])
+        self._losses, self._steps = stored["loss_curve"].tolist(), stored["n_iter"]

@@ -1,18 +1,28 @@
-"""What every estimator shares: reading input, fitted attributes, and saving."""
+"""The base of every estimator: parameters, input, fitted state, copies and pickles.
+
+No other module imports scikit-learn's private API.
+"""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils._set_output import _get_output_config
+from sklearn.utils._param_validation import Interval as Interval
+from sklearn.utils._param_validation import StrOptions as StrOptions
+from sklearn.utils._param_validation import validate_parameter_constraints
 
-from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
+import gpupca
+from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends.checks import CHECKS
 from gpupca.data.batches import can_read_again, is_stream, mapped, refuse_stream
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
@@ -20,32 +30,51 @@ from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
 from gpupca.estimators import storage
-from gpupca.estimators.attributes import settle_edits
-from gpupca.estimators.identity import identity_of
+from gpupca.estimators.attributes import LOCAL_STATES, apply_edits
+from gpupca.model.attempts import Attempt
+from gpupca.model.table import Printable
 
 if TYPE_CHECKING:
     from gpupca.distributed.dask_rows import DaskRows
 
-# A file holds a fit as host arrays and values that JSON can hold.
-Stored = dict[str, Any]
-# A reader checks the input of a fitted estimator, as `_read` and `_read_scores` do.
-Reader = Callable[["Estimator", Any], Matrix]
+Stored = dict[str, Any]  # a fit, as host arrays and values that JSON can hold
+Reader = Callable[["Estimator", Any], Matrix]  # `_read` or `_read_scores`
+
+POSITIVE_INT = Interval(Integral, 1, None, closed="left")
+NON_NEGATIVE_INT = Interval(Integral, 0, None, closed="left")
+NON_NEGATIVE = Interval(Real, 0, None, closed="left")
 
 
 class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """The base of every estimator.
 
-    A fit computes first and calls `_record` last, so one that fails changes nothing. Fitted state
-    is kept on the host, and attributes are properties that hand it out with `_expose`.
+    A fit computes an immutable model, and only then sets `_model` and calls `_record`, so a failed
+    fit changes nothing. Fitted attributes are properties that are computed from the model.
     """
 
+    # Every attribute that a fit sets. A pickle holds `_pickled()` in their place.
+    _fit_attributes: ClassVar[tuple[str, ...]] = ("_model", "_fit_schema", "_home", "_device_name")
+    _defaults: ClassVar[dict[str, Any]] = {}  # of the public class's parameters
+
     device: Any = None
-    _schema: Schema | None = None
-    _home: Backend = HOST
+    _model: Any
+    _fit_schema: Schema | None = None
+    _home: Backend = HOST  # the library and device of fitted attributes
     _device_name = "cpu"
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if cls.__module__.startswith("gpupca."):
+            for name in vars(cls).keys() & {"transform", "fit_transform"}:
+                setattr(cls, name, _supporting_frames(vars(cls)[name]))
+            if cls.__name__ in gpupca.__all__:
+                cls.__module__ = "gpupca"  # Pickles then name gpupca.PCA, wherever it is defined.
+                cls._defaults = {
+                    p.name: p.default for p in inspect.signature(cls).parameters.values()
+                }
+        super().__init_subclass__(**kwargs)
+
     def __sklearn_is_fitted__(self) -> bool:
-        return self._schema is not None
+        return self._fit_schema is not None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -54,76 +83,101 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags.input_tags.three_d_array = tags.input_tags.sparse = True
         return tags
 
-    def __getstate__(self) -> Any:
-        settle_edits(self)
-        return super().__getstate__()
+    def __copy__(self) -> Self:
+        """Share the immutable model, without the round trip through `__getstate__`."""
+        self._apply_edits()
+        new = object.__new__(type(self))
+        new.__dict__.update(self.__dict__)
+        for name in (*self._fit_attributes, "_sklearn_output_config"):
+            if isinstance(value := vars(new).get(name), list | dict):
+                setattr(new, name, value.copy())
+        return new
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in super().__getstate__().items() if k not in self._fit_attributes}
+        if self._fit_schema is not None:
+            state["_gpupca_fit"] = storage.pickle_fit(self, self._fit_schema)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_schema" in state and "_home" in state:
+            raise ValueError(f"This {type(self).__name__} cannot be loaded. {gpupca._UPGRADE_HINT}")
+        state = self._defaults | state  # An older pickle lacks the parameters added since.
+        fit = state.pop("_gpupca_fit", None)
         super().__setstate__(state)
-        if self._schema is not None:
-            self._forget_absent_device()
-
-    def _forget_absent_device(self) -> None:
-        """Drop a device that this machine lacks, so that a model fitted on a GPU still works."""
-        try:
-            backend_on(None if self.device == "auto" else self.device)
-        except ValueError:
-            self.device = None
-
-    @classmethod
-    @cache  # Reading the signature each time would take a tenth of a small fit.
-    def _get_param_names(cls) -> Any:
-        return super()._get_param_names()
+        if fit is not None:
+            storage.unpickle_fit(self, fit)
 
     def _validate_params(self) -> None:
-        super()._validate_params()
-        if isinstance(count := getattr(self, "n_components", None), bool | np.bool_):
+        """Check the parameters that differ from their defaults. Checking all slows a small fit."""
+        given, defaults = vars(self), self._defaults
+        names = given.keys() & self._parameter_constraints.keys()
+        changed = {n: given[n] for n in sorted(names) if given[n] is not defaults.get(n, ...)}
+        validate_parameter_constraints(self._parameter_constraints, changed, type(self).__name__)
+        if isinstance(count := given.get("n_components"), bool | np.bool_):
             raise TypeError(f"n_components={count} is not a count. Pass an integer, such as 2.")
 
-    def _fitted_schema(self) -> Schema:
-        if self._schema is None or not self.__sklearn_is_fitted__():
+    @property
+    def schema_(self) -> Schema:
+        """The number and names of the fitted columns. Its fields may change between releases."""
+        if self._fit_schema is None or not self.__sklearn_is_fitted__():
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
             )
-        settle_edits(self)
-        return self._schema
+        return self._fit_schema
 
-    def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
-        """Make an edit of that attribute part of the fit, and return whether that was possible."""
-        return False
+    @property
+    def model_(self) -> Any:
+        """The immutable float64 model behind the attributes. Its fields may change, too."""
+        self._check_fitted()
+        return self._model
 
     @property
     def n_features_in_(self) -> int:
-        return self._fitted_schema().width
+        """The number of columns that were fitted."""
+        return self.schema_.width
 
     @property
     def feature_names_in_(self) -> Any:
-        if self._fitted_schema().names is None:
+        """The names of the fitted columns. It exists only if they had text names."""
+        if self.schema_.names is None:
             raise AttributeError("The data that was fitted had no column names.")
-        return self._fitted_schema().name_array()
+        return self.schema_.name_array()
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Return the names of the output's columns."""
-        return super().get_feature_names_out(self._names_of_entries(input_features))
+        return super().get_feature_names_out(self._input_names(input_features))
 
-    def _names_of_entries(self, names: Any) -> Any:
+    def _input_names(self, names: Any) -> Any:
         """Drop the one name that a ColumnTransformer gives for a whole column of vectors."""
-        schema = self._fitted_schema()
+        schema = self.schema_
         is_of_column = names is not None and len(names) == 1 < schema.width and not schema.names
         return None if is_of_column else names
+
+    def _check_fitted(self) -> Schema:
+        self._apply_edits()
+        return self.schema_
+
+    def _apply_edits(self) -> None:
+        if (local := LOCAL_STATES.get(self)) and local.watched:
+            apply_edits(self, local)
+
+    def _accept_edit(self, name: str, before: HostArray, after: HostArray) -> bool:
+        """Apply an in-place edit of that attribute to the model. Return False if it cannot be."""
+        return False
 
     def _read_to_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[Matrix, Schema]:
         refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device)
-        refuse_mask_as_y(y, matrix)
+        check_y_is_not_mask(y, matrix)
         return matrix, Schema.of(X, matrix)
 
     def _read_dask(
         self, X: Any, y: Any, sample_weight: Any, read: Reader | None = None
     ) -> tuple["DaskRows", Schema]:
-        """Return X's chunks and columns, after the checks that read no values, such as `read`'s."""
+        """Return X's chunks and schema, after running `read`'s checks on a stand-in for X."""
         from gpupca.distributed.dask_rows import DaskRows
 
         rows = DaskRows.of(X, sample_weight, self.device)
@@ -143,13 +197,15 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self.__dict__ = before
             raise
 
-    def _record(self, schema: Schema, home: Backend) -> None:
-        identity_of(self).handed_out.clear()
-        self._schema, self._home = schema, home
+    def _record(self, schema: Schema, home: Backend, device_name: str = "cpu") -> None:
+        """Finish a fit. Attributes that were read before it are no longer watched."""
+        if local := LOCAL_STATES.get(self):
+            local.watched.clear()
+        self._fit_schema, self._home, self._device_name = schema, home, device_name
 
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
-        """Check that X has the fitted columns, and return a matrix that passes gradients on."""
-        fitted, owner = self._fitted_schema(), type(self).__name__
+        """Check that X has the fitted columns, and return it as a differentiable matrix."""
+        fitted, owner = self.schema_, type(self).__name__
         refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
         given = Schema.of(X, matrix)
@@ -193,32 +249,18 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         frozen = copy.copy(self)  # The batches are mapped later, perhaps after another fit.
         names = getattr(X, "feature_names", None)
         if names is not None:
-            self._fitted_schema().check(Schema(len(names), tuple(names)), type(self).__name__)
+            self.schema_.check(Schema(len(names), tuple(names)), type(self).__name__)
         return mapped(lambda batch: function(frozen._read(batch, expect_names=names is None)), X)
 
-    def _refuse_single_reading(self, X: Any) -> None:
-        """Refuse what `fit_transform` could fit but not then transform."""
+    def _check_rereadable(self, X: Any) -> None:
         if is_stream(X) and not can_read_again(X):
             raise ValueError(
                 "fit_transform reads the batches twice, and an iterator can be read only once. "
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
             )
-        self._refuse_lazy_table(X)
-
-    def _refuse_lazy_table(self, X: Any) -> None:
-        if not (is_dask(X) or is_stream(X)):
-            return
-        if (kind := _get_output_config("transform", self)["dense"]) != "default":
-            raise ValueError(
-                f"A {kind} table of scores would compute lazy data whole. Use "
-                "set_output(transform='default'), and convert each batch or the Dask result."
-            )
 
     def _expose(self, values: HostArray, dtype: str) -> Array:
-        """Return fitted values in the library and on the device of the data.
-
-        A NumPy result is read-only, and any other is a copy.
-        """
+        """Return values in the data's library and device: read-only in NumPy, and else a copy."""
         shown = dtype if self._home.has_float64 else "float32"
         if shown.startswith("float") and np.abs(values).max(initial=0) > np.finfo(shown).max:
             raise overflow("The fitted values", shown)
@@ -230,16 +272,64 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and the fit to one safetensors file, which `gpupca.load` reads."""
+        self._apply_edits()
         storage.save(self, path)
 
     def _stored(self) -> Stored:
+        """Return the fit as a model file holds it."""
         raise NotImplementedError
+
+    def _pickled(self) -> Stored:
+        return self._stored()
 
     def _restore(self, stored: Stored) -> None:
+        """Set the fit from the result of `_stored` or `_pickled`."""
         raise NotImplementedError
 
 
-def refuse_mask_as_y(y: Any, matrix: Matrix) -> None:
+class ExplainMixin:
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        raise NotImplementedError
+
+    def explain(self) -> str:
+        """Return a line for each solver and precision that the fit tried, and why it fell back.
+
+        A line follows for each GPU kernel that failed its self-test in this process.
+        """
+        attempts = self._attempts
+        lines = [str(attempt) for attempt in attempts] or ["How this was fitted is not recorded."]
+        shown = {attempt.failure for attempt in attempts}
+        return Printable("\n".join([*lines, *(f for f in CHECKS.faults() if f not in shown)]))
+
+
+def _supporting_frames(transform: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a transform so that, under `set_output`, scikit-learn can make a frame of its result."""
+
+    @wraps(transform)
+    def wrapped(self: Estimator, X: Any, *args: Any, **kwargs: Any) -> Any:
+        own = getattr(self, "_sklearn_output_config", {})
+        container = own.get("transform") or get_config()["transform_output"]
+        if container == "default":
+            return transform(self, X, *args, **kwargs)
+        if is_dask(X) or is_stream(X):
+            raise ValueError(
+                f"A {container} table of scores would compute lazy data whole. Use "
+                "set_output(transform='default'), and convert each batch or the Dask result."
+            )
+        return HOST.put(transform(self, X, *args, **kwargs))
+
+    return wrapped
+
+
+def described(value: object) -> str:
+    """Name a value's class for an error message, with its module: many libraries have a PCA."""
+    cls = value if isinstance(value, type) else type(value)
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    return f"the class {name}" if cls is value else f"a {name}"
+
+
+def check_y_is_not_mask(y: Any, matrix: Matrix) -> None:
     if y is not None and len(matrix.shape) > 2:
         shape = tuple(y.shape if hasattr(y, "shape") else np.shape(y))
         if shape == matrix.shape[:-1]:

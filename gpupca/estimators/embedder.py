@@ -10,24 +10,26 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Estimator
-from gpupca.estimators.explains import Explains
+from gpupca.estimators.base import Estimator, ExplainMixin
 from gpupca.model.attempts import Attempt
 from gpupca.pairwise.double_center import require_square
 from gpupca.pairwise.embedding import Embedding
 
 
-def _refuse_non_finite_first(matrix: Matrix, width: int) -> None:
+def _check_finite_first(matrix: Matrix, width: int) -> None:
     """Report a NaN before a wrong shape, which is the order that scikit-learn's checks expect."""
     if matrix.width != width:
         with matrix.scope():
             matrix.refuse_non_finite()
 
 
-class Embedder(Explains, Estimator):
+class Embedder(ExplainMixin, Estimator):
+    """The base of `KernelPCA` and `ClassicalMDS`. Its model has `embedding` and `place`."""
+
     @property
     def _embedding(self) -> Embedding:
-        raise NotImplementedError
+        embedding: Embedding = self.model_.embedding
+        return embedding
 
     @property
     def _is_pairwise(self) -> bool:
@@ -38,7 +40,7 @@ class Embedder(Explains, Estimator):
         raise NotImplementedError
 
     def _place(self, matrix: Matrix) -> Array:
-        raise NotImplementedError
+        return self.model_.place(matrix)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -46,12 +48,12 @@ class Embedder(Explains, Estimator):
         tags.input_tags.three_d_array = not self._is_pairwise
         return tags
 
-    def _read_all(self, X: Any) -> tuple[Matrix, Schema]:
+    def _read_training_data(self, X: Any) -> tuple[Matrix, Schema]:
         self._validate_params()
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
         if self._is_pairwise:
-            _refuse_non_finite_first(matrix, matrix.rows)
+            _check_finite_first(matrix, matrix.rows)
             require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
         return matrix, schema
 
@@ -69,7 +71,7 @@ class Embedder(Explains, Estimator):
         With "precomputed", a row holds its n entries against the fitted rows.
         """
         if self._is_pairwise:
-            _refuse_non_finite_first(as_matrix(X), self.n_features_in_)
+            _check_finite_first(as_matrix(X), self.n_features_in_)
         return self._place(self._read(X))
 
     @property
@@ -86,7 +88,7 @@ class Embedder(Explains, Estimator):
 
     @fitted
     def rank_(self) -> int:
-        """How many columns are components. Any others are zeros."""
+        """The number of columns of coordinates that are more than rounding noise."""
         return self._embedding.rank
 
     @property

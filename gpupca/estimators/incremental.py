@@ -1,17 +1,14 @@
 """The streaming estimator."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from itertools import chain
-from numbers import Integral
-from operator import is_
 from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import NotFittedError
-from sklearn.utils._param_validation import Interval
 
-from gpupca.backends import HOST, Array
+from gpupca.backends import HOST, Array, Backend
 from gpupca.backends.lookup import restore
 from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
 from gpupca.data.inputs import is_dask
@@ -19,12 +16,12 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
 from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream
-from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Stored
-from gpupca.estimators.identity import identity_of
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.attributes import fitted, local_state
+from gpupca.estimators.base import POSITIVE_INT, Stored
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.estimators.pca_base import PCABase
 from gpupca.model.fitted import Model
+from gpupca.model.stored import model_from, stored_model
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
 from gpupca.moments.stream import Stream
@@ -34,8 +31,14 @@ from gpupca.solvers.streamed import can_hold, extended, solve_stream
 class IncrementalPCA(PCABase):
     """PCA of batches, equal to one full fit whatever their sizes, order or tree of merges.
 
-    It keeps p x p moments and solves them when a result is read. The parameters are `PCA`'s.
-    `batch_size` and `copy` are accepted from scikit-learn programs, and change nothing.
+    It keeps p x p moments, and solves them when a result is read.
+
+    Parameters
+    ----------
+    n_components, whiten, center, standardize, ddof, normalize, device : various
+        As in `PCA`. They may change between batches.
+    batch_size, copy : int or None, bool
+        Accepted for scikit-learn programs, and ignored.
 
     Examples
     --------
@@ -46,11 +49,12 @@ class IncrementalPCA(PCABase):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **PCABase._parameter_constraints,
-        "batch_size": [Interval(Integral, 1, None, closed="left"), None],
+        "batch_size": [POSITIVE_INT, None],
     }
 
+    _fit_attributes = (*PCABase._fit_attributes, "_stream", "_solved")
     _stream = TrackedStream()
-    _solved: dict[Options, Model]
+    _solved: dict[Options, Model]  # the last solution of `_stream`, if there is one
 
     def __init__(
         self,
@@ -78,22 +82,13 @@ class IncrementalPCA(PCABase):
     def __sklearn_is_fitted__(self) -> bool:
         return self._stream.count > 0
 
-    def _options(self) -> Options:
-        """Check the parameters only once they change, since that costs more than a small batch."""
-        identity, given = identity_of(self), [getattr(self, n) for n in self._get_param_names()]
-        if identity.checked is None or not all(map(is_, given, identity.checked[0])):
-            identity.checked = given, super()._options()
-        return identity.checked[1]
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""
         options = self._options()
         if is_dask(X):
-            fresh = copy.copy(self)
-            fresh._schema, fresh._stream = None, TrackedStream()
-            fresh.partial_fit(X, y, sample_weight)
-            fresh._solve()  # A refusal must come before this estimator changes.
-            self.__dict__ = fresh.__dict__
+            with self._undone_on_failure():
+                self._fit_schema, self._stream = None, TrackedStream()
+                self._add_chunks(X, y, sample_weight)._solve()
             return self
         stream = Stream()
         if is_stream(X):
@@ -108,11 +103,11 @@ class IncrementalPCA(PCABase):
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
-        with (identity := identity_of(self)).lock:
-            tracked = TrackedStream().advanced(stream, identity.numbered(stream.count))
+        with (local := local_state(self)).lock:
+            tracked = TrackedStream().with_own(stream, local.number_rows(stream.count))
             assert schema is not None
-            self._advance(tracked, schema, matrix)
-            self._keep(model)
+            self._set_stream(tracked, schema, matrix.home, matrix.backend.name)
+            self._set_model(model)
         return self
 
     def partial_fit(
@@ -122,6 +117,7 @@ class IncrementalPCA(PCABase):
 
         If any batch is refused, none is added. Each is checked whatever `check_input` says.
         """
+        self._apply_edits()
         extend = partial(extended, options=self._options())
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
@@ -142,8 +138,8 @@ class IncrementalPCA(PCABase):
         from gpupca.distributed.dask_fit import summarise_chunks
 
         rows, schema = self._read_dask(X, y, sample_weight)
-        self._agreed(schema)
-        extended(Stream(), rows.empty, self._options())  # This refuses before a pass is spent.
+        self._checked_schema(schema)
+        extended(Stream(), rows.empty, self._options())  # Raise any error before reading the data.
         found = summarise_chunks(rows)
         summary = found.value if found else None
         self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
@@ -151,19 +147,16 @@ class IncrementalPCA(PCABase):
             self._home, self._device_name = HOST, found.device
         return self
 
-    def _take_stream(self, stream: Stream, empty: Matrix) -> None:
-        """Take rows that were streamed elsewhere. So far it has had only that empty batch."""
-        assert self._schema is not None
-        self._add(lambda _: stream, self._schema, empty)
-
-    def _add(self, extend: Callable[[Stream], Stream], schema: Schema, latest: Matrix) -> None:
-        """Add rows, one thread at a time, and number them as this estimator's own."""
-        with (identity := identity_of(self)).lock:
-            schema = self._agreed(schema)
-            stream = self._stream.ready_for(identity.name)
-            recent = extend(stream.recent)
-            run = identity.numbered(recent.count - stream.recent.count)
-            self._advance(stream.advanced(recent, run), schema, latest)
+    def _add(self, extend: Callable[[Stream], Stream], schema: Schema, batch: Matrix) -> None:
+        """Add rows under the lock, and give them ids. `batch` has their library and device."""
+        with (local := local_state(self)).lock:
+            schema, stream = self._checked_schema(schema), self._stream.owned_by(local.name)
+            own = extend(stream.own)
+            stream = stream.with_own(own, local.number_rows(own.count - stream.own.count))
+            if batch.count or self._fit_schema is None:
+                self._set_stream(stream, schema, batch.home, batch.backend.name)
+            else:
+                self._set_stream(stream, schema, self._home, self._device_name)
 
     def merge(self, other: "IncrementalPCA") -> Self:
         """Add the rows that another model has seen and this one has not. The other is unchanged.
@@ -174,15 +167,16 @@ class IncrementalPCA(PCABase):
             raise TypeError(
                 f"Only an IncrementalPCA keeps what a merge needs, not a {type(other).__name__}."
             )
-        with identity_of(other).lock:
+        self._apply_edits()
+        with local_state(other).lock:
             other = copy.copy(other)
-        if other._schema is None:
+        if other._fit_schema is None:
             return self
-        with identity_of(self).lock:
-            schema = self._agreed(other._schema, "The other model")
+        with local_state(self).lock:
+            schema = self._checked_schema(other._fit_schema, "The other model")
             first = self if self._stream.count else other
-            self._set_stream(self._stream.merged(other._stream, first._home.f64))
-            self._schema, self._home, self._device_name = schema, first._home, first._device_name
+            stream = self._stream.merged(other._stream, first._home.f64)
+            self._set_stream(stream, schema, first._home, first._device_name)
         return self
 
     def all_reduce(self, group: Any = None) -> Self:
@@ -191,68 +185,64 @@ class IncrementalPCA(PCABase):
         Every rank must call it, also one without rows. Rows that the ranks already share, from
         an earlier call, a copy or a file, are counted once. A process on its own is unchanged.
         """
-        from gpupca.distributed.all_reduce import all_reduce
-        from gpupca.distributed.ranks import Ranks
+        from gpupca.distributed.all_reduce import Ranks, all_reduce, common_schema
 
         ranks = Ranks.of(group, self._device_name)
         if ranks is None:
             return self
-        home = self._home.xp.__name__, self._home.name.partition(":")[0]
-        with ranks.scope(), identity_of(self).lock:
-            own = self._schema, home if self._stream.count else None
-            schemas, homes = zip(*ranks.gather(own), strict=True)
-            schema = _common_schema(schemas)
+        library = self._home.xp.__name__, self._home.name.partition(":")[0]
+        with ranks.scope(), local_state(self).lock:
+            own = self._fit_schema, library if self._stream.count else None
+            schemas, libraries = zip(*ranks.gather(own), strict=True)
+            schema, home = common_schema(schemas), self._home
             stream, solved = all_reduce(ranks, self._stream, self._options)
-            if stream.count and self._schema is None:
-                self._home = restore(*next(filter(None, homes)))
-            self._schema, self._stream, self._solved = schema, stream, solved
+            if stream.count and self._fit_schema is None:
+                home = restore(*next(filter(None, libraries)))
+            if schema is not None:
+                self._set_stream(stream, schema, home, self._device_name)
+                self._solved = solved
         return self
 
     def to_pca(self) -> PCA:
         """Return this fit as a `PCA`, which has no p x p state and so cannot take more rows."""
-        model = self._model
-        shared = PCABase._parameter_constraints
-        pca = PCA(**{name: getattr(self, name) for name in shared})
-        pca._take(model, self._fitted_schema(), self._home, self._device_name)
+        parameters = {name: getattr(self, name) for name in PCABase._parameter_constraints}
+        pca = pca_from(self.model_, self, **parameters)
         pca.set_output(**getattr(self, "_sklearn_output_config", {}))
         return pca
 
     def rotate(self, method: str, X: Any = None) -> PCA:
-        """Return `to_pca().rotate(method, X)`. More rows would change what is rotated."""
+        """Return `to_pca().rotate(method, X)`. A rotated model cannot take more rows."""
         return self.to_pca().rotate(method, X)
 
     def align(self, reference: Any) -> PCA:
         """Return `to_pca().align(reference)`."""
         return self.to_pca().align(reference)
 
-    def _agreed(self, schema: Schema, name: str = "X") -> Schema:
-        if self._schema is None:
-            return schema
-        self._schema.check(schema, type(self).__name__, name)
-        return self._schema
+    def _checked_schema(self, schema: Schema, name: str = "X") -> Schema:
+        if self._fit_schema is not None:
+            self._fit_schema.check(schema, type(self).__name__, name)
+        return self._fit_schema or schema
 
-    def _advance(self, stream: TrackedStream, schema: Schema, latest: Matrix) -> None:
-        if latest.count or self._schema is None:
-            self._home, self._device_name = latest.home, latest.backend.name
-        self._schema = schema
-        self._set_stream(stream)
-
-    def _set_stream(self, stream: TrackedStream) -> None:
-        # In this order, a copy that is made meanwhile pairs no old result with the new rows.
+    def _set_stream(
+        self, stream: TrackedStream, schema: Schema, home: Backend, device: str
+    ) -> None:
+        # In this order, a concurrent copy never pairs the old solution with the new rows.
         self._solved, self._stream = {}, stream
+        self._record(schema, home, device)
 
     @property
-    def _model(self) -> Model:
+    def model_(self) -> Model:  # type: ignore[override]
+        """The model of the rows so far, solved on first use. Its fields may change."""
         return self._solve()
 
     def _solve(self) -> Model:
-        self._fitted_schema()
+        self._check_fitted()
         options = self._options()
-        with identity_of(self).lock:
+        with local_state(self).lock:
             if options not in self._solved:
                 try:
                     options.check_size(self._stream.weight, self._stream.count, self.n_features_in_)
-                except ValueError as too_few:  # Unlike this, NotFittedError works with `hasattr`.
+                except ValueError as too_few:  # `hasattr` handles NotFittedError, but not this.
                     raise NotFittedError(str(too_few)) from None
                 model = solve_stream(self._stream, options)
                 model.warn_if_tied()
@@ -260,11 +250,11 @@ class IncrementalPCA(PCABase):
                 self._solved[options] = model
             return self._solved[options]
 
-    def _keep(self, model: Model) -> None:
+    def _set_model(self, model: Model) -> None:
         self._solved = {self._options(): model}
 
     def _columns(self) -> Columns:
-        self._fitted_schema()
+        self._check_fitted()
         rows = self._stream.all_rows()
         summary = self._stream.summary() if rows is None else Moments.of(rows, diagonal=True)
         assert summary is not None
@@ -285,26 +275,33 @@ class IncrementalPCA(PCABase):
 
     @fitted
     def n_samples_seen_(self) -> int:
-        self._fitted_schema()
+        """`n_samples_`, which is known without solving."""
+        self._check_fitted()
         return sample_count(self._stream.weight, self._stream.count)
 
     @fitted
     def batch_size_(self) -> int:
-        return self.batch_size or 5 * self.n_features_in_  # That is scikit-learn's default.
+        """`batch_size`, or scikit-learn's default of 5 p. It has no effect."""
+        return self.batch_size or 5 * self.n_features_in_
 
     def _stored(self) -> Stored:
         return self._stream.stored()
 
+    def _pickled(self) -> Stored:
+        """Keep the solution too, so that loading needs no solve and gives identical scores."""
+        self._apply_edits()
+        with local_state(self).lock:
+            solved = [{"k": o.n_components, **stored_model(m)} for o, m in self._solved.items()]
+            return self._stream.pickled() | {"solved": solved}
+
     def _restore(self, stored: Stored) -> None:
-        self._set_stream(TrackedStream.restored(stored))
+        self._solved, self._stream = {}, TrackedStream.restored(stored)
+        for each in stored.get("solved", ()):
+            options = Options(each["k"], each["center"], each["standardize"], each["ddof"])
+            self._solved[options] = model_from(each)
 
 
-def _common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
-    """Return the ranks' shared columns. Each rank checks the same list, so all refuse or none."""
-    known = {rank: schema for rank, schema in enumerate(schemas) if schema is not None}
-    if not known:
-        return None
-    first = max(known, key=lambda rank: (bool(known[rank].names), bool(known[rank].labels)))
-    for rank, schema in known.items():
-        known[first].check(schema, f"rank {first}", f"Rank {rank}")
-    return known[first]
+def add_stream(estimator: IncrementalPCA, stream: Stream, empty: Matrix) -> None:
+    """Add rows that were summarised elsewhere. The estimator has had only the batch `empty`."""
+    assert estimator._fit_schema is not None
+    estimator._add(lambda _: stream, estimator._fit_schema, empty)

@@ -6,23 +6,28 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import NotFittedError
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Stored
+from gpupca.estimators.base import (
+    NON_NEGATIVE,
+    NON_NEGATIVE_INT,
+    POSITIVE_INT,
+    Interval,
+    Stored,
+    StrOptions,
+)
 from gpupca.estimators.embedder import Embedder
 from gpupca.model.ties import warn_of_tie
-from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.kernel_pca import KernelModel, Wanted, fit_kernel
 from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.preimage import PreImage, fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
-ROUTES = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
+EIGEN_SOLVERS = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
 
 
 class KernelPCA(Embedder):
@@ -36,19 +41,21 @@ class KernelPCA(Embedder):
     n_components : int or None
         None keeps every component that is more than rounding noise.
     kernel : "linear", "poly", "rbf", "sigmoid", "cosine", "precomputed" or callable
-        A callable takes two rows, as NumPy arrays, and `kernel_params`.
+        A callable takes two rows, as NumPy arrays.
     gamma, degree, coef0 : float
         The kernel's parameters. `gamma=None` is 1 over the number of columns.
+    kernel_params : dict or None
+        Keyword arguments for a callable kernel.
     alpha : float
         The ridge of the regression that learns pre-images.
     fit_inverse_transform : bool
         Learn pre-images, for `inverse_transform`.
     eigen_solver : "auto", "dense", "arpack" or "randomized"
-        The route to start from: the last two are block Krylov. All are equally accurate.
+        The solver to start from: the last two are block Krylov. All are equally accurate.
     tol : float
         The relative error allowed in the eigenvalues, where that is looser than the default.
     max_iter : int or None
-        The Krylov passes after which the dense route takes over, if it fits in memory.
+        The Krylov passes after which the dense solver takes over, if it fits in memory.
     iterated_power : int or "auto"
         An integer stops "randomized" after that many passes and two more, converged or not.
     remove_zero_eig : bool
@@ -70,24 +77,26 @@ class KernelPCA(Embedder):
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "n_components": [Interval(Integral, 1, None, closed="left"), None],
+        "n_components": [POSITIVE_INT, None],
         "kernel": [StrOptions(KERNELS), callable],
-        "gamma": [Interval(Real, 0, None, closed="left"), None],
-        "degree": [Interval(Real, 0, None, closed="left")],
+        "gamma": [NON_NEGATIVE, None],
+        "degree": [NON_NEGATIVE],
         "coef0": [Interval(Real, None, None, closed="neither")],
         "kernel_params": [dict, None],
-        "alpha": [Interval(Real, 0, None, closed="left")],
+        "alpha": [NON_NEGATIVE],
         "fit_inverse_transform": ["boolean"],
-        "eigen_solver": [StrOptions(set(ROUTES))],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left"), None],
-        "iterated_power": [Interval(Integral, 0, None, closed="left"), StrOptions({"auto"})],
+        "eigen_solver": [StrOptions(set(EIGEN_SOLVERS))],
+        "tol": [NON_NEGATIVE],
+        "max_iter": [POSITIVE_INT, None],
+        "iterated_power": [NON_NEGATIVE_INT, StrOptions({"auto"})],
         "remove_zero_eig": ["boolean"],
         "random_state": ["random_state"],
         "copy_X": ["boolean"],
         "n_jobs": [None, Integral],
         "device": "no_validation",
     }
+    _fit_attributes = (*Embedder._fit_attributes, "_preimage")
+    model_: KernelModel
 
     def __init__(
         self,
@@ -131,7 +140,7 @@ class KernelPCA(Embedder):
     def _options(self) -> Options:
         stops = self.eigen_solver == "randomized" and self.iterated_power != "auto"
         return Options(
-            route=ROUTES[self.eigen_solver],
+            route=EIGEN_SOLVERS[self.eigen_solver],
             tol=float(self.tol),
             passes=int(self.iterated_power) + 2 if stops else None,
             seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
@@ -153,7 +162,7 @@ class KernelPCA(Embedder):
                 "Cannot fit_inverse_transform with a precomputed kernel: there are no rows to "
                 "go back to. Pass the rows, and name the kernel."
             )
-        matrix, schema = self._read_all(X)
+        matrix, schema = self._read_training_data(X)
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
         wanted = Wanted(count, matrix.precision, self._options(), self.max_iter)
@@ -164,7 +173,7 @@ class KernelPCA(Embedder):
             warn_of_tie(count, model.embedding.values[-1])
         inverts = self.fit_inverse_transform
         self._preimage = fit_preimage(matrix, model, float(self.alpha)) if inverts else None
-        self._kept = model
+        self._model = model
         self._record(schema, matrix.home)
         return matrix
 
@@ -172,7 +181,7 @@ class KernelPCA(Embedder):
     def inverse_transform(self) -> Callable[[Any], Array]:
         """`inverse_transform(X)` gives approximate rows for the scores X.
 
-        It exists only with `fit_inverse_transform=True`, so that `hasattr` tells the truth.
+        It exists only with `fit_inverse_transform=True`: otherwise `hasattr` gives False.
         """
         if not self.fit_inverse_transform:
             self._learned_preimage()
@@ -182,7 +191,7 @@ class KernelPCA(Embedder):
         return self._learned_preimage().rows(self._read_scores(X, self._embedding.size))
 
     def _learned_preimage(self) -> PreImage:
-        self._fitted_schema()
+        self._check_fitted()
         if self._preimage is None:
             raise NotFittedError(
                 "No pre-images were learned. Fit again with fit_inverse_transform=True."
@@ -190,20 +199,8 @@ class KernelPCA(Embedder):
         return self._preimage
 
     @property
-    def _model(self) -> KernelModel:
-        self._fitted_schema()
-        return self._kept
-
-    @property
-    def _embedding(self) -> Embedding:
-        return self._model.embedding
-
-    @property
     def _is_pairwise(self) -> bool:
         return self.kernel == "precomputed"
-
-    def _place(self, matrix: Matrix) -> Array:
-        return self._model.place(matrix)
 
     @fitted
     def eigenvectors_(self) -> Array:
@@ -212,12 +209,13 @@ class KernelPCA(Embedder):
 
     @fitted
     def gamma_(self) -> float:
-        return self._model.kernel.gamma
+        """The `gamma` that was used."""
+        return self.model_.kernel.gamma
 
     @fitted
     def X_fit_(self) -> Array:
         """The fitted rows."""
-        return self._model.rows.exposed(self._home)
+        return self.model_.rows.exposed(self._home)
 
     @fitted
     def X_transformed_fit_(self) -> Array:
@@ -230,11 +228,18 @@ class KernelPCA(Embedder):
         return self._result(self._learned_preimage().coefficients)
 
     def _stored(self) -> Stored:
-        stored, preimage = self._model.stored(), self._preimage
+        stored, preimage = self.model_.stored(), self._preimage
         return stored if preimage is None else {**stored, "dual_coef": preimage.coefficients}
 
+    def _pickled(self) -> Stored:
+        kernel = self.model_.kernel  # A file holds no callable, and so none of its arguments.
+        return self._stored() | {"kernel_params": kernel.parameters, "n_jobs": kernel.jobs}
+
     def _restore(self, stored: Stored) -> None:
-        self._kept = model = KernelModel.restored(stored)
-        self._preimage = None
+        model = KernelModel.restored(stored)
+        kernel = replace(
+            model.kernel, parameters=stored.get("kernel_params"), jobs=stored.get("n_jobs")
+        )
+        self._model, self._preimage = replace(model, kernel=kernel), None
         if "dual_coef" in stored:
-            self._preimage = PreImage(model.kernel, model.embedding.scores, stored["dual_coef"])
+            self._preimage = PreImage(kernel, model.embedding.scores, stored["dual_coef"])

@@ -1,10 +1,7 @@
 """The ClassicalMDS estimator."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, ClassVar, Self
-
-from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array
 from gpupca.data.columns import holds_vectors
@@ -12,15 +9,13 @@ from gpupca.data.inputs import is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Stored
+from gpupca.estimators.base import POSITIVE_INT, Stored
 from gpupca.estimators.embedder import Embedder
 from gpupca.model.ties import warn_of_tie
-from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.mds import Scaling, fit_scaling
 from gpupca.pairwise.metrics import Metric
 
-# A negative eigenvalue over this share of the largest draws a warning. It was chosen to be far
-# above rounding, so that the warning means that the distances are not Euclidean.
+# Warn of a negative eigenvalue over this fraction of the largest, which is far above rounding.
 CLEARLY_NEGATIVE = 0.01
 COMPUTED_WHEN_READ = ("dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_")
 
@@ -53,11 +48,14 @@ class ClassicalMDS(Embedder):
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "n_components": [Interval(Integral, 1, None, closed="left")],
+        "n_components": [POSITIVE_INT],
         "metric": [str, callable],
         "metric_params": [dict, None],
         "device": "no_validation",
     }
+    _fit_attributes = (*Embedder._fit_attributes, "_measures")
+    _measures: dict[str, float]  # a cache for `_measured`
+    model_: Scaling
 
     def __init__(
         self,
@@ -79,7 +77,7 @@ class ClassicalMDS(Embedder):
         return tags
 
     def __dir__(self) -> list[str]:
-        # To complete a name or draw a notebook's cell, scikit-learn reads every listed attribute.
+        # scikit-learn's `__dir__` and HTML repr read every attribute, and these take n x n work.
         names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
         return [name for name in names if hasattr(self, name)]
 
@@ -90,13 +88,13 @@ class ClassicalMDS(Embedder):
 
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:
-            _refuse_sparse(is_sparse(X))
+            _check_dense(is_sparse(X))
             if getattr(X, "ndim", None) == 1 and not holds_vectors(X):
                 raise ValueError(
                     "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
                     "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
                 )
-        matrix, schema = self._read_all(X)
+        matrix, schema = self._read_training_data(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
         scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
         if lowest < -CLEARLY_NEGATIVE:
@@ -107,34 +105,21 @@ class ClassicalMDS(Embedder):
             )
         if scaling.embedding.is_tied:
             warn_of_tie(scaling.embedding.size, scaling.embedding.values[-1])
-        self._keep(scaling)
+        self._model, self._measures = scaling, {}
         self._record(schema, matrix.home)
         return matrix
-
-    def _keep(self, scaling: Scaling) -> None:
-        self._kept = scaling
-        self._measures: dict[str, float] = {}
-
-    @property
-    def _scaling(self) -> Scaling:
-        self._fitted_schema()
-        return self._kept
-
-    @property
-    def _embedding(self) -> Embedding:
-        return self._scaling.embedding
 
     @property
     def _is_pairwise(self) -> bool:
         return self.metric == "precomputed"
 
     def _place(self, matrix: Matrix) -> Array:
-        if self._scaling.metric.name == "precomputed":
-            _refuse_sparse(matrix.is_sparse)
-        return self._scaling.place(matrix)
+        if self.model_.metric.name == "precomputed":
+            _check_dense(matrix.is_sparse)
+        return self.model_.place(matrix)
 
     def _measured(self, measure: Callable[[Scaling, Any], float]) -> float:
-        scaling, name = self._scaling, measure.__name__
+        scaling, name = self.model_, measure.__name__
         if name not in self._measures:
             self._measures[name] = float(measure(scaling, self.device))
         return self._measures[name]
@@ -147,7 +132,7 @@ class ClassicalMDS(Embedder):
     @property
     def dissimilarity_matrix_(self) -> Array:
         """The n x n distances. From points, they are computed each time that this is read."""
-        return self._scaling.distances(self.device).exposed(self._home)
+        return self.model_.distances(self.device).exposed(self._home)
 
     @fitted
     def min_eigenvalue_(self) -> float:
@@ -165,13 +150,13 @@ class ClassicalMDS(Embedder):
         return self._measured(Scaling.stress)
 
     def _stored(self) -> Stored:
-        return self._scaling.stored()
+        return self.model_.stored()
 
     def _restore(self, stored: Stored) -> None:
-        self._keep(Scaling.restored(stored))
+        self._model, self._measures = Scaling.restored(stored), {}
 
 
-def _refuse_sparse(is_sparse: bool) -> None:
+def _check_dense(is_sparse: bool) -> None:
     if is_sparse:
         raise TypeError(
             "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "

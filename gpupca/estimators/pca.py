@@ -1,11 +1,10 @@
 """The PCA estimator."""
 
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import HOST, Array, Backend, HostArray
 from gpupca.data.batches import data_of, is_stream, refuse_mask
@@ -13,8 +12,15 @@ from gpupca.data.inputs import is_dask
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Stored
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import (
+    NON_NEGATIVE,
+    NON_NEGATIVE_INT,
+    POSITIVE_INT,
+    Estimator,
+    Stored,
+    StrOptions,
+    described,
+)
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.sample import Sample
 from gpupca.model.fitted import Model
@@ -23,8 +29,8 @@ from gpupca.model.stored import model_from, stored_model
 from gpupca.solvers.fit import fit_matrix
 from gpupca.solvers.streamed import fit_batches
 
-ROUTES = {
-    **{route: route for route in ("auto", "covariance", "gram", "krylov", "qr")},
+SOLVERS = {
+    **{name: name for name in ("auto", "covariance", "gram", "krylov", "qr")},
     "covariance_eigh": "covariance",
     "arpack": "krylov",
     "randomized": "krylov",
@@ -40,7 +46,7 @@ class PCA(PCABase):
     Parameters
     ----------
     n_components : int, float, "mle" or None
-        A count, a share of the variance to exceed, Minka's estimate, or all components.
+        A count, a fraction of the variance to exceed, Minka's estimate, or all components.
     whiten : bool
         Give each score unit variance. A direction that is only rounding noise gives 0.
     center : bool
@@ -48,24 +54,24 @@ class PCA(PCABase):
     standardize : bool
         Divide each column by its standard deviation.
     ddof : float
-        Variances divide by the total weight less this.
+        Variances divide by the total weight minus this.
     normalize : bool
         Give each row of scores unit length.
     device : str or None
         None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
     svd_solver : str
-        The route to start from: "auto", "covariance" ("covariance_eigh"), "gram",
+        The solver to start from: "auto", "covariance" ("covariance_eigh"), "gram",
         "krylov" ("randomized", "arpack") or "qr" ("full"). Each meets the accuracy contract.
     tol : float
         The relative error allowed in the variances, where that is looser than the contract.
     iterated_power : int or "auto"
-        An integer stops the Krylov route after that many passes and two more, converged or not.
+        An integer stops the Krylov solver after that many passes and two more, converged or not.
     n_oversamples : int
         The number of vectors in the Krylov block beyond `n_components`. At least 8 are used.
     random_state : int or None
         An integer seeds the Krylov start. Results repeat without one.
-    copy, power_iteration_normalizer
-        These are accepted from scikit-learn programs and ignored. The input is never changed.
+    copy, power_iteration_normalizer : bool, str
+        Accepted for scikit-learn programs, and ignored. The input is never changed.
 
     Examples
     --------
@@ -76,10 +82,10 @@ class PCA(PCABase):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **PCABase._parameter_constraints,
-        "svd_solver": [StrOptions(set(ROUTES))],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "iterated_power": [StrOptions({"auto"}), Interval(Integral, 0, None, closed="left")],
-        "n_oversamples": [Interval(Integral, 1, None, closed="left")],
+        "svd_solver": [StrOptions(set(SOLVERS))],
+        "tol": [NON_NEGATIVE],
+        "iterated_power": [StrOptions({"auto"}), NON_NEGATIVE_INT],
+        "n_oversamples": [POSITIVE_INT],
         "power_iteration_normalizer": [StrOptions({"auto", "QR", "LU", "none"})],
         "random_state": ["random_state"],
     }
@@ -120,7 +126,7 @@ class PCA(PCABase):
     def _options(self) -> Options:
         return replace(
             super()._options(),
-            route=ROUTES[self.svd_solver],
+            route=SOLVERS[self.svd_solver],
             tol=float(self.tol),
             passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
             oversamples=int(self.n_oversamples),
@@ -128,15 +134,23 @@ class PCA(PCABase):
         )
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit an array or store of shape (..., p), a table, a column of vectors or batches.
+        """Fit the components, and return this estimator.
 
-        The array may be sparse, or Dask's. `sample_weight` has shape `X.shape[:-1]` and counts
-        repeats. `y` is ignored.
+        Parameters
+        ----------
+        X : array of shape (..., p), table, column of vectors or iterable of batches
+            The rows. An array may be sparse, Dask's, or in a store such as h5py or zarr.
+        y : None
+            Ignored.
+        sample_weight : array of shape `X.shape[:-1]`, optional
+            How many times each row counts. A row of weight 0 is ignored whatever it holds.
         """
-        options = self._options()
+        return self._fit(X, y, sample_weight, self._options())
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, options: Options) -> Self:
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
             refuse_mask(X[0], "Batch 0")
-            X = data_of(X[0])  # As an array, a single batch can take every route.
+            X = data_of(X[0])  # As an array, a single batch can take every solver.
         home: Backend
         if is_dask(X):
             from gpupca.distributed.dask_fit import fit_chunks
@@ -158,24 +172,25 @@ class PCA(PCABase):
         return self._accept(model, schema, home, device_name)
 
     def _accept(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
-        """Take a model that has just been solved, after the checks that every fit makes."""
+        """Check a model that has just been solved, and make it this estimator's fit."""
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
-        return self._take(model, schema, home, device_name)
-
-    def _take(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
-        self._keep(model)
-        self._record(schema, home)
-        self._device_name = device_name
+        self._model = model
+        self._record(schema, home, device_name)
         return self
 
     def rotate(self, method: str, X: Any = None) -> Self:
         """Return a new model whose scores are the unrotated ones times its `rotation_`.
 
-        Lengths and angles stay as they are. "random" evens out the scores' variances, for rounding
-        them to integers. "itq" suits their signs to serve as bits, and learns that from a sample of
-        X. "varimax" makes each column of `loadings_` simple to read.
+        Parameters
+        ----------
+        method : "random", "itq" or "varimax"
+            "random" evens out the scores' variances, for integer quantization. "itq" (iterative
+            quantization) makes their signs good binary codes. "varimax" makes each loading of a
+            whitening model large or near 0. All keep lengths and angles.
+        X : array or iterable of batches, optional
+            The rows from a sample of which "itq" learns.
         """
         if not isinstance(method, str) or method not in ("random", "itq", "varimax"):
             raise ValueError(f"method={method!r} is not known. Use 'random', 'itq' or 'varimax'.")
@@ -187,7 +202,7 @@ class PCA(PCABase):
         if X is None:
             raise ValueError("ITQ learns from rows. Pass some, as in rotate('itq', X).")
         sample = Sample.of(X, seed=seed, device=self.device)
-        self._fitted_schema().check(sample.schema, type(self).__name__)
+        self.schema_.check(sample.schema, type(self).__name__)
         with sample.backend.scope():
             scores = sample.scores(model, bool(self.whiten), bool(self.normalize))
             return self._rotated_by(itq(sample.backend, scores, seed))
@@ -199,13 +214,13 @@ class PCA(PCABase):
         """
         model = self._unrotated()
         reference = reference.pca_ if hasattr(type(reference), "pca_") else reference
-        if isinstance(reference, type) or not hasattr(reference, "_affine"):
+        if isinstance(reference, type) or not hasattr(reference, "affine_map"):
             raise TypeError(
                 f"The reference is {described(reference)}, whose scores are not a known linear "
                 "map. Pass a fitted gpupca PCA, IncrementalPCA or Compressor."
             )
-        self._fitted_schema().check(reference._fitted_schema(), "this model", "The reference")
-        target = reference._affine()
+        self.schema_.check(reference.schema_, "this model", "The reference")
+        target = reference.affine_map()
         if (size := len(target.linear)) != model.size:
             raise ValueError(
                 f"The reference gives {size} scores and this model {model.size}, so no rotation "
@@ -214,42 +229,42 @@ class PCA(PCABase):
         return self._rotated_by(alignment(model, bool(self.whiten), target))
 
     def _unrotated(self) -> Model:
-        if self._model.size == 0:
+        if self.model_.size == 0:
             raise ValueError("The model has 0 components to rotate. Fit at least one.")
-        return replace(self._model, rotation=None)
+        return replace(self.model_, rotation=None)
 
     def _rotated_by(self, rotation: HostArray) -> Self:
-        return self._copy_with(replace(self._model, rotation=rotation))
+        return self._copy_with(replace(self.model_, rotation=rotation))
 
     @fitted
     def rotation_(self) -> Array | None:
         """The orthogonal k x k matrix that `rotate` or `align` gave this model, or else None."""
-        rotation = self._model.rotation
+        rotation = self.model_.rotation
         return None if rotation is None else self._result(rotation)
 
-    @property
-    def _model(self) -> Model:
-        self._fitted_schema()
-        return self._kept
-
-    def _keep(self, model: Model) -> None:
-        self._kept = model
-
-    def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
-        """Adopt flipped components, since a component's sign is a free choice."""
-        if name != "components_" or values.shape != before.shape:
+    def _accept_edit(self, name: str, before: HostArray, after: HostArray) -> bool:
+        """Accept negated components, since a component's sign is a free choice."""
+        if name != "components_" or after.shape != before.shape:
             return False
-        flips = np.where((values == -before).all(axis=1, keepdims=True), -1, 1)
-        if not np.array_equal(values, before * flips):
+        model, flips = self._model, np.where((after == -before).all(axis=1, keepdims=True), -1, 1)
+        if not np.array_equal(after, before * flips):
             return False
-        if (rotation := self._kept.rotation) is None:
-            self._keep(replace(self._kept, directions=self._kept.components * flips))
+        if model.rotation is None:
+            self._model = replace(model, directions=model.components * flips)
         else:
-            self._keep(replace(self._kept, rotation=rotation * flips.T))
+            self._model = replace(model, rotation=model.rotation * flips.T)
         return True
 
     def _stored(self) -> Stored:
-        return stored_model(self._model)
+        return stored_model(self.model_)
 
     def _restore(self, stored: Stored) -> None:
-        self._keep(model_from(stored))
+        self._model = model_from(stored)
+
+
+def pca_from(model: Model, source: Estimator, **parameters: Any) -> PCA:
+    """Return a `PCA` that holds `model`, with the columns, library and device of `source`'s fit."""
+    pca = PCA(**parameters)
+    pca._model = model
+    pca._record(source.schema_, source._home, source._device_name)
+    return pca

@@ -1,50 +1,41 @@
-"""Saving and loading any estimator, without pickle."""
+"""An estimator as plain values, for model files and pickles. See docs/file-format.md."""
 
 import os
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends import HOST
+import gpupca
+from gpupca.backends import HOST, Backend, backend_on
+from gpupca.backends.lookup import restore
 from gpupca.data.schema import Schema
 from gpupca.io import model_file
 
-# A file can name only these classes.
-CLASSES = {
-    "PCA", "IncrementalPCA", "Whitening", "ClassicalMDS", "KernelPCA", "LinearAutoencoder",
-    "Compressor",
-}  # fmt: skip
 
-
-def save(
-    estimator: Any, path: str | os.PathLike[str], beside: dict[str, Any] | None = None
-) -> None:
-    """Write the estimator, and any values `beside` it, which `load` passes over."""
-    schema, stored = estimator._fitted_schema(), estimator._stored() | (beside or {})
-    # A user's subclass is saved as the class of this package that it extends.
-    kind: Any = next(c for c in type(estimator).__mro__ if c.__module__.startswith("gpupca."))
+def save(estimator: Any, path: str | os.PathLike[str], extra: dict[str, Any] | None = None) -> None:
+    """Write a model file, with any `extra` values, which `load` ignores."""
+    schema, stored = estimator.schema_, estimator._stored() | (extra or {})
+    # A user's subclass is saved as the public class that it extends.
+    cls: Any = next(c for c in type(estimator).__mro__ if c.__module__ == "gpupca")
     arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
     description = {
-        "class": kind.__name__,
-        "parameters": {
-            key: _plain(key, getattr(estimator, key)) for key in kind._get_param_names()
-        },
+        "class": cls.__name__,
+        "parameters": {name: _to_json(name, getattr(estimator, name)) for name in cls._defaults},
         "columns": asdict(schema),
         "output": getattr(estimator, "_sklearn_output_config", {}),
-        "values": {name: _plain(name, stored[name]) for name in stored.keys() - arrays.keys()},
+        "values": {name: _to_json(name, stored[name]) for name in stored.keys() - arrays.keys()},
     }
     model_file.write(path, description, arrays)
 
 
-def _plain(name: str, value: Any) -> Any:
+def _to_json(name: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        return {key: _plain(name, item) for key, item in value.items()}
+        return {key: _to_json(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(name, item) for item in value]
+        return [_to_json(name, item) for item in value]
     if value is None or isinstance(value, int | float | str):
         return value
     if name in ("device", "random_state"):  # A generator's state is no part of the fit.
@@ -58,6 +49,8 @@ def _plain(name: str, value: Any) -> Any:
 def load(path: str | os.PathLike[str]) -> Any:
     """Return the estimator that `save` wrote to `path`, with NumPy arrays. No stored code is run.
 
+    Examples
+    --------
     >>> import gpupca, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     gpupca.PCA(1).fit([[0, 0], [3, 4]]).save(f"{folder}/pca.safetensors")
@@ -66,17 +59,48 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     description, arrays = model_file.read(path)
     try:
-        name, columns = description["class"], description["columns"]
-        if name not in CLASSES:
-            raise KeyError(name)
-        kind = getattr(import_module("gpupca"), name)
-        estimator = kind(**description["parameters"])
-        estimator._restore({**description["values"], **arrays})
-        names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))
-        estimator._record(Schema(columns["width"], names, labels), HOST)
+        cls = getattr(gpupca, description["class"])
+        if not hasattr(cls, "_restore"):  # A file may name an estimator, and nothing else.
+            raise KeyError(description["class"])
+        estimator = cls(**description["parameters"])
+        _restore(estimator, description["values"] | arrays, description["columns"], HOST, "cpu")
         if description["output"]:
             estimator.set_output(**description["output"])
     except (AttributeError, LookupError, TypeError) as error:
         raise model_file.damaged(path, repr(error)) from None
-    estimator._forget_absent_device()
     return estimator
+
+
+def pickle_fit(estimator: Any, schema: Schema) -> dict[str, Any]:
+    """Return the fit as built-in values and NumPy arrays, apart from a user's callables."""
+    backend = estimator._home
+    return {
+        "version": model_file.VERSION,
+        "columns": asdict(schema),
+        "values": estimator._pickled(),
+        "library": backend.xp.__name__.removeprefix("array_api_compat."),
+        "array_device": backend.name,
+        "fit_device": estimator._device_name,
+    }
+
+
+def unpickle_fit(estimator: Any, fit: dict[str, Any]) -> None:
+    if fit["version"] > model_file.VERSION:
+        raise ValueError(
+            f"This pickle has format version {fit['version']}, and this gpupca reads up to "
+            f"{model_file.VERSION}. Upgrade gpupca to load it."
+        )
+    home = restore(fit["library"], fit["array_device"])
+    _restore(estimator, fit["values"], fit["columns"], home, fit["fit_device"])
+
+
+def _restore(
+    estimator: Any, values: dict[str, Any], columns: dict[str, Any], home: Backend, device: str
+) -> None:
+    estimator._restore(values)
+    names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))
+    estimator._record(Schema(columns["width"], names, labels), home, device)
+    try:
+        backend_on(None if estimator.device == "auto" else estimator.device)
+    except ValueError:  # A model that was fitted on a GPU must work on a machine without one.
+        estimator.device = None

@@ -6,14 +6,18 @@ from numbers import Real
 from typing import Any, ClassVar, Self
 
 from sklearn.base import OneToOneFeatureMixin
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, HostArray
 from gpupca.data.batches import refuse_stream
-from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Estimator, Stored
-from gpupca.estimators.explains import Explains
+from gpupca.estimators.base import (
+    NON_NEGATIVE,
+    Estimator,
+    ExplainMixin,
+    Interval,
+    Stored,
+    StrOptions,
+)
 from gpupca.estimators.pca import PCA
 from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
@@ -21,14 +25,7 @@ from gpupca.model.stored import model_from, stored_model
 from gpupca.model.whitener import Whitener
 
 
-class _SpanningPCA(PCA):
-    """A PCA that finds no more components than there are rows, whatever their weights."""
-
-    def _options(self) -> Options:
-        return replace(super()._options(), counts_repeats=False)
-
-
-class Whitening(Explains, Estimator):
+class Whitening(ExplainMixin, Estimator):
     """A linear map that gives the rows the identity as their covariance. It keeps all p columns.
 
     Parameters
@@ -41,7 +38,7 @@ class Whitening(Explains, Estimator):
         From 0 to 1: whiten `(1 - shrinkage) * C + shrinkage * mean(diag(C)) * I` in place of the
         covariance C. At 0, a direction in which the rows vary only by rounding whitens to 0.
     ddof : float
-        Variances divide by the total weight less this.
+        Variances divide by the total weight minus this.
     device : str or None
         None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
 
@@ -58,9 +55,10 @@ class Whitening(Explains, Estimator):
         "method": [StrOptions({"zca", "pca"})],
         "standardize": ["boolean"],
         "shrinkage": [Interval(Real, 0, 1, closed="both")],
-        "ddof": [Interval(Real, 0, None, closed="left")],
+        "ddof": [NON_NEGATIVE],
         "device": "no_validation",
     }
+    model_: Whitener
 
     def __init__(
         self,
@@ -83,92 +81,88 @@ class Whitening(Explains, Estimator):
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
         self._validate_params()
-        pca = _SpanningPCA(whiten=not self.shrinkage, standardize=self.standardize, ddof=self.ddof)
+        pca = PCA(whiten=not self.shrinkage, standardize=self.standardize, ddof=self.ddof)
         pca.device = self.device
-        pca.fit(X, y, sample_weight)
-        self._kept = Whitener(pca._model, self.method, float(self.shrinkage))
-        self._record(pca._fitted_schema(), pca._home)
+        # Find no more components than there are rows, whatever their weights.
+        pca._fit(X, y, sample_weight, replace(pca._options(), counts_repeats=False))
+        self._model = Whitener(pca.model_, self.method, float(self.shrinkage))
+        self._record(pca.schema_, pca._home)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then whiten X."""
         refuse_stream(X)
-        self._refuse_lazy_table(X)
         with self._undone_on_failure():
-            whiten = self.fit(X, y, sample_weight)._whitener.apply
+            whiten = self.fit(X, y, sample_weight).model_.apply
             return self._by_rows(X, whiten, sample_weight=sample_weight)
 
     def transform(self, X: Any) -> Any:
         """Return X whitened, in its library and on its device."""
-        self._refuse_lazy_table(X)
-        return self._by_rows(X, self._whitener.apply)
+        return self._by_rows(X, self.model_.apply)
 
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that whiten to X. Directions that whiten to 0 come back at their mean."""
         read = partial(Estimator._read_scores, width=self.n_features_in_)
-        return self._by_rows(X, partial(self._whitener.apply, inverse=True), read)
+        return self._by_rows(X, partial(self.model_.apply, inverse=True), read)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Return the input's names under "zca", whose columns match them, or else new names."""
-        if self._whitener.method == "zca":
-            names = self._names_of_entries(input_features)
+        if self.model_.method == "zca":
+            names = self._input_names(input_features)
             return OneToOneFeatureMixin.get_feature_names_out(self, names)
         return super().get_feature_names_out(input_features)
 
-    @property
-    def _whitener(self) -> Whitener:
-        self._fitted_schema()
-        return self._kept
-
-    def _affine(self, inverse: bool = False) -> Affine:
-        return self._whitener.affine(inverse)
+    def affine_map(self, inverse: bool = False) -> Affine:
+        """Return the map of `transform`, or of `inverse_transform`, as `PCA.affine_map` does."""
+        return self.model_.affine(inverse)
 
     @property
     def _attempts(self) -> tuple[Attempt, ...]:
-        return self._whitener.model.attempts
+        return self.model_.model.attempts
 
     def _result(self, values: HostArray) -> Array:
-        return self._expose(values, self._whitener.model.columns.precision.result)
+        return self._expose(values, self.model_.model.columns.precision.result)
 
     def whitening_matrix(self) -> Array:
         """Return the p x p matrix W for which `transform(X)` is `(X - mean_) @ W.T`."""
-        return self._result(self._affine().linear)
+        return self._result(self.affine_map().linear)
 
     def coloring_matrix(self) -> Array:
         """Return the p x p matrix A for which `inverse_transform(Z)` is `Z @ A.T + mean_`."""
-        return self._result(self._affine(inverse=True).linear)
+        return self._result(self.affine_map(inverse=True).linear)
 
     @fitted
     def mean_(self) -> Array:
-        return self._result(self._whitener.model.columns.centre)
+        """The mean that is subtracted from rows."""
+        return self._result(self.model_.model.columns.centre)
 
     @fitted
     def scale_(self) -> Array:
-        """The divisor of each column: its deviation with `standardize=True`, and otherwise 1."""
-        return self._result(self._whitener.model.columns.scale)
+        """Each column's divisor: its standard deviation with `standardize=True`, and else 1."""
+        return self._result(self.model_.model.columns.scale)
 
     @fitted
     def components_(self) -> Array:
         """The principal directions, min(n, p) x p."""
-        return self._result(self._whitener.model.components)
+        return self._result(self.model_.model.components)
 
     @fitted
     def explained_variance_(self) -> Array:
         """The variance along each component, before shrinkage."""
-        return self._result(self._whitener.model.variances)
+        return self._result(self.model_.model.variances)
 
     @fitted
     def rank_(self) -> int:
         """The number of directions in which the rows vary by more than their rounding noise."""
-        return int(self._whitener.model.is_signal.sum())
+        return int(self.model_.model.is_signal.sum())
 
     @property
     def _n_features_out(self) -> int:
         return self.n_features_in_
 
     def _stored(self) -> Stored:
-        kept = self._whitener
-        return {**stored_model(kept.model), "method": kept.method, "shrinkage": kept.shrinkage}
+        fit = self.model_
+        return {**stored_model(fit.model), "method": fit.method, "shrinkage": fit.shrinkage}
 
     def _restore(self, stored: Stored) -> None:
-        self._kept = Whitener(model_from(stored), stored["method"], stored["shrinkage"])
+        self._model = Whitener(model_from(stored), stored["method"], stored["shrinkage"])

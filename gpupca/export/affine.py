@@ -9,7 +9,7 @@ import numpy as np
 from gpupca.backends import HostArray, backend_of
 from gpupca.backends.norms import norm
 from gpupca.compress.compressor import Compressor
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import described
 from gpupca.model.affine import Affine
 
 # Libraries do not normalise a very short row: scikit-learn's float32 limit is 1e-6. This range of
@@ -44,13 +44,13 @@ class Exported:
                 "A Compressor rounds its scores, which of the exports only to_faiss can do. Export "
                 "its pca_, which gives the scores before they are rounded."
             )
-        if isinstance(model, type) or not hasattr(model, "_affine"):
+        if isinstance(model, type) or not hasattr(model, "affine_map"):
             raise TypeError(
                 f"The model is {described(model)}, which cannot be exported as a linear map. "
                 "Pass a fitted gpupca PCA, IncrementalPCA, Whitening or LinearAutoencoder, or a "
                 "trained gpupca.nn layer."
             )
-        affine, mean = model._affine(inverse=inverse), model.mean_
+        affine, mean = model.affine_map(inverse=inverse), model.mean_
         if affine.linear.size == 0:
             raise ValueError("The model has 0 components, so it maps nothing. Fit at least one.")
         normalize = bool(getattr(model, "normalize", False))

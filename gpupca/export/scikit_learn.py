@@ -23,8 +23,8 @@ def to_sklearn(model: Any) -> Any:
     A rotated model and any other linear map are held in a FastICA.
     """
     exported = Exported.of(model)
-    if isinstance(model, PCABase) and model._model.rotation is None:
-        steps = _pca_steps(model._model, bool(model.whiten), exported)
+    if isinstance(model, PCABase) and model.model_.rotation is None:
+        steps = _pca_steps(model.model_, bool(model.whiten), exported)
     else:
         # FastICA is the scikit-learn class that holds a mean and any pair of matrices.
         size, width = exported.affine.linear.shape

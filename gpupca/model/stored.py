@@ -1,4 +1,4 @@
-"""Models and streams as the named values of a file. docs/file-format.md lists them."""
+"""Models and streams as the named values of a file or pickle. See docs/file-format.md."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
+from gpupca.backends.rows import ALL
+from gpupca.data.inputs import as_matrix
 from gpupca.data.precision import precision_from
 from gpupca.model.attempts import attempts_from, stored_attempts
 from gpupca.model.fitted import Model
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
-from gpupca.moments.stream import Summary
+from gpupca.moments.stream import Stream, Summary, summarise
 from gpupca.moments.triangle import Triangle
 
 _STATISTICS = ("mean", "norms", "weight", "count")
@@ -76,3 +78,21 @@ def summary_from(stored: dict[str, Any]) -> Summary:
     if "factor" in stored:
         return Triangle(HOST, precision, **{name: stored[name] for name in _TRIANGLE})
     return Moments(HOST, precision, **{name: stored[name] for name in _MOMENTS})
+
+
+def stored_stream(stream: Stream) -> dict[str, Any] | None:
+    """Return the rows themselves if none is summarised yet: wide rows are smaller than p x p."""
+    if (matrix := stream.all_rows()) is None:
+        summary = stream.summary()
+        return None if summary is None else stored_summary(summary)
+    rows, weights = HOST.put(matrix.reader.read(ALL, ALL)), matrix.weights and matrix.host_weights()
+    return {**matrix.precision.stored(), "rows": rows, "weights": weights}
+
+
+def stream_from(stored: dict[str, Any] | None) -> Stream:
+    if stored is None or "rows" not in stored:
+        return Stream.of(None if stored is None else summary_from(stored))
+    matrix = replace(as_matrix(stored["rows"], stored["weights"]), precision=precision_from(stored))
+    if stored["rows"].dtype != matrix.precision.result:  # Buffering would round mixed dtypes.
+        return Stream.of(summarise(matrix))
+    return Stream().with_batch(matrix)

@@ -119,7 +119,7 @@ class AffineLayer(RunningStatistics):
         like = self._current_like()
         return self.running_mean.to(like.device, torch.promote_types(like.dtype, torch.float32))
 
-    def _affine(self, inverse: bool = False) -> Affine:
+    def affine_map(self, inverse: bool = False) -> Affine:
         """Return the map of eval, or its inverse, for `gpupca.export`."""
         self._undo_casts()
         if self.running_mean.is_meta or not self.num_batches_tracked:

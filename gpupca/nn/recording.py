@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import LARGEST_WEIGHT, Matrix
-from gpupca.estimators.incremental import IncrementalPCA
+from gpupca.estimators.incremental import IncrementalPCA, add_stream
 from gpupca.moments.unread import UnreadStream, worth_joining
 from gpupca.nn.faults import Faults
 
@@ -75,5 +75,5 @@ class Recording:
         fits = iter(self._fits)
         while self._streams and (empty := self._empty):
             for stream, fit in zip(self._streams.pop(0).read(empty.width), fits, strict=False):
-                fit._take_stream(stream, empty)
+                add_stream(fit, stream, empty)
         return self._fits

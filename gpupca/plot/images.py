@@ -50,7 +50,7 @@ def reconstructions(
     """
     fitted, matrix = model_of(model), as_matrix(X)
     fitted.refuse_rotated("Rebuilding from the first k components", "Pass the unrotated model.")
-    model._fitted_schema().check(Schema.of(X, matrix), type(model).__name__)
+    model.schema_.check(Schema.of(X, matrix), type(model).__name__)
     shape = image_shape(shape, matrix.width)
     if ks is None:
         ks = np.unique(np.geomspace(1, fitted.size or 1, 6).round().astype(int))

@@ -11,7 +11,7 @@ from gpupca.compress.compressor import Compressor
 from gpupca.data.batches import is_stream
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import described
 from gpupca.estimators.pca_base import PCABase
 from gpupca.model.fitted import Model
 
@@ -22,7 +22,7 @@ def model_of(estimator: Any) -> Model:
             f"Expected a fitted gpupca.PCA or IncrementalPCA, but got {described(estimator)}. "
             "Pass gpupca.PCA().fit(X)."
         )
-    return estimator._model
+    return estimator.model_
 
 
 def component_indices(components: Any, size: int) -> list[int]:
@@ -44,7 +44,7 @@ def component_name(index: int, estimator: Any = None) -> str:
     """
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
-    model = estimator._model
+    model = estimator.model_
     name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
     return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
 
@@ -72,7 +72,7 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
         )
     if isinstance(source, Compressor):
         raise TypeError("A Compressor gives codes, which are not scores to draw. Pass its pca_.")
-    if isinstance(source, PCABase) and not source.normalize and source._model.rotation is None:
+    if isinstance(source, PCABase) and not source.normalize and source.model_.rotation is None:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)
     parts = []

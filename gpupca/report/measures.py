@@ -31,7 +31,7 @@ class Measures:
     def of(
         cls, rows: Any, cut: PCA, ks: list[int], neighbors: int | None, metric: str, seed: int
     ) -> "Measures":
-        sample, columns = Sample.of(rows, None, seed), cut._model.columns
+        sample, columns = Sample.of(rows, None, seed), cut.model_.columns
         validated = None
         if len(sample) >= 2 * _FOLDS and min(len(sample), columns.width) <= _LARGEST_VALIDATED:
             validated = cross_validate(sample, _FOLDS, columns.center, columns.standardize)[1]

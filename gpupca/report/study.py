@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.compress.compressor import Compressor
 from gpupca.data.options import Options
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
 from gpupca.model.counts import count_to_keep, most_likely_count
@@ -42,12 +42,12 @@ class Study:
     @classmethod
     def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
         """Study `dataset`, on which `pca` was fitted. `batches` is one reading of it."""
-        model, seed, made = pca._model, request.seed, request.made
+        model, seed, made = pca.model_, request.seed, request.made
         codes = made if isinstance(made, Compressor) else None
         cut, k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
         # Plain scores do not depend on the cut, so three can be drawn even if fewer are kept.
         is_plain = not (cut.normalize or cut.rotation_ is not None)
-        shown = pca._copy_with(model.truncate(min(3, model.size)), whiten=cut.whiten)
+        shown = pca_from(model.truncate(min(3, model.size)), pca, whiten=cut.whiten)
         shown = shown if codes or is_plain else cut
         every = range(1, model.size + 1)
         ks = sorted({k, *(every if len(every) <= _LISTED_IN_FULL else usual_counts(model.size))})
@@ -58,7 +58,7 @@ class Study:
 
     @property
     def model(self) -> Model:
-        return self.pca._model
+        return self.pca.model_
 
     def share(self, k: int) -> float:
         """Return the share of the variance in the first k components."""

@@ -77,7 +77,7 @@ class Survey:
             inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept_model))
             outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept_model))
             drawn = np.flatnonzero(random.random(matrix.rows) < chance)
-            points.append(project(matrix, shown._affine(), shown.normalize)[drawn, :3])
+            points.append(project(matrix, shown.affine_map(), shown.normalize)[drawn, :3])
             if label is not None:
                 labels += batch.kept[label].take(drawn).tolist()
             if start < FIRST_ROWS:

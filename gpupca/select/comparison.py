@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import described
 from gpupca.estimators.pca_base import PCABase
 from gpupca.model.fitted import Model
 
@@ -35,7 +35,7 @@ def compare(a: Any, b: Any) -> Comparison:
     (array([45.]), 0.5)
     """
     first, second = _model_of(a, "a"), _model_of(b, "b")
-    a._fitted_schema().check(b._fitted_schema(), "a", "b")
+    a.schema_.check(b.schema_, "a", "b")
     own = first.components[first.is_signal]
     other = second.components[second.is_signal] * (second.columns.scale / first.columns.scale)
     other = np.linalg.qr(other.T)[0].T
@@ -56,6 +56,6 @@ def _model_of(estimator: Any, name: str) -> Model:
             f"{name} is {described(estimator)}, which has no principal subspace to compare. Pass a "
             "fitted gpupca PCA, IncrementalPCA or Compressor, or a LinearAutoencoder's to_pca()."
         )
-    if not pca._model.is_signal.any():
+    if not pca.model_.is_signal.any():
         raise ValueError(f"{name} has no component with any variance. Fit rows that differ.")
-    return pca._model
+    return pca.model_

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.data.arguments import as_real
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import described
 from gpupca.select.spectrum import Spectrum
 
 _FIT_MORE = "Fit more components, or all of them with n_components=None."

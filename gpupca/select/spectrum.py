@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpupca.backends import HOST, HostArray
 from gpupca.data.inputs import is_array
 from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.estimators.naming import described
+from gpupca.estimators.base import described
 from gpupca.estimators.pca_base import PCABase
 from gpupca.estimators.whitening import Whitening
 from gpupca.model.fitted import Model
@@ -26,11 +26,11 @@ class Spectrum:
     def of(cls, source: Any) -> "Spectrum":
         """Read variances in any order, or a fitted estimator from gpupca or scikit-learn."""
         if isinstance(source, PCABase):
-            return cls.of_model(source._model)
+            return cls.of_model(source.model_)
         if not hasattr(source, "fit"):
             return cls._of_values(source, 0.0)
         if isinstance(source, Whitening):
-            return cls.of_model(source._whitener.model)
+            return cls.of_model(source.model_.model)
         check_is_fitted(source)
         if hasattr(source, "explained_variance_ratio_"):
             listed = cls._of_values(source.explained_variance_, None)

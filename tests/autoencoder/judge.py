@@ -23,7 +23,7 @@ def excess(model, X):
     X = np.asarray(X).astype(np.float64)
     values = reference(X).singular_values
     centred = (X - reference(X).mean) / values[0]
-    encoder, decoder = model._affine().linear, model._affine(inverse=True).linear
+    encoder, decoder = model.affine_map().linear, model.affine_map(inverse=True).linear
     loss = np.sum((centred - centred @ encoder.T @ decoder.T) ** 2)
     least = np.sum((values[model.n_components :] / values[0]) ** 2)
     return (loss - least) / (least + 1e-21)

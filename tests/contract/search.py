@@ -81,7 +81,7 @@ def of_model(pca, case):
         return np.inf if pca.singular_values_.any() else 0.0
     worst = excess(expected, pca.singular_values_, pca.components_, case.is_narrow)
     rows = (about_first_row(case.X) if pca.center else case.X).astype(np.float64)
-    scores = (rows - expected.mean - expected.mean_rest) / expected.scale @ pca._model.components.T
+    scores = (rows - expected.mean - expected.mean_rest) / expected.scale @ pca.model_.components.T
     # The model holds the mean of floats to float64's precision.
     of_mean = np.finfo(np.float64).eps * np.linalg.norm(expected.mean / expected.scale)
     allowed = 1e-5 * np.abs(scores).max() + of_mean
@@ -126,7 +126,7 @@ def check_whitening(rng):
     white = white[:, : model.rank_] - np.average(white[:, : model.rank_], 0, weights)
     # A score's variance is as accurate as that of its component, and no less than the transform.
     relative, absolute = (5e-5, 1e-7) if case.is_narrow else (5e-10, 1e-13)
-    values = np.maximum(roots[model._whitener.model.is_signal], 1e-300)
+    values = np.maximum(roots[model.model_.model.is_signal], 1e-300)
     allowed = 2 * np.minimum(relative + absolute * roots[0] / values, 0.25)
     allowed += 2e-5 * np.abs(white[weights > 0]).max(initial=0)
     errors = np.abs((shares * white**2).sum(axis=0) - 1)

@@ -12,7 +12,6 @@ from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
-Ranks = pytest.importorskip("gpupca.distributed.ranks").Ranks
 
 X64 = with_deviations(3000, np.geomspace(10, 1e-4, 8)) + 1000
 X64 = X64[np.argsort(X64[:, 0])]
@@ -177,13 +176,6 @@ def test_the_model_stays_in_its_library(library, one_rank):
     model = fed(library.array(X[:2000])).all_reduce().partial_fit(library.array(X[2000:]))
     assert library.owns(model.all_reduce().components_)
     assert_contract(model, X, host=library.host)
-
-
-def test_nccl_is_given_the_card_of_the_rows(one_rank, monkeypatch):
-    one_rank("gloo")
-    assert not isinstance(Ranks.of(None, "cuda:3").scope(), torch.cuda.device)
-    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
-    assert Ranks.of(None, "cuda:3").scope().idx == 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="NCCL needs a GPU")

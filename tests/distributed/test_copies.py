@@ -61,6 +61,13 @@ def test_a_model_and_its_own_past(copied):
     assert_holds(past.merge(model), X)
 
 
+def test_a_copy_and_its_own_past(copied):
+    model = pickled(started()).partial_fit(X[100:130])
+    past = copied(model)
+    assert_holds(model.partial_fit(X[130:]).merge(past), X)
+    assert_holds(past.merge(model), X)
+
+
 def test_rounds_of_copies_that_are_merged_in_a_tree(copied):
     model = started()
     for rows in np.split(X[100:], 3):
@@ -108,8 +115,9 @@ def test_shared_rows_are_taken_from_one_holder():
     left, right, none = (("left", 0, 5),), (("right", 0, 7),), ()
     chosen = parts_to_add([(left, none), (left, none), (none, none), (right, none)])
     assert [rank for rank, parts in enumerate(chosen) if any(parts)] == [0, 3]
-    assert parts_to_add([(left, none), (left + right, none)]) == [(False, False), (True, False)]
-    assert parts_to_add([(left + right, none), ((*left, ("other", 0, 1)), none)]) is None
+    assert parts_to_add([(left, none), (left + right, none)]) == [(False, False), (True, True)]
+    with pytest.raises(ValueError, match="counted twice"):
+        parts_to_add([(left + right, none), ((*left, ("other", 0, 1)), none)])
 
 
 def test_threads_lose_no_rows_and_a_reader_keeps_nothing_stale():
@@ -130,3 +138,9 @@ def test_threads_lose_no_steps_of_an_autoencoder():
         list(pool.map(model.partial_fit, np.split(X, 40)))
     assert model.to_pca().n_samples_ == len(X)
     np.testing.assert_allclose(model.mean_, X.mean(axis=0))
+
+
+def test_a_copy_of_an_autoencoder_has_its_own_loss_curve():
+    model = LinearAutoencoder(2).partial_fit(X)
+    assert len(copy.copy(model).partial_fit(X).loss_curve_) == 2
+    assert len(model.loss_curve_) == 1

@@ -1,5 +1,6 @@
 """The manual's code blocks and the examples run, each page or script in an empty folder."""
 
+import ast
 import doctest
 import importlib
 import inspect
@@ -75,7 +76,13 @@ def test_docstring_examples(path):
     if path.parent.name == "nn":
         pytest.importorskip("torch")
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    results = doctest.testmod(importlib.import_module(name))
+    # `doctest.testmod` would pass over the estimators, whose `__module__` is "gpupca".
+    names, runner = vars(importlib.import_module(name)), doctest.DocTestRunner()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text = ast.get_docstring(node) or ""
+            runner.run(doctest.DocTestParser().get_doctest(text, names, name, str(path), 0))
+    results = runner.summarize()
     assert (results.failed, results.attempted) == (0, path.read_text().count(">>> "))
 
 

@@ -95,7 +95,7 @@ def test_shrinkage_whitens_directions_that_the_fit_never_saw(library, method, sh
         assert_near(white, expected)
     assert_near(library.host(model.inverse_transform(found)), new)
     for inverse, given, result in [(False, new, white), (True, white, new)]:
-        affine = model._affine(inverse)
+        affine = model.affine_map(inverse)
         assert_near(result, (given - affine.centre) @ affine.linear.T + affine.bias)
 
 

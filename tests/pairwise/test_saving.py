@@ -36,7 +36,7 @@ def test_a_saved_or_pickled_model_is_the_same(library, model, given, tmp_path):
     loaded, unpickled = reloaded(model, tmp_path), pickle.loads(pickle.dumps(model))
     assert loaded.get_params() == model.get_params()
     names = [name for name in dir(model) if name.endswith("_") and not name.startswith("_")]
-    names = [name for name in names if hasattr(model, name)]
+    names = [name for name in names if hasattr(model, name) and name not in ("model_", "schema_")]
     if isinstance(model, ClassicalMDS):
         names += ["dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_"]
     for name in names:
