@@ -144,12 +144,12 @@ class PCABase(ExplainMixin, Estimator):
 
     @fitted
     def solver_(self) -> str:
-        """The solver that gave the result: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
+        """The last solver: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
         return self.model_.route
 
     @fitted
     def attempts_(self) -> tuple[Attempt, ...]:
-        """Each solver and precision that the fit tried, with its passes and why it fell back."""
+        """Each solver and precision that the fit tried, its passes, and why it fell back."""
         return self._attempts
 
     @fitted
