@@ -109,8 +109,12 @@ class PCABase(ExplainMixin, Estimator):
 
     @fitted
     def loadings_(self) -> Array:
-        """The components scaled by their standard deviations, p x k, and then rotated."""
-        return self._result(self.model_.loadings)
+        """Each column's covariance with each score scaled to unit variance, p x k.
+
+        With `standardize=True` these are correlations. Without a rotation, they are the components
+        times their standard deviations.
+        """
+        return self._result(self.model_.loadings(self.whiten))
 
     @fitted
     def mean_(self) -> Array:

@@ -1,7 +1,8 @@
-"""The matrix and bias that every export starts from."""
+"""A model as a matrix and bias: in NumPy, PyTorch or sentence-transformers."""
 
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from gpupca.compress.compressor import Compressor
 from gpupca.estimators.base import described
 from gpupca.model.affine import Affine
 
-# Libraries do not normalise a very short row: scikit-learn's float32 limit is 1e-6. This range of
-# typical lengths was chosen to stay far from that limit, and from overflow.
+# Rows to normalise are rescaled into this range: scikit-learn leaves float32 rows under 1e-6 as
+# they are, and long ones overflow.
 SAFE_LENGTHS = (2.0**-6, 2.0**20)
 
 
@@ -31,18 +32,79 @@ def to_affine(model: Any, *, inverse: bool = False) -> tuple[HostArray, HostArra
     return exported.arrays("float64")
 
 
+def to_torch(model: Any, *, inverse: bool = False) -> Any:
+    """Return a trainable `torch.nn.Linear` that starts as `model.transform`, or as its inverse.
+
+    It has the dtype of the fitted arrays, and their device if they are tensors. With
+    `normalize=True` it is a `torch.nn.Sequential` of the Linear and a layer that normalises.
+    """
+    torch, exported = require("torch", "torch"), Exported.of(model, inverse)
+    matrix, bias = exported.arrays(exported.dtype)
+    device = model.mean_.device if torch.is_tensor(model.mean_) else "cpu"
+    with torch.inference_mode(False):
+        linear = torch.nn.Linear(*matrix.shape[::-1], device="meta")  # draws no random numbers
+        linear.weight = torch.nn.Parameter(torch.tensor(matrix, device=device))
+        linear.bias = torch.nn.Parameter(torch.tensor(bias, device=device))
+    if not exported.normalize:
+        return linear
+    from gpupca.export.unit_length import UnitLength
+
+    return torch.nn.Sequential(linear, UnitLength())
+
+
+def to_sentence_transformers(model: Any, encoder: Any = None) -> Any:
+    """Return a sentence-transformers `Dense` module that computes `model.transform`.
+
+    Given a `SentenceTransformer`, it appends the module to that `encoder` and returns the encoder.
+    Only that form can include `normalize=True`, as a `Normalize` module after it.
+    """
+    modules = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
+    import torch
+
+    exported = Exported.of(model)
+    with torch.inference_mode(False):
+        matrix, bias = map(torch.from_numpy, exported.arrays("float32"))
+        size, width = matrix.shape
+        with torch.device("meta"):  # The meta device draws no random numbers.
+            dense = modules.Dense(
+                width, size, activation_function=None, init_weight=matrix, init_bias=bias
+            )
+        if encoder is None:
+            remedy = "Pass the encoder too: to_sentence_transformers(model, encoder)."
+            exported.refuse_normalising("one Dense module", remedy)
+            return dense
+        if encoder.truncate_dim is not None:
+            raise ValueError(
+                f"The encoder has truncate_dim={encoder.truncate_dim}, which would cut the model's "
+                "output and not its input. Set it to None, and fit the model on whole embeddings."
+            )
+        if (given := encoder.get_embedding_dimension()) not in (None, width):
+            raise ValueError(
+                f"The encoder gives {given} dimensions, but the model takes {width}. Pass the "
+                "encoder whose embeddings were fitted, and append the model only once."
+            )
+        added = [dense.to(encoder.device, encoder.dtype)]
+    for module in added + [modules.Normalize()] * exported.normalize:
+        # `append` names a module by its position, and would replace one that has that name.
+        name = next(name for name in map(str, count(len(encoder))) if not hasattr(encoder, name))
+        encoder.add_module(name, module)
+    return encoder
+
+
 @dataclass(frozen=True)
 class Exported:
+    """What every export reads from an estimator or a `gpupca.nn` layer."""
+
     affine: Affine
     normalize: bool
-    dtype: str  # This is the dtype of the model's fitted arrays.
+    dtype: str  # of the model's fitted arrays
 
     @classmethod
     def of(cls, model: Any, inverse: bool = False) -> "Exported":
         if isinstance(model, Compressor):
             raise TypeError(
-                "A Compressor rounds its scores, which of the exports only to_faiss can do. Export "
-                "its pca_, which gives the scores before they are rounded."
+                "A Compressor quantizes its scores, and only to_faiss can export that. Export its "
+                "pca_, which gives the scores before quantization."
             )
         if isinstance(model, type) or not hasattr(model, "affine_map"):
             raise TypeError(
@@ -76,7 +138,7 @@ class Exported:
 
 
 def narrowed(values: HostArray, dtype: str) -> HostArray:
-    """Return a C-ordered copy in that dtype, and refuse values that would overflow it."""
+    """Return a C-ordered copy in that dtype, or raise if the values would overflow it."""
     limits, largest = np.finfo(dtype), float(np.abs(values).max())
     if not largest <= float(limits.max):
         raise ValueError(

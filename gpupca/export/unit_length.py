@@ -1,4 +1,4 @@
-"""The layer that torch.nn lacks for `normalize=True`."""
+"""The layer for `normalize=True`. Users' pickles name it by this path, so it must not move."""
 
 import torch
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.backends.norms import norm
+from gpupca.backends.norms import norm, unit_vectors
 from gpupca.data.noise import LOST_SHARE, is_noise, share_factors
 from gpupca.data.precision import overflow
 from gpupca.model.affine import Affine
@@ -107,9 +107,12 @@ class Model:
         """Return how the rotation shares out the components' variances, or their shares."""
         return variances if self.rotation is None else variances @ self.rotation**2
 
-    @property
-    def loadings(self) -> HostArray:
-        return self.rotated(self.components * self.deviations[:, None]).T
+    def loadings(self, whiten: bool) -> HostArray:
+        """Return each column's covariance with each score scaled to unit variance, (p, k)."""
+        loadings, mixing = self.components.T * self.deviations, self.rotation
+        if mixing is not None and not whiten:  # Each score as a mix of the whitened components.
+            mixing = unit_vectors(np, self.deviations[:, None] * mixing, 0)[0]
+        return loadings if mixing is None else loadings @ mixing
 
     @property
     def noise_deviation(self) -> float:

@@ -102,7 +102,7 @@ def _heaviest(
     if given is not None and (isinstance(given, str) or len(given) != width):
         raise ValueError(f"names must hold one name for each of the {width} columns.")
     every_name = [f"column {index}" for index in range(width)] if given is None else list(given)
-    values = fitted.loadings[:, indices]
+    values = fitted.loadings(model.whiten)[:, indices]
     order = np.argsort(-column_norms(values.T), kind="stable")
     order = order[:top] if as_count(top, "top") < len(order) else np.sort(order)
     return values[order], [str(every_name[index]) for index in order]

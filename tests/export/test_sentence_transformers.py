@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,18 @@ def test_the_encoder_is_saved_with_the_model_in_it(options, encoder, tmp_path):
     loaded = st.SentenceTransformer(str(tmp_path), device="cpu")
     assert loaded.get_embedding_dimension() == SIZE
     assert_near(loaded.encode(WORDS), expected_scores(options, X))
+
+
+@normalised
+def test_no_module_is_replaced_whatever_its_name(options, encoder, tmp_path):
+    named = OrderedDict({"1": encoder[0], "2": modules.Normalize()})
+    encoder = st.SentenceTransformer(modules=named, device="cpu")
+    unit = X / np.linalg.norm(X, axis=1, keepdims=True)
+    export.to_sentence_transformers(fitted(options, unit), encoder)
+    encoder.save(str(tmp_path), create_model_card=False)
+    for each in encoder, st.SentenceTransformer(str(tmp_path), device="cpu"):
+        assert len(each) == 4
+        assert_near(each.encode(WORDS), expected_scores(options, unit), 1e-4)
 
 
 def test_the_module_takes_the_dtype_of_the_encoder(encoder):

@@ -92,3 +92,26 @@ def test_noise_whitens_to_zero():
     scores = export.to_sklearn(PCA(SIZE, whiten=True).fit(X)).transform(X)
     assert_near(scores.var(axis=0, ddof=1), [1, 1, 0, 0], 1e-4)
     assert not scores[:, 2:].any()
+
+
+@every_option
+def test_a_rotated_model_takes_sparse_rows_and_inverts(options):
+    X = rows(np.float64)
+    rotated = fitted(options, X).rotate("varimax")
+    transformer = pickle.loads(pickle.dumps(export.to_sklearn(rotated)))
+    scores = transformer.transform(scipy.sparse.csr_array(X))
+    assert_near(scores, expected_scores(options, X) @ rotated.rotation_, 1e-12)
+    if not options["normalize"]:
+        assert_near(transformer.inverse_transform(scores), expected_rows(options, X), 1e-12)
+
+
+@every_option
+@pytest.mark.parametrize("container", ["pandas", "polars"])
+@pytest.mark.filterwarnings("ignore:X has feature names, but PCA")  # It follows a scaler.
+def test_a_frame_of_scores_has_the_models_names(options, container):
+    frame = pd.DataFrame(rows()).add_prefix("column").iloc[::-1]
+    for model in (plain := fitted(options, frame)), plain.rotate("random"):
+        scores = export.to_sklearn(model).set_output(transform=container).transform(frame)
+        assert list(scores.columns) == list(model.get_feature_names_out())
+        assert_near(scores.to_numpy(), model.transform(frame))
+        assert container == "polars" or scores.index.equals(frame.index)

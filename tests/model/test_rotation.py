@@ -56,10 +56,17 @@ def test_attributes_describe_the_rotated_scores():
     assert np.allclose(scores, (X - X.mean(0)) @ rotated.components_.T)
     assert np.allclose(rotated.explained_variance_, scores.var(axis=0, ddof=1))
     assert np.allclose(rotated.explained_variance_ratio_, scores.var(0) / X.var(0).sum())
-    assert np.allclose(rotated.loadings_, plain.loadings_ @ rotated.rotation_)
     assert np.allclose(rotated.transform(rotated.remove(X, [1]))[:, 1], 0)
     for method in "reconstruction_error", "hotelling_t2", "score_samples":
         assert np.allclose(getattr(rotated, method)(X), getattr(plain, method)(X))
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("method", ["varimax", "random"])
+def test_loadings_are_the_correlations_with_the_rotated_scores(method, whiten):
+    rotated = PCA(4, standardize=True, whiten=whiten).fit(X).rotate(method)
+    correlations = np.corrcoef(X.T, rotated.transform(X).T)[:-4, -4:]
+    assert np.allclose(rotated.loadings_, correlations)
 
 
 def test_what_a_rotation_leaves_meaningless_is_refused():
@@ -93,7 +100,7 @@ def test_bad_requests_are_refused():
 
 
 def test_varimax_finds_the_best_angle():
-    pca = PCA(2).fit(X)
+    pca = PCA(2, whiten=True).fit(X)
     angles = np.linspace(0, np.pi / 2, 20_001)
     turns = np.array([[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]])
     best = (np.einsum("pi,ija->apj", pca.loadings_, turns) ** 2).var(axis=1).sum(axis=1).max()
@@ -105,7 +112,7 @@ def test_varimax_ends_where_no_turn_of_two_components_gains(seed):
     rng = np.random.default_rng(seed)
     width = 2 + seed % 7
     rows = rng.normal(size=(60, width)) @ (np.eye(width) + rng.random())
-    loadings = PCA(max(2, width - seed % 3)).fit(rows).rotate("varimax").loadings_
+    loadings = PCA(max(2, width - seed % 3), whiten=True).fit(rows).rotate("varimax").loadings_
     slopes = loadings.T @ (loadings**3 - loadings * (loadings**2).mean(axis=0))
     assert np.abs(slopes - slopes.T).max() < 1e-4 * np.abs(slopes).max()
 
