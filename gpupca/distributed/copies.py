@@ -74,7 +74,7 @@ class TrackedStream:
     def with_own(self, own: Stream, new_ids: IdRange) -> "TrackedStream":
         if own.count == self.own.count:
             return self
-        return replace(self, own=own, own_ids=union([*self.own_ids, new_ids]))
+        return TrackedStream(self.base, self.base_ids, own, union([*self.own_ids, new_ids]))
 
     def merged(self, other: "TrackedStream", backend: Backend) -> "TrackedStream":
         """Return the rows of both streams, each once. Own rows are merged on `backend`."""

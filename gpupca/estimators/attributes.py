@@ -11,8 +11,6 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
 from gpupca.backends import HOST, Array, backend_of
 from gpupca.data.inputs import is_array
 
@@ -75,9 +73,16 @@ def _watch(estimator: Any, name: str, value: Array) -> Array:
         return value
     local = local_state(estimator)
     with local.lock, backend.scope(), backend.lasting():
-        if name not in local.watched or backend.differ(local.watched[name][1], value):
+        if name not in local.watched or _differ(local.watched[name][1], value):
             local.watched[name] = backend.xp.asarray(value, copy=True), value
         return local.watched[name][0]
+
+
+def _differ(first: Array, second: Array) -> bool:
+    # A CPU tensor is viewed as a NumPy array, which compares several times as fast.
+    (backend, first), (_, second) = (backend_of(a).view(a, False) for a in (first, second))
+    with backend.scope():
+        return backend.differ(first, second)
 
 
 def apply_edits(estimator: Any, local: LocalState) -> None:
@@ -85,16 +90,14 @@ def apply_edits(estimator: Any, local: LocalState) -> None:
     with local.lock:
         for name in list(local.watched):
             array, snapshot = local.watched.pop(name)
-            backend = backend_of(snapshot)
-            with backend.scope():
-                if backend.differ(array, snapshot):
-                    before, after = HOST.put(snapshot), np.array(HOST.put(array))
-                    if not estimator._accept_edit(name, before, after):
-                        raise ValueError(
-                            f"{name} was changed in place, which cannot change the model. It is "
-                            f"as it was fitted. {REMEDY}"
-                        )
-                    snapshot = backend.put(after)
+            if _differ(array, snapshot):
+                after = HOST.put(array).copy()
+                if not estimator._accept_edit(name, HOST.put(snapshot), after):
+                    raise ValueError(
+                        f"{name} was changed in place, which cannot change the model. It is as it "
+                        f"was fitted. {REMEDY}"
+                    )
+                snapshot = backend_of(snapshot).put(after)
             # The array survives the loss of our reference only if the caller can still edit it.
             reference = weakref.ref(array)
             del array

@@ -218,10 +218,6 @@ class LinearAutoencoder(Estimator):
         """The number of codes."""
         return len(self.model_.encoder)
 
-    @property
-    def _n_features_out(self) -> int:
-        return self.n_components_
-
     def affine_map(self, inverse: bool = False) -> Affine:
         """Return the map of `transform`, or of `inverse_transform`, as `PCA.affine_map` does."""
         return self.model_.decoding if inverse else self.model_.encoding

@@ -8,8 +8,10 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import lru_cache, wraps
 from numbers import Integral, Real
+from operator import attrgetter
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -31,7 +33,6 @@ from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
 from gpupca.estimators import storage
 from gpupca.estimators.attributes import LOCAL_STATES, apply_edits
-from gpupca.model.attempts import Attempt
 from gpupca.model.table import Printable
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ Reader = Callable[["Estimator", Any], Matrix]  # `_read` or `_read_scores`
 POSITIVE_INT = Interval(Integral, 1, None, closed="left")
 NON_NEGATIVE_INT = Interval(Integral, 0, None, closed="left")
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
+_PLAIN_TYPES = {int, float, bool, str, NoneType}
 
 
 class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -109,13 +111,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             storage.unpickle_fit(self, fit)
 
     def _validate_params(self) -> None:
-        """Check the parameters that differ from their defaults. Checking all slows a small fit."""
-        given, defaults = vars(self), self._defaults
-        names = given.keys() & self._parameter_constraints.keys()
-        changed = {n: given[n] for n in sorted(names) if given[n] is not defaults.get(n, ...)}
-        validate_parameter_constraints(self._parameter_constraints, changed, type(self).__name__)
-        if isinstance(count := given.get("n_components"), bool | np.bool_):
-            raise TypeError(f"n_components={count} is not a count. Pass an integer, such as 2.")
+        values = attrgetter(*self._parameter_constraints)(self)
+        is_plain = _PLAIN_TYPES.issuperset(map(type, values))
+        (_check_parameters if is_plain else _check_parameters.__wrapped__)(type(self), *values)
 
     @property
     def schema_(self) -> Schema:
@@ -143,6 +141,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if self.schema_.names is None:
             raise AttributeError("The data that was fitted had no column names.")
         return self.schema_.name_array()
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.n_components_)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Return the names of the output's columns."""
@@ -288,9 +290,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
 
 class ExplainMixin:
-    @property
-    def _attempts(self) -> tuple[Attempt, ...]:
-        raise NotImplementedError
+    _attempts: Any  # a property: the fit's tuple of `Attempt`
 
     def explain(self) -> str:
         """Return a line for each solver and precision that the fit tried, and why it fell back.
@@ -301,6 +301,14 @@ class ExplainMixin:
         lines = [str(attempt) for attempt in attempts] or ["How this was fitted is not recorded."]
         shown = {attempt.failure for attempt in attempts}
         return Printable("\n".join([*lines, *(f for f in CHECKS.faults() if f not in shown)]))
+
+
+@lru_cache(maxsize=256, typed=True)  # Uncached, this adds half to a small partial_fit.
+def _check_parameters(cls: Any, *values: Any) -> None:
+    given = dict(zip(cls._parameter_constraints, values, strict=True))
+    validate_parameter_constraints(cls._parameter_constraints, given, cls.__name__)
+    if isinstance(count := given.get("n_components"), bool | np.bool_):
+        raise TypeError(f"n_components={count} is not a count. Pass an integer, such as 2.")
 
 
 def _supporting_frames(transform: Callable[..., Any]) -> Callable[..., Any]:

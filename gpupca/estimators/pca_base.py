@@ -63,7 +63,7 @@ class PCABase(ExplainMixin, Estimator):
     def _options(self) -> Options:
         self._validate_params()
         count = self.n_components
-        if isinstance(count, Real):
+        if count is not None and not isinstance(count, (int, str)):
             count = int(count) if isinstance(count, Integral) else float(count)
         return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
 
@@ -175,10 +175,6 @@ class PCABase(ExplainMixin, Estimator):
         """The device that read the data."""
         self._check_fitted()
         return self._device_name
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.n_components_
 
     def affine_map(self, inverse: bool = False) -> Affine:
         """Return the map of `transform` before any normalising, or that of `inverse_transform`.
