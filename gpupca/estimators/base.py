@@ -70,9 +70,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
                 setattr(cls, name, _supporting_frames(vars(cls)[name]))
             if cls.__name__ in gpupca.__all__:
                 cls.__module__ = "gpupca"  # Pickles then name gpupca.PCA, wherever it is defined.
-                cls._defaults = {
-                    p.name: p.default for p in inspect.signature(cls).parameters.values()
-                }
+                parameters = inspect.signature(cls).parameters
+                cls._defaults = {name: each.default for name, each in parameters.items()}
         super().__init_subclass__(**kwargs)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -113,7 +112,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _validate_params(self) -> None:
         values = attrgetter(*self._parameter_constraints)(self)
         is_plain = _PLAIN_TYPES.issuperset(map(type, values))
-        (_check_parameters if is_plain else _check_parameters.__wrapped__)(type(self), *values)
+        check: Any = _check_parameters if is_plain else _check_parameters.__wrapped__
+        check(type(self), *values)
 
     @property
     def schema_(self) -> Schema:
@@ -126,7 +126,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     @property
     def model_(self) -> Any:
-        """The immutable float64 model behind the attributes. Its fields may change, too."""
+        """The immutable float64 model of the fit. Its fields may change between releases."""
         self._check_fitted()
         return self._model
 
@@ -157,6 +157,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return None if is_of_column else names
 
     def _check_fitted(self) -> Schema:
+        """Raise if there is no fit, or if an attribute has an edit that cannot be applied."""
         self._apply_edits()
         return self.schema_
 

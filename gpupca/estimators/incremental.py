@@ -18,8 +18,7 @@ from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream
 from gpupca.estimators.attributes import fitted, local_state
 from gpupca.estimators.base import POSITIVE_INT, Stored
-from gpupca.estimators.pca import PCA, pca_from
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCA, PCABase, pca_from
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
 from gpupca.moments.columns import Columns

@@ -59,10 +59,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     description, arrays = model_file.read(path)
     try:
-        cls = getattr(gpupca, description["class"])
-        if not hasattr(cls, "_restore"):  # A file may name an estimator, and nothing else.
-            raise KeyError(description["class"])
-        estimator = cls(**description["parameters"])
+        name = description["class"]
+        if name not in gpupca.__all__ or not hasattr(getattr(gpupca, name), "_restore"):
+            raise KeyError(name)  # A file may name an estimator, and nothing else.
+        estimator = getattr(gpupca, name)(**description["parameters"])
         _restore(estimator, description["values"] | arrays, description["columns"], HOST, "cpu")
         if description["output"]:
             estimator.set_output(**description["output"])

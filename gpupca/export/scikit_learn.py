@@ -9,7 +9,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler, normalize
 
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCABase
 from gpupca.export.affine import Exported, narrowed
 from gpupca.model.fitted import Model
 

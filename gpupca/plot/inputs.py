@@ -12,7 +12,7 @@ from gpupca.data.batches import is_stream
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 from gpupca.estimators.base import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCABase
 from gpupca.model.fitted import Model
 
 

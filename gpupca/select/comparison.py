@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends import HostArray
 from gpupca.estimators.base import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCABase
 from gpupca.model.fitted import Model
 
 

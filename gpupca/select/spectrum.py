@@ -10,7 +10,7 @@ from gpupca.backends import HOST, HostArray
 from gpupca.data.inputs import is_array
 from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.estimators.base import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCABase
 from gpupca.estimators.whitening import Whitening
 from gpupca.model.fitted import Model
 from gpupca.model.ties import are_tied, warn_of_tie

@@ -91,6 +91,18 @@ def test_a_public_name_has_an_example(name):
     assert ">>> " in getattr(gpupca, name).__doc__
 
 
+@pytest.mark.parametrize(
+    "name", ["PCA", "IncrementalPCA", "Whitening", "KernelPCA", "ClassicalMDS", "LinearAutoencoder"]
+)
+def test_every_public_member_has_a_docstring(name):
+    own = [
+        vars(cls) for cls in getattr(gpupca, name).__mro__ if cls.__module__.startswith("gpupca")
+    ]
+    members = {key: value for each in own for key, value in each.items() if key[0] != "_"}
+    documented = (property, type(lambda: None))
+    assert [k for k, v in members.items() if isinstance(v, documented) and not v.__doc__] == []
+
+
 def test_the_reference_lists_every_public_name():
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")

@@ -1,33 +1,127 @@
-"""The KernelPCA estimator."""
+"""KernelPCA and ClassicalMDS, which get coordinates from an n x n matrix."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from gpupca.backends import Array
+from gpupca.backends import Array, HostArray
+from gpupca.data.columns import holds_vectors
+from gpupca.data.inputs import as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
+from gpupca.data.schema import Schema
+from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (
     NON_NEGATIVE,
     NON_NEGATIVE_INT,
     POSITIVE_INT,
+    Estimator,
+    ExplainMixin,
     Interval,
     Stored,
     StrOptions,
 )
-from gpupca.estimators.embedder import Embedder
+from gpupca.model.attempts import Attempt
 from gpupca.model.ties import warn_of_tie
+from gpupca.pairwise.double_center import require_square
+from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.kernel_pca import KernelModel, Wanted, fit_kernel
 from gpupca.pairwise.kernels import Kernel
+from gpupca.pairwise.mds import Scaling, fit_scaling
+from gpupca.pairwise.metrics import Metric
 from gpupca.pairwise.preimage import PreImage, fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
 EIGEN_SOLVERS = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
+# Warn of a negative eigenvalue over this fraction of the largest, which is far above rounding.
+CLEARLY_NEGATIVE = 0.01
+COMPUTED_WHEN_READ = ("dissimilarity_matrix_", "min_eigenvalue_", "strain_", "stress_")
+
+
+def _check_finite_first(matrix: Matrix, width: int) -> None:
+    """Report a NaN before a wrong shape, which is the order that scikit-learn's checks expect."""
+    if matrix.width != width:
+        with matrix.scope():
+            matrix.refuse_non_finite()
+
+
+class Embedder(ExplainMixin, Estimator):
+    """The base of `KernelPCA` and `ClassicalMDS`. Its model has `embedding` and `place`."""
+
+    @property
+    def _embedding(self) -> Embedding:
+        embedding: Embedding = self.model_.embedding
+        return embedding
+
+    @property
+    def _is_pairwise(self) -> bool:
+        """Whether X is expected to be the n x n matrix itself."""
+        raise NotImplementedError
+
+    def _fit(self, X: Any) -> Matrix:
+        raise NotImplementedError
+
+    def _place(self, matrix: Matrix) -> Array:
+        return self.model_.place(matrix)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._is_pairwise
+        tags.input_tags.three_d_array = not self._is_pairwise
+        return tags
+
+    def _read_training_data(self, X: Any) -> tuple[Matrix, Schema]:
+        self._validate_params()
+        matrix, schema = self._read_to_fit(X)
+        Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
+        if self._is_pairwise:
+            _check_finite_first(matrix, matrix.rows)
+            require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
+        return matrix, schema
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and return the coordinates of X's rows, (..., k)."""
+        matrix, embedding = self._fit(X), self._embedding
+        if getattr(X, "requires_grad", False):
+            return self._place(self._read(X))
+        scores = embedding.scores.reshape(*matrix.shape[:-1], embedding.size)
+        return matrix.home.put(scores, embedding.precision.result)
+
+    def transform(self, X: Any) -> Any:
+        """Return the coordinates of new rows, (..., k), in their library and on their device.
+
+        With "precomputed", a row holds its n entries against the fitted rows.
+        """
+        if self._is_pairwise:
+            _check_finite_first(as_matrix(X), self.n_features_in_)
+        return self._place(self._read(X))
+
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        return self._embedding.attempts
+
+    def _result(self, values: HostArray) -> Array:
+        return self._expose(np.asarray(values), self._embedding.precision.result)
+
+    @fitted
+    def eigenvalues_(self) -> Array:
+        """The squared norm of each column of coordinates, from the largest down."""
+        return self._result(self._embedding.values)
+
+    @fitted
+    def rank_(self) -> int:
+        """The number of columns of coordinates that are more than rounding noise."""
+        return self._embedding.rank
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._embedding.size
 
 
 class KernelPCA(Embedder):
@@ -237,9 +331,153 @@ class KernelPCA(Embedder):
 
     def _restore(self, stored: Stored) -> None:
         model = KernelModel.restored(stored)
-        kernel = replace(
-            model.kernel, parameters=stored.get("kernel_params"), jobs=stored.get("n_jobs")
-        )
+        parameters, jobs = stored.get("kernel_params"), stored.get("n_jobs")
+        kernel = replace(model.kernel, parameters=parameters, jobs=jobs)
         self._model, self._preimage = replace(model, kernel=kernel), None
         if "dual_coef" in stored:
             self._preimage = PreImage(kernel, model.embedding.scores, stored["dual_coef"])
+
+
+class ClassicalMDS(Embedder):
+    """Classical multidimensional scaling: coordinates whose distances match the given ones.
+
+    It has every parameter and attribute of scikit-learn's ClassicalMDS, and places new points.
+    It takes the largest positive eigenvalues of `-H @ D**2 @ H / 2`. Columns past those are zeros.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of coordinates.
+    metric : str or callable
+        "precomputed" for a matrix of distances, or a metric that `pairwise_distances` takes.
+        With "euclidean" this is PCA, and forms no n x n matrix.
+    metric_params : dict or None
+        Keyword arguments for the metric.
+    device : str or None
+        None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
+
+    Examples
+    --------
+    >>> mds = ClassicalMDS(1, metric="precomputed")
+    >>> mds.fit_transform([[0, 1, 5], [1, 0, 4], [5, 4, 0]]).round(9)
+    array([[-2.],
+           [-1.],
+           [ 3.]])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [POSITIVE_INT],
+        "metric": [str, callable],
+        "metric_params": [dict, None],
+        "device": "no_validation",
+    }
+    _fit_attributes = (*Embedder._fit_attributes, "_measures")
+    _measures: dict[str, float]  # a cache for `_measured`
+    model_: Scaling
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        metric: str | Callable[..., float] = "euclidean",
+        metric_params: dict[str, Any] | None = None,
+        device: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.metric = metric
+        self.metric_params = metric_params
+        self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = not self._is_pairwise
+        tags.input_tags.positive_only = self._is_pairwise
+        return tags
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn's `__dir__` and HTML repr read every attribute, and these take n x n work.
+        names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
+        return [name for name in names if hasattr(self, name)]
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit points of shape (..., p), or with "precomputed" their n x n distances."""
+        self._fit(X)
+        return self
+
+    def _fit(self, X: Any) -> Matrix:
+        if self._is_pairwise:
+            _check_dense(is_sparse(X))
+            if getattr(X, "ndim", None) == 1 and not holds_vectors(X):
+                raise ValueError(
+                    "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
+                    "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
+                )
+        matrix, schema = self._read_training_data(X)
+        metric = Metric(self.metric, dict(self.metric_params or {}))
+        scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
+        if lowest < -CLEARLY_NEGATIVE:
+            warn_user(
+                "The distances are not Euclidean: they give a negative eigenvalue of at least "
+                f"{-lowest:.1%} of the largest, so no coordinates can match them exactly. See "
+                "min_eigenvalue_ and stress_.",
+            )
+        if scaling.embedding.is_tied:
+            warn_of_tie(scaling.embedding.size, scaling.embedding.values[-1])
+        self._model, self._measures = scaling, {}
+        self._record(schema, matrix.home)
+        return matrix
+
+    @property
+    def _is_pairwise(self) -> bool:
+        return self.metric == "precomputed"
+
+    def _place(self, matrix: Matrix) -> Array:
+        if self.model_.metric.name == "precomputed":
+            _check_dense(matrix.is_sparse)
+        return self.model_.place(matrix)
+
+    def _measured(self, measure: Callable[[Scaling, Any], float]) -> float:
+        scaling, name = self.model_, measure.__name__
+        if name not in self._measures:
+            self._measures[name] = float(measure(scaling, self.device))
+        return self._measures[name]
+
+    @fitted
+    def embedding_(self) -> Array:
+        """The coordinates of the fitted points, n x k."""
+        return self._result(self._embedding.scores)
+
+    @property
+    def dissimilarity_matrix_(self) -> Array:
+        """The n x n distances. From points, they are computed each time that this is read."""
+        return self.model_.distances(self.device).exposed(self._home)
+
+    @fitted
+    def min_eigenvalue_(self) -> float:
+        """The most negative eigenvalue, or 0 if the distances are Euclidean to their rounding."""
+        return self._measured(Scaling.lowest_value)
+
+    @fitted
+    def strain_(self) -> float:
+        """`norm(B - Z @ Z.T) / norm(B)`, for the centred Gram matrix B and coordinates Z."""
+        return self._measured(Scaling.strain)
+
+    @fitted
+    def stress_(self) -> float:
+        """`norm(D - E) / norm(D)`, for D the given distances and E those of the coordinates."""
+        return self._measured(Scaling.stress)
+
+    def _stored(self) -> Stored:
+        return self.model_.stored()
+
+    def _restore(self, stored: Stored) -> None:
+        self._model, self._measures = Scaling.restored(stored), {}
+
+
+def _check_dense(is_sparse: bool) -> None:
+    if is_sparse:
+        raise TypeError(
+            "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
+            "X.toarray(), X.to_dense() for a tensor, or for a graph "
+            "scipy.sparse.csgraph.shortest_path(X, directed=False)."
+        )
