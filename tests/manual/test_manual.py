@@ -1,5 +1,6 @@
 """The manual's code blocks and the examples run, each page or script in an empty folder."""
 
+import ast
 import doctest
 import importlib
 import inspect
@@ -75,13 +76,31 @@ def test_docstring_examples(path):
     if path.parent.name == "nn":
         pytest.importorskip("torch")
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    results = doctest.testmod(importlib.import_module(name))
+    # `doctest.testmod` would pass over the estimators, whose `__module__` is "gpupca".
+    names, runner = vars(importlib.import_module(name)), doctest.DocTestRunner()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text = ast.get_docstring(node) or ""
+            runner.run(doctest.DocTestParser().get_doctest(text, names, name, str(path), 0))
+    results = runner.summarize()
     assert (results.failed, results.attempted) == (0, path.read_text().count(">>> "))
 
 
 @pytest.mark.parametrize("name", gpupca.__all__)
 def test_a_public_name_has_an_example(name):
     assert ">>> " in getattr(gpupca, name).__doc__
+
+
+@pytest.mark.parametrize(
+    "name", ["PCA", "IncrementalPCA", "Whitening", "KernelPCA", "ClassicalMDS", "LinearAutoencoder"]
+)
+def test_every_public_member_has_a_docstring(name):
+    own = [
+        vars(cls) for cls in getattr(gpupca, name).__mro__ if cls.__module__.startswith("gpupca")
+    ]
+    members = {key: value for each in own for key, value in each.items() if key[0] != "_"}
+    documented = (property, type(lambda: None))
+    assert [k for k, v in members.items() if isinstance(v, documented) and not v.__doc__] == []
 
 
 def test_the_reference_lists_every_public_name():
