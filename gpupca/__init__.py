@@ -20,7 +20,7 @@ _MODULES = {
     "Compressor": "compress.compressor",
     "compare": "select.comparison",
     "load": "estimators.storage",
-    "double_center": "pairwise.double_center",
+    "double_center": "pairwise.precomputed",
     "read": "io",
 }
 _SUBMODULES = ("export", "nn", "plot", "select")

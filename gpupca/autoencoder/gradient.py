@@ -17,13 +17,13 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.backends.norms import norm, unit_vectors
+from gpupca.backends.base import fits, norm, unit_vectors
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import fits
 from gpupca.data.precision import FLOAT64, overflow
 from gpupca.moments.columns import Columns
 from gpupca.moments.triangle import Triangle
-from gpupca.solvers.eigen.orthonormal import orthonormalise
+from gpupca.passes.dispatch import exact_passes
+from gpupca.solvers.eigen.subspace import orthonormalise
 
 RESOLUTION = 1e-13  # the accuracy contract's float64 floor, relative to the total deviation
 RIDGE = 1e-11  # keeps the curvature positive definite while codes are collinear
@@ -102,12 +102,13 @@ class ScaledRows:
 
     def products(self, basis: Array) -> tuple[Array, Array]:
         """Return `X.T @ Z` and `Z.T @ Z`, for the codes `Z = X @ basis`."""
-        passes, basis = self.matrix.float64_passes(), basis * float(self.factor)
+        passes, basis = exact_passes(self.matrix), basis * float(self.factor)
         # Sparse blocks stay sparse, so the rest of the centre is subtracted from the products.
         offset = passes.shift_for(self.centre, self.deviation)
         shift = offset if offset.any() else None
         rest = self.backend.put(self.centre - offset + self.centre_rest)
-        cross, sums, squares = passes.score_products(self.matrix, shift, basis, rest @ basis, True)
+        products = passes.scatter_product(self.matrix, shift, None, basis, rest @ basis, True)
+        cross, sums, squares = products
         return (cross - rest[:, None] * sums) * float(self.factor), squares
 
     def loss(self, basis: Array, total: float, kept: float) -> float:

@@ -1,5 +1,6 @@
 """The trained network, and its training loops: epochs over a matrix, and one step per batch."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -15,19 +16,18 @@ from gpupca.autoencoder.gradient import (
     scale_of,
 )
 from gpupca.backends import HOST, Array, Backend, HostArray
-from gpupca.backends.norms import column_norms, norm
+from gpupca.backends.base import column_norms, norm, require
+from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
 from gpupca.data.options import Options
 from gpupca.data.precision import coarser
-from gpupca.model.affine import Affine
-from gpupca.model.fitted import Model
-from gpupca.model.signs import sign_flips
-from gpupca.moments.centring import pooled
+from gpupca.model.fitted import Model, sign_flips
 from gpupca.moments.columns import Columns
-from gpupca.moments.moments import Moments
-from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
-from gpupca.solvers.outcome import usable_columns
+from gpupca.moments.moments import pooled
+from gpupca.passes.affine import Affine
+from gpupca.passes.stream import exact_moments
+from gpupca.solvers.accuracy import checked_columns
+from gpupca.solvers.eigen.subspace import orthonormalise, random_columns
 
 DDOF_0 = Options(ddof=0)
 MAX_EXCESS = 1e-3  # the documented bound on the loss above PCA's, relative
@@ -88,10 +88,9 @@ class Network:
 
 def _column_stats(matrix: Matrix) -> Columns:
     """Return the column statistics at any scale of the data, and refuse NaN."""
-    moments = Moments.of(matrix, diagonal=True)
-    columns = usable_columns(matrix, moments, DDOF_0)
-    if columns is not None:
-        return columns
+    moments = exact_moments(matrix, diagonal=True)
+    with suppress(AccuracyError):
+        return checked_columns(matrix, moments, DDOF_0)
     columns, f64 = moments.columns(DDOF_0), matrix.backend.f64
     mean = f64.put(columns.mean)
     norms = (column_norms(matrix.weighted_block(rows, mean)) for rows in matrix.dense_spans())

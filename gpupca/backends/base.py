@@ -1,52 +1,64 @@
-"""The primitives that the algorithms need, written for any array API library."""
+"""`Backend`: the primitives that the array API lacks or does slowly, with generic versions.
 
-from collections.abc import Callable, Iterable, Sequence
+Each array library has a module that overrides some of them. `backend_of` imports that module on
+first use, as the library may be absent.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cache, cached_property
+from importlib import import_module
+from math import inf, sqrt
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
+import array_api_compat as compat
 import array_api_extra as xpx
 import numpy as np
-from array_api_compat import is_writeable_array
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.costs import CPU, Costs
 from gpupca.backends.host_memory import available_memory
-from gpupca.backends.lookup import backend_of, restore
 
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+T = TypeVar("T")
 
 # The error estimate in docs/accuracy.md holds only if no float32 accumulator runs over more rows
-# than these. Longer ones silently missed the contract, by up to 9.7 and 8.6 times in trials.
+# than these. Longer ones missed the contract unnoticed, by up to 9.7 and 8.6 times.
 SUM_ROWS, PRODUCT_ROWS = 128, 512
-NARROW_PRODUCT_COLUMNS = 16  # torch's float32 product on a CPU was strongly biased at 8 columns.
+NARROW_PRODUCT_COLUMNS = 16  # torch's float32 product on a CPU is strongly biased at 8 columns.
 
-# The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
-MOST_SLICES, STACKED_ENTRIES = 128, 2**25  # They limit one batched product's float32 sum and size.
-THIN = 32  # A product with at most this many result rows waits on memory, not on arithmetic.
-CACHED_BLOCK = 2**18  # This many entries take 1 MB in float32, so they stay in a core's cache.
-LARGE_BLOCK = 2**22  # This many entries take 32 MB in float64, and each thread holds a block.
-# A block has this many rows for each row of its result, so that adding up results costs little.
-ROWS_PER_RESULT, ROWS_PER_THIN_RESULT = 32, 8
+# Tuning choices, not hard limits.
+MOST_SLICES, STACKED_ENTRIES = 128, 2**25  # per batched product
+THIN = 32  # A product with at most this many vectors is bound by memory, not arithmetic.
+CACHED_BLOCK = 2**18  # entries: 1 MB of float32, which stays in a core's cache
+LARGE_BLOCK = 2**22  # entries: 32 MB of float64 for each thread
+ROWS_PER_RESULT, ROWS_PER_THIN_RESULT = 32, 8  # Long blocks make summing their results cheap.
+ALWAYS_FITS = 2**26  # bytes assumed to be free, which spares small fits a slow query
+
+SAFE_NORM = 1e-140  # Above this, no square that matters underflows float64.
+_SAFE_NORMS = {np.float64: SAFE_NORM, np.float32: 1e-12}
+_MODULES = {
+    "pytorch": compat.is_torch_array,
+    "cupy_cuda": compat.is_cupy_array,
+    "jax_arrays": compat.is_jax_array,
+}
 
 
 class Backend:
     """An array library on one device."""
 
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768.
-    takes_whole_spectrum = 512  # Below this chosen size, a dense eigensolve beats an iterative one.
+    dense_eigh_below = 512  # For smaller matrices, a dense eigensolve beats an iterative one.
     is_card = False
-    tile_side = 4096  # A tile of an n x n matrix has enough work to hide its launches.
-    is_mutable = True  # Its arrays can be written into.
-    copy_traffic = 0  # A converted block stays in cache, so it never crosses the memory bus.
+    tile_side = 4096  # of an n x n matrix: enough work to hide a tile's launches
+    is_mutable = True
+    copy_traffic = 0  # Memory transfers for each converted entry. On a CPU it stays in cache.
 
     def __init__(self, xp: Any, device: Any) -> None:
-        self.xp = xp
-        self.device = device
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (self.xp.__name__, self.name)
+        self.xp, self.device = xp, device
+        self._cache: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
     @property
     def name(self) -> str:
@@ -56,29 +68,40 @@ class Backend:
     def has_float64(self) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
-    @cached_property
+    @property
     def f64(self) -> "Backend":
-        """The backend that does this one's float64 work. It is another if this has no float64."""
-        return self
-
-    def for_products(self, products: Products) -> "Backend":
-        return self.f64 if products is Products.DOUBLE else self
+        """The backend that does this one's float64 work: itself, or NumPy if it has no float64."""
+        return self if self.has_float64 else backend_of(np.empty(0))
 
     @property
     def costs(self) -> Costs:
         return CPU
 
+    def for_products(self, products: Products) -> "Backend":
+        return self.f64 if products is Products.DOUBLE else self
+
     def narrow_products(self, stored: str) -> list[Products]:
-        """Return the narrow arithmetic that the generic passes can use on data of this dtype."""
+        """Return the precisions below float64 in which the library can multiply this dtype."""
         return [Products.SINGLE]
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Return a context with this device current, no TF32 or autocast, and no NumPy warnings."""
+        return np.errstate(all="ignore")
 
     def lasting(self) -> AbstractContextManager[bool]:
         """Return a context for making arrays to cache. It yields whether they may be kept."""
         return nullcontext(True)
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """Return a context with full-precision arithmetic and no warnings of overflow."""
-        return np.errstate(all="ignore")
+    def cached(self, owner: Any, key: Hashable, make: Callable[[], T]) -> T:
+        """Return `make()`, which is kept for as long as `owner` lives, to save uploads."""
+        kept, key = self._cache.setdefault(owner, {}), (key, self.has_float64)
+        found: T | None = kept.get(key)
+        if found is None:
+            with self.lasting() as may_keep:
+                found = make()
+            if may_keep:
+                kept[key] = found
+        return found
 
     def free_memory(self) -> int:
         return available_memory()
@@ -92,7 +115,7 @@ class Backend:
         return str(array.dtype).rpartition(".")[2]
 
     def view(self, array: Array, differentiable: bool) -> tuple["Backend", Array]:
-        """Return the backend that reads the caller's array best, and the array as it sees it."""
+        """Return the fastest backend that can read the array in place, and its view of it."""
         return self, array
 
     def is_contiguous(self, array: Array) -> bool:
@@ -100,7 +123,7 @@ class Backend:
 
     def can_assign(self, array: Array) -> bool:
         """Tell whether results computed from this array can be written into place."""
-        return bool(is_writeable_array(array))
+        return bool(compat.is_writeable_array(array))
 
     def to_host(self, array: Array) -> HostArray:
         return np.from_dlpack(array, device="cpu")
@@ -144,7 +167,7 @@ class Backend:
         return self.xp.maximum(self.xp.max(block), -self.xp.min(block))
 
     def largest(self, scalars: Sequence[Array]) -> Array:
-        """Return the largest of some arrays of one entry, or NaN. It stays on the device."""
+        """Return the largest of some 0-D arrays, or NaN. It stays on the device."""
         return scalars[0] if len(scalars) == 1 else self.xp.max(self.xp.stack(scalars))
 
     def non_finite(self, block: Array) -> tuple[HostArray, ...] | None:
@@ -168,43 +191,27 @@ class Backend:
 
     # Blocks
 
-    def block_rows(self, rows: int, width: int, result_rows: int) -> int:
-        """Return how many rows to put in a block that gives a result of (result_rows, width)."""
+    def _block_rows(self, rows: int, width: int, result_rows: int) -> int:
         is_thin = result_rows <= THIN
         wanted = result_rows * (ROWS_PER_THIN_RESULT if is_thin else ROWS_PER_RESULT)
         # Very long rows would leave the block too short for its result, so it gets twice the room.
         most = 2 * LARGE_BLOCK if not is_thin and width > 16 * result_rows else LARGE_BLOCK
         return max(CACHED_BLOCK // width, min(wanted, most // width), 2 * result_rows)
 
-    def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
-        return even_spans(rows, -(-rows // self.block_rows(rows, width, result_rows)))
+    def spans(
+        self, rows: int, width: int, result_rows: int = 1, are_views: bool = False
+    ) -> list[slice]:
+        """Cut the rows into blocks, for a product whose result has shape (result_rows, width).
 
-    def result_spans(self, rows: int, width: int) -> list[slice]:
-        """Return the spans of rows for a pass that gives a result for each row."""
-        return self.spans(rows, width, THIN)
-
-    def longer(self, spans: list[slice]) -> list[slice]:
-        """Return the spans to use instead if each block is a view, and so costs no memory."""
-        return spans
+        Blocks that `are_views` take no memory of their own, and may be longer.
+        """
+        return even_spans(rows, -(-rows // self._block_rows(rows, width, result_rows)))
 
     def share_out(
-        self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
-    ) -> list[Any]:
-        """Return `work(share)` for each worker's share of the spans. It needs `workspace` bytes."""
-        return [work(spans)]
-
-    def joined(self, function: Callable[[slice], Array], spans: Sequence[slice]) -> Array:
-        """Return `function` of each span, one under another. The workers share the spans."""
-        shares = self.share_out(lambda share: list(map(function, share)), spans, 0)
-        return self.xp.concat([part for share in shares for part in share])
-
-    def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
-        """Return a context to hold over a task that calls `share_out` with these arguments."""
-        return nullcontext()
-
-    def sparing_threads(self) -> AbstractContextManager[Any]:
-        """Return a context in which small algebra wakes no threads that would slow a pass."""
-        return nullcontext()
+        self, work: Callable[[Iterable[slice]], T], blocks: Sequence[slice], workspace: int = 0
+    ) -> list[T]:
+        """Return `work` of each thread's run of blocks. A thread needs `workspace` bytes."""
+        return [work(blocks)]
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         block = self.xp.astype(block, self.dtype(dtype), copy=False)
@@ -249,14 +256,12 @@ class Backend:
         return total
 
     def product(self, block: Array, vectors: Array) -> Array:
+        """Return `block @ vectors`, for a block of data in either memory order."""
         return block @ vectors
 
-    def square_product(self, matrix: Array, vectors: Array) -> Array:
-        """Multiply a float64 matrix of the solver's own, such as a square, by a few vectors."""
+    def threaded_product(self, matrix: Array, vectors: Array) -> Array:
+        """Return `matrix @ vectors`, on all threads even while a fit holds the BLAS to one."""
         return matrix @ vectors
-
-    def transposed_product(self, block: Array, scores: Array) -> Array:
-        return block.T @ scores
 
     def symmetric_product(self, block: Array) -> Array:
         """Return `block.T @ block`."""
@@ -315,12 +320,40 @@ class Backend:
         return self.triangle(self.xp.concat([first, second]))
 
 
+@cache
+def _module(name: str) -> Any:
+    return import_module(f"gpupca.backends.{name}")
+
+
+_generic = cache(Backend)
+
+
+def backend_of(array: Array) -> Backend:
+    """Return the backend that an array lives in."""
+    backend: Backend
+    if isinstance(array, np.ndarray | np.generic):
+        backend = _module("host").HOST
+    elif name := next((name for name, owns in _MODULES.items() if owns(array)), None):
+        backend = _module(name).of_array(array)
+    else:
+        backend = _generic(compat.array_namespace(array), compat.device(array))
+    return backend
+
+
+def concat_blocks(
+    backend: Backend, function: Callable[[slice], Array], blocks: Sequence[slice]
+) -> Array:
+    """Return `function` of each block, one under another."""
+    runs = backend.share_out(lambda run: list(map(function, run)), blocks)
+    return backend.xp.concat([result for run in runs for result in run])
+
+
 def rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
 def even_spans(rows: int, count: int) -> list[slice]:
-    """Cut the rows into at most `count` nearly equal spans. Long ones hold whole slices."""
+    """Cut the rows into at most `count` nearly equal slices, aligned to the accumulators."""
     size = max(1, -(-rows // max(count, 1)))
     unit = PRODUCT_ROWS if size >= 16 * PRODUCT_ROWS else SUM_ROWS if size >= SUM_ROWS else 1
     size = rounded_up(size, unit)
@@ -335,3 +368,58 @@ def slices(xp: Any, block: Array, rows: int, most: int) -> Iterable[Array]:
         yield xp.reshape(block[start : min(start + rows * most, whole), :], (-1, rows, width))
     if whole < length:
         yield block[whole:, :][None, :, :]
+
+
+# Memory, counted in float64 entries
+
+
+def fits(backend: Backend, entries: float) -> bool:
+    return 8 * entries <= ALWAYS_FITS or 8 * entries <= backend.free_memory()
+
+
+def too_large(backend: Backend, entries: float, what: str, remedy: str) -> ValueError:
+    need, free = 8 * entries / 1e9, backend.free_memory() / 1e9
+    limit = f"only {free:,.1f} GB is free"
+    cause = limit if need > free else "that is past the solver's size limit"
+    message = f"{what} needs {need:,.1f} GB of memory on {backend.name}, and {cause}."
+    return ValueError(f"{message} {remedy}")
+
+
+def require(backend: Backend, entries: float, what: str, remedy: str) -> None:
+    if not fits(backend, entries):
+        raise too_large(backend, entries, what, remedy)
+
+
+# Euclidean norms that neither overflow nor underflow
+
+
+def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
+    """Return the vectors along `axis` at length 1, and their lengths. A zero vector stays zero."""
+    if type(array) is np.ndarray and array.dtype.type in _SAFE_NORMS:
+        # On the host, checking the plain norms costs no wait and saves three passes.
+        with np.errstate(all="ignore"):
+            plain = np.sqrt(np.einsum("...i,...i", *[np.moveaxis(array, axis, -1)] * 2))
+        if np.all((plain > _SAFE_NORMS[array.dtype.type]) & (plain < inf)):
+            return array / np.expand_dims(plain, axis), plain
+    largest = xp.max(xp.abs(array), axis=axis, keepdims=True)
+    is_zero = largest == 0
+    scaled = array / xp.where(is_zero, 1.0, largest)
+    relative = xp.where(is_zero, 1.0, xp.linalg.vector_norm(scaled, axis=axis, keepdims=True))
+    return scaled / relative, xp.squeeze(largest * relative, axis=axis)
+
+
+def column_norms(array: Array) -> Any:
+    """Return the length of each column, on the host."""
+    backend = backend_of(array)
+    return backend.to_host(unit_vectors(backend.xp, array, 0)[1])
+
+
+def norm(array: Array) -> float:
+    """Return the root of the summed squares of a float64 array."""
+    backend = backend_of(array)
+    flat = backend.xp.reshape(array, (-1,))
+    with np.errstate(all="ignore"):
+        plain = sqrt(float(flat @ flat))
+        if SAFE_NORM < plain < inf or flat.shape[0] == 0:
+            return plain
+        return float(unit_vectors(backend.xp, flat, 0)[1])

@@ -1,28 +1,39 @@
-"""The comparison with float64 that a device's narrow products pass before their first use."""
+"""Self-tests: a GPU's low-precision products are compared with float64 before their first use."""
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from gpupca.backends.arithmetic import FLOAT32_BOUND, TENSOR_CORE_BOUND, ErrorBound
 from gpupca.backends.base import Backend, HostArray
-from gpupca.backends.lookup import is_out_of_memory
 
 
-class Inaccurate(Exception):
-    """A product erred by more than its pass states."""
+class AccuracyError(Exception):
+    """A pass or a solver cannot vouch for its result, so the caller must try a safer one.
+
+    `model` is a result that is within the contract, to be used if nothing safer succeeds.
+    """
+
+    def __init__(self, reason: str, model: Any = None) -> None:
+        super().__init__(reason)
+        self.reason, self.model = reason, model
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 class Checks:
-    """The verdict on each named piece of code, for each device of this process."""
+    """The result of each named self-test, for each device of this process."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._verdicts: dict[tuple[Backend, str], str] = {}
 
     def fault(self, backend: Backend, name: str, check: Callable[[], object]) -> str:
-        """Return why this code must not be used, or "" if `check` passed. It is run only once."""
+        """Run `check` once for this name, and return why it failed, or "" if it passed."""
         with self._lock:
             if (backend, name) not in self._verdicts:
                 try:
@@ -35,11 +46,11 @@ class Checks:
             return self._verdicts[backend, name]
 
     def condemn(self, backend: Backend, name: str, error: Exception) -> str:
-        """Record and return why this code failed. A lack of memory is raised, and not recorded."""
+        """Disable the named code and return why. A lack of memory may pass, so it is raised."""
         if is_out_of_memory(error):
             raise error
         cause = str(error).strip().rpartition("\n")[2]
-        if not isinstance(error, Inaccurate):
+        if not isinstance(error, AccuracyError):
             cause = f"it raised {type(error).__name__}: {cause}"
         self._verdicts[backend, name] = fault = f"{name} is not used on {backend.name}: {cause}"
         return fault
@@ -62,7 +73,7 @@ def trial_columns(rows: int, width: int) -> HostArray:
 def require_within(found: HostArray, expected: HostArray, allowed: HostArray | float) -> None:
     excess = float(np.max(np.abs(found - expected) / (allowed + np.finfo(np.float64).tiny)))
     if not excess <= 1:
-        raise Inaccurate(f"its error against float64 was {excess:.2g} times what it states")
+        raise AccuracyError(f"its error against float64 was {excess:.2g} times what it states")
 
 
 def require_squares_within(
@@ -70,7 +81,7 @@ def require_squares_within(
 ) -> None:
     """Raise unless each entry of `Y.T @ Y` is within the bound, and so is the trace.
 
-    `noise` is how far the random rounding of its entries may move each column along any one line.
+    `noise` bounds how far stochastic rounding may move each column in any one direction.
     """
     norms, trace = np.sqrt(expected.diagonal()), expected.trace()
     of_noise = np.outer(norms, np.broadcast_to(noise, norms.shape))

@@ -1,4 +1,4 @@
-"""What work costs on each kind of device, in seconds. Plans are chosen by these prices."""
+"""Estimated seconds for each kind of work on each kind of device, by which a fit is planned."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from gpupca.backends.arithmetic import Products
 
 @dataclass(frozen=True)
 class Costs:
-    half: float  # This is the price of one multiply-add of a large product on 16-bit tensor cores.
-    single: float  # This is the same in float32.
-    double: float  # This is the same in float64.
-    byte: float  # This is the price of reading or writing one byte of the device's memory.
-    sent_byte: float  # This is the price of sending one byte from the host.
-    launch: float  # This is the price of starting one array operation.
-    wait: float  # This is the price of reading a small result back.
-    eigh_terms: tuple[float, float, float]  # A dense eigensolve costs these times n, n**2 and n**3.
+    half: float  # one multiply-add of a large product on 16-bit tensor cores
+    single: float  # the same in float32
+    double: float  # the same in float64
+    byte: float  # reading or writing one byte of the device's memory
+    sent_byte: float  # sending one byte from the host
+    launch: float  # starting one array operation
+    wait: float  # reading a small result back
+    eigh_terms: tuple[float, float, float]  # a dense eigensolve: factors of n, n**2 and n**3
 
     def multiply_add(self, products: Products) -> float:
         if products in (Products.SINGLE, Products.DOUBLE):
@@ -29,7 +29,7 @@ class Costs:
         return launches * self.launch + waits * self.wait
 
 
-# These were measured with OpenBLAS on the two cores of docs/performance.md. Only ratios matter.
+# Measured with OpenBLAS on the two cores of docs/performance.md. Only ratios matter.
 CPU = Costs(
     half=6e-12, single=6e-12, double=1.2e-11, byte=6e-11, sent_byte=0.0,
     launch=3e-6, wait=0.0, eigh_terms=(0.0, 3.5e-8, 3e-11),
@@ -48,7 +48,7 @@ def _card(half: float, single: float, double: float, bandwidth: float) -> Costs:
     )  # fmt: skip
 
 
-# These are not measured: they are 55% to 90% of the peaks in the cards' data sheets.
+# Not measured: 55% to 90% of the peaks in the cards' data sheets.
 DATA_CENTRE_CARDS = {
     (6, 0): _card(half=9, single=9, double=4.5, bandwidth=0.6),  # P100
     (7, 0): _card(half=80, single=14, double=7, bandwidth=0.8),  # V100

@@ -12,19 +12,18 @@ from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS, Costs
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
 # float16 products have more bits to lose than bfloat16 ones.
 SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": 4096}
-# The next four sizes were chosen, and have not been measured on a GPU.
+# Tuning choices that have not been measured on a GPU.
 PANEL_COLUMNS = 128  # Panels are multiples of this, to fill the tiles of cuBLAS.
 MOST_PANELS = 6  # With this many, a symmetric product does 7/12 of the work of a full one.
-LARGE_UPLOAD = 2**20  # An upload of this many bytes waits until the arithmetic has caught up.
-# Up to this many multiply-adds, one full product takes less time than the launches of its panels.
-WORTH_PANELS = 2**33
+LARGE_UPLOAD = 2**20  # bytes: a larger upload waits until the arithmetic has caught up
+WORTH_PANELS = 2**33  # multiply-adds: a smaller full product is quicker than launching its panels
 OLDEST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
 
 
 class Cuda(Backend, ABC):
     has_float64 = True
     largest_dense = 16_384  # cuSOLVER has refused, or given wrong values, from about 19,000.
-    takes_whole_spectrum = 2048
+    dense_eigh_below = 2048
     is_card = True
     copy_traffic = 2
 
@@ -63,7 +62,7 @@ class Cuda(Backend, ABC):
         self.xp.multiply(block, factors, out=out)
         out += addend
 
-    def suits_kernels(self, array: Array) -> bool:
+    def is_plain(self, array: Array) -> bool:
         """Tell whether the array is plain memory, with no gradient or other state to keep."""
         return True
 
@@ -95,9 +94,9 @@ class Cuda(Backend, ABC):
         """Tell whether cuBLAS's products in this dtype are as accurate as their passes state."""
         return multiplies_well(self, "cuBLAS", dtype, 4 * SLICE_ROWS[dtype])
 
-    def block_rows(self, rows: int, width: int, result_rows: int) -> int:
+    def _block_rows(self, rows: int, width: int, result_rows: int) -> int:
         # A block hides its launches. In float64 it takes 1/16 of a float32 input, up to 512 MB.
-        entries = min(max(rows * width // 32, LARGE_BLOCK), 16 * LARGE_BLOCK)
+        entries = min(max(rows * width // 32, 2 * LARGE_BLOCK), 16 * LARGE_BLOCK)
         return max(entries // width, 2 * result_rows)
 
     def symmetric_product(self, block: Array) -> Array:

@@ -87,7 +87,7 @@ class CuPy(Cuda):
             yield
 
     def free_memory(self) -> int:
-        if "gpupca.backends.kernels.passes" in sys.modules:
+        if "gpupca.passes.kernels.passes" in sys.modules:
             sys.modules["torch"].cuda.empty_cache()  # CuPy cannot use the kernels' old workspace.
         with self._current():
             return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())

@@ -9,12 +9,9 @@ from functools import cache
 
 import numpy as np
 
-from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import LARGE_BLOCK, Array, Backend, even_spans, rounded_up
+from gpupca.backends.base import Array, Backend, even_spans, rounded_up
 from gpupca.backends.checks import CHECKS, require_within, trial_columns
 from gpupca.backends.cuda import Cuda
-from gpupca.backends.passes import Passes
-from gpupca.backends.rows import Rows
 
 MOMENT_DIGITS, MOST_DIGITS = 4, 6
 # A product of two digits is at most 2**14, so an int32 holds 2**16 of them, or 6 times 2**14.
@@ -34,10 +31,10 @@ def serves(gpu: Backend, rows: int, inner: int, columns: int) -> bool:
 
 
 def _is_faster(gpu: Backend, rows: int, inner: int, columns: int) -> bool:
-    return _seconds(gpu, rows, inner, columns) < rows * inner * columns * gpu.costs.double / 2
+    return seconds(gpu, rows, inner, columns) < rows * inner * columns * gpu.costs.double / 2
 
 
-def _seconds(gpu: Backend, rows: int, inner: int, columns: int) -> float:
+def seconds(gpu: Backend, rows: int, inner: int, columns: int) -> float:
     """Estimate ten int8 products, at twice float16's rate, with their splitting and summing."""
     costs, moved = gpu.costs, SPLIT_BYTES * max(rows, columns) * inner + 200 * rows * columns
     products = 10 * rows * inner * columns * costs.half / 2
@@ -102,7 +99,7 @@ def matmul(gpu: Backend, left: Array, right: Array, count: int = MOST_DIGITS) ->
     An entry then errs by about `256**-count * sqrt(inner)` times the largest magnitudes in its row
     of `left` and its column of `right`. Arrays that carry a gradient are multiplied as they are.
     """
-    is_plain = isinstance(gpu, Cuda) and gpu.suits_kernels(left) and gpu.suits_kernels(right)
+    is_plain = isinstance(gpu, Cuda) and gpu.is_plain(left) and gpu.is_plain(right)
     if not (is_plain and serves(gpu, len(left), *right.shape)):
         return left @ right
     assert isinstance(gpu, Cuda)
@@ -133,45 +130,3 @@ def _self_test(gpu: Cuda) -> None:
         require_within(gpu.to_host(gram(gpu, vectors)), expected, 2.0**-27 * allowed)
         found = gpu.to_host(_matmul(gpu, vectors, vectors, MOST_DIGITS))
         require_within(found, expected, 2.0**-36 * allowed)
-
-
-class DigitPasses(Passes):
-    """The float64 passes over float32 and narrower rows, with symmetric products from digits."""
-
-    backend: Cuda
-
-    def __init__(self, gpu: Cuda) -> None:
-        super().__init__(gpu, Products.DOUBLE)
-        self.arithmetic = "int8 digits"
-
-    def square_seconds(self, rows: Rows) -> float:
-        side, length = sorted((rows.rows, rows.width))
-        sending = rows.is_sent * 4 * side * length * self.backend.costs.sent_byte
-        return _seconds(self.backend, side, length, side) + sending
-
-    def _spans(self, rows: Rows, length: int, width: int, result_rows: int) -> list[slice]:
-        spans = super()._spans(rows, length, width, result_rows)
-        most = -(-length * width // (4 * LARGE_BLOCK))  # Longer blocks hide the many launches.
-        return even_spans(length, most) if width == result_rows and most < len(spans) else spans
-
-    def _block_moments(
-        self, rows: Rows, span: slice, shift: Array | None, diagonal: bool
-    ) -> list[Array]:
-        """Take the sums from the rounded rows too, or centring would leave a false component."""
-        gpu, roots = self.backend, rows.root_weights(span, Products.DOUBLE)
-        if diagonal:
-            return super()._block_moments(rows, span, shift, diagonal)
-        if roots is None and rows.reader.dtype != "float64":  # The shift holds float32 values.
-            single = None if shift is None else gpu.put(shift, "float32")
-            block = rows.block(span, Products.SINGLE, single)
-        else:
-            block = rows.weighted_block(span, shift)
-        last = gpu.zeros((1, len(block))) + 1 if roots is None else roots.T
-        products = gram(gpu, block.T, last)
-        sums, weight = products[-1, :-1], products[-1, -1]
-        if roots is not None:  # Centring divides by the weight as given, not as rounded.
-            sums = sums * gpu.xp.sqrt(gpu.xp.sum(roots * roots) / (weight + (weight == 0)))
-        return [sums, products[:-1, :-1]]
-
-    def _symmetric_product(self, block: Array) -> Array:
-        return gram(self.backend, block.T)

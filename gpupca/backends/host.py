@@ -9,26 +9,33 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
-from gpupca.backends import thin_products, threads
-from gpupca.backends.base import SUM_ROWS, Array, Backend, HostArray, even_spans
+from gpupca.backends import threads
+from gpupca.backends.base import (
+    PRODUCT_ROWS,
+    SUM_ROWS,
+    Array,
+    Backend,
+    HostArray,
+    concat_blocks,
+    even_spans,
+    rounded_up,
+)
 
-FOREIGN_FLOATS = ("bfloat16", "float8")  # NumPy gets the dtypes that start so from ml_dtypes.
-LAPACK_PANEL = 64  # With this many columns of workspace, LAPACK takes its blocked algorithms.
-QR_PANEL = 16  # Of panels of 8, 16 and 32 columns, this joined most triangles soonest.
+FOREIGN_FLOATS = ("bfloat16", "float8")  # prefixes of the dtypes that NumPy gets from ml_dtypes
+SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS sums in one long accumulator.
+LONGEST_VIEW = 2**15  # rows: OpenBLAS adds up its short accumulators in float32
 SMALLEST_THREADED = 64  # OpenBLAS keeps a product of up to this side on one thread.
-REDUCTION_PANEL = 16  # This panel reduced 128 to 768 columns 5% to 15% sooner than LAPACK's own.
-FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs took as long as finding them all.
-# Its vectors must be about as good as those of a full solve.
-WORST_RESIDUAL, WORST_OVERLAP = 8 * 2.0**-52, 1e-13
 
-
-# The remaining sizes were chosen for the reasons beside them, and follow from no hard limit.
-WORKSPACE_PER_THREAD = 2**26  # A pass that needs more bytes than this runs on the BLAS's threads.
+# Tuning choices, not hard limits.
+LAPACK_PANEL = 64  # columns of workspace, with which LAPACK takes its blocked algorithms
+QR_PANEL, REDUCTION_PANEL = 16, 16  # the fastest block sizes for dtpqrt and dsytrd
+FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs is as slow as finding them all.
+WORST_RESIDUAL, WORST_OVERLAP = 8 * 2.0**-52, 1e-13  # Its vectors must match a full solve's.
+WORKSPACE_PER_THREAD = 2**26  # bytes: a pass that needs more runs on the BLAS's threads
 LARGEST_SERIAL_EIGH = 1024  # A larger eigensolve gains too much from threads to run on one.
-LONGEST_VIEW = 2**15  # OpenBLAS adds up its short accumulators in float32, so the rows are limited.
 CACHED = 2**13  # Below this many entries, a temporary copy costs less than a second call.
-WORTH_A_THREAD = 10**8  # This many multiply-adds repay a thread that needs a result of its own.
-WORTH_A_WAKING = 5 * 10**6  # This many repay a thread that makes a part of one shared result.
+WORTH_A_THREAD = 10**8  # multiply-adds that repay a thread which needs a result of its own
+WORTH_A_WAKING = 5 * 10**6  # multiply-adds that repay a thread which fills part of a shared result
 
 
 class Host(Backend):
@@ -37,6 +44,9 @@ class Host(Backend):
 
     def __init__(self) -> None:
         super().__init__(np, "cpu")
+
+    def __reduce__(self) -> str:
+        return "HOST"  # Dask's workers send back summaries that name their backend.
 
     def dtype(self, name: str) -> np.dtype[Any]:
         if name.startswith(FOREIGN_FLOATS):
@@ -59,7 +69,7 @@ class Host(Backend):
         return array
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        if type(array) is np.ndarray:  # Every block comes this way, so it is kept short.
+        if type(array) is np.ndarray:  # The hot path.
             return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
         return super().put(array, dtype)
 
@@ -94,37 +104,22 @@ class Host(Backend):
     def packed_bits(self, bits: Array) -> Array:
         return np.packbits(bits, axis=1)
 
-    def spans(self, rows: int, width: int, result_rows: int = 1) -> list[slice]:
-        count = -(-rows // self.block_rows(rows, width, result_rows))
+    def spans(
+        self, rows: int, width: int, result_rows: int = 1, are_views: bool = False
+    ) -> list[slice]:
+        count = -(-rows // self._block_rows(rows, width, result_rows))
         if count > 1 or (rows >= result_rows and rows * width * result_rows > WORTH_A_THREAD):
-            count += -count % min(max(count, 2), threads.thread_limit())
+            limit = threads.thread_limit()
+            count += -count % min(max(count, 2), limit)
+            if are_views:
+                count = min(count, rounded_up(max(count // 4, -(-rows // LONGEST_VIEW)), limit))
         return even_spans(rows, count)
 
-    def longer(self, spans: list[slice]) -> list[slice]:
-        rows, limit = spans[-1].stop, threads.thread_limit()
-        count = max(len(spans) // 4, -(-rows // LONGEST_VIEW))
-        count += -count % limit
-        return even_spans(rows, count) if 0 < count < len(spans) else spans
-
-    def _workers(self, spans: Sequence[slice], workspace: int) -> int:
-        # Products with large results keep the BLAS's threads busy, and need only one workspace.
-        if len(spans) < 2 or workspace > WORKSPACE_PER_THREAD:
-            return 1
-        limit = threads.thread_limit()
-        return min(limit, len(spans)) if 2 * len(spans) >= limit else 1
-
     def share_out(
-        self, work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workspace: int
+        self, work: Callable[[Iterable[slice]], Any], blocks: Sequence[slice], workspace: int = 0
     ) -> list[Any]:
-        workers = self._workers(spans, workspace)
-        return threads.run_shared(work, spans, workers) if workers > 1 else [work(spans)]
-
-    def sharing(self, spans: Sequence[slice], workspace: int) -> AbstractContextManager[Any]:
-        return self.sparing_threads() if self._workers(spans, workspace) > 1 else nullcontext()
-
-    def sparing_threads(self) -> AbstractContextManager[Any]:
-        # Once woken, the BLAS's threads spin for a tenth of a second on the cores that ours need.
-        return threads.single_threaded_blas()
+        workers = _workers(blocks, workspace)
+        return threads.run_shared(work, blocks, workers) if workers > 1 else [work(blocks)]
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype in (dtype, np.float64):
@@ -173,20 +168,22 @@ class Host(Backend):
         return np.sqrt(np.vecdot(block, block))
 
     def product(self, block: Array, vectors: Array) -> Array:
-        return thin_products.product(block, vectors)
+        """Slice a long strided sum that OpenBLAS would add in one run, which biases equal terms."""
+        (rows, inner), count = block.shape, vectors.shape[1]
+        is_strided = isinstance(block, np.ndarray) and block.strides[1] != block.itemsize
+        if not (is_strided and inner > PRODUCT_ROWS and rows * inner * count <= SMALL_PRODUCT):
+            return block @ vectors
+        slices, whole = inner // 256, inner // 256 * 256
+        stack = block[:, :whole].reshape(rows, slices, 256).transpose(1, 0, 2)
+        parts = stack @ vectors[:whole].reshape(slices, 256, count)
+        return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
 
-    def square_product(self, matrix: Array, vectors: Array) -> Array:
+    def threaded_product(self, matrix: Array, vectors: Array) -> Array:
         workers = min(threads.borrowed(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
         if workers < 2:
             return matrix @ vectors
-        spans = even_spans(len(matrix), workers)
-        shares = threads.run_shared(
-            lambda share: [self.product(matrix[rows], vectors) for rows in share], spans, len(spans)
-        )
-        return np.concatenate([piece for share in shares for piece in share])
-
-    def transposed_product(self, block: Array, scores: Array) -> Array:
-        return thin_products.product(block.T, scores)
+        blocks = even_spans(len(matrix), workers)
+        return concat_blocks(self, lambda rows: self.product(matrix[rows], vectors), blocks)
 
     def symmetric_product(self, block: Array) -> Array:
         # Operands that share a buffer make this a syrk, and OpenBLAS keeps its accumulators short.
@@ -230,6 +227,25 @@ class Host(Backend):
             return np.ascontiguousarray(lapack.dtpqrt(side, QR_PANEL, first, second)[0])
 
 
+def _workers(blocks: Sequence[slice], workspace: int) -> int:
+    # Products with large results keep the BLAS's threads busy, and need only one workspace.
+    if len(blocks) < 2 or workspace > WORKSPACE_PER_THREAD:
+        return 1
+    limit = threads.thread_limit()
+    return min(limit, len(blocks)) if 2 * len(blocks) >= limit else 1
+
+
+def reserve_threads(
+    backend: Backend, blocks: Sequence[slice] | None = None, workspace: int = 0
+) -> AbstractContextManager[Any]:
+    """Return a context that keeps the BLAS's threads asleep, if ours will work on these blocks.
+
+    Once woken by small algebra, they spin for a tenth of a second on the cores that ours need.
+    """
+    is_threaded = backend is HOST and (blocks is None or _workers(blocks, workspace) > 1)
+    return threads.single_threaded_blas() if is_threaded else nullcontext()
+
+
 def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
     """SciPy has a BLAS of its own, whose threads would fight NumPy's over a small matrix."""
     may_fight = SMALLEST_THREADED < side <= LARGEST_SERIAL_EIGH
@@ -246,7 +262,7 @@ def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Arr
         images = diagonal[:, None] * vectors
         images[1:] += beside[:, None] * vectors[:-1]
         images[:-1] += beside[:, None] * vectors[1:]
-        quotients = np.vecdot(images.T, vectors.T)  # These are more accurate than the values.
+        quotients = np.vecdot(images.T, vectors.T)  # more accurate than `values`
         # Tied values can defeat inverse iteration, so its vectors are checked.
         residual = np.abs(images - quotients * vectors).max() / np.abs(values).max()
         overlap = np.abs(vectors.T @ vectors - np.eye(count)).max()
@@ -258,7 +274,3 @@ def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Arr
 
 
 HOST = Host()
-
-
-def of_array(array: Array) -> Backend:
-    return HOST

@@ -16,7 +16,7 @@ from gpupca.backends.base import Array, Backend, HostArray, even_spans
 from gpupca.backends.checks import multiplies_well
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
 from gpupca.backends.host import FOREIGN_FLOATS, HOST
-from gpupca.backends.switch import SharedSwitch
+from gpupca.backends.threads import SharedSwitch
 
 
 @contextmanager
@@ -84,7 +84,7 @@ class Torch(Backend):
 
     def view(self, array: Array, differentiable: bool) -> tuple[Backend, Array]:
         if differentiable and _carries_derivative(array):
-            return self if self.has_float64 else type(self)(self.device, True), array
+            return self if self.has_float64 else _differentiable(self), array
         if self.is_host:  # NumPy's symmetric product was 2 to 3.7 times as fast.
             return HOST, self.to_host(array)
         return self, array.detach()
@@ -175,7 +175,7 @@ class TorchCuda(Cuda, Torch):
     def processors(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
 
-    def suits_kernels(self, array: Array) -> bool:
+    def is_plain(self, array: Array) -> bool:
         if type(array) is not torch.Tensor or array.is_neg() or _carries_derivative(array):
             return False
         try:
@@ -185,7 +185,7 @@ class TorchCuda(Cuda, Torch):
         return True
 
     def peak(self, block: Array) -> Array:
-        return torch.linalg.vector_norm(_widened(block), torch.inf)  # This is one operation.
+        return torch.linalg.vector_norm(_widened(block), torch.inf)  # one launch
 
     def row_peaks(self, block: Array) -> Array:
         return torch.linalg.vector_norm(block, torch.inf, dim=1)
@@ -220,9 +220,7 @@ class TorchCuda(Cuda, Torch):
                 queued.popleft().synchronize()
         with torch.cuda.stream(copying):
             uploaded = tensor.pin_memory().to(self.device, non_blocking=True)
-        if (
-            tensor.is_pinned()
-        ):  # The copy reads the caller's own buffer, which the caller may reuse.
+        if tensor.is_pinned():  # The copy reads the caller's own buffer, which may be reused.
             copying.synchronize()
         computing.wait_stream(copying)
         uploaded.record_stream(computing)
@@ -255,8 +253,10 @@ class TorchMps(Torch):
         first, *others = (block[:, span] @ vectors[span] for span in spans)
         return sum(others, first)
 
-    def transposed_product(self, block: Array, scores: Array) -> Array:
-        return self.product(block.T, scores)
+
+@cache
+def _differentiable(backend: Torch) -> Backend:
+    return type(backend)(backend.device, is_differentiable=True)
 
 
 @cache

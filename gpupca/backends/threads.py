@@ -1,18 +1,44 @@
-"""Threads that each take a range of rows, in place of the BLAS's own and within their limit."""
+"""Threads that each take a run of row blocks, in place of the BLAS's own and within its limit."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gpupca.backends.switch import SharedSwitch
+T = TypeVar("T")
+
+
+class SharedSwitch(Generic[T]):
+    """A process-wide setting. Of overlapping calls, the first sets it and the last restores it."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[T]]) -> None:
+        self.lock = threading.Lock()
+        self.value: T | None = None
+        self._setting = setting
+        self._users = 0
+        self._entered = ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if self._users == 0:
+                self.value = self._entered.enter_context(self._setting())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._users -= 1
+                if self._users == 0:
+                    self.value = None
+                    self._entered.close()
 
 
 @cache
@@ -99,7 +125,7 @@ if hasattr(os, "register_at_fork"):
 def run_shared(
     work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workers: int
 ) -> list[Any]:
-    """Run `work` on fixed shares, so that the rounding does not depend on the threads' timing."""
+    """Run `work` on fixed partitions, so that rounding does not depend on the threads' timing."""
     abandoned = threading.Event()
 
     def run(worker: int) -> Any:

@@ -11,7 +11,7 @@ from gpupca.backends.base import Array, Backend, HostArray
 @dataclass(frozen=True)
 class WeightTotals:
     weight: float
-    count: int  # This many rows have a weight other than 0.
+    count: int  # rows whose weight is not 0
     least: float
     most: float
 

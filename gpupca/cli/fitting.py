@@ -20,8 +20,9 @@ from gpupca.estimators.pca import PCA
 from gpupca.estimators.sample import parts_of
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
-from gpupca.moments.stream import Stream
-from gpupca.solvers.streamed import extended, solve_stream
+from gpupca.passes.stream import Stream
+from gpupca.solvers.fit import solve_stream
+from gpupca.solvers.stream import extended
 
 _HELD_BYTES = 2**27  # This was chosen as a size that any machine can spare.
 

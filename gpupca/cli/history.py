@@ -15,7 +15,7 @@ from gpupca.io.dataset import Dataset
 from gpupca.io.record import as_sources
 from gpupca.io.shard import Shard
 from gpupca.model.stored import stored_summary, summary_from
-from gpupca.moments.stream import Stream
+from gpupca.passes.stream import Stream
 
 _PREFIX = "update."
 _HEAD_ROWS = 256  # This was chosen so that files of different rows do not share a head by chance.

@@ -102,7 +102,7 @@ def _fit(rows: "Dataset", blueprint: "Blueprint") -> tuple["PCA", Any]:
     from sklearn.base import clone
 
     from gpupca.cli.fitting import fit_model
-    from gpupca.model.ties import TiedVariancesWarning
+    from gpupca.model.fitted import TiedVariancesWarning
     from gpupca.report.study import count_for
 
     made = fit_model(rows, blueprint) if blueprint.gives_codes else None

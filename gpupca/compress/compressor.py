@@ -26,10 +26,11 @@ from gpupca.estimators.pca import PCA, pca_from
 from gpupca.estimators.sample import Sampler, parts_of
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
-from gpupca.moments.stream import Stream
+from gpupca.passes.stream import Stream
 from gpupca.select.nearest import METRICS
 from gpupca.select.neighbours import sampled_queries
-from gpupca.solvers.streamed import extended, solve_stream
+from gpupca.solvers.fit import solve_stream
+from gpupca.solvers.stream import extended
 
 
 class Compressor(Estimator):

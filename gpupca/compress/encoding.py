@@ -4,8 +4,8 @@ from gpupca.backends import Array
 from gpupca.compress.codes import Rounding
 from gpupca.data.matrix import Matrix
 from gpupca.data.spans import in_spans
-from gpupca.model.affine import Affine
 from gpupca.model.projection import project
+from gpupca.passes.affine import Affine
 
 _SPAN_ENTRIES = 2**25  # This was chosen to keep a span's float32 scores under 128 MiB.
 

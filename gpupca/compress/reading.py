@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpupca.backends import Products
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends.base import unit_vectors
 from gpupca.data.matrix import Matrix
 from gpupca.data.spans import in_spans
 
@@ -14,7 +14,7 @@ def fitted_rows(matrix: Matrix, metric: str) -> Iterator[Matrix]:
         yield matrix
         return
     f64 = matrix.backend.f64
-    length = f64.block_rows(matrix.rows, matrix.width, matrix.width)
+    length = f64._block_rows(matrix.rows, matrix.width, matrix.width)
     for part in in_spans(matrix, length * matrix.width):
         with matrix.scope():
             unit, lengths = unit_vectors(

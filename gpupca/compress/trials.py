@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gpupca.backends import Array, HostArray
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends.base import unit_vectors
 from gpupca.compress.codes import Recipe, Rounding, code_metric
 from gpupca.data.matrix import Matrix
 from gpupca.estimators.sample import Sample

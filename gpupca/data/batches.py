@@ -147,6 +147,8 @@ class Batches:
         refuse_mask(batches, "X")
         self._batches, self._device, self._owner = batches, device, owner
         self.can_read_again = can_read_again(batches)
+        # Arrays and files give the same rows again. Any other source may compute them anew.
+        self.is_stored = isinstance(batches, list | tuple) or hasattr(batches, "is_weighted")
         self.schema: Schema | None = None
 
     def __iter__(self) -> Iterator[Matrix]:

@@ -14,8 +14,7 @@ import numpy as np
 
 from gpupca.backends import HOST, HostArray
 from gpupca.backends.base import LARGE_BLOCK
-from gpupca.backends.rows import BlockReader
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import Matrix, Reader
 from gpupca.data.precision import precision_of
 
 
@@ -142,7 +141,7 @@ def is_null(row: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class ColumnReader(BlockReader):
+class ColumnReader(Reader):
     """A reader of a column of n items, each (..., p), which `gather` stacks given their indices."""
 
     gather: Callable[[HostArray], HostArray]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from gpupca.backends import Array, Backend
-from gpupca.backends.rows import BlockReader, Reader
+from gpupca.data.matrix import Reader
 
 
 @dataclass(frozen=True)
-class Float8Reader(BlockReader):
+class Float8Reader(Reader):
     """A reader that gives another's blocks as float32, which holds each of their values exactly."""
 
     reader: Reader

@@ -9,8 +9,7 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray
 from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS, rounded_off
-from gpupca.backends.rows import ArrayReader, Reader
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import ArrayReader, Matrix, Reader
 from gpupca.data.objects import as_floats
 from gpupca.data.precision import PRECISIONS
 

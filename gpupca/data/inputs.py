@@ -12,13 +12,12 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, backend_of, backend_on
-from gpupca.backends.rows import ArrayReader
 from gpupca.backends.weights import Weights
 from gpupca.data.cells import reader_of_cells
 from gpupca.data.columns import Column, vector_column
 from gpupca.data.float8 import Float8Reader
 from gpupca.data.frames import frame_matrix
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import ArrayReader, Matrix
 from gpupca.data.objects import as_floats, refuse_blurred_lists
 from gpupca.data.precision import FLOAT8, precision_of
 from gpupca.data.refusals import refuse_by_type, refuse_objects, refuse_odd_tensor, unknown

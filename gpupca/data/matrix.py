@@ -1,30 +1,113 @@
-"""Data as the solvers see it: rows, with the caller's precision, library and column names."""
+"""`Matrix`: weighted rows as the solvers read them, a block at a time, from any container."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from math import prod
+from typing import Any, Self
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
-from gpupca.backends.dispatch import exact_passes, kernel_passes
-from gpupca.backends.passes import Passes
-from gpupca.backends.rows import ALL, ArrayReader, Rows
-from gpupca.backends.weights import WeightTotals
+from gpupca.backends import Array, Backend, HostArray, Products, backend_of
+from gpupca.backends.integers import LONG_INTEGERS, rounded_off
+from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.precision import Precision
 
-SMALL_ENTRIES = 100_000  # Below this chosen size, narrow products save less than their checks cost.
-LARGEST_WEIGHT = 1e100  # This was chosen to leave room in float64 for weighted sums of squares.
-_JITTER = np.random.default_rng(0).random(2**16)  # It keeps samples out of step with periodic rows.
+ALL = slice(None)
+SMALL_ENTRIES = 100_000  # Below this, low-precision products save less than their checks cost.
+LARGEST_WEIGHT = 1e100  # leaves room in float64 for weighted sums of squares
+_JITTER = np.random.default_rng(0).random(2**16)  # keeps samples out of step with periodic rows
 
 
-@dataclass(frozen=True, kw_only=True)
-class Matrix(Rows):
+class Reader:
+    """Reads blocks of a container's rows, and copies nothing else out of it."""
+
+    dtype: Any  # the name of the blocks' dtype
+    whole: Any = None  # the 2-D array of which every block is a view, if there is one
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        raise NotImplementedError
+
+    def take(self, indices: Array) -> Array:
+        raise NotImplementedError
+
+    def rounded_off(self, rows: slice, columns: slice) -> Array | None:
+        """Return what these entries lose as float64, or None if they lose nothing."""
+        if self.dtype not in LONG_INTEGERS:
+            return None
+        block = self.read(rows, columns)
+        f64 = backend_of(block).f64
+        return rounded_off(f64, f64.put(block))
+
+
+class ArrayReader(Reader):
+    """Reads an array of shape (..., p) in any memory order."""
+
+    def __init__(self, array: Array, backend: Backend) -> None:
+        self.array, self.backend, self.dtype = array, backend, backend.dtype_name(array)
+        self.whole = array if array.ndim == 2 else None
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        if self.array.ndim == 2:
+            return self.array[rows, columns]
+        pieces = self._pieces(self.array[..., columns], rows.start, rows.stop)
+        return pieces[0] if len(pieces) == 1 else self.backend.xp.concat(pieces)
+
+    def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
+        """Flatten only these rows, since flattening all of a strided array would copy it."""
+        if start == stop:
+            return []
+        if array.ndim == 2:
+            return [array[start:stop, :]]
+        inner = prod(array.shape[1:-1])
+        (first, head), (last, tail) = divmod(start, inner), divmod(stop, inner)
+        if first == last:
+            return self._pieces(array[first, ...], head, tail)
+        pieces = self._pieces(array[first, ...], head, inner) if head else []
+        if (whole := first + (head > 0)) < last:
+            pieces.append(self.backend.xp.reshape(array[whole:last, ...], (-1, array.shape[-1])))
+        return pieces + (self._pieces(array[last, ...], 0, tail) if tail else [])
+
+    def take(self, indices: Array) -> Array:
+        backend, shape = self.backend, self.array.shape
+        if len(shape) == 2:
+            return backend.take_rows(self.array, indices)
+        column = backend.put(indices)[:, None]
+        places = [column // prod(shape[axis + 1 : -1]) % n for axis, n in enumerate(shape[:-1])]
+        return self.array[(*places, backend.arange(shape[-1])[None, :])]
+
+
+class SubsetReader(Reader):
+    """Reads another reader's rows at `indices`, which `backend` holds, one block at a time."""
+
+    def __init__(self, reader: Reader, indices: Array, backend: Backend) -> None:
+        self.reader, self.indices, self.backend, self.dtype = reader, indices, backend, reader.dtype
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self.reader.take(self.indices[rows])[:, columns]
+
+    def take(self, indices: Array) -> Array:
+        return self.reader.take(self.backend.take_rows(self.indices, indices))
+
+    def rounded_off(self, rows: slice, columns: slice) -> None:
+        """Return None: heavy rows are floats, and the autoencoder's batches need no such digits."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows, with where they are stored, where they are multiplied and where results go."""
+
+    reader: Reader
+    shape: tuple[int, ...]  # (..., width), as the caller gave it
+    storage: Backend  # holds the arrays that `reader` returns
+    backend: Backend  # computes
     precision: Precision
-    home: Backend  # Results go to this backend, which is the caller's library and device.
+    home: Backend  # receives the results: the caller's library and device
+    weights: Weights | None = None  # on `storage.f64`
     labels: Sequence[Any] | None = None
     name: str = "X"
-    origin: tuple[int, ...] | None = None  # A chunk starts here, in the array that errors name.
+    origin: tuple[int, ...] | None = None  # where a chunk starts, in the array that errors name
+    is_one_block: bool = False  # A stream's buffer was sized to be multiplied at once.
     is_sparse = False
 
     @classmethod
@@ -32,6 +115,25 @@ class Matrix(Rows):
         """Wrap an array that is known to be valid."""
         reader, shape = ArrayReader(array, backend), tuple(array.shape)
         return cls(reader, shape, backend, backend, precision=precision, home=backend)
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether each block travels to another device before it is multiplied."""
+        return self.storage is not self.backend and (
+            self.backend.is_card or self.storage.name != self.backend.name
+        )
+
+    @property
+    def device_name(self) -> str:
+        return self.backend.name
 
     @property
     def is_small(self) -> bool:
@@ -72,25 +174,43 @@ class Matrix(Rows):
         weights = self.weights
         return self.storage.f64.to_host(vector) if weights is None else weights.read_beside(vector)
 
-    def parts(self) -> Iterator["Matrix"]:
-        yield self
+    def scope(self) -> AbstractContextManager[Any]:
+        backends = dict.fromkeys([self.storage, self.backend.f64, self.backend])
+        return self.backend.scope() if len(backends) == 1 else _all_scopes(backends)
 
-    def float64_passes(self) -> Passes:
-        if self.backend.is_card and self.precision.is_narrow:
-            return exact_passes(self)
-        return Passes(self.backend, Products.DOUBLE)
+    def chosen(self, indices: Array) -> Self:
+        """Return the rows at these indices, with their weights."""
+        f64 = self.storage.f64
+        indices = f64.put(indices)
+        reader, weights = SubsetReader(self.reader, indices, f64), self.weights
+        shape = (indices.shape[0], self.width)
+        return replace(self, reader=reader, shape=shape, weights=weights and weights.take(indices))
 
-    def narrow_passes(self) -> list[Passes]:
-        """Return the passes in less than float64 that the device offers for these rows."""
-        backend = self.backend
-        offered = [Passes(backend, p) for p in backend.narrow_products(self.reader.dtype)]
-        if not backend.is_card:
-            return offered
-        seconds = min(passes.square_seconds(self) for passes in [*offered, self.float64_passes()])
-        return [*kernel_passes(self, min(self.rows, self.width) / 2, seconds), *offered]
+    def block(
+        self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
+    ) -> Array:
+        """Return these rows less `shift`, in the dtype of `products`. Never write into them."""
+        backend = self.backend.for_products(products)
+        block = backend.put(self.reader.read(rows, columns))
+        if products is Products.STORED:
+            return block
+        block = backend.subtract(block, shift, products.dtype)
+        rest = None if shift is None else self.reader.rounded_off(rows, columns)
+        return block if rest is None else block + backend.put(rest)
+
+    def root_weights(self, rows: slice, products: Products) -> Array | None:
+        """Return the square roots of these rows' weights as a column, or None without weights."""
+        backend = self.backend.for_products(products)
+        return self.weights and backend.put(self.weights.roots[rows][:, None], products.dtype)
+
+    def weighted_block(self, rows: slice, shift: Array | None, columns: slice = ALL) -> Array:
+        """Return a float64 block whose rows are multiplied by the square roots of their weights."""
+        block = self.block(rows, Products.DOUBLE, shift, columns)
+        roots = self.root_weights(rows, Products.DOUBLE)
+        return block if roots is None else self.backend.f64.scale(block, roots)
 
     def dense_spans(self, transposed: bool = False) -> list[slice]:
-        """Return spans of the rows, or of the columns, that are short enough to hold in float64."""
+        """Cut the rows, or the columns, into blocks that are small enough to hold in float64."""
         length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
         return self.backend.f64.spans(length, width, min(length, width))
 
@@ -100,15 +220,19 @@ class Matrix(Rows):
 
     def sample(self, size: int) -> "Matrix":
         """Draw rows by weight, spread over the whole matrix. They are the same ones every time."""
+        return replace(self.rows_at(self._drawn(size)), shape=(size, self.width), weights=None)
+
+    def sample_rows(self, size: int) -> Array:
+        """Return the rows of `sample(size)`, dense."""
+        return self.reader.take(self._drawn(size))
+
+    def _drawn(self, size: int) -> Array:
         positions = (np.arange(size) + _JITTER[:size]) / size
         if self.weights is None:
-            indices = (positions * self.rows).astype(np.int64)
-        else:
-            f64, reached = self.weights.backend, self.weights.running_sums
-            # Without the last sum, no weights can give an index past the end, however wrong.
-            wanted = f64.put(positions) * reached[-1]
-            indices = f64.xp.searchsorted(reached[:-1], wanted, side="right")
-        return replace(self.rows_at(indices), shape=(size, self.width), weights=None)
+            return (positions * self.rows).astype(np.int64)
+        f64, sums = self.weights.backend, self.weights.running_sums
+        # Leaving out the last sum keeps every index in range, even for invalid weights.
+        return f64.xp.searchsorted(sums[:-1], f64.put(positions) * sums[-1], side="right")
 
     def peak(self) -> float:
         """Return the largest magnitude in any row, whatever its weight, or NaN. Integers give 0."""
@@ -151,12 +275,9 @@ class Matrix(Rows):
         return f"row {index[0] if len(index) == 1 else index}, column {column}{label}"
 
 
-class Source(Protocol):
-    """Rows that can be read many times: one matrix, or batches."""
-
-    @property
-    def width(self) -> int: ...
-
-    def float64_passes(self) -> Passes: ...
-
-    def parts(self) -> Iterator[Matrix]: ...
+@contextmanager
+def _all_scopes(backends: Iterable[Backend]) -> Iterator[None]:
+    with ExitStack() as scopes:
+        for backend in backends:
+            scopes.enter_context(backend.scope())
+        yield

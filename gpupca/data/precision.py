@@ -9,7 +9,7 @@ from gpupca.backends.integers import LONG_INTEGERS
 from gpupca.data.noise import CLEARLY_RESOLVED, LAST_BIT, NoiseLevels
 
 # Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
-# This share of the mean is far above that rounding, and far below a step of 1.
+# This fraction of the mean is far above that rounding, and far below a step of 1.
 INTEGER_NOISE = 2.0**-82
 
 
@@ -20,11 +20,11 @@ class Precision:
     name: str
     eps: float
     smallest_normal: float
-    # These are the rounding noise, in units of eps. 8- and 16-bit values were rounded only once.
+    # The rounding noise, in units of eps. 8- and 16-bit values were rounded only once.
     # Others also carry the rounding of the arithmetic that made their spread.
     noise_of_mean: float
     noise_of_spread: float
-    # This marks the columns of 64-bit integers, which are exact. A single entry stands for all.
+    # Marks the columns of 64-bit integers, which are exact. A single entry stands for all.
     long_integers: tuple[bool, ...] = (False,)
 
     @property
@@ -63,7 +63,7 @@ class Precision:
 
 
 FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)
-# These are the 8-bit floats that have a sign and a zero. The others hold only scales.
+# The 8-bit floats that have a sign and a zero. The others hold only scales.
 FLOAT8 = {
     name: Precision(name, eps, smallest_normal, LAST_BIT, 0.5)
     for name, eps, smallest_normal in [

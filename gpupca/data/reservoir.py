@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpupca.backends import Array, HostArray, Products
+from gpupca.backends.base import require
 from gpupca.data.arguments import as_count
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
 from gpupca.data.precision import coarser
 
 # These limits were chosen to bound a default sample at 256 MiB, unless that leaves too few rows.

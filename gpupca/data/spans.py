@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from gpupca.backends import HOST, Array
 from gpupca.backends.base import even_spans
-from gpupca.backends.rows import Reader
 from gpupca.backends.weights import Weights
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import Matrix, Reader
 from gpupca.data.sparse import SparseReader, sparse_array
 
 

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from gpupca.backends import HOST, Array, Backend, backend_of
-from gpupca.backends.rows import ALL, BlockReader
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import ALL, Matrix, Reader
 from gpupca.data.precision import precision_of
 from gpupca.data.sparse import sparse_matrix
 
 
 @dataclass(frozen=True)
-class SparseTensorReader(BlockReader):
+class SparseTensorReader(Reader):
     """A reader of compressed rows. Row i has the entries from `starts[i]` up to `starts[i + 1]`."""
 
     starts: Tensor

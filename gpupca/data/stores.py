@@ -9,8 +9,7 @@ import numpy as np
 
 from gpupca.backends import HOST, HostArray
 from gpupca.backends.base import CACHED_BLOCK
-from gpupca.backends.rows import ALL, BlockReader
-from gpupca.data.matrix import Matrix
+from gpupca.data.matrix import ALL, Matrix, Reader
 from gpupca.data.precision import precision_of
 
 # A thread keeps at most this many bytes of decompressed rows. It was chosen as the size that
@@ -25,7 +24,7 @@ def is_store(X: Any) -> bool:
     return has_numbers and is_sliceable and len(getattr(X, "shape", None) or ()) >= 2
 
 
-class StoreReader(BlockReader):
+class StoreReader(Reader):
     """A reader that asks a store for nothing but slices.
 
     A store decompresses a whole chunk to give any part of it. So where chunks are taller than

@@ -13,8 +13,8 @@ from gpupca.data.options import Options
 from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream, parts_to_add
 from gpupca.model.fitted import Model
-from gpupca.moments.stream import Summary, merge
-from gpupca.solvers.streamed import solve_summary
+from gpupca.passes.stream import Stream, Summary, merge
+from gpupca.solvers.fit import solve_stream
 
 try:
     import torch
@@ -141,7 +141,7 @@ def all_reduce(
     def finish(summary: Summary | None) -> tuple[Summary | None, dict[Options, Model]]:
         solved, wanted = {}, options()
         with suppress(ValueError):  # If there are too few rows, reading a result will say so.
-            solved[wanted] = solve_summary(summary and summary.to(backend), wanted)
+            solved[wanted] = solve_stream(Stream.of(summary and summary.to(backend)), wanted)
         return summary, solved
 
     summary, solved = ranks.reduce(own, combine, finish)

@@ -17,7 +17,6 @@ class _OneThread(Host):
     """The host on one thread. Dask fills the cores, and rounding must not vary between workers."""
 
     spans = Backend.spans
-    longer = Backend.longer
     share_out = Backend.share_out
 
 

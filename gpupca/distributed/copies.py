@@ -17,7 +17,7 @@ import numpy as np
 from gpupca.backends import HOST, Backend
 from gpupca.data.matrix import Matrix
 from gpupca.model.stored import stored_stream, stored_summary, stream_from, summary_from
-from gpupca.moments.stream import Stream, Summary, merge
+from gpupca.passes.stream import Stream, Summary, merge
 
 IdRange: TypeAlias = tuple[str, int, int]  # (name, start, stop)
 Ids: TypeAlias = tuple[IdRange, ...]

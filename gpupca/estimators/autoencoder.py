@@ -19,9 +19,9 @@ from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted, local_state
 from gpupca.estimators.base import NON_NEGATIVE, POSITIVE_INT, Estimator, Interval, Stored
 from gpupca.estimators.pca import PCA, pca_from
-from gpupca.model.affine import Affine
 from gpupca.model.projection import project
 from gpupca.model.stored import statistics_from, stored_statistics
+from gpupca.passes.affine import Affine
 
 _WEIGHTS = ("encoder", "decoder", "spread")
 

@@ -33,7 +33,7 @@ from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
 from gpupca.estimators import storage
 from gpupca.estimators.attributes import LOCAL_STATES, apply_edits
-from gpupca.model.table import Printable
+from gpupca.model.fitted import Printable
 
 if TYPE_CHECKING:
     from gpupca.distributed.dask_rows import DaskRows

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array, Backend
-from gpupca.backends.lookup import restore
+from gpupca.backends.devices import restore
 from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.matrix import Matrix
@@ -22,9 +22,9 @@ from gpupca.estimators.pca import PCA, PCABase, pca_from
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
 from gpupca.moments.columns import Columns
-from gpupca.moments.moments import Moments
-from gpupca.moments.stream import Stream
-from gpupca.solvers.streamed import can_hold, extended, solve_stream
+from gpupca.passes.stream import Stream, exact_moments, summarise
+from gpupca.solvers.fit import solve_stream
+from gpupca.solvers.stream import can_hold, extended
 
 
 class IncrementalPCA(PCABase):
@@ -134,16 +134,15 @@ class IncrementalPCA(PCABase):
         return self
 
     def _add_chunks(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        from gpupca.distributed.dask_fit import summarise_chunks
+        from gpupca.distributed.dask_fit import ChunkParts
 
         rows, schema = self._read_dask(X, y, sample_weight)
         self._checked_schema(schema)
         extended(Stream(), rows.empty, self._options())  # Raise any error before reading the data.
-        found = summarise_chunks(rows)
-        summary = found.value if found else None
+        summary = (chunks := ChunkParts(rows)).stream(summarise).summary()
         self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
-        if found:
-            self._home, self._device_name = HOST, found.device
+        if summary is not None:
+            self._home, self._device_name = HOST, chunks.device_name
         return self
 
     def _add(self, extend: Callable[[Stream], Stream], schema: Schema, batch: Matrix) -> None:
@@ -255,7 +254,7 @@ class IncrementalPCA(PCABase):
     def _columns(self) -> Columns:
         self._check_fitted()
         rows = self._stream.all_rows()
-        summary = self._stream.summary() if rows is None else Moments.of(rows, diagonal=True)
+        summary = self._stream.summary() if rows is None else exact_moments(rows, diagonal=True)
         assert summary is not None
         with summary.backend.scope():
             return summary.columns(self._options())

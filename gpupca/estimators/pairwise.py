@@ -27,14 +27,13 @@ from gpupca.estimators.base import (
     StrOptions,
 )
 from gpupca.model.attempts import Attempt
-from gpupca.model.ties import warn_of_tie
-from gpupca.pairwise.double_center import require_square
+from gpupca.model.fitted import warn_of_tie
 from gpupca.pairwise.embedding import Embedding
-from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.functions import Kernel, Metric
 from gpupca.pairwise.kernel_pca import KernelModel, Wanted, fit_kernel
-from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.mds import Scaling, fit_scaling
-from gpupca.pairwise.metrics import Metric
+from gpupca.pairwise.pairs import KeptRows
+from gpupca.pairwise.precomputed import require_square
 from gpupca.pairwise.preimage import PreImage, fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}

@@ -11,6 +11,7 @@ import numpy as np
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_of
 from gpupca.data.batches import Batches, data_of, is_stream, refuse_mask, refuse_weights
 from gpupca.data.inputs import is_array, is_dask
+from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
@@ -29,15 +30,15 @@ from gpupca.estimators.base import (
 )
 from gpupca.estimators.sample import Sample
 from gpupca.model import diagnostics
-from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
-from gpupca.model.fitted import Model
+from gpupca.model.fitted import Model, SummaryTable
 from gpupca.model.projection import project
 from gpupca.model.rotation import alignment, itq, random_rotation, varimax
 from gpupca.model.stored import model_from, stored_model
-from gpupca.model.table import SummaryTable
-from gpupca.solvers.fit import fit_matrix
-from gpupca.solvers.streamed import fit_batches
+from gpupca.passes.affine import Affine
+from gpupca.solvers.fit import fit_pca
+from gpupca.solvers.step import Parts
+from gpupca.solvers.stream import BatchParts
 
 SOLVERS = {
     **{name: name for name in ("auto", "covariance", "gram", "krylov", "qr")},
@@ -257,10 +258,10 @@ class PCABase(ExplainMixin, Estimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the mean log-likelihood of the rows."""
         if is_dask(X):
-            from gpupca.distributed.dask_fit import score_chunks
+            from gpupca.distributed.dask_fit import ChunkParts
 
             rows, _ = self._read_dask(X, y, sample_weight, Estimator._read)
-            return score_chunks(rows, self.model_)
+            return ChunkParts(rows).mean_log_likelihood(self.model_)
         matrix = self._read(X, sample_weight)
         check_y_is_not_mask(y, matrix)
         return diagnostics.mean_log_likelihood(matrix, self.model_)
@@ -420,25 +421,25 @@ class PCA(PCABase):
         if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
             refuse_mask(X[0], "Batch 0")
             X = data_of(X[0])  # As an array, a single batch can take every solver.
-        home: Backend
+        data: Matrix | Parts
         if is_dask(X):
-            from gpupca.distributed.dask_fit import fit_chunks
+            from gpupca.distributed.dask_fit import ChunkParts
 
             rows, schema = self._read_dask(X, y, sample_weight)
-            model, device_name = fit_chunks(rows, options)
-            home = HOST
+            if rows.weights is None and rows.count is not None:  # Refuse before a pass is spent.
+                options.check_size(rows.count, rows.count, rows.empty.width)
+            data = ChunkParts(rows)
         elif is_stream(X):
-            batches = self._batches(X, sample_weight)
-            model, matrix = fit_batches(batches, options)
+            data = BatchParts(batches := self._batches(X, sample_weight))
             assert batches.schema is not None
-            schema, home, device_name = batches.schema, matrix.home, matrix.backend.f64.name
+            schema = batches.schema
         else:
-            matrix, schema = self._read_to_fit(X, y, sample_weight)
-            model = fit_matrix(matrix, options)
-            home, device_name = matrix.home, matrix.backend.name
+            data, schema = self._read_to_fit(X, y, sample_weight)
+        model = fit_pca(data, options)
+        home = data.home if isinstance(data, Matrix) else data.head.home
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
-        return self._accept(model, schema, home, device_name)
+        return self._accept(model, schema, home, data.device_name)
 
     def _accept(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
         """Check a model that has just been solved, and make it this estimator's fit."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends.base import unit_vectors
 from gpupca.data.batches import Batches, is_stream, refuse_weights
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
@@ -17,7 +17,7 @@ from gpupca.data.reservoir import Reservoir
 from gpupca.data.schema import Schema
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
-from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.fit import fit_pca
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Sample:
     def fit(self, center: bool, standardize: bool, most: int | None = None) -> Model:
         """Fit all the components of these rows, or the first `most`."""
         options = Options(most and min(most, len(self)), bool(center), bool(standardize))
-        return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
+        return fit_pca(Matrix.of(self.rows, self.backend, self.precision), options)
 
     @property
     def exact(self) -> Matrix:

@@ -19,10 +19,10 @@ from gpupca.estimators.base import (
     StrOptions,
 )
 from gpupca.estimators.pca import PCA
-from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
 from gpupca.model.stored import model_from, stored_model
 from gpupca.model.whitener import Whitener
+from gpupca.passes.affine import Affine
 
 
 class Whitening(ExplainMixin, Estimator):

@@ -1,4 +1,4 @@
-"""The record of what a fit did: each route that it took, and why it moved on."""
+"""The record of what a fit did: each solver that it tried, and why it moved on."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -8,12 +8,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Attempt:
-    """One route in one arithmetic. `failure` says why the fit moved on, or is "" if it did not."""
+    """One solver in one precision. `failure` says why the fit moved on, or is "" if it did not."""
 
     route: str
     arithmetic: str = "float64"
-    passes: int = 1  # The data was read this many times.
-    heavy_rows: int = 0  # This many rows were multiplied separately, in float64.
+    passes: int = 1  # over the data
+    heavy_rows: int = 0  # multiplied separately, in float64
     failure: str = ""
     library: str = ""  # On an NVIDIA GPU, the rows were multiplied by "cuBLAS" or "Triton".
 

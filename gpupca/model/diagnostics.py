@@ -1,13 +1,13 @@
-"""What a model says of each row: how far it lies, how likely it is, and what is left of it."""
+"""Diagnostics of each row (residuals and distances), and probabilistic PCA's likelihood."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import gammaln
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.norms import norm
+from gpupca.backends.base import norm, require
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
 from gpupca.model.fitted import Model
 from gpupca.model.projection import map_rows
 
@@ -104,3 +104,30 @@ def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> 
             return block - ((block - centre) @ encoder.T) @ decoder
 
         return map_rows(matrix, without, matrix.width, dtype)
+
+
+def most_likely_count(singular_values: HostArray, samples: int) -> int:
+    """Return the count with the most evidence, by Minka's Laplace approximation.
+
+    See "Automatic choice of dimensionality for PCA" (2000). Values that are only noise must be 0.
+    """
+    width = len(singular_values)
+    spectrum = np.sort(singular_values / (singular_values.max() or 1.0))[::-1] ** 2
+    eps = np.finfo(np.float64).eps
+    best, best_evidence = 1, -np.inf
+    per_kept = 0.0  # This sums the terms of each kept value that do not depend on the rank.
+    for rank in range(1, min(width - 1, int(np.count_nonzero(spectrum))) + 1):
+        kept, dropped, newest = spectrum[:rank], spectrum[rank:], spectrum[rank - 1]
+        noise = max(dropped.mean(), eps * newest)
+        half = (width - rank + 1) / 2
+        gaps = np.log(np.maximum(newest - dropped, eps * newest)).sum()
+        inverse_gaps = np.log(np.maximum(1 / newest - 1 / kept[:-1], eps / newest)).sum()
+        per_kept += gammaln(half) - half * np.log(np.pi) - np.log(2)
+        per_kept -= (samples * np.log(newest) + gaps + inverse_gaps) / 2
+        parameters = width * rank - rank * (rank + 1) / 2 + rank
+        to_noise = np.log(np.maximum(1 / noise - 1 / kept, eps / noise)).sum()
+        evidence = per_kept - len(dropped) * (samples * np.log(noise) + to_noise) / 2
+        evidence += parameters * np.log(2 * np.pi / samples) / 2
+        if evidence > best_evidence:
+            best, best_evidence = rank, evidence
+    return best

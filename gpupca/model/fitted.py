@@ -1,24 +1,25 @@
-"""The fitted PCA, which is immutable and held in float64."""
+"""The fitted PCA, immutable and in float64, with its conventions for signs, counts and ties."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import accumulate
 from math import hypot
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.backends.norms import norm, unit_vectors
+from gpupca.backends.base import norm, unit_vectors
 from gpupca.data.noise import LOST_SHARE, is_noise, share_factors
-from gpupca.data.precision import overflow
-from gpupca.model.affine import Affine
+from gpupca.data.options import Options
+from gpupca.data.precision import Precision, overflow
+from gpupca.data.warning import warn_user
 from gpupca.model.attempts import Attempt
-from gpupca.model.counts import shares
-from gpupca.model.signs import sign_flips
-from gpupca.model.ties import are_tied, warn_of_tie
 from gpupca.moments.columns import Columns
+from gpupca.passes.affine import Affine
 
 FURTHEST_DEVIATIONS = 4.5  # The furthest of 100,000 normal values is about this far out.
+NEAR_TIE = 1e-4  # relative: far above float32's rounding
 
 
 class RotatedError(ValueError, AttributeError):
@@ -32,12 +33,12 @@ class Model:
     columns: Columns
     directions: Array  # (k, p), with orthonormal rows
     singular_values: HostArray
-    is_signal: HostArray  # It is False where a component's spread is only rounding noise.
-    dropped_norm: float  # This is the Euclidean norm of the dropped singular values.
+    is_signal: HostArray  # False where a component's spread is only rounding noise
+    dropped_norm: float  # the Euclidean norm of the dropped singular values
     route: str
-    first_dropped: float = 0.0  # This is the next singular value, if the solver found it.
+    first_dropped: float = 0.0  # the next singular value, if the solver found it
     attempts: tuple[Attempt, ...] = ()
-    hidden_column: int | None = None  # The input resolves this column, but the solver could not.
+    hidden_column: int | None = None  # one that the input resolves and the solver could not
     rotation: HostArray | None = None  # (k, k), orthogonal. The scores are multiplied by it last.
 
     @classmethod
@@ -97,14 +98,14 @@ class Model:
 
     @property
     def shares(self) -> HostArray:
-        return shares(self.singular_values, self.columns)
+        return variance_ratios(self.singular_values, self.columns)
 
     def rotated(self, rows: HostArray) -> HostArray:
-        """Turn rows, one for each principal component, into one for each score."""
+        """Apply any rotation to an array that has a row for each principal component."""
         return rows if self.rotation is None else self.rotation.T @ rows
 
     def of_each_score(self, variances: HostArray) -> HostArray:
-        """Return how the rotation shares out the components' variances, or their shares."""
+        """Return the variance (or ratio) of each rotated score, from those of the components."""
         return variances if self.rotation is None else variances @ self.rotation**2
 
     def loadings(self, whiten: bool) -> HostArray:
@@ -210,3 +211,67 @@ def _signal(
     # A column that the other components explain has lost nothing.
     lost[(lost <= LOST_SHARE) | (np.abs(held - 1) < LOST_SHARE)] = 0
     return is_signal, int(lost.argmax()) if lost.any() else None
+
+
+def sign_flips(xp: Any, components: Any) -> Any:
+    """Return the +1 or -1, (..., k, 1), that makes each row's largest entry positive.
+
+    The first wins among entries within `NEAR_TIE` of the largest, so rounding cannot flip a sign.
+    """
+    size = xp.abs(components)
+    near_largest = size >= (1 - NEAR_TIE) * xp.max(size, axis=-1, keepdims=True)
+    first = xp.argmax(xp.astype(near_largest, xp.int8), axis=-1, keepdims=True)
+    leading = xp.take_along_axis(components, first, axis=-1)
+    return 1 - 2 * xp.astype(leading < 0, components.dtype)
+
+
+def variance_ratios(singular_values: HostArray, columns: Columns) -> HostArray:
+    return np.asarray((singular_values / (columns.total_norm or 1.0)) ** 2)
+
+
+def count_to_keep(singular_values: HostArray, columns: Columns, options: Options) -> int:
+    """Return how many components to keep. For "mle" it is all, which `most_likely_count` needs."""
+    most = options.most_components(columns.weight, columns.count, columns.width)
+    if not isinstance(options.n_components, float):
+        return most
+    reached = np.cumsum(variance_ratios(singular_values, columns))
+    needed = int(np.searchsorted(reached, options.n_components, side="right")) + 1
+    return max(1, min(needed, most, columns.rank_bound))
+
+
+class TiedVariancesWarning(UserWarning):
+    """The last component kept has the same variance as the first one dropped."""
+
+
+def are_tied(kept: float, dropped: float, precision: Precision) -> bool:
+    """Tell whether two singular values are closer than the accuracy contract can separate."""
+    return bool(kept - dropped < precision.rtol * kept)
+
+
+def warn_of_tie(k: int, variance: float) -> None:
+    warn_user(
+        f"k={k} cuts through tied variances (both {variance:.4g}), so the subspace is not unique. "
+        "Keep all the tied components, or none of them.",
+        TiedVariancesWarning,
+    )
+
+
+class Printable(str):
+    """Text that shows as its lines at a prompt, too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class SummaryTable(Printable):
+    @classmethod
+    def of(cls, model: Model) -> "SummaryTable":
+        lines = ["component   deviation    variance    share cumulative"]
+        shares, is_rotated = model.of_each_score(model.shares), model.rotation is not None
+        deviations = model.of_each_score(model.variances) ** 0.5 if is_rotated else model.deviations
+        rows = zip(deviations, shares, accumulate(shares), strict=True)
+        for index, (deviation, share, reached) in enumerate(rows):
+            note = "" if model.is_signal[index] or is_rotated else "  rounding noise"
+            spread = f"{deviation:11.4g} {deviation**2:11.4g}"
+            lines.append(f"{index:9} {spread} {share:8.2%} {reached:10.2%}{note}")
+        return cls("\n".join(lines))

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
-from gpupca.backends.rows import ALL
 from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL
 from gpupca.data.precision import precision_from
 from gpupca.model.attempts import attempts_from, stored_attempts
 from gpupca.model.fitted import Model
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
-from gpupca.moments.stream import Stream, Summary, summarise
 from gpupca.moments.triangle import Triangle
+from gpupca.passes.stream import Stream, Summary, summarise
 
 _STATISTICS = ("mean", "norms", "weight", "count")
 _SETTINGS = ("center", "standardize", "ddof")
@@ -70,14 +70,17 @@ def model_from(stored: dict[str, Any]) -> Model:
 
 def stored_summary(summary: Summary) -> dict[str, Any]:
     names = _TRIANGLE if isinstance(summary, Triangle) else _MOMENTS
-    return {**summary.precision.stored(), **_fields(summary.to(HOST), names)}
+    stored = {**summary.precision.stored(), **_fields(summary.to(HOST), names)}
+    is_plain = isinstance(summary, Triangle) or summary.arithmetic == "float64"
+    return stored if is_plain else stored | _fields(summary, ("arithmetic",))
 
 
 def summary_from(stored: dict[str, Any]) -> Summary:
     precision = precision_from(stored)
     if "factor" in stored:
         return Triangle(HOST, precision, **{name: stored[name] for name in _TRIANGLE})
-    return Moments(HOST, precision, **{name: stored[name] for name in _MOMENTS})
+    fields = {name: stored[name] for name in _MOMENTS}
+    return Moments(HOST, precision, **fields, arithmetic=stored.get("arithmetic", "float64"))
 
 
 def stored_stream(stream: Stream) -> dict[str, Any] | None:

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray
+from gpupca.backends.base import require
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
-from gpupca.model.affine import Affine, DeviceCache
 from gpupca.model.fitted import Model
 from gpupca.model.projection import map_rows, project
+from gpupca.passes.affine import Affine
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,11 @@ def completed(components: HostArray) -> Factored:
     return Factored(1.0 * (np.arange(width) >= count), left, np.vstack([components, turned]))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Whitener:
     model: Model  # It has every component.
     method: str
     shrinkage: float
-
-    @cached_property
-    def _cache(self) -> DeviceCache:
-        return DeviceCache()
 
     @cached_property
     def _floor(self) -> float:
@@ -103,7 +99,7 @@ class Whitener:
                 return Affine.to_rows(self._backward.dense, columns.centre)
             return Affine.about(columns, self._forward.dense, self.model.longest_row)
 
-        return self._cache.get(HOST, ("affine", inverse), make)
+        return HOST.cached(self, ("affine", inverse), make)
 
     def apply(self, matrix: Matrix, inverse: bool = False) -> Array:
         factored = self._backward if inverse else self._forward
@@ -113,7 +109,7 @@ class Whitener:
         factors = factored.diagonal, factored.left, factored.right
         parts = columns.centre, columns.centre_rest, *factors
         with matrix.scope():
-            sent = self._cache.get(f64, inverse, lambda: [f64.put(part) for part in parts])
+            sent = f64.cached(self, inverse, lambda: [f64.put(part) for part in parts])
             centre, rest, diagonal, left, right = sent
 
             def mapped(block: Array) -> Array:

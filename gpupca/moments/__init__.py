@@ -1,1 +1,1 @@
-"""Summaries of rows that can be merged: moments, the QR triangle, streams, column statistics."""
+"""Summaries of rows that can be merged: moments, the R factor and column statistics."""

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import Array, HostArray, backend_of
-from gpupca.backends.norms import norm
+from gpupca.backends.base import norm
 from gpupca.data.noise import LAST_BIT, column_noise, is_resolved, noise_along, power_below
 from gpupca.data.options import Options, sample_count
 from gpupca.data.precision import INTEGER_NOISE, Precision
@@ -24,15 +24,15 @@ class Columns:
     """Host float64 statistics of the fitted rows."""
 
     mean: HostArray
-    norms: HostArray  # These are the norms of the weighted columns about their mean.
+    norms: HostArray  # of the weighted columns about their mean.
     weight: float
-    count: int  # This many rows have a weight other than 0.
+    count: int  # rows whose weight is not 0
     precision: Precision
     center: bool
     standardize: bool
     ddof: float
-    mean_rest: HostArray | float = 0.0  # float64 rounds this off the mean of long integers.
-    stored_scale: HostArray | None = None  # A loaded model's components need just this scale.
+    mean_rest: HostArray | float = 0.0  # what float64 rounds off the mean of long integers
+    stored_scale: HostArray | None = None  # the scale that a loaded model was fitted with
 
     @classmethod
     def of(

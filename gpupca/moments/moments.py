@@ -1,103 +1,122 @@
-"""Mergeable sums of shifted rows and of their products."""
+"""Mergeable sums of shifted rows and of their products, and how such sums are centred."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.arithmetic import FLOAT64_BOUND, ErrorBound
-from gpupca.backends.passes import Squares, Stated
-from gpupca.backends.rows import ALL
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser
-from gpupca.moments.centring import divisor, pooled
 from gpupca.moments.columns import Columns
 
-# Any mean that the shift leaves in adds to the rounding. The error estimate was fitted with medians
-# of 255 rows. The other limits were chosen to keep the sorting cheap: one row in 32, and 32 MB.
+# The error estimate was fitted with medians of 255 rows. The other limits keep the sorting cheap.
 LEAST_SAMPLED, MOST_SAMPLED = 15, 255
 ROWS_PER_SAMPLED, MOST_SAMPLED_ENTRIES = 32, 2**22
+_ARRAYS = "shift", "sums", "squares", "sizes", "noise", "offsets"
 
 
 def typical_row(matrix: Matrix) -> Array:
     """Return the shift: the column medians of a sample, in float64 on `storage.f64`.
 
-    Medians are values like the data's own. A mean would turn 0/1 data into values that all round
-    the same way.
+    Subtracting it leaves little mean for centring to cancel. A median is a value like the data's
+    own, where a mean would turn 0/1 data into values that all round the same way.
     """
     size = min(matrix.rows // ROWS_PER_SAMPLED, MOST_SAMPLED, MOST_SAMPLED_ENTRIES // matrix.width)
     size = max(size, LEAST_SAMPLED) | 1  # The median of an odd number of values is one of them.
     storage, f64 = matrix.storage, matrix.storage.f64
-    rows = matrix.sample(size).reader.read(slice(0, size), ALL)
+    rows = matrix.sample_rows(size)
     sorter = storage if matrix.precision.is_narrow else f64
     return f64.put(sorter.medians(sorter.put(rows, matrix.precision.result)), "float64")
 
 
+class HostVectors(NamedTuple):
+    """The (p,) vectors of a `Moments`, on the host."""
+
+    shift: HostArray
+    sums: HostArray
+    diagonal: HostArray
+    sizes: HostArray
+    noise: HostArray
+
+
 @dataclass(frozen=True)
 class Moments:
-    """Weighted sums of `x - shift` and of its outer products, in float64 on `backend`.
-
-    `squares` is p x p, or only its diagonal. It is from float64 products unless `stated` is given.
-    """
+    """Weighted sums of `x - shift` and of its outer products, in float64 on `backend`."""
 
     backend: Backend
-    precision: Precision
+    precision: Precision  # of the input
     weight: float
-    count: int
-    shift: Array
-    sums: Array
-    squares: Array
-    stated: Stated | None = None
-    arithmetic: str = "float64"  # It is "int8 digits" if any of the rows were multiplied so.
+    count: int  # rows whose weight is not 0
+    shift: Array  # (p,)
+    sums: Array  # (p,)
+    squares: Array  # (p, p), or only the diagonal, (p,)
 
-    @classmethod
-    def of(cls, matrix: Matrix, diagonal: bool = False) -> "Moments":
-        """Make one pass in float64."""
-        with matrix.scope():
-            shift, passes = typical_row(matrix), matrix.float64_passes()
-            found = cls.of_parts(matrix, shift, [passes.moments(matrix, shift, diagonal=diagonal)])
-            return replace(found, stated=None, arithmetic=passes.arithmetic)
-
-    @classmethod
-    def of_parts(cls, matrix: Matrix, shift: Array | None, parts: list[Squares]) -> "Moments":
-        """Add up the parts of a pass. The first states the rounding, as the rest are float64."""
-        f64 = matrix.backend.f64
-        first, *others = parts
-        shift = f64.zeros((matrix.width,)) if shift is None else f64.put(shift)
-        sums = sum((part.sums for part in others), first.sums)
-        squares = sum((part.matrix for part in others), first.matrix)
-        totals = matrix.precision, matrix.weight, matrix.count
-        return cls(f64, *totals, shift, sums, squares, first.stated)
-
-    @property
-    def bound(self) -> ErrorBound:
-        return FLOAT64_BOUND if self.stated is None else self.stated.bound
+    # How the products were made, and what the error estimate needs of that.
+    arithmetic: str = "float64"
+    library: str = ""
+    bound: ErrorBound = FLOAT64_BOUND
+    sizes: Array = None  # (p,): the sums of squares that `bound` multiplies, if not the diagonal
+    noise: Array = None  # (p,): the largest deviation of an entry's stochastic rounding, if any
+    offsets: Array = None  # (parts, p): each merged part's `sums / sqrt(weight)`, before merging
 
     @property
     def diagonal(self) -> Array:
         squares = self.squares
         return squares if squares.ndim == 1 else self.backend.xp.linalg.diagonal(squares)
 
-    def to(self, backend: Backend) -> "Moments":
-        shift, sums, squares = map(backend.put, (self.shift, self.sums, self.squares))
-        return replace(self, backend=backend, shift=shift, sums=sums, squares=squares)
+    @cached_property
+    def on_host(self) -> HostVectors:
+        """The vectors, read from the device in one transfer."""
+        given = [v for v in (self.sizes, self.noise) if v is not None]
+        vectors = [self.shift, self.sums, self.diagonal, *given]
+        if self.backend.xp is not np:
+            vectors = list(self.backend.to_host(self.backend.xp.stack(vectors)))
+        shift, sums, diagonal, *given = vectors
+        noise = np.zeros(len(sums)) if self.noise is None else given[1]
+        return HostVectors(shift, sums, diagonal, given[0] if given else diagonal, noise)
 
-    def part(self, columns: slice) -> "Moments":
-        """Return the moments of these columns alone. They keep no view of the others."""
-        parts = self.shift[columns], self.sums[columns], self.squares[columns, columns]
-        shift, sums, squares = (self.backend.xp.asarray(part, copy=True) for part in parts)
-        return replace(self, shift=shift, sums=sums, squares=squares)
+    def columns(self, options: Options) -> Columns:
+        shift, sums, diagonal, _, _ = self.on_host
+        offset = sums / self.weight
+        norms = np.sqrt(np.maximum(diagonal - sums * offset, 0))
+        return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)
 
     def scatter(self, center: bool) -> Array:
         """Return the summed outer products about the mean, or about the origin."""
         root = self.weight**0.5
-        added = [] if center else [self.shift * root + self.sums / root]
-        return self._plus_outer_squares(added, [self.sums / root])
+        offset = self.sums / root
+        return self._plus_outer_squares([] if center else [self.shift * root + offset], [offset])
+
+    def to(self, backend: Backend) -> "Moments":
+        if backend is self.backend:
+            return self
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        moved = {name: backend.put(array) for name, array in arrays.items() if array is not None}
+        return replace(self, backend=backend, **moved)
+
+    def part(self, columns: slice) -> "Moments":
+        """Return a copy of the float64 moments of these columns alone."""
+        parts = self.shift[columns], self.sums[columns], self.squares[columns, columns]
+        shift, sums, squares = (self.backend.xp.asarray(part, copy=True) for part in parts)
+        return replace(self, shift=shift, sums=sums, squares=squares)
+
+    def scaled(self, factor: float) -> "Moments":
+        """Return the float64 moments with every row's weight multiplied by `factor`."""
+        sums, squares = self.sums * factor, self.squares * factor
+        return replace(self, weight=self.weight * factor, sums=sums, squares=squares)
+
+    def plus_exact(self, other: "Moments") -> "Moments":
+        """Add float64 sums about the same shift, of rows that this weight and count include."""
+        sizes = self.diagonal if self.sizes is None else self.sizes
+        sums, squares = self.sums + other.sums, self.squares + other.squares
+        return replace(self, sums=sums, squares=squares, sizes=sizes)
 
     def merge(self, other: "Moments") -> "Moments":
-        """Return the moments of both sets of rows, shifted to their joint mean in float64.
+        """Return the moments of both sets of rows, shifted to their joint mean.
 
         The sums keep what float64 rounds off that mean, which a running mean would lose.
         """
@@ -105,14 +124,29 @@ class Moments:
         offset = self.sums / divisor(self.weight)
         apart = (other.shift - self.shift) + (other.sums / divisor(other.weight) - offset)
         step, between = pooled(self.weight, other.weight, apart)
-        shift = self.shift + (offset + step)
-        sums = ((self.shift - shift) + (offset + step)) * weight
+        step = offset + step
+        shift = self.shift + step
+        sums = ((self.shift - shift) + step) * weight
         removed = [part.sums / divisor(part.weight) ** 0.5 for part in (self, other)]
         squares = self._plus_outer_squares([between, sums / divisor(weight) ** 0.5], removed)
         squares += other.squares
         totals = coarser(self.precision, other.precision), weight, self.count + other.count
-        arithmetic = other.arithmetic if self.arithmetic == "float64" else self.arithmetic
-        return Moments(self.backend, *totals, shift, sums, squares, None, arithmetic)
+        worst = max(self, other, key=_coarseness)
+        joint = Moments(
+            self.backend, *totals, shift, sums, squares, worst.arithmetic, worst.library
+        )
+        pairs = zip((self, other), removed, strict=True)
+        inexact = [(part, offset) for part, offset in pairs if part.bound.dtype != "float64"]
+        return joint._with_errors_of(inexact, worst.bound) if inexact else joint
+
+    def _with_errors_of(self, parts: list[tuple["Moments", Array]], bound: ErrorBound) -> "Moments":
+        """Add up the error terms of low-precision parts. None may be rounded stochastically."""
+        sizes = sum(part.diagonal if part.sizes is None else part.sizes for part, _ in parts)
+        rows = [own[None, :] if part.offsets is None else part.offsets for part, own in parts]
+        offsets = self.backend.xp.concat(rows)
+        if offsets.shape[0] > 2 * offsets.shape[1]:  # Only `offsets.T @ offsets` matters.
+            offsets = self.backend.triangle(offsets)
+        return replace(self, bound=bound, sizes=sizes, offsets=offsets)
 
     def _plus_outer_squares(self, added: list[Array], removed: list[Array]) -> Array:
         xp = self.backend.xp
@@ -121,20 +155,31 @@ class Moments:
         result += self.squares
         return result
 
-    @cached_property
-    def read_back(self) -> HostArray:
-        """The shift, the sums, the diagonal, and any stated sizes and noise, in one transfer."""
-        stated = [] if self.stated is None else [self.stated.sizes, self.stated.noise]
-        vectors = [self.shift, self.sums, self.diagonal, *stated]
-        return self.backend.to_host(self.backend.xp.stack(vectors))
 
-    def on_host(self) -> tuple[HostArray, HostArray, HostArray]:
-        """Return the shift, the sums and the diagonal. They are read from the device only once."""
-        shift, sums, diagonal = self.read_back[:3]
-        return shift, sums, diagonal
+def _coarseness(moments: Moments) -> tuple[float, bool]:
+    return moments.bound.unit * moments.bound.of_trace, moments.arithmetic != "float64"
 
-    def columns(self, options: Options) -> Columns:
-        shift, sums, diagonal = self.on_host()
-        offset = sums / self.weight
-        norms = np.sqrt(np.maximum(diagonal - sums * offset, 0))
-        return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)
+
+def divisor(weight: Any) -> Any:
+    """Return a total weight, or 1 for 0. It has no branch, so the total may be on a device."""
+    return weight + (weight == 0)
+
+
+def pooled(first_weight: Any, second_weight: Any, apart: Any) -> tuple[Any, Any]:
+    """Pool two sets of rows. The second mean less the first is `apart`, (..., p).
+
+    The joint mean is the first's plus the first result. The joint scatter matrix is the sum of
+    both sets' own, plus the outer square of the second result (Chan, Golub and LeVeque 1979).
+    """
+    share = second_weight / divisor(first_weight + second_weight)
+    return apart * share, apart * (first_weight * share) ** 0.5
+
+
+def double_centred(xp: Any, matrix: Any, direction: Any) -> Any:
+    """Return `H @ matrix @ H` without forming H, which is `I` less a unit vector's outer square."""
+    of_rows, of_columns = matrix @ direction, direction @ matrix
+    half = direction * (xp.sum(direction * of_rows) / 2)
+    left, right = xp.stack([direction, half - of_rows]), xp.stack([half - of_columns, direction])
+    centred = left.T @ right
+    centred += matrix
+    return centred

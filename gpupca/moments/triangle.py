@@ -1,4 +1,4 @@
-"""The mergeable QR triangle: what moments hold, without squaring the condition number."""
+"""The R factor of a QR decomposition: a mergeable summary that does not square the data."""
 
 from dataclasses import dataclass, replace
 
@@ -6,21 +6,20 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
 from gpupca.backends.arithmetic import FLOAT64_BOUND, SMALLEST_NORMAL
-from gpupca.backends.norms import column_norms
+from gpupca.backends.base import column_norms
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
-from gpupca.moments.centring import pooled
 from gpupca.moments.columns import Columns
-from gpupca.moments.moments import Moments, typical_row
+from gpupca.moments.moments import Moments, pooled, typical_row
 
 # By the error estimate, float64 products resolve a variance within half of the contract down to
-# this share of its columns' variance. The other half is left for factoring them.
+# this fraction of its columns' variance. The other half is left for factoring them.
 LEAST_RESOLVED = FLOAT64_BOUND.of_columns * FLOAT64_BOUND.unit / FLOAT64.rtol
 
 
-def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
-    """Return the triangle of the rows so far together with those of `block`."""
+def update_factor(backend: Backend, triangle: Array | None, block: Array) -> Array:
+    """Return the R factor of the rows so far together with those of `block`."""
     # Added one by one to a large triangle, repeated rows would all round the same way.
     if triangle is not None and block.shape[0] > 2 * block.shape[1]:
         return backend.joint_triangle(triangle, backend.triangle(block))
@@ -31,7 +30,7 @@ def extended(backend: Backend, triangle: Array | None, block: Array) -> Array:
 class Triangle:
     """The R of `sqrt(weights) * [1 | X - shift]`, in float64 on `backend`.
 
-    Its first row holds the mean, and the rest is the triangle of the centred rows.
+    Its first row holds the mean, and the rest is the R factor of the centred rows.
     """
 
     backend: Backend
@@ -50,18 +49,18 @@ class Triangle:
             block = matrix.weighted_block(rows, shift)
             roots = matrix.root_weights(rows, Products.DOUBLE)
             first = f64.zeros((block.shape[0], 1)) + 1 if roots is None else roots
-            factor = extended(f64, factor, f64.xp.concat([first, block], axis=1))
+            factor = update_factor(f64, factor, f64.xp.concat([first, block], axis=1))
         return cls(f64, matrix.precision, matrix.weight, matrix.count, shift, factor)
 
     @classmethod
     def of_moments(cls, moments: Moments, matrix: Matrix) -> "Triangle | None":
         """Return the Cholesky factor of the matrix's float64 moments, if it is as good as QR's.
 
-        It is if the products resolve the variance of every direction. That does not depend on the
-        columns' units, and stays true of a sum, so such triangles can be merged and solved.
+        That holds if the products resolve the variance of every direction. The condition does not
+        depend on the columns' units and holds for a sum too, so such factors can be merged.
         """
         backend, xp, sums = moments.backend, moments.backend.xp, moments.sums
-        sizes = np.append(moments.weight, moments.on_host()[2])
+        sizes = np.append(moments.weight, moments.on_host.diagonal)
         vanished = sizes < moments.count * SMALLEST_NORMAL["float64"] / FLOAT64_BOUND.unit
         if vanished[0] or not np.isfinite(sizes).all():
             return None
@@ -85,9 +84,13 @@ class Triangle:
         return replace(self, backend=backend, shift=shift, factor=factor)
 
     def part(self, columns: slice) -> "Triangle":
-        """Return the triangle of these columns alone."""
+        """Return the R factor of these columns alone."""
         kept = self.backend.xp.concat([self.factor[:, :1], self.factor[:, 1:][:, columns]], axis=1)
         return replace(self, shift=self.shift[columns], factor=self.backend.triangle(kept))
+
+    def scaled(self, factor: float) -> "Triangle":
+        """Return the R factor with every row's weight multiplied by `factor`."""
+        return replace(self, weight=self.weight * factor, factor=self.factor * factor**0.5)
 
     @property
     def offset(self) -> Array:
@@ -126,7 +129,7 @@ class Triangle:
 
 
 def _are_constant(matrix: Matrix, shift: Array, columns: HostArray) -> bool:
-    """Tell whether these columns equal the shift, or are only too small to have squares."""
+    """Tell whether these columns equal the shift, as opposed to having squares that underflow."""
     f64 = matrix.backend.f64
     blocks = (matrix.weighted_block(rows, shift) for rows in f64.spans(matrix.rows, matrix.width))
     return not any(bool(f64.xp.any(f64.take_rows(block.T, columns) != 0)) for block in blocks)

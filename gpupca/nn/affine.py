@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
-from gpupca.model.affine import Affine
 from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, to_float64
 from gpupca.nn.moments import CentredBatch, centre
 from gpupca.nn.running import RunningStatistics
 from gpupca.nn.runtime import checked_weights
+from gpupca.passes.affine import Affine
 
 
 class AffineLayer(RunningStatistics):

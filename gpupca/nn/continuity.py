@@ -7,7 +7,7 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.model.signs import sign_flips
+from gpupca.model.fitted import sign_flips
 from gpupca.nn.operators import operator
 from gpupca.nn.runtime import is_recomputing
 

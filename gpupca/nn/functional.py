@@ -10,7 +10,7 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.model.signs import sign_flips
+from gpupca.model.fitted import sign_flips
 from gpupca.nn.inputs import (
     check_count,
     check_enough_rows,

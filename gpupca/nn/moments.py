@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupca.moments.centring import pooled
+from gpupca.moments.moments import pooled
 from gpupca.nn.inputs import to_float64
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 

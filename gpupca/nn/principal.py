@@ -6,7 +6,7 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.model.signs import sign_flips
+from gpupca.model.fitted import sign_flips
 from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.eigh import gains_of, slopes_of

@@ -8,8 +8,8 @@ from torch import Tensor
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import LARGEST_WEIGHT, Matrix
 from gpupca.estimators.incremental import IncrementalPCA, add_stream
-from gpupca.moments.unread import UnreadStream, worth_joining
 from gpupca.nn.faults import Faults
+from gpupca.passes.unread import UnreadStream, worth_joining
 
 
 class Recording:

@@ -23,7 +23,9 @@ from gpupca.nn.moments import CentredBatch
 from gpupca.nn.operators import batched_operator
 from gpupca.nn.principal import Axes, tie_width, twist_of
 from gpupca.nn.rounding import ROUNDINGS
-from gpupca.solvers.eigen.deflation import LAST_RATIO
+from gpupca.passes.affine import Affine
+from gpupca.passes.dispatch import exact_passes
+from gpupca.solvers.eigen.krylov import LAST_RATIO
 
 # On a CPU, going through the Gram matrix was faster from this many columns, for up to half of them.
 _LEAST_COLUMNS = 16
@@ -88,10 +90,11 @@ def _through_gram(problems: Tensor, k: int) -> Factors:
 def _by_passes(problem: Tensor, k: int) -> Factors:
     """Return one large problem's pairs and scores by the estimators' passes, which copy little."""
     rows = as_matrix(problem)
-    passes, put = rows.float64_passes(), rows.home.put
-    with rows.scope(), passes.sharing(rows, rows.width):
-        squares, basis = leading_pairs(put(passes.moments(rows, None).matrix), k)
-        prepared = passes.prepare(np.zeros(rows.width), basis.numpy(force=True), np.zeros(k))
+    passes, put = exact_passes(rows), rows.home.put
+    with rows.scope(), passes.reserve_threads(rows, rows.width):
+        squares, basis = leading_pairs(put(passes.moments(rows, None).squares), k)
+        zeros = np.zeros(rows.width)
+        prepared = passes.prepare(Affine(basis.numpy(force=True), zeros, zeros))
         return squares, basis, put(passes.project(rows, prepared, False, "float64")[0])
 
 

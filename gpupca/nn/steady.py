@@ -10,7 +10,7 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from gpupca.model.signs import sign_flips
+from gpupca.model.fitted import sign_flips
 from gpupca.nn.backward import FitFunction, restore
 from gpupca.nn.continuity import FOLLOW_RATE, REMEMBERED_PASSES, SAME_PASS, fingerprints
 from gpupca.nn.inputs import to_float64, to_input_dtype

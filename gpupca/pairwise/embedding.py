@@ -1,4 +1,4 @@
-"""Coordinates for the fitted rows, from the eigenpairs of a centred n x n matrix."""
+"""Coordinates from the eigenpairs of a centred n x n matrix, and which of them are only noise."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray
+from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.backends.base import column_norms, norm
+from gpupca.backends.integers import LARGEST_EXACT
 from gpupca.data.matrix import Matrix
+from gpupca.data.noise import column_noise
+from gpupca.data.options import Options
 from gpupca.data.precision import Precision, overflow, precision_from
-from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt, attempts_from, stored_attempts
+from gpupca.model.fitted import are_tied, sign_flips
 from gpupca.model.projection import map_rows
-from gpupca.model.signs import sign_flips
-from gpupca.model.ties import are_tied
-from gpupca.pairwise.kept_rows import KeptRows
-from gpupca.pairwise.pairs import Pairs, Pairwise
+from gpupca.pairwise.pairs import KeptRows, Pairs, Pairwise
+from gpupca.passes.affine import Affine
+from gpupca.passes.stream import exact_moments
 
 _ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")
+MOVED_ROWS = 64  # a cheap sample, whose standard error is about a tenth
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Embedding:
     linear: HostArray  # (k, features)
     centre: HostArray
     deviation: HostArray
-    is_signal: HostArray  # This is False where a column is only the rounding noise of the input.
+    is_signal: HostArray  # False where a column is only the rounding noise of the input
     is_tied: bool = False  # The last eigenvalue ties with the next. Files do not keep this.
     attempts: tuple[Attempt, ...] = ()
     bias: HostArray | float = 0.0
@@ -83,8 +87,8 @@ class Embedding:
     def affine(self) -> Affine:
         return Affine(self.linear, self.centre, self.deviation, self.bias)
 
-    def judged(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
-        """Return a copy with the noise rule's verdict, which leaves the eigenvalues as they are.
+    def with_signal(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
+        """Return a copy that marks which columns are more than noise. The eigenvalues stay.
 
         `erases_noise` zeroes the other columns. Placing a row divides by their roots, which would
         blow up the rounding of its entries where those were rounded before they were given.
@@ -144,4 +148,42 @@ def project_pairs(
         bias = f64.put(affine.linear @ affine.centre)
         return map_rows(
             matrix, lambda block: pairs.times(block, weights) - bias, len(affine.linear)
+        )
+
+
+def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> HostArray:
+    """Return whether each column of scores is larger than the rounding of the rows could make it.
+
+    This is the noise rule in the kernel's own space. A direction there is not a vector of
+    columns, so the noise along it is measured, by moving some rows as far as rounding could have.
+    """
+    if embedding.size == 0:
+        return embedding.is_signal
+    f64, levels, sample = pairs.backend, matrix.precision.noise, matrix.sample(MOVED_ROWS)
+    rows = HOST.put(sample.block(slice(0, MOVED_ROWS), Products.DOUBLE))
+    deviations = column_norms(rows - rows.mean(axis=0)) / MOVED_ROWS**0.5
+    noise = column_noise(np, levels, rows, deviations)
+    # Rounding moves a zero or a small entry less than the others, and a cosine would show that.
+    noise = np.minimum(noise, (levels.of_mean + levels.of_spread) * np.abs(rows))
+    moved = rows + noise * np.random.default_rng(0).choice([-1.0, 1.0], rows.shape)
+    weights = f64.put(np.ascontiguousarray(embedding.linear.T))
+    scores = f64.to_host(pairs.times(f64.put(np.vstack([rows, moved])), weights))
+    moves = np.nan_to_num(scores[:MOVED_ROWS] - scores[MOVED_ROWS:])
+    # Count the columns that carry noise as `noise_along` does for a direction through them all.
+    sizes = noise.max(axis=0)
+    edge = matrix.rows**0.5 + sizes.sum() / (norm(sizes) or 1.0)
+    return np.asarray(embedding.roots > edge * column_norms(moves) / MOVED_ROWS**0.5)
+
+
+def refuse_rounded_integers(matrix: Matrix) -> None:
+    """Refuse integers whose differences float64 would blur, since pairs are computed in it."""
+    if not any(matrix.precision.long_integers):
+        return
+    columns = exact_moments(matrix, diagonal=True).columns(Options(ddof=0))
+    is_rounded = (np.abs(columns.mean) >= LARGEST_EXACT) & matrix.precision.long_integers
+    steps = np.spacing(np.abs(columns.mean)) * is_rounded * (columns.norms > 0)
+    if steps.max() > matrix.precision.rtol * norm(columns.deviation):
+        raise ValueError(
+            f"Column {int(steps.argmax())} of {matrix.name} holds integers too large for float64 "
+            "to tell them apart accurately. Subtract one of its values from it first."
         )

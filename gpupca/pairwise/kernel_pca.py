@@ -14,24 +14,27 @@ from gpupca.data.precision import Precision
 from gpupca.model.attempts import Attempt
 from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
-from gpupca.pairwise.embedding import Embedding, project_pairs
-from gpupca.pairwise.given import kernel_tiles, storage_noise
-from gpupca.pairwise.kept_rows import KeptRows
-from gpupca.pairwise.kernels import Kernel
-from gpupca.pairwise.noise import refuse_rounded_integers, signal_of_points
-from gpupca.pairwise.pairs import Pairs, Points
+from gpupca.pairwise.embedding import (
+    Embedding,
+    project_pairs,
+    refuse_rounded_integers,
+    signal_of_points,
+)
+from gpupca.pairwise.functions import Kernel
+from gpupca.pairwise.pairs import KeptRows, Pairs, Points
+from gpupca.pairwise.precomputed import kernel_tiles, storage_noise
 from gpupca.pairwise.tiles import Tiles
-from gpupca.solvers.outcome import Failure
+from gpupca.solvers import accuracy
 
-# Float32 products move an eigenvalue by up to this share of the Frobenius norm, as in `ErrorBound`.
+# Float32 products move an eigenvalue by up to this fraction of the Frobenius norm.
 SINGLE_ERROR = FLOAT32_BOUND.of_value * FLOAT32_BOUND.unit
-MOST_IN_FLOAT32 = 8  # This was chosen because float32 rarely resolves later eigenvalues.
+MOST_IN_FLOAT32 = 8  # components: float32 rarely resolves later eigenvalues
 
 
 @dataclass(frozen=True)
 class KernelModel:
     embedding: Embedding
-    rows: KeptRows  # These are points, or their kernel if kernel="precomputed".
+    rows: KeptRows  # points, or their kernel if kernel="precomputed"
     kernel: Kernel
     origin: HostArray | None = None
 
@@ -99,7 +102,7 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: Wanted) -
             require_finite_kernel(norm)
             noise = norm * (spectral.ARITHMETIC_NOISE + storage_noise(rows.precision, rows.count))
             embedding = _solved(spectral.prepared(tiles, wanted.count), means, norm, noise, wanted)
-            embedding = embedding.judged(embedding.values > noise, erases_noise=True)
+            embedding = embedding.with_signal(embedding.values > noise, erases_noise=True)
             return KernelModel(embedding, rows, kernel)
         refuse_rounded_integers(matrix)
         origin = kernel.origin(matrix)
@@ -108,7 +111,7 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: Wanted) -
         embedding = narrow or _in_float64(pairs, wanted)
         embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
         if not callable(kernel.name):  # A callable may not be smooth, as the noise rule needs.
-            embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
+            embedding = embedding.with_signal(signal_of_points(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
 
 
@@ -137,11 +140,11 @@ def _in_float32(pairs: Pairs, wanted: Wanted) -> tuple[Embedding | None, list[At
     underflow = SMALLEST_NORMAL["float32"]
     error = SINGLE_ERROR * tiles.norm + size * (spectral.ARITHMETIC_NOISE * abs(level) + underflow)
     if not tiles.norm < np.finfo(np.float32).max / size:
-        return None, [Attempt("krylov", "float32", failure=Failure.RANGE.value)]
+        return None, [Attempt("krylov", "float32", failure=accuracy.RANGE)]
     least = error / (2 * precision.rtol)
     values, vectors, attempts = wanted.pairs(tiles, least)
     if not values[wanted.count - 1] > least:
-        return None, [*attempts[:-1], replace(attempts[-1], failure=Failure.ROUNDING.value)]
+        return None, [*attempts[:-1], replace(attempts[-1], failure=accuracy.ROUNDING)]
     return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
 
 
@@ -150,7 +153,7 @@ def _solved(tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: W
     resolution = spectral.ARITHMETIC_NOISE * norm
     values, vectors, attempts = wanted.pairs(tiles, resolution)
     kept = values[: wanted.count]
-    significant = 5e-3 if wanted.precision.is_narrow else 1e-5  # These are scikit-learn's shares.
+    significant = 5e-3 if wanted.precision.is_narrow else 1e-5  # as in scikit-learn
     if kept[-1] < -max(noise, significant * kept[0]):
         raise ValueError(
             f"There are significant negative eigenvalues among the {len(kept)} largest, down to "

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend
-from gpupca.backends.norms import SAFE_NORM, norm
+from gpupca.backends.base import SAFE_NORM, norm, require
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64
 from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
-from gpupca.pairwise.embedding import Embedding, project_pairs
-from gpupca.pairwise.given import distance_tiles, largest_distance, storage_noise, unit_near
-from gpupca.pairwise.kept_rows import KeptRows
-from gpupca.pairwise.metrics import DISCRETE, Metric
-from gpupca.pairwise.noise import refuse_rounded_integers, signal_of_points
-from gpupca.pairwise.pairs import Pairs, Pairwise, Points, origin_of, squared_distances
+from gpupca.pairwise.embedding import (
+    Embedding,
+    project_pairs,
+    refuse_rounded_integers,
+    signal_of_points,
+)
+from gpupca.pairwise.functions import DISCRETE, Metric
+from gpupca.pairwise.pairs import KeptRows, Pairs, Pairwise, Points, origin_of, squared_distances
+from gpupca.pairwise.precomputed import distance_tiles, largest_distance, storage_noise, unit_near
 from gpupca.pairwise.tiles import Tiles
-from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.fit import fit_pca
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Scaling:
     """A fit of MDS. It keeps its input, so that n x n measures are computed only when read."""
 
     embedding: Embedding
-    rows: KeptRows  # These are points, or their distances if metric="precomputed".
+    rows: KeptRows  # points, or their distances if metric="precomputed"
     metric: Metric
     unit: float = 1.0  # Distances are divided by this before they are squared.
     noise: float = 0.0  # In those units, an eigenvalue within this of 0 is only rounding.
@@ -42,7 +44,7 @@ class Scaling:
         if self.metric.name != "precomputed":
             return project_pairs(matrix, self.rows, self._entries, None, affine)
         with matrix.scope():
-            largest_distance(matrix)  # This refuses invalid distances.
+            largest_distance(matrix)  # It refuses invalid distances.
             centre, linear = f64.put(affine.centre), f64.put(affine.linear)
 
             def scores(block: Array) -> Array:
@@ -93,7 +95,7 @@ class Scaling:
         f64 = matrix.backend.f64
         if self.metric.is_euclidean and matrix.rows > matrix.width:
             refuse_rounded_integers(matrix)
-            roots = fit_matrix(matrix, Options(ddof=0)).singular_values / self.unit
+            roots = fit_pca(matrix, Options(ddof=0)).singular_values / self.unit
             dropped = roots[np.count_nonzero(self.embedding.roots) :]
             return norm(dropped**2) / (norm(roots**2) or 1.0)
         with matrix.scope():
@@ -140,7 +142,7 @@ def _require_distances(backend: Backend, size: int) -> None:
 
 
 def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
-    """Return the fit, and an upper bound on its lowest eigenvalue as a share of the largest."""
+    """Return the fit, and an upper bound on its lowest eigenvalue as a fraction of the largest."""
     if metric.is_euclidean:
         embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
         return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
@@ -148,7 +150,7 @@ def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, fl
         if metric.name == "precomputed":
             scaling, lowest = _fit_distances(matrix, KeptRows.of(matrix), metric, count)
             is_signal = (scaling.embedding.roots / scaling.unit) ** 2 > scaling.noise
-            embedding = scaling.embedding.judged(is_signal, erases_noise=True)
+            embedding = scaling.embedding.with_signal(is_signal, erases_noise=True)
             return replace(scaling, embedding=embedding.finished(count)), lowest
         matrix.refuse_non_finite()
         refuse_rounded_integers(matrix)
@@ -163,14 +165,14 @@ def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, fl
         # The noise rule needs a smooth metric, and a callable or a discrete one may not be.
         if not (callable(metric.name) or metric.name in DISCRETE):
             pairs = Pairs(f64, points, scaling._entries, None)
-            embedding = embedding.judged(signal_of_points(matrix, pairs, embedding))
+            embedding = embedding.with_signal(signal_of_points(matrix, pairs, embedding))
     return replace(scaling, embedding=embedding.finished(count)), lowest
 
 
 def _fit_distances(
     matrix: Matrix, distances: KeptRows, metric: Metric, count: int
 ) -> tuple[Scaling, float]:
-    """Return what `fit_scaling` does, before the embedding is judged and finished."""
+    """Return what `fit_scaling` does, before the noise rule, the signs and the padding."""
     wanted, precision = min(count, matrix.rows), matrix.precision
     unit = unit_near(largest_distance(matrix))
     tiles = spectral.prepared(distance_tiles(matrix.backend.f64, distances, unit, matrix), wanted)

@@ -1,31 +1,135 @@
-"""Products and distances between two blocks of rows, dense or sparse, in float64."""
+"""The fitted rows that a model keeps, and products and distances between blocks of rows."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import array_api_extra as xpx
 import numpy as np
 import scipy.sparse
 from sklearn.preprocessing import normalize
 
-from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends import HOST, Array, Backend, HostArray, Products, backend_of
+from gpupca.backends.base import concat_blocks, fits, unit_vectors
 from gpupca.backends.digits import matmul
-from gpupca.backends.norms import unit_vectors
-from gpupca.data.matrix import Matrix
-from gpupca.data.sparse import shifted
+from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL, Matrix
+from gpupca.data.precision import PRECISIONS, Precision
+from gpupca.data.sparse import sparse_array
 from gpupca.moments.moments import typical_row
-from gpupca.pairwise.kept_rows import KeptRows
 from gpupca.pairwise.tiles import Tiles, tile_spans
+from gpupca.passes.sparse import shifted
 
-# A squared distance under this share of a squared length has lost 10 bits, and is computed again.
+_SPARSE_PARTS = ("data", "indices", "indptr")
+# A squared distance under this fraction of a squared norm has lost 10 bits, and is computed again.
 CANCELLED = 2.0**-10
-MOST_DIFFERENCES = 2**20  # This was chosen to keep a block of differences at 8 MiB.
-MOST_KEPT_ENTRIES = 2**22  # Rows up to this size, chosen as 32 MiB, are converted only once.
+MOST_DIFFERENCES = 2**20  # entries: 8 MiB
+MOST_KEPT_ENTRIES = 2**22  # Up to 32 MiB of rows are converted to float64 only once.
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
+
+
+def _checksum(matrix: Matrix) -> HostArray:
+    """Return a sum for each column that changes when an entry changes its size, sign or row."""
+    f64 = matrix.backend.f64
+    with matrix.scope():
+        total = f64.zeros((matrix.width,))
+        for rows in f64.spans(matrix.rows, matrix.width):
+            block = matrix.block(rows, Products.DOUBLE)
+            total += f64.put(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)
+        return f64.to_host(total)
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """The fitted rows. They stay on their device until the model is saved or pickled."""
+
+    array: Array  # (n, p), dense or CSR
+    precision: Precision
+    checksum: HostArray | None = None  # only for rows that were too large to copy
+
+    @classmethod
+    def of(cls, matrix: Matrix, copy: bool = True) -> "KeptRows":
+        """Keep a copy of the rows, or a reference and a checksum if a copy would not fit."""
+        if matrix.is_sparse:
+            return cls(scipy.sparse.csr_array(sparse_array(matrix), copy=copy), matrix.precision)
+        array, storage = matrix.reader.read(slice(0, matrix.rows), ALL), matrix.storage
+        if copy and fits(storage, 2 * matrix.rows * matrix.width):
+            with matrix.scope():
+                array = storage.xp.asarray(array, copy=True)
+        elif copy:
+            return cls(array, matrix.precision, _checksum(matrix))
+        return cls(array, matrix.precision)
+
+    def checked(self) -> "KeptRows":
+        """Return these rows, and refuse if the caller has written into them since the fit."""
+        if self.checksum is not None:
+            found = _checksum(as_matrix(self.array))
+            if not np.allclose(found, self.checksum, rtol=1e-12, atol=0):
+                raise ValueError(
+                    "The fitted rows were too large to copy, and they have been changed since. "
+                    "Fit again, and leave the array as it is."
+                )
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptRows, (self.checked().on_host(), self.precision)
+
+    @property
+    def count(self) -> int:
+        return int(self.array.shape[0])
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[1])
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(scipy.sparse.issparse(self.array))
+
+    def matrix(self, device: Any = None, name: str = "X") -> Matrix:
+        matrix = as_matrix(self.checked().array, device=device, name=name)
+        return replace(matrix, precision=self.precision)
+
+    def block(self, backend: Backend, rows: slice, columns: slice = ALL) -> Array:
+        """Return a dense float64 block. It may be a view, so never write into it."""
+        block = self.array[rows, columns]
+        block = backend.put(block.toarray() if self.is_sparse else block)
+        return backend.subtract(block, None, "float64")
+
+    def on_host(self) -> Array:
+        return self.array if self.is_sparse else backend_of(self.array).to_host(self.array)
+
+    def exposed(self, home: Backend) -> Array:
+        """Return the rows in a form through which the caller cannot change the model."""
+        if self.checked().is_sparse:
+            return self.array.copy()
+        if home is not HOST:
+            with home.scope():
+                return home.xp.asarray(home.put(self.array), copy=True)
+        view = self.on_host().view()
+        view.flags.writeable = False
+        return view
+
+    def stored(self, name: str) -> dict[str, Any]:
+        array = self.checked().on_host()
+        if array.dtype.kind not in "biu":
+            array = array.astype(self.precision.result, copy=False)
+        if not self.is_sparse:
+            return {name: array}
+        parts = {f"{name}_{part}": getattr(array, part) for part in _SPARSE_PARTS}
+        return {**parts, f"{name}_shape": list(array.shape)}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], name: str) -> "KeptRows":
+        precision = PRECISIONS[stored["precision"]]
+        if name in stored:
+            return cls(np.asarray(stored[name]), precision)
+        parts = tuple(stored[f"{name}_{part}"] for part in _SPARSE_PARTS)
+        return cls(scipy.sparse.csr_array(parts, tuple(stored[f"{name}_shape"])), precision)
 
 
 @dataclass(frozen=True)
@@ -37,7 +141,7 @@ class Points:
     origin: Array | None = None
     is_narrow: bool = False  # The rows were float32 or narrower, so int8 digits may multiply them.
 
-    def times(self, left: Array, right: Array) -> Array:
+    def matmul(self, left: Array, right: Array) -> Array:
         return self.dense(matmul(self.backend, left, right) if self.is_narrow else left @ right)
 
     @cached_property
@@ -45,7 +149,7 @@ class Points:
         return self.backend.subtract(self.rows, self.origin, "float64")
 
     @cached_property
-    def reach(self) -> Array:
+    def squared_norms(self) -> Array:
         """The squared distance of each row from the origin."""
         return self.squared_lengths(self.shifted)
 
@@ -90,16 +194,16 @@ Pairwise = Callable[[Points, Points], Array]
 
 def products(left: Points, right: Points) -> Array:
     """Return the inner products of the rows, taken about their origin."""
-    return right.times(left.shifted, right.shifted.T)
+    return right.matmul(left.shifted, right.shifted.T)
 
 
 def squared_distances(left: Points, right: Points) -> Array:
     """Return squared distances by one product, or by differences for pairs where it cancels."""
     backend, xp = left.backend, left.backend.xp
-    lengths = left.reach[:, None]
-    squares = right.times(-2 * left.shifted, right.shifted.T)
+    lengths = left.squared_norms[:, None]
+    squares = right.matmul(-2 * left.shifted, right.shifted.T)
     squares += lengths
-    squares += right.reach
+    squares += right.squared_norms
     cancelled = squares < CANCELLED * lengths
     if not bool(xp.any(cancelled)):
         return squares
@@ -169,4 +273,4 @@ class Pairs:
             parts = (self.function(left, self.points(span)) @ weights[span, :] for span in spans)
             return sum(parts, next(parts))
 
-        return backend.joined(of_rows, tile_spans(backend, block.shape[0], self.width))
+        return concat_blocks(backend, of_rows, tile_spans(backend, block.shape[0], self.width))

@@ -6,17 +6,15 @@ import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.backends.norms import norm
+from gpupca.backends.base import fits, norm, require
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import fits, require
 from gpupca.data.precision import FLOAT64
-from gpupca.model.affine import Affine
 from gpupca.pairwise.embedding import project_pairs
-from gpupca.pairwise.kept_rows import KeptRows
+from gpupca.pairwise.functions import Kernel
 from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
-from gpupca.pairwise.kernels import Kernel
-from gpupca.pairwise.pairs import Pairs
+from gpupca.pairwise.pairs import KeptRows, Pairs
 from gpupca.pairwise.tiles import Tiles
+from gpupca.passes.affine import Affine
 
 ITERATED_RESIDUAL = 1e-11  # Conjugate gradients aim for this, chosen to match a direct solve.
 WORST_RESIDUAL = 1e-5  # A larger residual is refused. This was chosen as `transform`'s accuracy.

@@ -6,40 +6,36 @@ from functools import partial
 import numpy as np
 
 from gpupca.backends import Array, HostArray
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends.base import fits, too_large, unit_vectors
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import fits, too_large
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision
-from gpupca.model.affine import Affine
 from gpupca.model.attempts import Attempt
+from gpupca.model.fitted import are_tied
 from gpupca.model.projection import project
-from gpupca.model.ties import are_tied
-from gpupca.moments.centring import double_centred
+from gpupca.moments.moments import double_centred
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.tiles import Tiles
-from gpupca.solvers.eigen.filtered import filtered_eigenpairs, gains_from_float32
-from gpupca.solvers.eigen.krylov import (
-    MOST_PASSES,
+from gpupca.passes.affine import Affine
+from gpupca.solvers import accuracy
+from gpupca.solvers.eigen.krylov import MOST_PASSES, NotConverged, krylov_eigenpairs, krylov_entries
+from gpupca.solvers.eigen.subspace import (
     RANDOM_VECTORS,
     Eigenpairs,
-    NotConverged,
     Tolerance,
     block_size,
-    krylov_eigenpairs,
-    krylov_entries,
+    filtered_eigenpairs,
+    gains_from_float32,
 )
-from gpupca.solvers.fit import fit_matrix
-from gpupca.solvers.outcome import Failure
+from gpupca.solvers.fit import fit_pca
 
-# Float64 arithmetic is taken to move an eigenvalue by this share of the Frobenius norm of M.
+# Float64 arithmetic is taken to move an eigenvalue by this fraction of the Frobenius norm of M.
 ARITHMETIC_NOISE = 16 * FLOAT64.eps
-# The fitted rows' scores differ from their `transform` by the residual, so this was chosen under
+# The fitted rows' scores differ from their `transform` by the residual, so it must stay under
 # the 1e-5 that `transform` promises.
 LOOSEST_RESIDUAL = 2e-6
-# This share of the largest eigenvalue was chosen because the error is second order in it.
-LOWEST_RESIDUAL = 1e-7
-PROBE_PASSES = 32  # This was chosen to find a clearly negative eigenvalue at little cost.
+LOWEST_RESIDUAL = 1e-7  # of the largest eigenvalue. The error is second order in it.
+PROBE_PASSES = 32  # enough to find a clearly negative eigenvalue
 FILTER_PASSES = 60  # Subspace iteration took 39 products on white noise.
 SHORT_BLOCK = 12  # For very few components, this takes about as many passes as a block of 16.
 
@@ -76,7 +72,7 @@ def prepared(tiles: Tiles, count: int) -> Tiles:
 
 
 def prefers_krylov(tiles: Tiles, count: int, options: Options) -> bool:
-    least = max(tiles.backend.takes_whole_spectrum, 20 * block_size(count, tiles.size))
+    least = max(tiles.backend.dense_eigh_below, 20 * block_size(count, tiles.size))
     return options.route == "krylov" or (options.route == "auto" and tiles.size >= least)
 
 
@@ -124,7 +120,7 @@ def largest_pairs(
         except NotConverged:
             if not has_dense:
                 raise
-        failure = "" if pairs else Failure.SLOW.value
+        failure = "" if pairs else accuracy.SLOW
         taken = tiles.passes - passes_before
         attempts.append(Attempt("krylov", tiles.dtype, taken, failure=failure))
     if pairs is None:
@@ -155,14 +151,14 @@ def _lowest_ritz_value(tiles: Tiles, residual: float, passes: int, block: int | 
 
 def lowest_value_bound(tiles: Tiles, largest: float) -> float:
     """Return a quick Lanczos upper bound on the lowest value, close if that is well below 0."""
-    if tiles.size < tiles.backend.takes_whole_spectrum:
+    if tiles.size < tiles.backend.dense_eigh_below:
         return lowest_value(tiles, largest)  # The exact value costs less.
     return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, PROBE_PASSES, 1)
 
 
 def lowest_value(tiles: Tiles, largest: float) -> float:
     backend, has_dense = tiles.backend, _solves_densely(tiles)
-    if not has_dense or tiles.size >= backend.takes_whole_spectrum:
+    if not has_dense or tiles.size >= backend.dense_eigh_below:
         passes = tiles.size // 32 if has_dense else MOST_PASSES
         try:
             return _lowest_ritz_value(tiles, LOWEST_RESIDUAL * largest, passes, None)
@@ -180,7 +176,7 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     most = min(matrix.rows, matrix.width)
     route = "auto" if options.passes is None else "krylov"
     options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
-    model = fit_matrix(matrix, options)
+    model = fit_pca(matrix, options)
     # Under the contract's own floor, the scores of noise are too inexact to be made a unit vector.
     floor = matrix.precision.atol / 2 * model.singular_values[0]
     is_kept = model.is_signal | (model.singular_values > floor)

@@ -9,10 +9,9 @@ from typing import Any
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend, HostArray, norms
-from gpupca.data import memory
+from gpupca.backends import HOST, Array, Backend, HostArray, base
 
-MOST_ROW_ENTRIES = 2**24  # This was chosen to keep the rows behind one side of a tile at 128 MiB.
+MOST_ROW_ENTRIES = 2**24  # The rows behind one side of a tile take at most 128 MiB.
 
 Tile = Callable[[slice, slice], Array]
 
@@ -35,13 +34,13 @@ class Tiles:
         self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
         self._kept: dict[int, Array] = {}
         self._store = backend.zeros((0, 0, 0))
-        self.passes = 0  # This counts the passes over all the tiles.
+        self.passes = 0  # over all the tiles
 
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
         side = self.spans[0].stop
-        count = min(max(entries, memory.ALWAYS_FITS // 8) // side**2, len(self._places))
+        count = min(max(entries, base.ALWAYS_FITS // 8) // side**2, len(self._places))
         # On a CPU, one allocation gets large pages, where many small ones would fault page by page.
         # Elsewhere the tiles are kept as they were made.
         side = side if self.backend is HOST else 0
@@ -71,7 +70,7 @@ class Tiles:
         return tile
 
     def _shared(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
-        """Run `work` on each worker's share of the tiles, given as (row, column, tile)."""
+        """Run `work` on each thread's run of tiles, given as (row, column, tile)."""
 
         def of_share(share: Iterable[slice]) -> Any:
             return work((*self._places[one.start], self._at(one.start)) for one in share)
@@ -101,7 +100,7 @@ class Tiles:
         def of_share(tiles: Iterable[tuple[int, int, Array]]) -> float:
             total = 0.0
             for row, column, tile in tiles:
-                part = norms.norm(function(self.spans[row], self.spans[column], tile))
+                part = base.norm(function(self.spans[row], self.spans[column], tile))
                 total = hypot(total, part, part if row != column else 0.0)
             return total
 

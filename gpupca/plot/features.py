@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
-from gpupca.backends.norms import column_norms
+from gpupca.backends.base import column_norms
 from gpupca.data.arguments import as_count
 from gpupca.plot.colours import Colouring
 from gpupca.plot.inputs import component_indices, component_name, model_of, score_columns

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
-from gpupca.backends.rows import ALL
 from gpupca.data.arguments import as_count
 from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL
 from gpupca.data.schema import Schema
 from gpupca.plot.inputs import component_name, host_block, model_of
 from gpupca.plot.style import axes_for

@@ -10,8 +10,8 @@ from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA, pca_from
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
-from gpupca.model.counts import count_to_keep, most_likely_count
-from gpupca.model.fitted import Model
+from gpupca.model.diagnostics import most_likely_count
+from gpupca.model.fitted import Model, count_to_keep
 from gpupca.report.measures import Measures
 from gpupca.report.survey import Survey
 from gpupca.select.curve import usual_counts

@@ -2,7 +2,7 @@
 
 import warnings
 
-from gpupca.model.ties import TiedVariancesWarning
+from gpupca.model.fitted import TiedVariancesWarning
 from gpupca.report.codes import MOST_LEARNED_BITS, CodeCurves
 from gpupca.report.markup import Markup, table, tag
 from gpupca.report.measures import TARGET

@@ -1,6 +1,6 @@
 """Rules for choosing k, the number of components to keep. Each `by_` function returns an int."""
 
-from gpupca.model.ties import TiedVariancesWarning
+from gpupca.model.fitted import TiedVariancesWarning
 from gpupca.select.cross_validation import by_cross_validation, cross_validation_curve
 from gpupca.select.curve import Curve
 from gpupca.select.recall import by_recall, recall_curve

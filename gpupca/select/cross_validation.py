@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.norms import norm
+from gpupca.backends.base import norm
 from gpupca.data.arguments import as_count
 from gpupca.estimators.sample import Sample
 from gpupca.model.diagnostics import reconstruction_error

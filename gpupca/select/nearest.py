@@ -3,8 +3,7 @@
 from math import frexp
 
 from gpupca.backends import Array, Backend
-from gpupca.backends.norms import unit_vectors
-from gpupca.data.memory import fits
+from gpupca.backends.base import concat_blocks, fits, unit_vectors
 
 METRICS = ("cosine", "euclidean", "dot")
 _BLOCK_ENTRIES = 2**20  # This was chosen to keep each thread's temporary arrays at 8 MiB.
@@ -56,7 +55,7 @@ class Nearest:
                 products += norms * norms
             return self.backend.smallest(products, count)
 
-        found = self.backend.joined(of_block, self._blocks)
+        found = concat_blocks(self.backend, of_block, self._blocks)
         self._summed = stop
         return found
 
@@ -71,7 +70,9 @@ class Nearest:
                 return -xp.sum((chosen - queries[:, None, :]) ** 2, axis=2)
             return (chosen @ queries[:, :, None])[:, :, 0]
 
-        return self.backend.joined(of_block, blocks_of(self.queries.shape[0], count * width))
+        return concat_blocks(
+            self.backend, of_block, blocks_of(self.queries.shape[0], count * width)
+        )
 
 
 def _prepared(backend: Backend, queries: Array, rows: Array, metric: str) -> tuple[Array, Array]:

@@ -12,8 +12,7 @@ from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
 from gpupca.estimators.base import described
 from gpupca.estimators.pca import PCABase
 from gpupca.estimators.whitening import Whitening
-from gpupca.model.fitted import Model
-from gpupca.model.ties import are_tied, warn_of_tie
+from gpupca.model.fitted import Model, are_tied, warn_of_tie
 
 
 @dataclass(frozen=True)

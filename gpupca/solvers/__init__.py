@@ -1,1 +1,1 @@
-"""The routes of a fit, one to a file, with the choice between them and their error estimate."""
+"""The solvers, one to a file, with the plan that orders them and their error estimate."""

@@ -1,107 +1,53 @@
-"""Estimates of rounding error, and whether a result is within the contract."""
+"""The error estimate, and the check of a solver's eigenpairs against the accuracy contract.
 
-from dataclasses import dataclass, replace
+docs/accuracy.md has the formulas.
+"""
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from gpupca.backends import HostArray
-from gpupca.backends.arithmetic import NOISE_DEVIATIONS, SMALLEST_NORMAL, UNIT, ErrorBound
+from gpupca.backends import HOST, Array, Backend, HostArray
+from gpupca.backends.arithmetic import NOISE_DEVIATIONS, SMALLEST_NORMAL, UNIT
+from gpupca.backends.checks import AccuracyError
+from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import PRECISIONS
+from gpupca.model.fitted import Model, count_to_keep
 from gpupca.moments.columns import Columns
 from gpupca.moments.moments import Moments
+from gpupca.solvers.eigen.choose import top_eigenpairs
+from gpupca.solvers.eigen.subspace import Eigenpairs, Tolerance
 
-# A variance counts as resolved at this many times its error, whatever `tol` allows. The figure was
-# chosen so that whitening is right to 0.1% even if the whole estimated error occurs.
+# A variance counts as resolved at this many times its error, whatever `tol` allows. Whitening is
+# then right to 0.1% even if the whole estimated error occurs.
 CLEAR_OF_ERROR = 1000
-SOLVER_ERROR = 4 * UNIT["float64"]  # LAPACK's eigenvalues err by about this share of the largest.
+SOLVER_ERROR = 4 * UNIT["float64"]  # of LAPACK's eigenvalues, relative to the largest
+FIRST_COUNT = 32  # components with which the search for a fraction of the variance starts
+EXTRA_CHECKED = 64  # The first 2k + 64 pairs each get an error estimate. One bound serves the rest.
+
+# Why a fit moves on, as `explain()` says it.
+FLOAT16_RANGE = "a value far larger than any in the sample overflowed float16"
+RANGE = "the squares of the data overflowed or vanished"
+NOISE = "random rounding would have taken the estimated error past the contract"
+ROUNDING = "the estimated rounding error was past the contract"
+UNRESOLVED = "the dropped variance, or the smallest kept one, was too near the rounding error"
+SLOW = "the iteration had cost as much as the next solver"
 
 
-@dataclass(frozen=True)
-class Rounding:
-    """What a pass stated about its products. docs/accuracy.md derives the errors from this."""
-
-    bound: ErrorBound
-    sizes: HostArray  # (p,): These are the columns' summed squares, before centring.
-    noise: HostArray  # (p,): No entry was rounded at random with a larger deviation.
-    offset: HostArray  # (p,): Centring subtracts this vector's outer square.
-    terms: int  # Each sum has this many.
-    mean_squares: float = 0.0  # Uncentred products also hold these squares of the mean.
-
-    @classmethod
-    def of(cls, moments: Moments, columns: Columns) -> "Rounding":
-        """Describe these products, for the columns as they are scaled."""
-        _, sums, diagonal, *stated = moments.read_back
-        (sizes, noise), scale = stated or (diagonal, 0 * sums), columns.scale
-        offset = sums / np.sqrt(moments.weight)
-        return cls(moments.bound, sizes / scale**2, noise / scale, offset / scale, moments.count)
-
-    def without_noise(self) -> "Rounding":
-        return replace(self, noise=0 * self.noise)
-
-    def errors(self, values: HostArray, vectors: HostArray, kept: int) -> HostArray:
-        """Return the error of each eigenvalue, and last that of any direction outside `vectors`.
-
-        The error of a kept value also covers its vector's angle, times the gap to its neighbour.
-        """
-        bound, shares = self.bound, vectors**2
-        offsets = (self.offset @ vectors) ** 2
-        offsets = np.append(offsets, max(self.offset @ self.offset - offsets.sum(), 0))
-        uncentred = np.append(values, values[-1]) + offsets
-        spreads = np.append(self.sizes @ shares, self.sizes.max())
-        errors = bound.unit * (bound.of_columns * spreads + bound.of_value * uncentred)
-        errors += SOLVER_ERROR * values[0] + self.terms * SMALLEST_NORMAL[bound.dtype]
-        if self.noise.any():
-            errors += self._of_noise(values, shares, np.sqrt(uncentred), min(kept, len(values)))
-        return np.asarray(errors)
-
-    def _of_noise(
-        self, values: HostArray, shares: HostArray, lengths: HostArray, kept: int
-    ) -> HostArray:
-        """Return the part of `errors` that comes from rounding the entries at random.
-
-        Their errors are independent. So to first order, in the axes of the eigenvectors, entry
-        (i, j) has a deviation of at most `lengths[i] * noise[j] + lengths[j] * noise[i]`.
-        """
-        variances, unseen = self.noise**2 @ shares, shares.shape[0] - shares.shape[1]
-        of_unseen = max(self.noise @ self.noise - variances.sum(), 0) if unseen else 0.0
-        noise = np.sqrt(np.append(variances, min(of_unseen, self.noise.max() ** 2)))
-        errors = 2 * NOISE_DEVIATIONS * lengths * noise
-
-        # A vector turns toward each other one by that entry over the gap between their values.
-        # So a lone eigenvalue, which is about as far from all the others, collects all their noise.
-        roots = np.sqrt(np.append(values, values[-1]))
-        apart = np.abs(roots[:kept, None] - roots) + np.finfo(np.float64).tiny
-        apart[np.arange(kept), np.arange(kept)] = np.inf
-        apart[:, -1] = apart[:, -1] if unseen else np.inf
-        sums = roots[:kept, None] + roots + np.finfo(np.float64).tiny
-        weights = apart.min(axis=1, keepdims=True, initial=np.finfo(np.float64).max) / apart / sums
-        turns = weights * (lengths[:kept, None] * noise + lengths * noise[:kept, None])
-        of_rest = lengths[:kept] * np.sqrt(of_unseen) + lengths[-1] * noise[:kept] * np.sqrt(unseen)
-        typical = np.hypot(np.linalg.norm(turns[:, :-1], axis=1), weights[:, -1] * of_rest)
-        angles = typical + (NOISE_DEVIATIONS - 1) * turns.max(axis=1)
-        errors[:kept] = np.maximum(errors[:kept], 2 * roots[:kept] * angles)
-        return np.asarray(errors)
-
-    def dropped_error(self, dropped: float, total: float) -> float:
-        """Return the error of `dropped`, which is the total less the kept eigenvalues."""
-        bound, uncentred = self.bound, np.sqrt(dropped + self.offset @ self.offset)
-        of_products = bound.of_trace * self.sizes.sum() + bound.of_value * self.mean_squares
-        of_noise = 2 * NOISE_DEVIATIONS * self.noise.max() * uncentred
-        return float(bound.unit * of_products + of_noise + SOLVER_ERROR * total)
-
-
-def dropped_tolerance(options: Options) -> float:
-    """Return the relative error allowed in the dropped variance: that of a float32 variance."""
-    return max(2 * PRECISIONS["float32"].rtol, options.tol)
-
-
-def allowed_errors(singular_values: HostArray, columns: Columns, options: Options) -> HostArray:
-    """Return the error that the contract allows in each singular value."""
-    precision = columns.precision
-    return np.asarray(
-        options.rtol(precision) * singular_values + precision.atol * singular_values[0]
-    )
+def checked_columns(data: object, moments: Moments, options: Options) -> Columns:
+    """Return the column statistics. Refuse NaN in a `Matrix`, and squares that left their range."""
+    _, sums, diagonal, _, _ = moments.on_host
+    has_finite_sums = np.isfinite(sums).all()
+    if not has_finite_sums and isinstance(data, Matrix):
+        data.refuse_non_finite()
+    columns = moments.columns(options)
+    if not in_range(sums, diagonal, moments.bound.dtype, columns, options):
+        was_packed = moments.noise is not None
+        overflowed = has_finite_sums and not np.isfinite(diagonal).all()
+        raise AccuracyError(FLOAT16_RANGE if was_packed and overflowed else RANGE)
+    return columns
 
 
 def in_range(
@@ -109,22 +55,71 @@ def in_range(
 ) -> bool:
     """Tell whether squares in that dtype neither overflowed nor vanished where it matters.
 
-    A column whose squares vanished looks constant. In narrow products that is harmless while the
+    A column whose squares vanished looks constant. In low precision that is harmless while the
     other columns hold every kept component and more, as the error estimate covers underflow.
     """
     if not np.isfinite(sums.sum() + diagonal.sum() + columns.total_norm * columns.total_norm):
         return False
-    is_narrow = dtype != "float64"
-    if columns.precision.is_narrow and not is_narrow:
+    is_low = dtype != "float64"
+    if columns.precision.is_narrow and not is_low:
         return True
     vanished = diagonal < columns.count * SMALLEST_NORMAL[dtype] / UNIT[dtype]
-    if is_narrow and columns.standardize:
+    if is_low and columns.standardize:
         return not vanished.any()
     wanted = options.most_components(columns.weight, columns.count, columns.width)
-    is_share = isinstance(options.n_components, float)
-    if is_narrow and (1 if is_share else wanted) < np.count_nonzero(~vanished):
+    is_fraction = isinstance(options.n_components, float)
+    if is_low and (1 if is_fraction else wanted) < np.count_nonzero(~vanished):
         return True
     return not (vanished.all() or (vanished & (sums != 0)).any())
+
+
+def checked_model(
+    pairs: Eigenpairs,
+    kept: int,
+    moments: Moments,
+    columns: Columns,
+    options: Options,
+    solver: str,
+    components_of: Callable[[], Array] | None = None,
+) -> Model:
+    """Return the model of these eigenpairs of `moments`, or raise if it may miss the contract.
+
+    The eigenvectors are the components. For a Gram matrix, `components_of` computes them instead.
+    """
+    values = np.maximum(pairs.values[: 2 * kept + EXTRA_CHECKED], 0)
+    vectors = HOST.put(pairs.vectors[:, : len(values)])
+    scale = columns.scale if components_of is None else 1.0
+    of_products, of_noise = eigenvalue_errors(moments, scale, values, vectors, kept)
+    errors = of_products + of_noise
+    # Float64 products of narrower input are accepted, though QR may still be asked to do better.
+    always_enough = moments.bound.dtype == "float64" and columns.precision.is_narrow
+    if not (always_enough or meets_contract(values, errors, kept, columns, options)):
+        is_noise = meets_contract(values, of_products, kept, columns, options)
+        raise AccuracyError(NOISE if is_noise else ROUNDING)
+
+    roots = np.sqrt(values)
+    if kept > len(values):
+        values, errors = (np.pad(each, (0, kept)) for each in (values, errors))
+    values, errors = values[:kept], errors[:kept]
+    components = vectors[:, :kept].T if components_of is None else components_of()
+    dropped_norm = np.sqrt(max(columns.total_norm**2 - values.sum(), 0))
+    noise = columns.noise_along(components)
+    model = Model.of(columns, components, roots, 2 * np.sqrt(errors), dropped_norm, solver, noise)
+
+    # Each kept value must be well above its error, or surely the input's own rounding noise. The
+    # size of noise is reported too, so its root must be within the contract.
+    is_decided = values >= CLEAR_OF_ERROR * errors
+    if not is_decided.all():
+        allowed = allowed_errors(np.append(roots[0], np.sqrt(values)), columns, options)[1:]
+        is_accurate = np.sqrt(values + errors) - np.sqrt(values) <= allowed
+        is_decided |= ~model.is_signal & (values + errors <= noise**2) & is_accurate
+    errors_of_dropped = dropped_errors(moments, scale, model, solver == "krylov")
+    if is_decided[: columns.rank_bound].all() and is_complete(
+        model, sum(errors_of_dropped), options
+    ):
+        return model
+    is_noise = errors_of_dropped[1] > 0 and is_complete(model, errors_of_dropped[0], options)
+    raise AccuracyError(NOISE if is_noise else UNRESOLVED, model)
 
 
 def meets_contract(
@@ -144,3 +139,155 @@ def meets_contract(
     last = values[kept - 1]
     allowed = 2 * options.rtol(columns.precision) * np.maximum(values, last)
     return bool(np.all(errors <= allowed + np.maximum(last - values, 0)))
+
+
+def is_complete(model: Model, error: float, options: Options) -> bool:
+    """Tell whether no column is hidden, and this `error` in the dropped variance is allowed."""
+    columns, tolerance = model.columns, dropped_tolerance(options)
+    if model.hidden_column is not None or model.size >= columns.rank_bound:
+        return model.hidden_column is None
+    if (excess := error - tolerance * model.dropped_norm**2) <= 0:
+        return True
+    # The contract's absolute term covers what is dropped, unless whole columns are that small.
+    least = columns.precision.atol * model.singular_values[:1].sum()
+    of_values = (columns.rank_bound - model.size) * least**2
+    return bool(excess <= min(of_values, tolerance * columns.least_resolved**2))
+
+
+# The estimate
+
+
+def _offsets(moments: Moments) -> HostArray:
+    """Return rows whose outer squares were in the products, and were removed by centring."""
+    if moments.offsets is not None:
+        return HOST.put(moments.offsets)  # type: ignore[no-any-return]
+    return np.asarray(moments.on_host.sums[None, :] / moments.weight**0.5)
+
+
+def eigenvalue_errors(
+    moments: Moments, scale: HostArray | float, values: HostArray, vectors: HostArray, kept: int
+) -> tuple[HostArray, HostArray | float]:
+    """Return each eigenvalue's error from the products, and that from stochastic rounding.
+
+    A last entry is for any direction outside `vectors`. The error of a kept value also covers its
+    vector's angle, times the gap to its neighbour. The columns were divided by `scale`.
+    """
+    bound, squares, offsets = moments.bound, vectors**2, _offsets(moments) / scale
+    sizes, along = moments.on_host.sizes / scale**2, ((offsets @ vectors) ** 2).sum(axis=0)
+    outside = max(np.vdot(offsets, offsets) - along.sum(), 0)
+    uncentred = np.concatenate([values + along, [values[-1] + outside]])
+    spreads = np.concatenate([sizes @ squares, [sizes.max()]])
+    errors = bound.unit * (bound.of_columns * spreads + bound.of_value * uncentred)
+    errors += SOLVER_ERROR * values[0] + moments.count * SMALLEST_NORMAL[bound.dtype]
+    if moments.noise is None or not moments.on_host.noise.any():
+        return errors, 0.0
+    noise, kept = moments.on_host.noise / scale, min(kept, len(values))
+    return errors, _noise_errors(noise, values, squares, np.sqrt(uncentred), kept)
+
+
+def _noise_errors(
+    of_columns: HostArray, values: HostArray, squares: HostArray, lengths: HostArray, kept: int
+) -> HostArray:
+    """Return the eigenvalues' errors from stochastic rounding with these deviations by column.
+
+    The roundings are independent. So to first order, in the axes of the eigenvectors, entry
+    (i, j) has a deviation of at most `lengths[i] * noise[j] + lengths[j] * noise[i]`.
+    """
+    variances, unseen = of_columns**2 @ squares, squares.shape[0] - squares.shape[1]
+    of_unseen = max(of_columns @ of_columns - variances.sum(), 0) if unseen else 0.0
+    noise = np.sqrt(np.append(variances, min(of_unseen, of_columns.max() ** 2)))
+    errors = 2 * NOISE_DEVIATIONS * lengths * noise
+
+    # A vector turns toward each other one by that entry over the gap between their values.
+    # So a lone eigenvalue, which is about as far from all the others, collects all their noise.
+    roots = np.sqrt(np.append(values, values[-1]))
+    apart = np.abs(roots[:kept, None] - roots) + np.finfo(np.float64).tiny
+    apart[np.arange(kept), np.arange(kept)] = np.inf
+    apart[:, -1] = apart[:, -1] if unseen else np.inf
+    sums = roots[:kept, None] + roots + np.finfo(np.float64).tiny
+    weights = apart.min(axis=1, keepdims=True, initial=np.finfo(np.float64).max) / apart / sums
+    turns = weights * (lengths[:kept, None] * noise + lengths * noise[:kept, None])
+    of_rest = lengths[:kept] * np.sqrt(of_unseen) + lengths[-1] * noise[:kept] * np.sqrt(unseen)
+    typical = np.hypot(np.linalg.norm(turns[:, :-1], axis=1), weights[:, -1] * of_rest)
+    angles = typical + (NOISE_DEVIATIONS - 1) * turns.max(axis=1)
+    errors[:kept] = np.maximum(errors[:kept], 2 * roots[:kept] * angles)
+    return np.asarray(errors)
+
+
+def dropped_errors(
+    moments: Moments, scale: HostArray | float, model: Model, is_unshifted: bool
+) -> tuple[float, float]:
+    """Return the dropped variance's error from the products, and that from stochastic rounding.
+
+    It is the trace less the kept eigenvalues. `is_unshifted` says that an uncentred fit found those
+    from rows that still had their mean.
+    """
+    bound, columns, host = moments.bound, model.columns, moments.on_host
+    of_products = bound.of_trace * (host.sizes / scale**2).sum()
+    if is_unshifted and not columns.center:
+        of_products += bound.of_value * columns.weight * ((columns.mean / columns.scale) ** 2).sum()
+    of_products = float(bound.unit * of_products + SOLVER_ERROR * columns.total_norm**2)
+    if moments.noise is None:
+        return of_products, 0.0
+    uncentred = np.sqrt(model.dropped_norm**2 + ((_offsets(moments) / scale) ** 2).sum())
+    return of_products, float(2 * NOISE_DEVIATIONS * (host.noise / scale).max() * uncentred)
+
+
+# What the contract allows
+
+
+def dropped_tolerance(options: Options) -> float:
+    """Return the relative error allowed in the dropped variance: that of a float32 variance."""
+    return max(2 * PRECISIONS["float32"].rtol, options.tol)
+
+
+def allowed_errors(singular_values: HostArray, columns: Columns, options: Options) -> HostArray:
+    """Return the error that the contract allows in each singular value."""
+    precision = columns.precision
+    return np.asarray(
+        options.rtol(precision) * singular_values + precision.atol * singular_values[0]
+    )
+
+
+def singular_values(values: HostArray) -> HostArray:
+    return np.asarray(np.sqrt(np.maximum(values, 0)))
+
+
+def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
+    """Allow an iteration half of the contract's error, which leaves half for rounding."""
+
+    def tolerance(values: HostArray) -> HostArray:
+        roots = singular_values(values)
+        return np.asarray(roots * allowed_errors(roots, columns, options) / 2)
+
+    return tolerance
+
+
+def enough_pairs(
+    solve: Callable[[int], Eigenpairs], size: int, at_once: bool, columns: Columns, options: Options
+) -> tuple[Eigenpairs, int]:
+    """Return enough eigenpairs from `solve`, and how many of them to keep.
+
+    A fraction of the variance has no known count. It is solved for all the pairs if `at_once` is
+    true, and otherwise for twice as many each time until they hold that fraction.
+    """
+    count = options.most_components(columns.weight, columns.count, columns.width)
+    if isinstance(options.n_components, float) and not at_once:
+        count = min(count, FIRST_COUNT)
+    count = min(max(count, 1), size)
+    while True:
+        pairs = solve(count)
+        exact = len(pairs.values) if pairs.are_exact else count
+        kept = count_to_keep(singular_values(pairs.values[:exact]), columns, options)
+        if kept <= exact or exact == size:
+            return pairs, kept
+        count = min(2 * exact, size)
+
+
+def pairs_of_matrix(
+    backend: Backend, matrix: Array, columns: Columns, options: Options
+) -> tuple[Eigenpairs, int]:
+    """Return `enough_pairs` of a scatter or Gram matrix that has been formed."""
+    size, tolerance = matrix.shape[0], contract_tolerance(columns, options)
+    solve = partial(top_eigenpairs, backend, matrix, columns.total_norm**2, tolerance=tolerance)
+    return enough_pairs(solve, size, size <= backend.largest_dense, columns, options)

@@ -1,87 +1,144 @@
-"""Take the cheapest route, and move to a safer one until the result is within the contract."""
+"""A fit: follow the plan's steps, cheapest first, until one is within the accuracy contract."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from gpupca.backends import Products
+from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import THIN
+from gpupca.backends.checks import AccuracyError
 from gpupca.backends.host import LARGEST_SERIAL_EIGH
-from gpupca.backends.passes import PassRefused
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.attempts import Attempt
-from gpupca.model.counts import most_likely_count
+from gpupca.model.diagnostics import most_likely_count
 from gpupca.model.fitted import Model
-from gpupca.solvers.choose import choose
+from gpupca.moments.moments import Moments
+from gpupca.passes.stream import Summary
+from gpupca.solvers import accuracy
 from gpupca.solvers.covariance import fit_covariance
-from gpupca.solvers.eigen.krylov import block_size
+from gpupca.solvers.eigen.subspace import block_size
 from gpupca.solvers.gram import fit_gram
 from gpupca.solvers.krylov import fit_krylov
-from gpupca.solvers.outcome import Failure
+from gpupca.solvers.plan import plan
 from gpupca.solvers.qr import fit_qr
+from gpupca.solvers.step import Parts, Scan, Step
+from gpupca.solvers.stream import solve_summary, stream_of
 
-DIRECT_ROUTES = {"covariance": fit_covariance, "gram": fit_gram, "qr": fit_qr}
 
-
-def fit_matrix(matrix: Matrix, options: Options) -> Model:
-    with matrix.scope():
-        plan = choose(matrix, options)
-        attempts: list[Attempt] = []
-        ruled_out: set[Products] = set()  # What fails on one route would fail on the next.
-        best, slow_route, last_route = None, None, plan.steps[-1][0]
-        for route, tier in plan.steps:
-            # QR never squares the data, and Krylov can find float64 components in stages.
-            outdoes_squares = route == "qr" or (
-                route == "krylov" and not matrix.precision.is_narrow
-            )
-            if route == slow_route or (tier.products in ruled_out and not outdoes_squares):
-                continue
+def fit_pca(data: Matrix | Parts, options: Options) -> Model:
+    """Fit one matrix, batches or Dask chunks."""
+    attempts: list[Attempt] = []
+    model = None
+    # Batches may come from the caller's own model, which must run under the caller's settings.
+    with data.scope() if isinstance(data, Matrix) else nullcontext():
+        steps = plan(data, options)
+        while steps:
+            scan = Scan(data, steps.pop(0))
             try:
-                with _sharing(matrix, route, options):
-                    if route == "krylov":
-                        outcome = fit_krylov(tier, options, plan.passes, route != last_route)
-                    else:
-                        outcome = DIRECT_ROUTES[route](tier, options)
-            except PassRefused as refusal:
-                attempts.append(tier.attempt(route, str(refusal)))
-                continue
-            best = outcome.model or best
-            attempts.append(tier.attempt(route, outcome.reason))
-            if outcome.failure is None:
-                break
-            slow_route = route if outcome.failure is Failure.SLOW else slow_route
-            ruled_out |= outcome.failure.rules_out(tier.products)
-        return finished(best, options, attempts)
+                with _solver_context(scan, options):
+                    model = SOLVERS[scan.step.solver](scan, options)
+                if model.attempts:  # Few batches were fitted as one matrix.
+                    return model
+                return _finished(model, options, [*attempts, scan.attempt()])
+            except AccuracyError as error:
+                attempts.append(scan.attempt(error.reason))
+                model = error.model or model
+                steps = [each for each in steps if _may_do_better(each, scan, error.reason)]
+        if model is None:
+            raise ValueError(
+                "The squares of the data overflow or vanish in float64, and the QR solver, which "
+                "needs none, does not fit in memory. Scale the data toward 1."
+            )
+        # No safer step is left, so the model that was within the contract stands.
+        return _finished(model, options, [*attempts[:-1], replace(attempts[-1], failure="")])
 
 
-def _sharing(matrix: Matrix, route: str, options: Options) -> AbstractContextManager[Any]:
-    """Keep the threads for the passes over the data, if the route's own algebra is small."""
-    if route == "krylov":
+def _may_do_better(step: Step, failed: Scan, reason: str) -> bool:
+    """Tell whether a step could succeed, now that another has failed for this reason."""
+    if reason == accuracy.SLOW:
+        return step.solver != "krylov"
+    # QR and the exact stream never square float64 data, and Krylov can deflate it.
+    can_deflate = step.solver == "krylov" and not failed.matrix.precision.is_narrow
+    if can_deflate or step.solver == "qr" or not isinstance(failed.data, Matrix):
+        return True
+    if reason == accuracy.FLOAT16_RANGE:
+        return step.products not in PACKED
+    if reason == accuracy.NOISE:
+        return step.products is not failed.step.products
+    if reason in (accuracy.RANGE, accuracy.ROUNDING, accuracy.UNRESOLVED):
+        return step.products is Products.DOUBLE is not failed.step.products
+    return True  # A kernel failed its self-test, which says nothing of the others.
+
+
+def _solver_context(scan: Scan, options: Options) -> AbstractContextManager[Any]:
+    """Keep a CPU's threads for the passes over a matrix, if the solver's own algebra is small."""
+    matrix, solver = scan.matrix, scan.step.solver
+    if matrix is not scan.data:
+        return matrix.scope() if solver == "krylov" else nullcontext()
+    if matrix.is_small:
+        return nullcontext()
+    if solver == "krylov":
         kept = options.most_components(matrix.weight, matrix.count, matrix.width)
         side = block_size(kept, matrix.width)
         is_small = side <= THIN or matrix.is_sparse
     else:
-        side = matrix.rows if route == "gram" else matrix.width
-        is_small = side <= LARGEST_SERIAL_EIGH and route != "qr"
-    passes = matrix.float64_passes()
-    return passes.sharing(matrix, side, route == "gram") if is_small else nullcontext()
+        side = matrix.rows if solver == "gram" else matrix.width
+        is_small = side <= LARGEST_SERIAL_EIGH and solver != "qr"
+    return (
+        scan.passes.reserve_threads(matrix, side, solver == "gram") if is_small else nullcontext()
+    )
 
 
-def finished(model: Model | None, options: Options, attempts: Sequence[Attempt]) -> Model:
-    """Record the attempts and choose k for "mle". Without a model, every route has failed."""
-    if model is None:
-        raise ValueError(
-            "The squares of the data overflow or vanish in float64, and the QR route, which needs "
-            "none, does not fit in memory. Scale the data toward 1."
-        )
-    # A last attempt that is within the contract stands, even if a safer one could have told more.
-    model = replace(model, attempts=(*attempts[:-1], replace(attempts[-1], failure="")))
+def _finished(model: Model, options: Options, attempts: Sequence[Attempt]) -> Model:
+    """Record the attempts, choose k for "mle", and refuse variances that overflow."""
+    model = replace(model, attempts=tuple(attempts))
     if options.n_components == "mle":
         spectrum = np.where(model.is_signal, model.singular_values, 0.0)
         model = model.truncate(most_likely_count(spectrum, model.columns.samples))
     model.refuse_overflow()
     return model
+
+
+class Seen(Protocol):
+    """The state of a stream: its few rows themselves, or else their summary."""
+
+    def all_rows(self) -> Matrix | None: ...
+
+    def summary(self) -> Summary | None: ...
+
+
+def solve_stream(stream: Seen, options: Options) -> Model:
+    """Solve a stream. Rows that it still holds are fitted as one matrix, which needs no p x p."""
+    if (rows := stream.all_rows()) is not None:
+        return fit_pca(rows, options)
+    model = solve_summary(summary := stream.summary(), options)
+    solver, arithmetic, library = _labels(summary)
+    return _finished(model, options, [Attempt(solver, arithmetic, library=library)])
+
+
+def _labels(summary: Summary | None) -> tuple[str, str, str]:
+    if isinstance(summary, Moments):
+        return "covariance", summary.arithmetic, summary.library
+    return "qr", "float64", ""
+
+
+def _fit_stream(scan: Scan, options: Options) -> Model:
+    stream = stream_of(scan, options)
+    if (rows := stream.all_rows()) is not None:
+        return fit_pca(rows, options)
+    scan.labels = _labels(summary := stream.summary())
+    return solve_summary(summary, options)
+
+
+SOLVERS = {
+    "covariance": fit_covariance,
+    "gram": fit_gram,
+    "krylov": fit_krylov,
+    "qr": fit_qr,
+    **dict.fromkeys(["stream", "exact stream", "held rows"], _fit_stream),
+}

@@ -1,52 +1,50 @@
-"""The Gram route, for wide data: the n x n products of the rows, then one pass for components."""
+"""The Gram solver, for wide data: the n x n products of the rows, then one pass for components."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from gpupca.backends import Array
-from gpupca.backends.passes import Passes
+from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.moments.centring import double_centred
+from gpupca.model.fitted import Model
 from gpupca.moments.columns import Columns
-from gpupca.solvers.accuracy import Rounding
-from gpupca.solvers.eigen.orthonormal import orthonormalise, random_columns
-from gpupca.solvers.outcome import (
-    Failure,
-    Outcome,
-    judged,
-    out_of_range,
-    pairs_of_matrix,
-    usable_columns,
-)
-from gpupca.solvers.tier import Tier
+from gpupca.moments.moments import double_centred
+from gpupca.solvers.accuracy import RANGE, checked_columns, checked_model, pairs_of_matrix
+from gpupca.solvers.eigen.subspace import orthonormalise, random_columns
+from gpupca.solvers.step import Scan
 
 
-class FittedColumns:
-    """The shift and the factors with which `passes` centre and scale the rows."""
+class Standardised:
+    """A matrix with the shift and the factors by which its passes centre and scale it."""
 
-    def __init__(self, matrix: Matrix, columns: Columns, passes: Passes) -> None:
-        self.matrix, self.passes, self.size = matrix, passes, columns.total_norm or 1.0
+    def __init__(self, scan: Scan, columns: Columns) -> None:
+        self.scan, self.columns, passes = scan, columns, scan.passes
         offset = passes.shift_for(columns.centre, columns.deviation)
         self.shift = passes.vector(offset if columns.center else None)
         self.factors = passes.vector(1 / columns.scale if columns.standardize else None)
 
     def components(self, left: Array, kept: int) -> Array:
-        """Return `kept` components (k, p), of which the first go with these left singular vectors.
+        """Make one pass for the `kept` components, (k, p), from the left singular vectors.
 
         They are as large as k rows of the data, so they stay on its device.
         """
-        matrix, f64 = self.matrix, self.matrix.backend.f64
+        matrix, passes = self.scan.matrix, self.scan.passes
+        f64, left = matrix.backend.f64, left[:, : min(kept, self.columns.rank_bound)]
+        self.scan.count += 1
         if left.shape[1] == 0:
             right = f64.zeros((matrix.width, 0))
         else:
-            if self.shift is not None:  # This cancels whatever the shift left of the mean.
+            if self.shift is not None:  # Cancel whatever the shift left of the mean.
                 left = centred(left, mean_direction(matrix))
             right = f64.put(
-                self.passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
+                passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
             )
-            right /= self.size
+            right /= self.columns.total_norm or 1.0
         if (missing := kept - left.shape[1]) > 0:
-            # Made orthogonal to the others now, these spare all of them a second round below.
+            # Pad with random directions. Projecting them now saves a second round of Cholesky QR.
             added, squares = random_columns(f64, matrix.width, missing, 0), f64.row_squares(right.T)
             along = (right.T @ added) / f64.xp.where(squares > 0, squares, 1.0)[:, None]
             right = f64.xp.concat([right, added - right @ along], axis=1)
@@ -65,34 +63,19 @@ def centred(block: Array, direction: Array) -> Array:
     return block - direction[:, None] * (direction @ block)
 
 
-def fit_gram(tier: Tier, options: Options) -> Outcome:
-    matrix, f64 = tier.matrix, tier.matrix.backend.f64
-    # Shift and scale the columns, by their statistics from a first pass.
-    moments = tier.column_moments()
-    columns = usable_columns(matrix, moments, options)
-    if columns is None:
-        return out_of_range(tier, moments)
-    fitted = FittedColumns(matrix, columns, tier.passes)
-
-    # Multiply the rows by each other.
-    squares = tier.passes.gram(matrix, fitted.shift, fitted.factors, columns.fitted_norms.max())
-    tier.passes_made += 1
-    sizes, noise = f64.to_host(f64.xp.stack([squares.stated.sizes, squares.stated.noise]))
-    if not np.isfinite(sizes.sum()):
-        return Outcome(failure=Failure.RANGE)
-    rounding = Rounding(squares.stated.bound, sizes, noise, np.zeros(matrix.rows), matrix.width)
-    gram = squares.matrix
-    del squares
-
-    # Solve the centred products.
+def fit_gram(scan: Scan, options: Options) -> Model:
+    matrix, f64 = scan.matrix, scan.matrix.backend.f64
+    columns = checked_columns(matrix, scan.moments(diagonal=True), options)
+    rows = Standardised(scan, columns)
+    products = scan.passes.gram(matrix, rows.shift, rows.factors, columns.fitted_norms.max())
+    scan.count += 1
+    gram = products.squares  # The check needs only its diagonal, so the rest can be freed early.
+    products = replace(products, squares=f64.xp.asarray(products.diagonal, copy=True))
+    if not np.isfinite(products.on_host.sizes.sum()):
+        raise AccuracyError(RANGE)
     if options.center:
         gram = double_centred(f64.xp, gram, mean_direction(matrix))
     pairs, kept = pairs_of_matrix(f64, gram, columns, options)
     del gram
-
-    # Judge the result. Only one that is accepted is worth the last pass, for its components.
-    def components() -> Array:
-        tier.passes_made += 1
-        return fitted.components(pairs.vectors[:, : min(kept, columns.rank_bound)], kept)
-
-    return judged(pairs, kept, rounding, columns, options, "gram", components)
+    components = partial(rows.components, pairs.vectors, kept)  # It runs if the check passes.
+    return checked_model(pairs, kept, products, columns, options, "gram", components)

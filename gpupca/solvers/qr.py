@@ -1,41 +1,37 @@
-"""The QR route, which never squares the data: a triangle built block by block, then its SVD."""
+"""The QR solver, which never squares the data: an R factor built block by block, then its SVD."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
-from gpupca.backends.norms import column_norms, norm
-from gpupca.backends.passes import Passes
+from gpupca.backends.base import column_norms, fits, norm
 from gpupca.data.matrix import Matrix
-from gpupca.data.memory import fits
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, overflow
-from gpupca.model.counts import count_to_keep
-from gpupca.model.fitted import Model
+from gpupca.model.fitted import Model, count_to_keep
 from gpupca.moments.columns import Columns, along
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle, extended
-from gpupca.solvers.eigen.graded import graded_svd
-from gpupca.solvers.gram import FittedColumns, centred, mean_direction
-from gpupca.solvers.outcome import Outcome
-from gpupca.solvers.tier import Tier
+from gpupca.moments.triangle import Triangle, update_factor
+from gpupca.solvers.gram import Standardised, centred, mean_direction
+from gpupca.solvers.step import Scan
 
-# Repeated rows round alike. On those, QR erred by up to 9 times eps and the root of the rows.
-QR_ERROR = 16
-# An ordinary SVD errs by a little of the largest value, so under this share of that, a component
-# of small columns has lost digits that the triangle still holds.
+QR_ERROR = 16  # in eps * sqrt(rows). Repeated rows round alike, and reached 9.
+SVD_ERROR, SVD_ERROR_PER_ROOT_COLUMN = 16, 4  # in eps of the largest value. Wide rows add sqrt(p).
+# Under this fraction of the largest value, an ordinary SVD loses digits that the R factor holds.
 SMALL_FOR_SVD = 1e-9
-# An SVD errs by this many eps of the largest value. On wide rows that grows with p.
-SVD_ERROR, SVD_ERROR_PER_ROOT_COLUMN = 16, 4
-DENSE_COPIES = 8  # Wide rows are held about so many times while their own triangle is solved.
+DENSE_COPIES = 8  # of wide rows, held while their own R factor is solved
+# Correcting the vectors of a wide Jacobi SVD. A round gains about 16 orders of magnitude.
+CORRECTIONS = 6
+FAR_LARGER = 1e3  # A value nearer than this changes no score's variance by leaking into a vector.
+LARGEST_CORRECTION = 1e-10  # A larger correction would spoil the vectors' orthogonality.
 
 
-def fit_qr(tier: Tier, options: Options) -> Outcome:
-    matrix = tier.matrix
+def fit_qr(scan: Scan, options: Options) -> Model:
+    matrix = scan.matrix
     if matrix.rows < matrix.width and not matrix.is_small:
-        tier.passes_made += 3
-        return Outcome(_fit_wide(matrix, tier.passes, options))
-    tier.passes_made += 1
-    return Outcome(solve_triangle(Triangle.of(matrix), options, matrix))
+        return _fit_wide(scan, options)
+    scan.count += 1
+    return solve_triangle(Triangle.of(matrix), options, matrix)
 
 
 def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None = None) -> Model:
@@ -55,10 +51,10 @@ def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -
     return _solve_root(backend, root, columns, options, error, "covariance")
 
 
-def has_small_columns(columns: Columns, values: HostArray, kept: int, share: float) -> bool:
-    """Tell whether a kept component and a resolved column are under that share of the largest."""
+def has_small_columns(columns: Columns, values: HostArray, kept: int, ratio: float) -> bool:
+    """Tell whether a kept component and a resolved column are under `ratio` of the largest."""
     last = values[: min(kept, columns.rank_bound)].min(initial=np.inf)
-    return bool(max(last, columns.least_resolved) < share * values.max(initial=0))
+    return bool(max(last, columns.least_resolved) < ratio * values.max(initial=0))
 
 
 def _solve_root(
@@ -75,24 +71,27 @@ def _solve_root(
     return _model(columns, HOST.put(vectors[:, :kept]).T, values, error, of_whole, route)
 
 
-def _fit_wide(matrix: Matrix, passes: Passes, options: Options) -> Model:
-    """Fit wide rows by the triangle of their transpose, which gives the left singular vectors."""
+def _fit_wide(scan: Scan, options: Options) -> Model:
+    """Fit wide rows by the R factor of their transpose, which gives the left singular vectors."""
+    matrix = scan.matrix
+    scan.count += 2
     f64, spans = matrix.backend.f64, matrix.dense_spans(transposed=True)
     columns = _wide_columns(matrix, options, spans)
     _require_finite(columns, matrix)
-    fitted, direction = FittedColumns(matrix, columns, passes), mean_direction(matrix)
+    fitted, direction = Standardised(scan, columns), mean_direction(matrix)
     triangle, centre, scale = None, f64.put(columns.centre), f64.put(columns.scale)
     for span in spans:
         block = matrix.weighted_block(slice(0, matrix.rows), centre[span], span) / scale[span]
         block = centred(block, direction) if options.center else block
-        triangle = extended(f64, triangle, block.T)
+        triangle = update_factor(f64, triangle, block.T)
     values, left = f64.svd(triangle)
     kept = count_to_keep(values, columns, options)
-    # The transpose's triangle mixes the columns, and that of the rows themselves does not.
+    # The transpose's factor mixes small columns with large ones, and the rows' own does not.
     is_graded = has_small_columns(columns, values, kept, SMALL_FOR_SVD)
     if is_graded and fits(f64, DENSE_COPIES * matrix.rows * matrix.width):
+        scan.count += 1
         return solve_triangle(Triangle.of(matrix), options, matrix)
-    components = fitted.components(left[:, : min(kept, columns.rank_bound)], kept)
+    components = fitted.components(left, kept)
     errors = _qr_error(columns), _svd_error(columns, values)
     return _model(columns, components, values, *errors, "qr")
 
@@ -139,7 +138,40 @@ def _model(
     of_whole: float,
     route: str,
 ) -> Model:
-    """Make the model. A value errs by the share `of_columns` of its columns, plus `of_whole`."""
+    """Make the model. A value errs by `of_columns` times its columns' norm, plus `of_whole`."""
     resolution = along(components, of_columns * columns.fitted_norms) + of_whole
     dropped_norm = norm(values[components.shape[0] :])
     return Model.of(columns, components, values, resolution, dropped_norm, route)
+
+
+def graded_svd(matrix: HostArray) -> tuple[HostArray, HostArray]:
+    """Return the singular values, each as accurate as its own columns, and the right vectors.
+
+    The method is LAPACK's preconditioned Jacobi method (Drmač and Veselić 2008).
+    """
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    # The options ask for pivoting of rows and columns, for one side's vectors, and for all values.
+    values, left, right, work, _, _ = lapack.dgejsv(
+        matrix.T if is_wide else matrix,
+        joba=2,
+        jobu=0 if is_wide else 3,
+        jobv=3 if is_wide else 0,
+        jobr=0,
+        jobt=0,
+        jobp=0,
+    )
+    values = values * (work[0] / work[1])
+    return values, _uncorrelated(matrix, values, left) if is_wide else right
+
+
+def _uncorrelated(matrix: HostArray, values: HostArray, vectors: HostArray) -> HostArray:
+    """Remove what leaked into each vector from those of far larger values: it swamps the scores."""
+    divisors = np.where(values > 0, values, np.inf)
+    is_far_larger = values[:, None] > FAR_LARGER * values
+    for _ in range(CORRECTIONS):
+        scores = matrix @ vectors
+        leaks = (scores / divisors).T @ scores / divisors[:, None]
+        # The leak into a value that is almost 0 may be infinite, so a mask must not multiply it.
+        is_usable = is_far_larger & (abs(leaks) < LARGEST_CORRECTION)
+        vectors = vectors - vectors @ np.where(is_usable, leaks, 0.0)
+    return vectors

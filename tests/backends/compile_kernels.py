@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
@@ -18,9 +19,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from gpupca.backends import Products, pytorch
-from gpupca.backends.kernels.passes import KernelPasses
-from gpupca.backends.rows import ArrayReader, Rows
 from gpupca.backends.weights import Weights
+from gpupca.data.matrix import Matrix
+from gpupca.data.precision import PRECISIONS
+from gpupca.passes.affine import Affine
+from gpupca.passes.kernels.passes import KernelPasses
 from tests.support.simulated_card import Card
 
 
@@ -65,16 +68,17 @@ def launch_usual_cases(card, is_thorough):
     def rows(shape, dtype, is_weighted=False, by_columns=False):
         array = torch.empty(shape[::-1] if by_columns else shape, dtype=dtype, device="meta")
         weights = Weights(card.zeros(shape[:1]), card) if is_weighted else None
-        return Rows(ArrayReader(array.T if by_columns else array, card), shape, card, card, weights)
+        matrix = Matrix.of(array.T if by_columns else array, card, PRECISIONS["float32"])
+        return replace(matrix, weights=weights)
 
     def every_pass(rows, factors):
         vector, count = np.ones(rows.width), 16 if factors is None else 21
         split.moments(rows, vector, vector)
         rounded.gram(rows, vector, factors, 1.0)
         split.moments(rows, vector, diagonal=True)
-        split.row_lengths(rows, vector)
+        split.row_norms(rows, vector)
         split.scatter_product(rows, vector, factors, np.ones((rows.width, count)), np.ones(count))
-        prepared = split.prepare(vector, np.ones((count, rows.width)), np.ones(count))
+        prepared = split.prepare(Affine(np.ones((count, rows.width)), vector, 0 * vector))
         split.project(rows, prepared, False, "float32")
 
     tiers = Products.STORED, Products.ROUNDED, Products.SPLIT

@@ -5,7 +5,7 @@ import pytest
 
 from gpupca import PCA, IncrementalPCA, LinearAutoencoder, Whitening
 from gpupca.backends.costs import Costs
-from gpupca.solvers import outcome
+from gpupca.solvers import accuracy
 from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
@@ -30,13 +30,13 @@ def card(request, monkeypatch):
 def second_call(call, card, monkeypatch):
     """The tally and result of a call, once the checks of a first use are behind it."""
     call()
-    tally, solve = Tally(card, monkeypatch), outcome.top_eigenpairs
+    tally, solve = Tally(card, monkeypatch), accuracy.top_eigenpairs
 
     def uncounted(*arguments, **options):
         with tally.paused():
             return solve(*arguments, **options)
 
-    monkeypatch.setattr(outcome, "top_eigenpairs", uncounted)
+    monkeypatch.setattr(accuracy, "top_eigenpairs", uncounted)
     with tally:
         return tally, call()
 

@@ -54,14 +54,14 @@ def test_tensor_cores_that_err_more_than_stated_are_not_used(monkeypatch, has_tr
 
 def test_a_sum_that_stays_in_the_tensor_cores_is_found(monkeypatch):
     simulated_card.install(H100, monkeypatch, True, core=tensor_cores.HOPPER, fresh=True)
-    from gpupca.backends.kernels import passes, shapes
+    from gpupca.passes.kernels import operand, passes
 
-    monkeypatch.setattr(passes, "shapes_for", lambda _: shapes.Shapes(read_rows=512, depth=4096))
+    monkeypatch.setattr(passes, "shapes_for", lambda _: operand.Shapes(read_rows=512, depth=4096))
     assert "times what it states" in fitted(X).attempts_[0].failure
 
 
 def test_rounding_to_nearest_is_found(card, monkeypatch):
-    from gpupca.backends.kernels import reading
+    from gpupca.passes.kernels import reading
 
     pack = reading.pack
 
@@ -77,7 +77,7 @@ def test_rounding_to_nearest_is_found(card, monkeypatch):
 
 
 def test_a_kernel_that_drops_a_ragged_edge_is_found(card, monkeypatch):
-    from gpupca.backends.kernels.symmetric import SymmetricSum
+    from gpupca.passes.kernels.symmetric import SymmetricSum
 
     add = SymmetricSum.add
     monkeypatch.setattr(SymmetricSum, "add", lambda s, p: add(s, p[:, : p.shape[1] // 16 * 16]))
@@ -105,7 +105,7 @@ def test_kernels_that_do_not_compile_are_not_used(card, monkeypatch, after_its_t
 
 
 def test_a_lack_of_memory_is_not_held_against_a_kernel(card, monkeypatch):
-    from gpupca.backends.kernels import reading
+    from gpupca.passes.kernels import reading
 
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

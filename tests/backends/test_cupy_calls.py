@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose
 
 from gpupca.backends import Products, digits
 from gpupca.backends.checks import CHECKS
-from gpupca.backends.dispatch import load_kernels
-from gpupca.backends.rows import ArrayReader, Rows
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
+from gpupca.passes.affine import Affine
+from gpupca.passes.dispatch import load_kernels, low_precision_passes
 from tests.support import tensor_cores
 
 DTYPES = {"CUDA_R_16F": np.float16, "CUDA_R_16BF": ml_dtypes.bfloat16, "CUDA_R_32F": np.float32}
@@ -149,7 +149,7 @@ def test_a_failed_cholesky_shows_without_an_error(backend):
 
 
 def rows_of(backend, X):
-    return Rows(ArrayReader(X.view(DeviceArray), backend), X.shape, backend, backend)
+    return Matrix.of(X.view(DeviceArray), backend, PRECISIONS[X.dtype.name])
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
@@ -167,9 +167,9 @@ def test_arrays_reach_the_kernels_through_dlpack(backend, monkeypatch, dtype):
         load_kernels(backend).split,
     )
     found = split.moments(rows, np.full(20, 0.25), np.full(20, 4.0))
-    assert isinstance(found.matrix, DeviceArray)
-    assert_allclose(found.matrix, exact.T @ exact, atol=2e-3)
-    prepared = split.prepare(np.full(20, 0.25), np.eye(3, 20), np.zeros(3))
+    assert isinstance(found.squares, DeviceArray)
+    assert_allclose(found.squares, exact.T @ exact, atol=2e-3)
+    prepared = split.prepare(Affine(np.eye(3, 20), np.full(20, 0.25), np.zeros(20)))
     scores, _ = split.project(rows, prepared, False, "float32")
     assert isinstance(scores, DeviceArray)
     assert_allclose(scores, exact[:, :3], atol=1e-5)
@@ -181,6 +181,6 @@ def test_cublas_serves_where_torch_cannot_reach_the_card(backend, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("torch has CUDA here")
     rows = np.ones((64, 32), np.float16).view(DeviceArray)
-    offered = Matrix.of(rows, backend, PRECISIONS["float16"]).narrow_passes()
+    offered = low_precision_passes(Matrix.of(rows, backend, PRECISIONS["float16"]))
     assert [passes.products for passes in offered] == [Products.STORED, Products.SINGLE]
     assert load_kernels(backend) is None

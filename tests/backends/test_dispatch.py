@@ -5,9 +5,9 @@ import pytest
 
 import gpupca
 from gpupca import PCA
-from gpupca.backends import dispatch
 from gpupca.backends.checks import CHECKS
-from gpupca.backends.rows import ArrayReader
+from gpupca.data.matrix import ArrayReader
+from gpupca.passes import dispatch
 from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
@@ -73,7 +73,7 @@ def test_a_failed_read_does_not_turn_a_kernel_off(card, monkeypatch):
 
 
 def test_memory_that_another_library_has_cached_is_no_lack_of_memory(card, monkeypatch):
-    from gpupca.backends.kernels import reading
+    from gpupca.passes.kernels import reading
 
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -87,6 +87,6 @@ def test_memory_that_another_library_has_cached_is_no_lack_of_memory(card, monke
 
 
 def test_the_long_self_test_takes_two_turns_of_the_outer_loop(card):
-    from gpupca.backends.kernels import shapes, symmetric, trials
+    from gpupca.passes.kernels import operand, symmetric, trials
 
-    assert trials.LONG[0] > symmetric.FLOAT32_TERMS * shapes.LARGE_CARDS.depth
+    assert trials.LONG[0] > symmetric.FLOAT32_TERMS * operand.LARGE_CARDS.depth

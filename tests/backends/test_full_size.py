@@ -10,9 +10,9 @@ import pytest
 
 from gpupca import PCA
 from gpupca.backends.checks import CHECKS
-from gpupca.solvers import choose, krylov, outcome
-from gpupca.solvers.eigen.krylov import Eigenpairs
-from gpupca.solvers.survey import Spread, survey
+from gpupca.solvers import accuracy, krylov, plan
+from gpupca.solvers.eigen.subspace import Eigenpairs
+from gpupca.solvers.sample import sample_stats
 
 torch = pytest.importorskip("torch")
 
@@ -43,7 +43,7 @@ class ScriptedCard(Card):
         if len(array) > 5:  # eigenvectors
             return np.eye(*array.shape)
         zeros, sizes = np.zeros(array.shape[1]), self.values.sum() / array.shape[1]
-        return np.array([zeros, zeros, zeros + sizes, zeros + sizes, zeros][-len(array) :])
+        return np.array([zeros, zeros, zeros + sizes, zeros + sizes, zeros][: len(array)])
 
     def pairs(self, size, count):
         asymmetry = np.zeros((count + 8, count + 8))
@@ -61,11 +61,12 @@ def fitted(monkeypatch):
 
         def surveyed(*arguments):
             deviations = 3.7 if shape[0] > shape[1] else 2.8  # the largest of 4,096 or 128 rows
-            spread = Spread(variances.sum(), deviations * np.sqrt(variances.sum() / shape[1]))
+            trace, peak = variances.sum(), deviations * np.sqrt(variances.sum() / shape[1])
             dropped = variances[k:].sum()
             return replace(
-                survey(*arguments), shift_square=1.0, heavy_rows=heavy_rows, light=spread,
-                every=spread, dropped=dropped, last=2.5 * dropped / (len(variances) - k),
+                sample_stats(*arguments), shift_square=1.0, heavy_rows=heavy_rows,
+                traces=(trace, trace), peaks=(peak, peak),
+                dropped=dropped, last=2.5 * dropped / (len(variances) - k),
             )  # fmt: skip
 
         def iterated(backend, apply, size, count, *_, block, **__):
@@ -74,10 +75,10 @@ def fitted(monkeypatch):
 
         monkeypatch.setattr(pytorch, "on_device", lambda device: card)
         monkeypatch.setattr(CHECKS, "fault", lambda *_: "")
-        monkeypatch.setattr(choose, "survey", surveyed)
+        monkeypatch.setattr(plan, "sample_stats", surveyed)
         monkeypatch.setattr(krylov, "krylov_eigenpairs", iterated)
         monkeypatch.setattr(
-            outcome, "top_eigenpairs", lambda b, m, t, n, **_: card.pairs(len(m), n)
+            accuracy, "top_eigenpairs", lambda b, m, t, n, **_: card.pairs(len(m), n)
         )
         X = torch.empty(shape, dtype=dtype, device="meta")
         mask = torch.empty(shape[0], dtype=torch.bool, device="meta") if is_masked else None

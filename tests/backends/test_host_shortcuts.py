@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca.backends import HOST
-from gpupca.backends.norms import unit_vectors
+from gpupca.backends.base import unit_vectors
 
 
 @pytest.mark.parametrize(("width", "count"), [(30, 10), (641, 10), (5003, 1), (5003, 40)])

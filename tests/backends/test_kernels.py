@@ -11,9 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpupca import PCA, ClassicalMDS, Whitening, backends, select
 from gpupca.backends.checks import CHECKS
 from gpupca.backends.costs import OTHER_CARDS
-from gpupca.backends.dispatch import load_kernels
 from gpupca.cli import main
-from gpupca.solvers.forecast import Forecast
+from gpupca.passes.dispatch import load_kernels
 from tests.support import tensor_cores
 from tests.support.hard_inputs import HARD_INPUTS
 from tests.support.reference import assert_contract, reference, with_deviations
@@ -110,7 +109,7 @@ def test_any_layout(card, layout, dtype):
 
 
 def test_many_blocks_and_tiles(card, monkeypatch):
-    monkeypatch.setattr("gpupca.backends.kernels.passes.SMALL_WORKSPACE", 2**19)
+    monkeypatch.setattr("gpupca.passes.kernels.passes.SMALL_WORKSPACE", 2**19)
     values = (with_deviations(2500, np.arange(1, 271) ** -0.5) + 0.1).astype(np.float32)
     pca = assert_fit(card, values, 130, SPLIT, svd_solver="covariance")
     scores = pca.transform(card.array(values[:300]))
@@ -138,7 +137,7 @@ def test_sizes_of_one(card):
 
 
 def test_the_covariance_of_more_columns_than_are_surveyed(card, monkeypatch):
-    monkeypatch.setattr("gpupca.solvers.survey.MOST_COLUMNS", 24)
+    monkeypatch.setattr("gpupca.solvers.sample.MOST_COLUMNS", 24)
     assert_fit(card, X, 4, SPLIT, svd_solver="covariance")
 
 
@@ -165,7 +164,7 @@ def test_a_column_that_underflows_float16_is_not_standardised_wrongly(card):
 
 
 def test_too_much_noise_moves_on_to_the_split_product(card, monkeypatch):
-    monkeypatch.setattr(Forecast, "_is_enough", lambda *_: True)
+    monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     pca = PCA(20).fit(card.array(X))
     assert [attempt.arithmetic for attempt in pca.attempts_] == [ROUNDED, SPLIT]
     assert "random rounding" in pca.attempts_[0].failure
@@ -174,7 +173,7 @@ def test_too_much_noise_moves_on_to_the_split_product(card, monkeypatch):
 
 @pytest.mark.parametrize("case", HARD_INPUTS)
 def test_hard_inputs_with_no_forecast_to_spare_the_kernels(card, monkeypatch, case):
-    monkeypatch.setattr(Forecast, "_is_enough", lambda *_: True)
+    monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     values, k = case()
     assert_contract(PCA(min(k, 128)).fit(card.array(values)), values, host=host)
 
@@ -221,7 +220,7 @@ def test_whitening_mds_and_select_take_the_kernels(card, monkeypatch):
 
 def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_path, capsys):
     sample = next(files("gpupca").rglob("*.npy"))
-    monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: card)
+    monkeypatch.setattr("gpupca.backends.devices._find", lambda *_: card)
     monkeypatch.setattr(
         type(card), "costs", OTHER_CARDS
     )  # an H100 would take float64 for so little

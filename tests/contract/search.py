@@ -246,7 +246,7 @@ def run(seed):
 def send_to_int8(monkeypatch):
     card = LIBRARIES["simulated-int8"]("", monkeypatch).array(np.zeros(1))
     monkeypatch.setattr("gpupca.data.inputs.backend_on", lambda *_: backend_of(card))
-    monkeypatch.setattr("gpupca.data.matrix.Matrix.narrow_passes", lambda _: [])
+    monkeypatch.setattr("gpupca.solvers.plan.low_precision_passes", lambda _: [])
 
 
 def main(count, first=0):

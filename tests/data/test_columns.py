@@ -10,9 +10,9 @@ from sklearn.compose import ColumnTransformer
 
 import gpupca
 from gpupca import PCA, IncrementalPCA
-from gpupca.backends.rows import ALL
 from gpupca.data import columns
 from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL
 from tests.support.memory import peak_bytes
 from tests.support.reference import assert_contract, with_deviations
 

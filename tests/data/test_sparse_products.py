@@ -6,7 +6,7 @@ import scipy.sparse
 from threadpoolctl import threadpool_limits
 
 from gpupca import PCA
-from gpupca.data import sparse, sparse_products
+from gpupca.passes import sparse
 from tests.support.reference import assert_contract
 
 
@@ -23,7 +23,7 @@ def words(rows, width, skew=1.0, dtype=np.float32):
 def test_the_symmetric_product_is_the_dense_one(form, rows, width):
     block = words(rows, width, dtype=np.float64).asformat(form)
     dense = block.toarray()
-    found = sparse_products.symmetric_product(block)
+    found = sparse.symmetric_product(block)
     assert np.allclose(found, dense.T @ dense, rtol=1e-13, atol=0)
 
 

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, IncrementalPCA
-from gpupca.backends.rows import ALL
 from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL
 from tests.support.memory import peak_bytes
 from tests.support.reference import assert_contract, with_deviations
 

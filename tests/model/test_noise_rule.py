@@ -108,7 +108,7 @@ def test_whitening_is_refused_where_no_route_that_fits_resolves_a_column(monkeyp
     X = normal(2000, 60)
     X[:, 0] *= 1e16
     X = scipy.sparse.csr_array(X)
-    monkeypatch.setattr("gpupca.solvers.choose.route_fits", lambda _, route, *a: route == "krylov")
+    monkeypatch.setattr("gpupca.solvers.plan.solver_fits", lambda _, route, *a: route == "krylov")
     with pytest.raises(ValueError, match="standardize=True"):
         PCA(3, whiten=True).fit(X)
     PCA(3).fit(X).save(tmp_path / "model")

@@ -6,7 +6,7 @@ import scipy.sparse
 from sklearn.covariance import shrunk_covariance
 
 from gpupca import Whitening
-from gpupca.backends.passes import Passes
+from gpupca.passes.blocks import Passes
 from tests.support.pairwise import assert_near, points
 from tests.support.reference import reference, with_deviations
 

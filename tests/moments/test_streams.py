@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca import PCA, IncrementalPCA, load
 from gpupca.backends import Backend
-from gpupca.solvers import streamed
+from gpupca.solvers import stream as streamed
 from tests.support.hard_inputs import HARD_INPUTS, seconds_since_1970
 from tests.support.reference import assert_contract, with_deviations
 

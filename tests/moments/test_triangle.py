@@ -7,15 +7,15 @@ from numpy.testing import assert_allclose
 from gpupca import PCA, IncrementalPCA, Whitening
 from gpupca.backends import HOST
 from gpupca.data.inputs import as_matrix
-from gpupca.moments.moments import Moments
 from gpupca.moments.triangle import Triangle
+from gpupca.passes.stream import exact_moments
 from tests.support.reference import assert_contract, with_deviations
 
 
 def from_products(X):
     matrix = as_matrix(X)
     with matrix.scope():
-        return Triangle.of_moments(Moments.of(matrix), matrix)
+        return Triangle.of_moments(exact_moments(matrix), matrix)
 
 
 def streamed(X, k=None, **options):

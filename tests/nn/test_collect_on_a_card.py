@@ -10,8 +10,8 @@ from torch import nn
 
 from gpupca.backends import pytorch
 from gpupca.backends.costs import Costs
-from gpupca.moments import stream
 from gpupca.nn import collect
+from gpupca.passes import stream
 from tests.support import simulated_card
 from tests.support.hard_inputs import HARD_INPUTS
 from tests.support.reference import assert_contract, with_deviations

@@ -1,8 +1,7 @@
 import pytest
 
-from gpupca.backends import HOST, Backend
+from gpupca.backends import HOST, Backend, base
 from gpupca.backends.host import Host
-from gpupca.data import memory
 
 
 @pytest.fixture
@@ -17,7 +16,7 @@ def free_memory(monkeypatch):
     """Return a function that sets the bytes that the host appears to have free."""
 
     def limit(size):
-        monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+        monkeypatch.setattr(base, "ALWAYS_FITS", 0)
         monkeypatch.setattr(type(HOST), "free_memory", lambda self: size)
 
     return limit

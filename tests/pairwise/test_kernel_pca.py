@@ -288,7 +288,7 @@ def test_refusals_leave_the_model_as_it_was():
 
 
 def test_rows_too_large_to_copy_cannot_change_unnoticed(monkeypatch):
-    monkeypatch.setattr("gpupca.pairwise.kept_rows.fits", lambda *_: False)
+    monkeypatch.setattr("gpupca.pairwise.pairs.fits", lambda *_: False)
     X = points()
     kpca = KernelPCA(2, kernel="rbf").fit(X)
     assert_near(kpca.transform(X), embed(rbf(X, X, 0.25), 2)[1])

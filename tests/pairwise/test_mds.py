@@ -266,3 +266,16 @@ def test_stress_of_points_whose_squared_distances_vanish_is_refused():
     mds = ClassicalMDS(1).fit(np.random.default_rng(0).standard_normal((20, 3)) * 1e-200)
     with pytest.raises(ValueError, match="vanish"):
         _ = mds.stress_
+
+
+@pytest.mark.filterwarnings("ignore:The distances are not Euclidean")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_float32_cosine_distances_may_be_slightly_negative(dtype):
+    rows = (np.random.default_rng(0).normal(size=(200, 768)) + 4).astype(np.float32)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    distances = (1 - rows @ rows.T).astype(dtype)
+    assert distances.min() < -1e-7
+    centring = np.eye(200) - 1 / 200
+    values = np.linalg.eigvalsh(-centring @ distances.astype(float) ** 2 @ centring / 2)
+    found = ClassicalMDS(3, metric="precomputed").fit(distances).eigenvalues_
+    np.testing.assert_allclose(found, values[:-4:-1], rtol=1e-5)

@@ -1,6 +1,6 @@
 """A seeded search for an input that a narrow arithmetic gets wrong and its error estimate accepts.
 
-`python -m tests.solvers.search SPLIT 2000` tries that many inputs. The forecast is switched off,
+`python -m tests.solvers.search SPLIT 2000` tries that many inputs. The prediction is switched off,
 so each input meets the arithmetic whether or not a fit would have offered it.
 """
 
@@ -14,21 +14,19 @@ import numpy as np
 import pytest
 
 from gpupca.backends import Products
-from gpupca.backends.dispatch import load_kernels
-from gpupca.backends.passes import Passes
+from gpupca.backends.checks import AccuracyError
 from gpupca.data.inputs import as_matrix
 from gpupca.data.options import Options
-from gpupca.solvers import outcome
-from gpupca.solvers.covariance import fit_covariance
-from gpupca.solvers.forecast import Forecast
-from gpupca.solvers.gram import fit_gram
-from gpupca.solvers.krylov import fit_krylov
-from gpupca.solvers.survey import survey
+from gpupca.passes.blocks import Passes
+from gpupca.passes.dispatch import load_kernels
+from gpupca.solvers import accuracy
+from gpupca.solvers.fit import SOLVERS
+from gpupca.solvers.sample import predict_step, sample_stats
+from gpupca.solvers.step import Scan
 from tests.support import tensor_cores
 from tests.support.libraries import pytorch
 from tests.support.reference import excess, reference
 
-SOLVERS = {"covariance": fit_covariance, "gram": fit_gram, "krylov": fit_krylov}
 ROUTES = {
     Products.STORED: ["covariance"],
     Products.ROUNDED: ["covariance"] * 3 + ["gram"],
@@ -123,30 +121,33 @@ def examine(seed, products, monkeypatch):
         card = install(capability, monkeypatch, has_triton=True, core=core)
         matrix = as_matrix(pytorch("", "cpu").array(X), weights)
         passes = type(load_kernels(card).split)(card, products, on_trial=True)
-    verdicts, judge = [], outcome.meets_contract
-    monkeypatch.setattr(Forecast, "_is_enough", lambda *_: True)
-    monkeypatch.setattr(outcome, "meets_contract", lambda *a: verdicts.append(judge(*a)) or True)
+    verdicts, judge = [], accuracy.meets_contract
+    monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
+    monkeypatch.setattr(accuracy, "meets_contract", lambda *a: verdicts.append(judge(*a)) or True)
     with matrix.scope():
-        tier = Forecast(matrix, options, survey(matrix, options, True)).tier(route, passes)
-        if tier is None:
+        step = predict_step(matrix, options, sample_stats(matrix, options, True), route, passes)
+        if step is None:
             return None
-        result = SOLVERS[route](tier, options)
-        if (model := result.model) is None:
+        try:
+            model, has_failed = SOLVERS[route](Scan(matrix, step), options), False
+        except AccuracyError as error:
+            model, has_failed = error.model, True
+        if model is None:
             return Finding()
         expected, looseness = (
             reference(X, weights, options.center, options.standardize),
             max(options.tol / 1e-4, 1),
         )
         found = excess(expected, model.singular_values, model.components, narrow=True)
-        finding = Finding(verdicts[0], found / looseness, has_heavy_rows=tier.heavy_rows > 0)
+        finding = Finding(verdicts[0], found / looseness, has_heavy_rows=step.heavy_rows > 0)
         dropped = np.sum(expected.singular_values[model.size :] ** 2)
-        if verdicts[0] and result.failure is None and model.size < model.columns.rank_bound:
+        if verdicts[0] and not has_failed and model.size < model.columns.rank_bound:
             noise = np.sum(model.columns.noise**2)  # under which the dropped variance means nothing
             error = abs(model.dropped_norm**2 - dropped)
             finding.dropped_excess = error / (1e-4 * looseness * dropped) if dropped > noise else 0
         if products in (Products.SPLIT, Products.SINGLE):
             affine, some = model.affine(), as_matrix(matrix.reader.whole[:1000])
-            scores, stated = passes.project(some, affine.prepared(passes), False, "float32")
+            scores, stated = passes.project(some, passes.prepare(affine), False, "float32")
             exact = (X[:1000].astype(np.float64) - affine.centre) @ affine.linear.T
             error = np.abs(np.asarray(scores) - exact).max() / np.abs(exact).max()
             finding.score_excess = error / 1e-5 if stated <= 1e-5 else 0.0

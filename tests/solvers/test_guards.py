@@ -8,8 +8,7 @@ from gpupca import PCA
 from gpupca.backends import HOST
 from gpupca.backends.host import Host
 from gpupca.solvers.eigen.krylov import krylov_eigenpairs
-from gpupca.solvers.eigen.orthonormal import orthonormalise
-from gpupca.solvers.forecast import Forecast
+from gpupca.solvers.eigen.subspace import orthonormalise
 from tests.support.libraries import ignore_launches, pytorch
 from tests.support.reference import assert_contract, with_deviations
 
@@ -49,7 +48,7 @@ def test_random_rounding_that_would_blur_a_small_component_is_refused(monkeypatc
     from tests.support import simulated_card
 
     simulated_card.install(simulated_card.H100, monkeypatch, has_triton=True)
-    monkeypatch.setattr(Forecast, "_is_enough", lambda *_: True)
+    monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     X = with_deviations(2200, np.geomspace(1, 0.15, 48)).astype(np.float32)
     pca = PCA().fit(pytorch("", "cpu").array(X))
     assert_contract(pca, X)
@@ -92,3 +91,13 @@ def test_a_blas_with_long_float32_sums_stays_within_the_contract(width, monkeypa
     pca = PCA(2, svd_solver="covariance").fit(X)
     assert_contract(pca, X)
     assert pca.arithmetic_ == ("float64" if width < 16 else "float32")
+
+
+@pytest.mark.filterwarnings("ignore:.*tied")
+@pytest.mark.parametrize("solver", ["auto", "krylov", "covariance"])
+@pytest.mark.parametrize("top", [1.00006, 1.00015, 1.001])
+def test_a_value_just_above_a_plateau_is_found(solver, top):
+    values = np.ones(2000, np.float32)
+    values[777] = top
+    pca = PCA(1, center=False, svd_solver=solver).fit(scipy.sparse.diags_array(values).tocsr())
+    np.testing.assert_allclose(pca.singular_values_, values[777], rtol=5e-5)

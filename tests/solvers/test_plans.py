@@ -8,7 +8,7 @@ import pytest
 
 import gpupca
 from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, Whitening
-from gpupca.backends.passes import Passes
+from gpupca.passes.blocks import Passes
 from tests.support.libraries import ignore_launches
 from tests.support.reference import assert_contract, with_deviations
 

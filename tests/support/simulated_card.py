@@ -65,14 +65,14 @@ def interpret_kernels(monkeypatch, core, real_shapes=False):
         pytest.skip("Triton compiles for a real GPU here")
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps
 
-    from gpupca.backends.kernels import passes, shapes
+    from gpupca.passes.kernels import operand, passes
 
     def long_shapes(capability):
-        return replace(shapes.shapes_for(capability), read_rows=512, product_rows=1024)
+        return replace(operand.shapes_for(capability), read_rows=512, product_rows=1024)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", tensor_cores.interpreted_dot(core))
     monkeypatch.setattr(ReduceOps, "sum", tensor_cores.sum_in_pairs)
-    monkeypatch.setattr(passes, "shapes_for", shapes.shapes_for if real_shapes else long_shapes)
+    monkeypatch.setattr(passes, "shapes_for", operand.shapes_for if real_shapes else long_shapes)
 
 
 @cache

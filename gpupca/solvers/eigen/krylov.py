@@ -1,55 +1,97 @@
 """The algebraically largest eigenpairs of a symmetric operator, by block Krylov."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
+import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.base import rounded_up
-from gpupca.backends.costs import Costs
-from gpupca.solvers.eigen.basis import Basis
-from gpupca.solvers.eigen.orthonormal import random_columns
+from gpupca.data.precision import FLOAT64
+from gpupca.solvers.eigen.subspace import (
+    RANDOM_VECTORS,
+    Eigenpairs,
+    Tolerance,
+    block_size,
+    orthonormalise,
+    random_columns,
+    tightened_on_plateau,
+)
 
-# It takes Ritz values from the largest down, and gives the residual norm that each may have.
-Tolerance = Callable[[HostArray], HostArray]
-
-# Small residuals do not show that nothing was missed, but random vectors do. With 4 in a block, a
-# 12-fold eigenvalue was missed.
-RANDOM_VECTORS = 8
-MOST_PASSES = 300  # This is over 10 times what a flat spectrum took.
-# A residual under this share of the largest eigenvalue may be only rounding, so it gets only a few
-# more steps in which to fall.
+MOST_PASSES = 300  # over 10 times what a flat spectrum takes
+# A residual under this fraction of the largest eigenvalue may be only rounding, so it gets only a
+# few more steps in which to fall.
 RESIDUAL_FLOOR, STEPS_AT_FLOOR = 32 * 2.0**-52, 8
-USUAL_STEPS = 8  # On variances 1/i, block Krylov meets the contract in 8 steps.
-STEP_LAUNCHES, STEP_WAITS = 50, 5  # These count a step's array operations and its reads.
 # A basis has 512 MB at most, but from 4 to 11 blocks, so that a usual solve needs no restart.
 BASIS_ENTRIES, LEAST_BLOCKS, MOST_BLOCKS = 2**26, 4, 11
-CLUSTER_WIDTH = 100  # Values that are within so many tolerances may be copies of one.
-GUESS_NOISE = 0.02  # An exact guess would pass before a direction that it lacks could show.
+CLUSTER_WIDTH = 100  # Values within this many tolerances may be copies of one eigenvalue.
+GUESS_NOISE = 0.02  # An exact guess would converge before a direction that it lacks could show.
+# Deflation, in fractions of a stage's largest eigenvalue. A stage locks the pairs above the first,
+# solved to float64's limit, so that what they leave in the operator is under the contract's
+# absolute term. The last stage resolves values down to the second.
+LOCKED_RATIO, LAST_RATIO = 1e-2, 1e-5
+NEGLIGIBLE = 1e-29  # Its root is 30 times under the contract's absolute term.
+
+
+class Basis:
+    """Block Lanczos with full reorthogonalisation.
+
+    For the basis Q, `apply(Q) = Q @ projected + rest @ last`. That is because only the latest
+    block's product has a part outside the basis.
+    """
+
+    def __init__(
+        self, backend: Backend, apply: Callable[[Array], Array], start: Array, capacity: int
+    ) -> None:
+        self.backend, self.apply = backend, apply
+        self._rows = backend.zeros((capacity, start.shape[0]))
+        self.length = 0
+        self.projected = backend.zeros((0, 0))
+        self._append(orthonormalise(backend, start), backend.zeros((start.shape[1], 0)))
+
+    @property
+    def rows(self) -> Array:
+        return self._rows[: self.length, :]
+
+    def _split(self, vectors: Array) -> tuple[Array, Array]:
+        """Return the vectors' coordinates in the basis, and what of them lies outside it."""
+        inside = self.backend.threaded_product(self.rows, vectors)
+        return inside, vectors - self.backend.threaded_product(self.rows.T, inside)
+
+    def _append(self, fresh: Array, coupling: Array) -> None:
+        xp, before, width = self.backend.xp, self.length, fresh.shape[1]
+        self.length += width
+        self._rows = xpx.at(self._rows)[before : self.length, :].set(fresh.T)
+        images = self.apply(fresh)
+        inside, self.rest = self._split(images)
+        self.projected = xp.concat([xp.concat([self.projected, coupling]), inside], axis=1)
+        self.last = self.backend.put(np.eye(width, self.length, before))
+
+    def extend(self, noise: Array, size: float) -> None:
+        """Add the next block, for an operator whose largest eigenvalue is about `size`.
+
+        A trace of `noise` gives a direction to any column of the rest that has vanished.
+        """
+        room = min(noise.shape[0] - self.length, noise.shape[1])
+        fresh = (self.rest / size + FLOAT64.eps * noise)[:, :room]
+        fresh = orthonormalise(self.backend, fresh)
+        for _ in range(2):
+            inside, outside = self._split(fresh)
+            fresh = orthonormalise(self.backend, outside)
+            if self.backend.number(self.backend.xp.sum(inside**2)) < 0.5:
+                break  # Little cancelled, so nothing of the basis is left.
+        self._append(fresh, (fresh.T @ self.rest) @ self.last)
+
+    def restart(self, mix: Array) -> None:
+        """Keep only these combinations of the basis."""
+        kept = self.backend.threaded_product(self.rows.T, mix).T
+        self.length = kept.shape[0]
+        self._rows = xpx.at(self._rows)[: self.length, :].set(kept)
+        self.projected, self.last = mix.T @ self.projected @ mix, self.last @ mix
 
 
 class NotConverged(ValueError):
     pass
-
-
-@dataclass(frozen=True)
-class Eigenpairs:
-    """Values from the largest down, and vectors as columns.
-
-    There may be more than were asked for. From an iteration, those are only approximate.
-    """
-
-    values: HostArray
-    vectors: Array
-    are_exact: bool = True  # This tells whether the extra pairs are exact too.
-    # Entry (j, i) is how far from symmetric the operator's rounding was between those vectors.
-    asymmetry: HostArray | None = None
-
-
-def block_size(count: int, size: int, oversamples: int = RANDOM_VECTORS) -> int:
-    """Return the vectors in a block: a multiple of 8, which matrix kernels prefer."""
-    return min(size, rounded_up(count + max(oversamples, RANDOM_VECTORS), 8))
 
 
 def _capacity(size: int, block: int, wanted: int) -> int:
@@ -62,12 +104,6 @@ def krylov_entries(size: int, block: int) -> int:
     """Return the float64 entries that an iteration holds at its peak."""
     capacity = _capacity(size, block, block)
     return size * (2 * capacity + 8 * block) + 6 * capacity**2
-
-
-def krylov_step_seconds(costs: Costs, size: int, block: int) -> float:
-    """Return the price of a usual step without its product, for a basis of about five blocks."""
-    of_basis = 50 * size * block**2 * costs.double
-    return of_basis + costs.eigh(5 * block) + costs.overhead(STEP_LAUNCHES, STEP_WAITS)
 
 
 def krylov_eigenpairs(
@@ -102,12 +138,13 @@ def krylov_eigenpairs(
         if basis.length >= wanted:
             rest, weights = basis.rest / largest, basis.last @ mix[:, :count]
             norms = backend.to_host(xp.linalg.vector_norm(rest @ weights, axis=0))
-            allowed = tolerance(values[:wanted])[:count] / largest
+            plain = tolerance(values[:wanted])[:count] / largest
+            allowed = tightened_on_plateau(plain, values[:wanted] / largest, size)
             at_floor += bool(np.all(norms <= allowed + RESIDUAL_FLOOR))
             is_exhausted = at_floor > STEPS_AT_FLOOR or basis.length == size
             converged = is_exhausted or np.all(norms <= allowed)
             may_miss_copies = converged and block < count
-            if may_miss_copies and _has_cluster(values[:count] / largest, allowed, block):
+            if may_miss_copies and _has_cluster(values[:count] / largest, plain, block):
                 return krylov_eigenpairs(backend, apply, size, count, tolerance, passes, seed=seed)
             if converged or (settle and step == steps):
                 asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
@@ -137,3 +174,54 @@ def _start(xp: Array, noise: Array, guess: Array | None) -> Array:
         return noise
     blurred = guess[:, :guessed] + GUESS_NOISE * noise[:, :guessed]
     return xp.concat([blurred, noise[:, guessed:]], axis=1)
+
+
+def deflated_eigenpairs(
+    backend: Backend,
+    solve: Callable[[Callable[[Array], Array], int, Tolerance], Eigenpairs],
+    apply: Callable[[Array], Array],
+    tolerance: Tolerance,
+    count: int,
+) -> Eigenpairs:
+    """Find pairs that span many orders of magnitude: `solve`, project them out, and repeat.
+
+    `apply` must be `X.T @ (X @ v)` from the data. Its error then shrinks with `X @ v`, where a
+    formed matrix would keep an error of the size of its largest eigenvalue.
+    """
+    xp = backend.xp
+    values: HostArray = np.zeros(0)
+    locked = None
+    while (missing := count - len(values)) > 0:
+        floor = NEGLIGIBLE * values.max(initial=0)
+        operator = apply if locked is None else partial(_deflated, apply, locked)
+        pairs = solve(operator, missing, partial(_stage_tolerance, tolerance, missing, floor))
+        taken = _taken(pairs.values[:missing], floor)
+        found = pairs.vectors[:, :taken]
+        values = np.append(values, pairs.values[:taken])
+        locked = found if locked is None else xp.concat([locked, found], axis=1)
+        locked = orthonormalise(backend, locked)
+    return Eigenpairs(np.minimum.accumulate(values), locked)
+
+
+def _deflated(apply: Callable[[Array], Array], locked: Array, vectors: Array) -> Array:
+    def without_locked(columns: Array) -> Array:
+        for _ in range(2):  # One round leaves the rounding of a part that may dwarf the rest.
+            columns = columns - locked @ (locked.T @ columns)
+        return columns
+
+    return without_locked(apply(without_locked(vectors)))
+
+
+def _taken(values: HostArray, floor: float) -> int:
+    if values[0] <= floor or values[-1] >= LAST_RATIO * values[0]:
+        return len(values)
+    return int(np.count_nonzero(values >= LOCKED_RATIO * values[0]))
+
+
+def _stage_tolerance(
+    tolerance: Tolerance, count: int, floor: float, values: HostArray
+) -> HostArray:
+    taken = _taken(values[:count], floor)
+    if taken == count:
+        return tolerance(values) + floor
+    return np.where(np.arange(len(values)) < taken, floor, np.inf)

@@ -5,7 +5,7 @@ import pytest
 
 from gpupca.backends import HOST, backend_of
 from gpupca.solvers.eigen.choose import top_eigenpairs
-from gpupca.solvers.eigen.filtered import filtered_eigenpairs
+from gpupca.solvers.eigen.subspace import filtered_eigenpairs
 
 SIZE, PLACES = 200, np.arange(1.0, 201)
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((SIZE, SIZE)))[0]

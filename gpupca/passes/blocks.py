@@ -1,0 +1,373 @@
+"""The passes over the data, as loops over row blocks.
+
+In the formulas, Y is the n x p matrix of the rows, less a shift, each row times the square root of
+its weight, and each column times its factor where there are factors.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from math import inf, isfinite
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends.arithmetic import FLOAT32_BOUND, FLOAT64_BOUND, TENSOR_CORE_BOUND
+from gpupca.backends.base import THIN, concat_blocks, even_spans, unit_vectors
+from gpupca.backends.host import reserve_threads
+from gpupca.data.matrix import ALL, Matrix
+from gpupca.moments.moments import Moments
+from gpupca.passes.affine import Affine
+
+LEAST_LENGTH = 2.0**-63  # Smaller values have no float32 square, so norms err by this much.
+SCORE_COLUMNS = 2048  # the longest float32 sum in a score: equal terms bias a longer one
+BLOCK_LAUNCHES = 8  # array operations for each block
+# A centre within this many deviations of zero goes into the bias, which saves a copy of the rows
+# and at most doubles their norms. A map of larger `magnification` cannot afford that.
+SMALL_CENTRE, MILD_MAGNIFICATION = 2, 4
+_BOUNDS = {Products.STORED: TENSOR_CORE_BOUND, Products.DOUBLE: FLOAT64_BOUND}
+
+
+class Passes:
+    """The passes of one backend in one precision. Vectors may come from any backend."""
+
+    def __init__(self, backend: Backend, products: Products) -> None:
+        self.backend, self.products = backend.for_products(products), products
+        self.bound = _BOUNDS.get(products, FLOAT32_BOUND)
+        self.arithmetic = products.value  # `explain()`'s name for the symmetric products
+        self.library = "cuBLAS" if backend.is_card else ""  # and for what makes them
+
+    def vector(self, values: Array | None) -> Any:
+        """Return values from any backend on this one, in the dtype of the blocks."""
+        return None if values is None else self.backend.put(values, self.products.dtype)
+
+    def shift_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
+        """Return how much of this mean to subtract from the blocks themselves."""
+        return mean
+
+    # Moments
+
+    def moments(
+        self,
+        matrix: Matrix,
+        shift: Array | None,
+        absmax: Array | None = None,
+        diagonal: bool = False,
+    ) -> Moments:
+        """Return the weighted sums of the shifted rows, and `Y.T @ Y`, (p, p), or its diagonal.
+
+        `absmax` estimates the largest magnitude in each column of Y. Only float16 needs it.
+        """
+        offset = self.vector(shift)
+        are_views = shift is None and matrix.width > 4 * THIN and self._reads_views(matrix)
+        sums, squares = self._sum_blocks(
+            lambda rows: self._block_moments(matrix, rows, offset, diagonal),
+            *self._blocks(matrix, 1 if diagonal else matrix.width, are_views and not diagonal),
+        )
+        return self._as_moments(matrix, shift, sums, squares)
+
+    def gram(
+        self, matrix: Matrix, shift: Array | None, factors: Array | None, absmax: float
+    ) -> Moments:
+        """Return `Y @ Y.T`, (n, n), as the moments of Y.T. `absmax` bounds the entries of Y."""
+        shift, factors = self.vector(shift), self.vector(factors)
+        (squares,) = self._sum_blocks(
+            lambda part: [self._symmetric_product(self._columns(matrix, part, shift, factors).T)],
+            *self._blocks(matrix, matrix.rows, transposed=True),
+        )
+        return self._as_moments(matrix, None, None, squares)
+
+    def row_norms(self, matrix: Matrix, shift: Array | None) -> Array:
+        """Return the norm of each shifted row, without its weight."""
+        backend, shift = self.backend, self.vector(shift)
+        blocks = backend.spans(matrix.rows, matrix.width)
+        return concat_blocks(
+            backend,
+            lambda rows: backend.row_norms(matrix.block(rows, self.products, shift)),
+            blocks,
+        )
+
+    def _as_moments(
+        self, matrix: Matrix, shift: Array | None, sums: Array | None, squares: Array
+    ) -> Moments:
+        """Wrap a pass's results. Without `sums`, they are a Gram matrix, summed over columns."""
+        f64, count = self.backend.f64, matrix.width if sums is None else matrix.count
+        sums = f64.zeros(squares.shape[:1]) if sums is None else sums
+        shift = f64.zeros(squares.shape[:1]) if shift is None else f64.put(shift)
+        totals = matrix.precision, matrix.weight, count
+        made = self.arithmetic, self.library, self.bound
+        return Moments(f64, *totals, shift, sums, squares, *made)
+
+    # Products with a few vectors
+
+    def transposed_product(
+        self, matrix: Matrix, shift: Array | None, factors: Array | None, left: Array
+    ) -> Array:
+        """Return `Y.T @ left`, (p, k), in the dtype of the products."""
+        shift, factors, left = map(self.vector, (shift, factors, left))
+        blocks, _ = self._blocks(matrix, 2 * THIN, transposed=True)
+        return concat_blocks(
+            self.backend, lambda part: self._columns(matrix, part, shift, factors).T @ left, blocks
+        )
+
+    def scatter_product(
+        self,
+        matrix: Matrix,
+        shift: Array | None,
+        factors: Array | None,
+        vectors: Array,
+        offsets: Array,
+        squares: bool = False,
+    ) -> list[Array]:
+        """Return `Y.T @ Z`, (p, k), `roots @ Z`, (k,), and with `squares` `Z.T @ Z`, in float64.
+
+        Z is `Y @ vectors - outer(roots, offsets)`, where `roots` are the roots of the weights. The
+        offsets remove from the scores the part of the mean that the shift left in.
+        """
+        backend = self.backend
+        if factors is not None:
+            factors = backend.f64.put(factors)[:, None]
+            vectors = backend.f64.put(vectors) * factors
+        shift, vectors, offsets = map(self.vector, (shift, vectors, offsets))
+
+        def of_block(rows: slice) -> list[Array]:
+            block, roots = self._read(matrix, rows, shift), matrix.root_weights(rows, self.products)
+            block = block if roots is None else self._scaled(block, roots)
+            scores = backend.product(block, vectors)
+            scores -= offsets if roots is None else roots * offsets
+            sums = backend.xp.sum(scores if roots is None else roots * scores, axis=0)
+            terms = [backend.product(block.T, scores), sums]
+            return [*terms, scores.T @ scores] if squares else terms
+
+        images, *others = self._sum_blocks(of_block, *self._blocks(matrix, vectors.shape[1]))
+        return [images if factors is None else images * factors, *others]
+
+    # Projection
+
+    def prepare(self, affine: Affine) -> Affine:
+        """Return the map on this device, as `(x - centre) @ linear + bias`, where None means 0."""
+        shift = self.shift_for(affine.centre, affine.deviation).astype(self.products.dtype)
+        is_small = np.linalg.norm(shift) <= SMALL_CENTRE * np.linalg.norm(affine.deviation)
+        is_small &= affine.magnification < MILD_MAGNIFICATION
+        if is_small and self.products is not Products.DOUBLE:
+            shift = np.zeros_like(shift)
+        linear = affine.linear
+        bias = linear @ (shift - affine.centre) + affine.bias
+        gain = float(np.sqrt(np.einsum("ij,ij->i", linear, linear).max(initial=0)))
+        return replace(
+            affine,
+            linear=self._prepared_linear(linear),
+            centre=self.vector(shift) if shift.any() else None,
+            bias=self.vector(bias) if bias.any() else None,
+            size=len(linear),
+            gain=max(gain, LEAST_LENGTH) if linear.any() else 0.0,
+        )
+
+    def _prepared_linear(self, linear: HostArray) -> Any:
+        return self.backend.put(np.ascontiguousarray(linear.T), self.products.dtype)
+
+    def project(
+        self, matrix: Matrix, prepared: Affine, normalize: bool, dtype: str
+    ) -> tuple[Array, float]:
+        """Return the mapped rows on `matrix.storage`, and a bound on their relative error.
+
+        The bound is relative to the largest result. It is 0 for float64 products, and it is not
+        finite if a result is not.
+        """
+        xp, is_low = self.backend.xp, self.products is not Products.DOUBLE
+
+        def mapped(rows: slice) -> tuple[Array, Array | None]:
+            scores, norms = self._scores(matrix, rows, prepared)
+            scores, is_ignored = zero_ignored(matrix, rows, scores, self.products, dtype)
+            if normalize and prepared.size:
+                scores, of_scores = unit_vectors(xp, scores, 1)
+                norms = norms / xp.where(of_scores > 0, of_scores, 1.0) if is_low else None
+            if is_ignored is not None and is_low:
+                norms = xp.where(is_ignored, 0.0, norms)
+            return scores, norms
+
+        blocks = self._projection_blocks(matrix, prepared.size)
+        result, norm_ratio = assemble(matrix, mapped, blocks, prepared.size, self.backend, dtype)
+        return result, self._score_error(prepared, norm_ratio)
+
+    def _score_error(self, prepared: Affine, norm_ratio: float) -> float:
+        return norm_ratio and self.bound.of_scores * self.bound.unit * prepared.gain * norm_ratio
+
+    def _projection_blocks(self, matrix: Matrix, size: int) -> list[slice]:
+        return self.backend.spans(matrix.rows, max(matrix.width, size), THIN)
+
+    def _scores(self, matrix: Matrix, rows: slice, prepared: Affine) -> tuple[Array, Any]:
+        """Return the mapped rows and, below float64, the norms of the shifted rows."""
+        backend, linear, is_low = (
+            self.backend,
+            prepared.linear,
+            self.products is not Products.DOUBLE,
+        )
+        block = self._read(matrix, rows, prepared.centre)
+        if is_low and matrix.width > SCORE_COLUMNS:
+            parts = even_spans(matrix.width, -(-matrix.width // SCORE_COLUMNS))
+            scores = sum(backend.to_f64(block[:, part] @ linear[part, :]) for part in parts)
+        else:
+            scores = backend.product(block, linear)
+        if prepared.bias is not None:
+            scores += prepared.bias
+        return scores, backend.row_norms(block) + LEAST_LENGTH if is_low else None
+
+    # Blocks. Sparse data overrides these steps.
+
+    def _blocks(
+        self, matrix: Matrix, result_rows: int, are_views: bool = False, transposed: bool = False
+    ) -> tuple[list[slice], int]:
+        """Return slices of the rows, or of the columns, and the bytes that a thread needs."""
+        length, width = (matrix.width, matrix.rows) if transposed else (matrix.rows, matrix.width)
+        if matrix.is_one_block:
+            return [slice(0, length)], 0
+        blocks = self.backend.spans(length, width, result_rows, are_views)
+        copied = 0 if are_views or not blocks else blocks[0].stop
+        return blocks, 8 * width * (copied + 2 * result_rows)
+
+    def _read(
+        self, matrix: Matrix, rows: slice, shift: Array | None, columns: slice = ALL
+    ) -> Array:
+        return matrix.block(rows, self.products, shift, columns)
+
+    def _scaled(self, block: Array, factors: Array) -> Array:
+        return self.backend.scale(block, factors)
+
+    def _symmetric_product(self, block: Array) -> Array:
+        return self.backend.symmetric_product(block)
+
+    def _block_moments(
+        self, matrix: Matrix, rows: slice, shift: Array | None, diagonal: bool
+    ) -> list[Array]:
+        backend, block = self.backend, self._read(matrix, rows, shift)
+        if (roots := matrix.root_weights(rows, self.products)) is not None:
+            block, roots = backend.weighted(block, roots)
+        square = backend.column_squares if diagonal else backend.symmetric_product
+        return [backend.column_sums(block, roots), square(block)]
+
+    def _columns(
+        self, matrix: Matrix, columns: slice, shift: Array | None, factors: Array | None
+    ) -> Array:
+        """Return these whole columns of Y."""
+        rows = slice(0, matrix.rows)
+        block = self._read(matrix, rows, None if shift is None else shift[columns], columns)
+        if (roots := matrix.root_weights(rows, self.products)) is not None:
+            block = self._scaled(block, roots)
+        return block if factors is None else self._scaled(block, factors[columns])
+
+    def _reads_views(self, matrix: Matrix) -> bool:
+        """Tell whether an unshifted block can be multiplied without a copy."""
+        whole = matrix.reader.whole
+        is_here = whole is not None and matrix.storage is self.backend
+        is_plain = matrix.weights is None and matrix.reader.dtype == self.products.dtype
+        return is_here and is_plain and self.backend.is_contiguous(whole)
+
+    def _sum_blocks(
+        self, function: Callable[[slice], list[Array]], blocks: list[slice], workspace: int
+    ) -> list[Array]:
+        """Return the float64 sum, on `backend.f64`, of each array that `function` gives a block."""
+        f64 = self.backend.f64
+
+        def total(results: Iterable[list[Array]]) -> list[Array]:
+            sums: list[Array] = []
+            for terms in results:
+                for index in range(len(sums)):
+                    sums[index] += f64.put(terms[index])
+                sums = sums or [f64.put(term, "float64") for term in terms]
+                del terms  # Free them before the next block is read.
+            return sums
+
+        return total(
+            self.backend.share_out(lambda run: total(map(function, run)), blocks, workspace)
+        )
+
+    def reserve_threads(
+        self, matrix: Matrix, result_rows: int, transposed: bool = False
+    ) -> AbstractContextManager[Any]:
+        """Return `host.reserve_threads` for a task whose main work is a pass with such a result."""
+        blocks = self._blocks(matrix, result_rows, transposed=transposed)
+        return reserve_threads(self.backend, *blocks)
+
+    # Estimated costs
+
+    def seconds(self, matrix: Matrix, multiply_adds: float) -> float:
+        """Estimate a pass that spends this many multiply-adds on each entry."""
+        costs = self.backend.costs
+        of_entry = multiply_adds * costs.multiply_add(self.products)
+        of_entry += self._bytes_moved(matrix) * costs.byte + matrix.is_sent * 4 * costs.sent_byte
+        return matrix.rows * matrix.width * of_entry + costs.overhead(self._launches(matrix), 0)
+
+    def square_seconds(self, matrix: Matrix) -> float:
+        """Estimate the smaller of `Y.T @ Y` and `Y @ Y.T`."""
+        return self.seconds(matrix, min(matrix.rows, matrix.width) / 2)
+
+    def _launches(self, matrix: Matrix) -> int:
+        side, length = sorted((matrix.rows, matrix.width))
+        return BLOCK_LAUNCHES * len(Backend.spans(self.backend, length, side, side))
+
+    def _bytes_moved(self, matrix: Matrix) -> float:
+        """Return the memory traffic for each entry, which is read and usually copied too."""
+        if self.products is Products.STORED:
+            return 4
+        return 4 + self.backend.copy_traffic * (8 if self.products is Products.DOUBLE else 4)
+
+
+def assemble(
+    matrix: Matrix,
+    function: Callable[[slice], tuple[Array, Array | None]],
+    blocks: list[slice],
+    width: int,
+    backend: Backend,
+    dtype: str,
+) -> tuple[Array, float]:
+    """Join `function`'s results for each block, on `matrix.storage`.
+
+    `function` may also give each row's norm. The second result is then the largest norm over the
+    largest result, which bounds the relative error, or else 0. NaN or inf results carry into it.
+    """
+    storage = matrix.storage
+    peaks: list[Array] = []
+    longest: list[Array] = []
+
+    def computed(rows: slice) -> Array:
+        block, norms = function(rows)
+        block = storage.put(block, dtype)
+        if width:
+            peaks.append(storage.peak(block))
+        if norms is not None:
+            longest.append(backend.peak(norms))
+        return block
+
+    def fill(run: Iterable[slice]) -> None:
+        for rows in run:
+            result[rows, :] = computed(rows)
+
+    if len(blocks) == 1:
+        result = computed(blocks[0])
+    elif blocks and not storage.can_assign(matrix.reader.read(slice(0, 1), slice(0, 1))):
+        result = storage.xp.concat([computed(rows) for rows in blocks])
+    else:
+        result = storage.zeros((matrix.rows, width), dtype)
+        backend.share_out(fill, blocks)
+    if not peaks:
+        return result, 0.0
+    peak = storage.largest(peaks)
+    if not longest:
+        return result, 0.0 if isfinite(storage.number(peak)) else inf
+    length = storage.put(backend.largest(longest))
+    return result, storage.number((length + 0 * peak) / peak)  # An infinite peak gives NaN.
+
+
+def zero_ignored(
+    matrix: Matrix, rows: slice, result: Array, products: Products, dtype: str
+) -> tuple[Array, Array | None]:
+    """Zero the non-finite results of rows whose weight is 0. Also return which rows those are."""
+    roots = matrix.root_weights(rows, products)
+    if roots is None:
+        return result, None
+    xp = matrix.backend.for_products(products).xp
+    is_finite = xp.abs(result) <= float(np.finfo(dtype).max)
+    is_ignored = (roots == 0) & ~xp.all(is_finite, axis=1, keepdims=True)
+    return xp.where(is_ignored, 0.0, result), is_ignored[:, 0]

@@ -1,0 +1,324 @@
+"""The passes over the data, made by kernels that have first been compared with float64."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial, reduce
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpupca.backends.arithmetic import KERNEL_BOUND, ROUNDING_NOISE, UNIT, Products
+from gpupca.backends.base import Array, HostArray, even_spans
+from gpupca.backends.checks import CHECKS, AccuracyError
+from gpupca.backends.cuda import Cuda
+from gpupca.data.matrix import ALL, Matrix
+from gpupca.moments.moments import Moments
+from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Passes
+from gpupca.passes.kernels import reading
+from gpupca.passes.kernels.operand import ALIGNMENT, LaunchError, Operand, shapes_for
+from gpupca.passes.kernels.product import LONGEST_SUM, SplitVectors, multiply, power_of_two
+from gpupca.passes.kernels.symmetric import SymmetricSum
+from gpupca.passes.kernels.trials import Trial
+
+ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# A column's absmax is scaled to between this and twice this. A value 4,000 times as large still
+# fits in float16, and one 64 times smaller keeps all the bits of both its parts.
+PACKED_ABSMAX = 8.0
+# Under this size, float16's spacing is no longer in proportion to the value: it errs by 2**-25.
+PACKED_FLOOR = 2.0**-25 / UNIT["float32"]
+LONGEST_SPAN = 2**30  # The kernels count rows in 32 bits, and only their offsets in 64.
+# A block and the totals of its product take these shares of the input's size: a tenth in all.
+BLOCK_SHARE, TOTALS_SHARE = 0.06, 0.04
+SMALL_WORKSPACE = 2**25  # Either may take this many bytes, so that small input needs few blocks.
+PASS_LAUNCHES = 24  # A pass on small input takes about this many array operations.
+MOST_SENT_ENTRIES = 2**24  # Blocks this short were chosen so that sending and multiplying overlap.
+
+
+class Kernels:
+    """The kernel passes of one GPU."""
+
+    def __init__(self, card: Cuda) -> None:
+        self.card = card
+        kinds = Products.STORED, Products.ROUNDED, Products.SPLIT
+        self.stored, self.rounded, self.split = (KernelPasses(card, kind) for kind in kinds)
+
+    def passes_for(self, matrix: Matrix) -> list[Passes]:
+        whole, dtype = matrix.reader.whole, matrix.reader.dtype
+        if dtype not in ITEMSIZES:
+            return []
+        if not matrix.is_sent:
+            some = matrix.reader.read(slice(0, 1), ALL) if whole is None else whole
+            if not self.card.is_plain(some):
+                return []
+        is_contiguous = matrix.is_sent or whole is None or self.card.is_contiguous(whole)
+        if ITEMSIZES[dtype] == 2 and is_contiguous and matrix.width % ALIGNMENT == 0:
+            return [self.stored, self.rounded, self.split]
+        return [self.rounded, self.split]
+
+
+class KernelPasses(Passes):
+    """The kernel passes. Only symmetric products depend on `products`: the others are split."""
+
+    def __init__(self, card: Cuda, products: Products, on_trial: bool = False) -> None:
+        super().__init__(card, products)
+        self.card, self.shapes, self.bound = card, shapes_for(card.capability), KERNEL_BOUND
+        self.processors, self.on_trial, self.library = card.processors, on_trial, "Triton"
+        self.packed_bytes = {Products.STORED: 0, Products.ROUNDED: 2, Products.SPLIT: 4}[products]
+
+    def _bytes_moved(self, matrix: Matrix) -> float:
+        return ITEMSIZES[matrix.reader.dtype] + self.packed_bytes
+
+    def _launches(self, matrix: Matrix) -> int:
+        return PASS_LAUNCHES
+
+    def _checked(
+        self,
+        job: str,
+        matrix: Matrix,
+        shift: Array | None,
+        factors: Array | None = None,
+        count: int = 0,
+    ) -> AbstractContextManager[None]:
+        """Return the context for a pass. `count` is its results a row, or 0 if it gives sums.
+
+        Triton compiles a kernel anew for each dtype, memory order, optional argument and size
+        of 1, so each such case has a trial of its own.
+        """
+        whole = None if matrix.is_sent else matrix.reader.whole
+        by_columns = whole is not None and min(whole.shape) > 1 and self.card.is_contiguous(whole.T)
+        options = shift is not None, matrix.weights is not None, factors is not None, by_columns
+        ones = matrix.rows == 1, matrix.width == 1, count == 1
+        trial = Trial(job, self.products, matrix.reader.dtype, *options, ones)
+        return self._guarded(trial.name, partial(self._try, trial))
+
+    @contextmanager
+    def _guarded(self, name: str, check: Callable[[], None]) -> Iterator[None]:
+        """Raise `AccuracyError` if the named code fails its check, or fails to launch."""
+        with self.card.launching():
+            if self.on_trial:
+                yield
+                return
+            if fault := CHECKS.fault(self.card, name, check):
+                raise AccuracyError(fault)
+            try:
+                yield
+            except LaunchError as error:  # A shape that no trial had may still fail to compile.
+                raise AccuracyError(CHECKS.condemn(self.card, name, error.args[0])) from error
+            except torch.OutOfMemoryError as error:
+                if not self.card.release_cached_memory():
+                    raise
+                raise AccuracyError("torch had no memory for the kernels' workspace") from error
+
+    def _try(self, trial: Trial) -> None:
+        passes = KernelPasses(self.card, self.products, on_trial=True)
+        passes.processors = 1  # One program then adds up all the rows, as on large input.
+        try:
+            trial.run(passes)
+        except LaunchError as error:
+            raise error.args[0] from None
+
+    def _tensor(self, vector: Array | None, dtype: str = "float32") -> Any:
+        if vector is None:
+            return None
+        return self.card.as_tensor(self.card.put(vector, dtype)).contiguous()
+
+    def _roots(self, matrix: Matrix, span: slice) -> Any:
+        return self._tensor(matrix.weights and matrix.weights.roots[span])
+
+    def _values(self, matrix: Matrix, span: slice, columns: slice = ALL) -> Tensor:
+        values: Tensor = self.card.as_tensor(self.card.put(matrix.reader.read(span, columns)))
+        return values
+
+    def _workspace(self, matrix: Matrix, share: float) -> float:
+        return max(
+            share * matrix.rows * matrix.width * ITEMSIZES[matrix.reader.dtype], SMALL_WORKSPACE
+        )
+
+    def _card_spans(
+        self, matrix: Matrix, bytes_each: float, transposed: bool = False
+    ) -> list[slice]:
+        """Return spans of the rows or columns, for a pass that needs this many bytes an entry."""
+        length, entries = matrix.width if transposed else matrix.rows, matrix.rows * matrix.width
+        if matrix.is_sent or matrix.reader.whole is None:
+            bytes_each += ITEMSIZES[matrix.reader.dtype]
+        count = ceil(entries * bytes_each / self._workspace(matrix, BLOCK_SHARE))
+        sent_count = matrix.is_sent * ceil(entries / MOST_SENT_ENTRIES)
+        return even_spans(length, max(count, sent_count, ceil(length / LONGEST_SPAN)))
+
+    def _row_blocks(
+        self, matrix: Matrix, spans: list[slice], shift: Array | None, factors: Array | None = None
+    ) -> Iterator[Operand]:
+        shift, factors = self._tensor(shift), self._tensor(factors)
+        for span in spans:
+            yield Operand(self._values(matrix, span), shift, self._roots(matrix, span), factors)
+
+    def _column_blocks(
+        self, matrix: Matrix, spans: list[slice], shift: Array | None, factors: Array | None
+    ) -> Iterator[Operand]:
+        """Yield blocks of the rows of `Y.T`."""
+        every = slice(0, matrix.rows)
+        shift, factors, roots = (
+            self._tensor(shift),
+            self._tensor(factors),
+            self._roots(matrix, every),
+        )
+        for span in spans:
+            own_shift, own_factors = (None if v is None else v[span] for v in (shift, factors))
+            yield Operand(self._values(matrix, every, span), own_shift, roots, own_factors).T
+
+    # Moments
+
+    def moments(
+        self,
+        matrix: Matrix,
+        shift: Array | None,
+        absmax: Array | None = None,
+        diagonal: bool = False,
+    ) -> Moments:
+        if diagonal:
+            with self._checked("column_moments", matrix, shift):
+                blocks = self._row_blocks(matrix, self._card_spans(matrix, 0), shift)
+                parts = [reading.column_sums(block, self.shapes) for block in blocks]
+                summed, squares = map(self.card.from_tensor, reduce(torch.add, parts))
+                return self._as_moments(matrix, shift, summed, squares)
+        with self._checked("moments", matrix, shift):
+            spans = self._card_spans(matrix, self.packed_bytes)
+            blocks = self._row_blocks(matrix, spans, shift)
+            if self.products is not Products.STORED:
+                sums, squares, errors = self._packed(matrix, blocks, spans, self._tensor(absmax))
+                return replace(self._as_moments(matrix, shift, sums, squares), **errors)
+            total, sums = self._symmetric_sum(matrix, spans, matrix.width), []
+            for block in blocks:
+                total.add(block.values.contiguous()[None])
+                sums.append(reading.column_sums(block, self.shapes)[0])
+            results = reduce(torch.add, sums), total.matrix(torch.ones_like(sums[0]))
+            return self._as_moments(matrix, shift, *map(self.card.from_tensor, results))
+
+    def gram(
+        self, matrix: Matrix, shift: Array | None, factors: Array | None, absmax: float
+    ) -> Moments:
+        with self._checked("gram", matrix, shift, factors):
+            spans = self._card_spans(matrix, self.packed_bytes, transposed=True)
+            # This absmax is a true bound, so it needs no room for a larger value.
+            bounds = self._tensor(self.card.zeros((matrix.rows,)) + absmax / 2**10)
+            blocks = self._column_blocks(matrix, spans, shift, factors)
+            _, squares, errors = self._packed(matrix, blocks, spans, bounds)
+            return replace(self._as_moments(matrix, None, None, squares), **errors)
+
+    def _symmetric_sum(self, matrix: Matrix, spans: list[slice], width: int) -> SymmetricSum:
+        device, most_bytes = torch.device(self.card.name), self._workspace(matrix, TOTALS_SHARE)
+        return SymmetricSum(spans[0].stop, width, device, self.shapes, self.processors, most_bytes)
+
+    def _packed(
+        self, matrix: Matrix, blocks: Iterable[Operand], spans: list[slice], absmax: Tensor
+    ) -> tuple[Array, Array, dict[str, Any]]:
+        """Pack the blocks into float16, and return their sums, products and error terms.
+
+        An overflow makes the diagonal infinite.
+        """
+        units = power_of_two(absmax) / PACKED_ABSMAX
+        total, scale, bands = self._symmetric_sum(matrix, spans, len(units)), 1 / units, []
+        is_split = self.products is Products.SPLIT
+        for span, block in zip(spans, blocks, strict=True):
+            scaled = block.times_columns(scale)
+            planes, statistics = reading.pack(scaled, span.start, is_split, self.shapes)
+            total.add(planes)
+            bands.append(statistics)
+            del planes  # Free them before the next are made.
+        sums, inexact = torch.cat(bands, dim=1)
+        units = units.double()
+        squares, inexact = total.matrix(units), inexact.amax(0).double()
+        floor = (inexact / UNIT["float32"]).clamp_(max=PACKED_FLOOR).mul_(units)
+        sizes = torch.addcmul(squares.diagonal(), floor, floor, value=spans[-1].stop)
+        noise = inexact.mul_(units).mul_(0.0 if is_split else ROUNDING_NOISE)
+        sums = sums.sum(0, dtype=torch.float64).mul_(units)
+        squares, sums, sizes, noise = map(self.card.from_tensor, (squares, sums, sizes, noise))
+        return sums, squares, {"sizes": sizes, "noise": noise}
+
+    def row_norms(self, matrix: Matrix, shift: Array | None) -> Array:
+        matrix = replace(matrix, weights=None)
+        with self._checked("row_norms", matrix, shift):
+            blocks = self._row_blocks(matrix, self._card_spans(matrix, 0), shift)
+            lengths = torch.cat([reading.row_norms(block, self.shapes) for block in blocks])
+            return self.card.from_tensor(lengths)
+
+    # Products with a few vectors
+
+    def transposed_product(
+        self, matrix: Matrix, shift: Array | None, factors: Array | None, left: Array
+    ) -> Array:
+        with self._checked("transposed_product", matrix, shift, factors, left.shape[1]):
+            vectors = SplitVectors.of(self._tensor(left, "float64"), self.shapes)
+            spans = self._card_spans(matrix, 4 * left.shape[1] / matrix.rows, transposed=True)
+            blocks = self._column_blocks(matrix, spans, shift, factors)
+            pieces = [multiply(block, vectors, None, self.shapes)[0] for block in blocks]
+            return self.card.from_tensor(torch.cat(pieces))
+
+    def scatter_product(
+        self,
+        matrix: Matrix,
+        shift: Array | None,
+        factors: Array | None,
+        vectors: Array,
+        offsets: Array,
+        squares: bool = False,
+    ) -> list[Array]:
+        assert not squares
+        with self._checked("scatter_product", matrix, shift, factors):
+            right = SplitVectors.of(self._tensor(vectors, "float64"), self.shapes)
+            offsets = self._tensor(offsets)
+            width, count = vectors.shape
+            images = offsets.new_zeros((width, count), dtype=torch.float64)
+            sums = torch.zeros_like(images[0])
+            # A row has its scores four times over, and each share of the rows has an image.
+            spans = self._card_spans(matrix, 16 * count / width + 4 * count / LONGEST_SUM)
+            for block in self._row_blocks(matrix, spans, shift, factors):
+                scores, _ = multiply(block, right, None, self.shapes)
+                roots = block.row_factors
+                scores -= offsets if roots is None else roots[:, None] * offsets
+                sums += (scores if roots is None else roots[:, None] * scores).sum(0)
+                left = SplitVectors.of(scores, self.shapes)
+                images += multiply(block.T, left, None, self.shapes)[0]
+            return [self.card.from_tensor(images), self.card.from_tensor(sums)]
+
+    # Projection
+
+    def prepare(self, affine: Affine) -> Affine:
+        with self._guarded("The map of the project kernel", lambda: None):  # `project` tests it.
+            prepared = super().prepare(affine)
+            bias = self.card.zeros((prepared.size,)) if prepared.bias is None else prepared.bias
+            return replace(prepared, centre=self._tensor(prepared.centre), bias=self._tensor(bias))
+
+    def _prepared_linear(self, linear: HostArray) -> SplitVectors:
+        return SplitVectors.of(self._tensor(linear, "float64").T, self.shapes)
+
+    def project(
+        self, matrix: Matrix, prepared: Affine, normalize: bool, dtype: str
+    ) -> tuple[Array, float]:
+        unweighted = replace(matrix, weights=None)
+        with self._checked("project", unweighted, prepared.centre, None, prepared.size):
+            is_whole = not matrix.is_sent and matrix.reader.whole is not None
+            if normalize or matrix.weights or not (is_whole and matrix.width <= LONGEST_SUM):
+                return super().project(matrix, prepared, normalize, dtype)
+            # One kernel makes the result, and also finds what the error depends on.
+            scores, extremes = self._mapped(matrix, ALL, prepared)
+            longest, peak = extremes.amax((0, 1, 3))
+            norm_ratio = self.card.number(self.card.from_tensor(longest / peak))
+            return self.card.from_tensor(scores), self._score_error(prepared, norm_ratio)
+
+    def _mapped(self, matrix: Matrix, span: slice, prepared: Affine) -> tuple[Tensor, Tensor]:
+        operand = Operand(self._values(matrix, span), prepared.centre)
+        return multiply(operand, prepared.linear, prepared.bias, self.shapes)
+
+    def _projection_blocks(self, matrix: Matrix, width: int) -> list[slice]:
+        shares = -(-matrix.width // LONGEST_SUM)
+        return self._card_spans(matrix, 4 * width * (shares + 2) / matrix.width)
+
+    def _scores(self, matrix: Matrix, span: slice, prepared: Affine) -> tuple[Array, Array]:
+        scores, extremes = self._mapped(matrix, span, prepared)
+        lengths = torch.linalg.vector_norm(extremes[:, 0, 0], dim=0)
+        return self.card.from_tensor(scores), self.card.from_tensor(lengths)
