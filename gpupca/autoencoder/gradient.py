@@ -1,4 +1,4 @@
-"""One step of gradient descent on `|X - X @ E.T @ D.T|²`, scaled by the curvature.
+"""The scaled rows, and a step of gradient descent on `|X - X @ E.T @ D.T|²`, scaled by the curvature.
 
 With C = X.T @ X, half the gradients are `(D @ E - I) @ C @ E.T` for the decoder D, and
 `D.T @ (D @ E - I) @ C` for the encoder E. Unscaled, they need as many steps as the ratio of the
@@ -34,7 +34,7 @@ MIN_SCALE, MAX_SCALE = 1e-295, 1e154  # RESOLUTION * scale and scale**2 must be 
 
 
 @dataclass(frozen=True)
-class Settings:
+class Config:
     """The parameters of `LinearAutoencoder`, validated."""
 
     codes: int
@@ -125,10 +125,10 @@ class ScaledRows:
         return float(loss)
 
 
-def normalised(backend: Backend, decoder: Array, settings: Settings) -> Array:
+def normalised(backend: Backend, decoder: Array, config: Config) -> Array:
     """Return a well-conditioned decoder with the same span, and so the same loss."""
     xp = backend.xp
-    if not settings.is_orthonormal:
+    if not config.is_orthonormal:
         decoder = unit_vectors(xp, decoder, 0)[0]
         gram = backend.to_host(decoder.T @ decoder)
         with suppress(np.linalg.LinAlgError):  # Cholesky fails past MAX_CONDITION.
@@ -139,14 +139,14 @@ def normalised(backend: Backend, decoder: Array, settings: Settings) -> Array:
     return xp.where(xp.sum(basis * decoder, axis=0) < 0, -basis, basis)
 
 
-def basis_of(backend: Backend, decoder: Array, spread: Array, settings: Settings) -> Array:
+def basis_of(backend: Backend, decoder: Array, spread: Array, config: Config) -> Array:
     """Return an orthonormal basis (p, k) of the decoder's span, roughly in order of variance.
 
     The step is the same in any basis, but in a mixed one rounding would hide small variances.
     """
-    if settings.ordered:
+    if config.ordered:
         return decoder
-    basis = decoder if settings.tied else orthonormalise(backend, decoder)
+    basis = decoder if config.tied else orthonormalise(backend, decoder)
     return basis @ backend.put(np.linalg.qr(backend.to_host(basis.T @ spread))[0])
 
 
@@ -180,19 +180,19 @@ class Gradient:
         """Minus half the decoder's gradient, for whitened codes."""
         return (self.cross - self.basis @ (self.basis.T @ self.cross)) @ self._curvature[1]
 
-    def step(self, settings: Settings) -> Array:
+    def step(self, config: Config) -> Array:
         """Return what to add to the decoder: (p, k)."""
         factor, whitener = self._curvature
-        if not settings.ordered:
+        if not config.ordered:
             step = self._descent @ (whitener.T @ (self.basis.T @ self.decoder))
-            return settings.learning_rate * step
+            return config.learning_rate * step
         # The rotation-augmented gradient of Bao et al. (2020): each code also rotates toward the
         # later ones that it is correlated with, which leaves the loss as it is.
         rotation = self.basis @ self.backend.put(np.tril(factor, -1))
-        rates = self.backend.put(settings.learning_rate / factor.diagonal())
+        rates = self.backend.put(config.learning_rate / factor.diagonal())
         return (self._descent + rotation) * rates
 
-    def has_converged(self, loss: float, settings: Settings, tol: float, excess: float) -> bool:
+    def has_converged(self, loss: float, config: Config, tol: float, excess: float) -> bool:
         """Return whether each code moves by at most `tol`, and the loss is near its minimum.
 
         Near is within the fraction `excess`. That test alone could stop at a saddle point.
@@ -200,7 +200,7 @@ class Gradient:
         factor = self._curvature[0]
         deviations = factor.diagonal()
         slopes = self.backend.to_host(self.backend.xp.linalg.vector_norm(self._descent, axis=0))
-        turns = np.linalg.norm(np.tril(factor, -1), axis=0) if settings.ordered else 0.0
+        turns = np.linalg.norm(np.tril(factor, -1), axis=0) if config.ordered else 0.0
         settled = np.all(np.hypot(slopes, turns) <= tol * deviations + RESOLUTION)
         # Each code's gain from a 2 x 2 rotation toward a dropped direction, whose variance is at
         # most the loss and, away from a saddle, at most the code's.

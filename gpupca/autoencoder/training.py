@@ -7,9 +7,9 @@ import numpy as np
 
 from gpupca.autoencoder.gradient import (
     RESOLUTION,
+    Config,
     Gradient,
     ScaledRows,
-    Settings,
     basis_of,
     normalised,
     scale_of,
@@ -53,12 +53,12 @@ class Network:
 
     @classmethod
     def of(
-        cls, columns: Columns, decoder: HostArray, spread: HostArray, settings: Settings
+        cls, columns: Columns, decoder: HostArray, spread: HostArray, config: Config
     ) -> "Network":
-        if settings.ordered:
+        if config.ordered:
             decoder = decoder * sign_flips(np, decoder.T).T
         encoder = decoder.T
-        if not settings.is_orthonormal:
+        if not config.is_orthonormal:
             basis, mixing = np.linalg.qr(decoder)
             encoder = np.linalg.solve(mixing, basis.T)
         encoder, decoder, spread = map(np.ascontiguousarray, (encoder, decoder, spread))
@@ -113,28 +113,24 @@ class _Weights:
     spread: Array  # `Network.spread`, in the units of `ScaledRows`
 
     @classmethod
-    def random(cls, backend: Backend, width: int, settings: Settings) -> "_Weights":
-        what = f"Training {settings.codes} codes of {width} columns"
-        require(
-            backend, WORKSPACE_ARRAYS * width * settings.codes, what, "Ask for fewer components."
-        )
-        decoder = normalised(
-            backend, random_columns(backend, width, settings.codes, settings.seed), settings
-        )
-        return cls(decoder, backend.zeros((width, settings.codes)))
+    def random(cls, backend: Backend, width: int, config: Config) -> "_Weights":
+        what = f"Training {config.codes} codes of {width} columns"
+        require(backend, WORKSPACE_ARRAYS * width * config.codes, what, "Ask for fewer components.")
+        start = random_columns(backend, width, config.codes, config.seed)
+        return cls(normalised(backend, start, config), backend.zeros((width, config.codes)))
 
-    def network(self, columns: Columns, settings: Settings) -> Network:
+    def network(self, columns: Columns, config: Config) -> Network:
         spread = HOST.put(self.spread) * scale_of(columns)
-        return Network.of(columns, HOST.put(self.decoder), spread, settings)
+        return Network.of(columns, HOST.put(self.decoder), spread, config)
 
 
 class _Descent:
     """The best weights so far, with their gradient over all the rows, and each epoch's loss."""
 
-    def __init__(self, rows: ScaledRows, total: float, settings: Settings) -> None:
-        self.rows, self.total, self.settings, self.backend = rows, total, settings, rows.backend
+    def __init__(self, rows: ScaledRows, total: float, config: Config) -> None:
+        self.rows, self.total, self.config, self.backend = rows, total, config, rows.backend
         self.gradient, loss = self._measure(
-            _Weights.random(self.backend, rows.matrix.width, settings)
+            _Weights.random(self.backend, rows.matrix.width, config)
         )
         self.losses = [loss]
 
@@ -144,15 +140,15 @@ class _Descent:
 
     @property
     def converged(self) -> bool:
-        tol, excess = min(self.settings.tol, MAX_TOL), MAX_EXCESS / SAFETY_FACTOR
-        return self.gradient.has_converged(self.losses[-1], self.settings, tol, excess)
+        tol, excess = min(self.config.tol, MAX_TOL), MAX_EXCESS / SAFETY_FACTOR
+        return self.gradient.has_converged(self.losses[-1], self.config, tol, excess)
 
     @property
     def epochs_left(self) -> int:
-        return self.settings.max_epochs + 1 - len(self.losses)
+        return self.config.max_epochs + 1 - len(self.losses)
 
     def _measure(self, weights: _Weights) -> tuple[Gradient, float]:
-        basis = basis_of(self.backend, weights.decoder, weights.spread, self.settings)
+        basis = basis_of(self.backend, weights.decoder, weights.spread, self.config)
         cross, squares = self.rows.products(basis)
         covariance = self.backend.to_host(squares)
         loss = self.rows.loss(basis, self.total, float(covariance.trace()))
@@ -170,42 +166,39 @@ class _Descent:
 
     def perturb(self) -> None:
         """Add noise to the weights, since mini-batches can end at a saddle point."""
-        weights, backend, settings = self.weights, self.backend, self.settings
-        noise = random_columns(backend, self.rows.matrix.width, settings.codes, settings.seed + 1)
-        decoder = normalised(backend, weights.decoder + PERTURBATION * noise, settings)
+        weights, backend, config = self.weights, self.backend, self.config
+        noise = random_columns(backend, self.rows.matrix.width, config.codes, config.seed + 1)
+        decoder = normalised(backend, weights.decoder + PERTURBATION * noise, config)
         self.gradient = self._measure(_Weights(decoder, weights.spread))[0]
 
 
-def train(matrix: Matrix, settings: Settings) -> tuple[Network, list[float], bool]:
+def train(matrix: Matrix, config: Config) -> tuple[Network, list[float], bool]:
     """Return the network, the loss at the start and after each epoch, and whether it converged."""
     with matrix.scope():
         columns = _column_stats(matrix)
         rows, scale = ScaledRows.of(matrix, columns), scale_of(columns)
         total = (norm(columns.deviation) / scale) ** 2
-        descent = _Descent(rows.reduced(settings.codes), total, settings)
-        if settings.batch_size is not None and settings.batch_size < matrix.count:
-            _mini_batch_epochs(descent, rows, settings.batch_size)
+        descent = _Descent(rows.reduced(config.codes), total, config)
+        if config.batch_size is not None and config.batch_size < matrix.count:
+            _mini_batch_epochs(descent, rows, config.batch_size)
         converged = _full_batch_epochs(descent)
         losses = [loss * scale * scale for loss in descent.losses]
-        return (
-            replace(descent.weights.network(columns, settings), loss=losses[-1]),
-            losses,
-            converged,
-        )
+        network = descent.weights.network(columns, config)
+        return replace(network, loss=losses[-1]), losses, converged
 
 
 def _full_batch_epochs(descent: _Descent) -> bool:
     """Step with Nesterov's momentum and adaptive restarts. Return whether it converged."""
-    backend, settings, xp = descent.backend, descent.settings, descent.backend.xp
+    backend, config, xp = descent.backend, descent.config, descent.backend.xp
     previous, run = descent.gradient.decoder, 0
     for epoch in range(1, descent.epochs_left + 1):
         gradient = descent.gradient
-        stepped = normalised(backend, gradient.decoder + gradient.step(settings), settings)
+        stepped = normalised(backend, gradient.decoder + gradient.step(config), config)
         velocity, previous = stepped - previous, stepped
         if float(xp.sum((stepped - gradient.decoder) * velocity)) < 0:
             run = 0
         ahead = (
-            normalised(backend, stepped + run / (run + 3) * velocity, settings) if run else stepped
+            normalised(backend, stepped + run / (run + 3) * velocity, config) if run else stepped
         )
         accepted = descent.end_epoch(_Weights(ahead, gradient.spread), force=run == 0)
         run = run + 1 if accepted else 0
@@ -216,15 +209,15 @@ def _full_batch_epochs(descent: _Descent) -> bool:
 
 def _mini_batch_epochs(descent: _Descent, rows: ScaledRows, batch_size: int) -> None:
     """Step through shuffled batches, until their noise is larger than what is left to gain."""
-    matrix, settings = rows.matrix, descent.settings
+    matrix, config = rows.matrix, descent.config
     counted = np.flatnonzero(matrix.host_weights())
-    shuffler, weights, seen = np.random.default_rng(settings.seed), descent.weights, 0.0
+    shuffler, weights, seen = np.random.default_rng(config.seed), descent.weights, 0.0
     while descent.epochs_left:
         order = shuffler.permutation(counted)
         for start in range(0, len(order), batch_size):
             batch = rows.batch(np.sort(order[start : start + batch_size]))
             seen += batch.matrix.weight
-            weights = _batch_step(batch, weights, batch.matrix.weight / seen, settings)[0]
+            weights = _batch_step(batch, weights, batch.matrix.weight / seen, config)[0]
         descent.end_epoch(weights)
         if descent.losses[-1] >= (1 - MAX_EXCESS) * descent.losses[-2]:
             break
@@ -233,20 +226,20 @@ def _mini_batch_epochs(descent: _Descent, rows: ScaledRows, batch_size: int) -> 
 
 
 def _batch_step(
-    batch: ScaledRows, weights: _Weights, fraction: float, settings: Settings
+    batch: ScaledRows, weights: _Weights, fraction: float, config: Config
 ) -> tuple[_Weights, Array, float]:
     """Take a step on a batch that has `fraction` of the weight seen so far.
 
     Its products are averaged with the earlier rows', whose covariance is `spread @ spread.T`.
     Return the new weights, the basis before the step, and the batch's variance in that basis.
     """
-    backend, xp, codes = batch.backend, batch.backend.xp, settings.codes
-    basis = basis_of(backend, weights.decoder, weights.spread, settings)
+    backend, xp, codes = batch.backend, batch.backend.xp, config.codes
+    basis = basis_of(backend, weights.decoder, weights.spread, config)
     # The sketch spans `spread`, padded with random directions.
     width, known = weights.spread.shape
     size = min(width, 2 * codes + OVERSAMPLING)
     padded = xp.concat([weights.spread, backend.zeros((width, size - known))], axis=1)
-    noise = random_columns(backend, width, size, settings.seed + 2)
+    noise = random_columns(backend, width, size, config.seed + 2)
     sketch = orthonormalise(backend, padded + RESOLUTION * noise)
     both = xp.concat([basis, sketch], axis=1)
     cross, squares = batch.products(both)
@@ -256,12 +249,12 @@ def _batch_step(
     squares = backend.to_host(fraction * squares + (1 - fraction) * (earlier.T @ earlier))
     gradient = Gradient(backend, weights.decoder, basis, cross[:, :codes], squares[:codes, :codes])
     running = Gradient(backend, sketch, sketch, cross[:, codes:], squares[codes:, codes:])
-    decoder = normalised(backend, weights.decoder + gradient.step(settings), settings)
+    decoder = normalised(backend, weights.decoder + gradient.step(config), config)
     return _Weights(decoder, running.spread), basis, kept
 
 
 def train_on_batch(
-    network: Network | None, matrix: Matrix, settings: Settings
+    network: Network | None, matrix: Matrix, config: Config
 ) -> tuple[Network, float]:
     """Return the network after one step, and the batch's loss before that step."""
     with matrix.scope():
@@ -273,10 +266,10 @@ def train_on_batch(
         batch = ScaledRows.of(matrix, columns)
         batch = replace(batch, centre=own.mean, centre_rest=own.mean_rest - apart)
         if network is None:
-            weights = _Weights.random(backend, matrix.width, settings)
+            weights = _Weights.random(backend, matrix.width, config)
         else:
-            decoder = normalised(backend, backend.put(network.decoder), settings)
+            decoder = normalised(backend, backend.put(network.decoder), config)
             weights = _Weights(decoder, backend.put(network.spread / scale))
-        weights, basis, kept = _batch_step(batch, weights, fraction, settings)
+        weights, basis, kept = _batch_step(batch, weights, fraction, config)
         total = (norm(np.hypot(own.deviation, apart)) / scale) ** 2
-        return weights.network(columns, settings), batch.loss(basis, total, kept) * scale * scale
+        return weights.network(columns, config), batch.loss(basis, total, kept) * scale * scale

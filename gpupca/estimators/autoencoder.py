@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from gpupca.autoencoder.gradient import Settings
+from gpupca.autoencoder.gradient import Config
 from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
 from gpupca.data.batches import is_stream
@@ -102,14 +102,14 @@ class LinearAutoencoder(Estimator):
         self.random_state = random_state
         self.device = device
 
-    def _settings(self) -> Settings:
+    def _config(self) -> Config:
         self._validate_params()
         seed = self.random_state or 0
         if isinstance(seed, np.random.RandomState):
             seed = copy.deepcopy(seed).randint(2**31)  # It may be NumPy's global generator.
         tied, ordered, rate = bool(self.tied), bool(self.ordered), float(self.learning_rate)
         epochs = self.batch_size, self.max_iter, self.tol
-        return Settings(int(self.n_components), tied, ordered, rate, int(seed), *epochs)
+        return Config(int(self.n_components), tied, ordered, rate, int(seed), *epochs)
 
     def _read_array(self, X: Any, y: Any, sample_weight: Any) -> tuple[Matrix, Schema]:
         if is_stream(X):
@@ -124,10 +124,10 @@ class LinearAutoencoder(Estimator):
 
         `sample_weight` has shape `X.shape[:-1]` and counts repeats. `y` is ignored.
         """
-        settings = self._settings()
+        config = self._config()
         matrix, schema = self._read_array(X, y, sample_weight)
-        Options(settings.codes, ddof=0).check_size(matrix.weight, matrix.count, matrix.width)
-        network, losses, converged = train(matrix, settings)
+        Options(config.codes, ddof=0).check_size(matrix.weight, matrix.count, matrix.width)
+        network, losses, converged = train(matrix, config)
         if not converged:
             warn_user(
                 f"LinearAutoencoder stopped at max_iter={self.max_iter} epochs before it "
@@ -147,21 +147,21 @@ class LinearAutoencoder(Estimator):
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
-        settings = self._settings()
+        config = self._config()
         refuse_collated(X, "X")
         matrix, schema = self._read_array(X, y, sample_weight)
         self._apply_edits()
         with local_state(self).lock:
-            self._step(matrix, schema, settings)
+            self._step(matrix, schema, config)
         return self
 
-    def _step(self, matrix: Matrix, schema: Schema, settings: Settings) -> None:
+    def _step(self, matrix: Matrix, schema: Schema, config: Config) -> None:
         network = None if self._fit_schema is None else self._model
         if self._fit_schema is None:
             DDOF_0.check_size(matrix.weight, matrix.count, matrix.width)
         else:
             self._fit_schema.check(schema, type(self).__name__)
-        if (k := settings.codes) > matrix.width:
+        if (k := config.codes) > matrix.width:
             raise ValueError(
                 f"n_components={k} invalid for n_features={matrix.width}. Ask for fewer."
             )
@@ -172,7 +172,7 @@ class LinearAutoencoder(Estimator):
             )
         if matrix.count == 0:
             return
-        self._model, loss = train_on_batch(network, matrix, settings)
+        self._model, loss = train_on_batch(network, matrix, config)
         if network is None:
             self._losses, self._steps = [], 0
         self._losses.append(loss)

@@ -12,7 +12,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 
 from gpupca import LinearAutoencoder
-from gpupca.autoencoder.gradient import Gradient, Settings
+from gpupca.autoencoder.gradient import Config, Gradient
 from gpupca.backends import HOST
 from tests.autoencoder.judge import KINDS, excess, loss_of
 from tests.support import hard_inputs
@@ -127,7 +127,7 @@ def test_the_step_is_the_gradient_over_the_curvature():
     slope = np.reshape([(loss(decoder + h) - loss(decoder - h)) / 2e-4 for h in nudges], (5, 2))
     gradient = Gradient(HOST, decoder, frame, X.T @ X @ frame, frame.T @ X.T @ X @ frame)
     unused = {"seed": 0, "batch_size": None, "max_epochs": 1, "tol": 0}
-    step = gradient.step(Settings(2, tied=False, ordered=False, learning_rate=0.5, **unused))
+    step = gradient.step(Config(2, tied=False, ordered=False, learning_rate=0.5, **unused))
     assert_allclose(step @ (2 * encoder @ X.T @ X @ encoder.T), -0.5 * slope, rtol=1e-6)
 
 
