@@ -1,4 +1,4 @@
-"""The scaled rows, and a step of gradient descent on `|X - X @ E.T @ D.T|²`, scaled by the curvature.
+"""The scaled rows X, and one natural-gradient step on `|X - X @ E.T @ D.T|²`.
 
 With C = X.T @ X, half the gradients are `(D @ E - I) @ C @ E.T` for the decoder D, and
 `D.T @ (D @ E - I) @ C` for the encoder E. Unscaled, they need as many steps as the ratio of the

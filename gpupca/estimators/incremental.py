@@ -105,7 +105,7 @@ class IncrementalPCA(PCABase):
         with (local := local_state(self)).lock:
             tracked = TrackedStream().with_own(stream, local.number_rows(stream.count))
             assert schema is not None
-            self._set_stream(tracked, schema, matrix.home, matrix.backend.name)
+            self._set_stream(tracked, schema, matrix.home, matrix.backend.f64.name)
             self._set_model(model)
         return self
 
@@ -153,7 +153,7 @@ class IncrementalPCA(PCABase):
             own = extend(stream.own)
             stream = stream.with_own(own, local.number_rows(own.count - stream.own.count))
             if batch.count or self._fit_schema is None:
-                self._set_stream(stream, schema, batch.home, batch.backend.name)
+                self._set_stream(stream, schema, batch.home, batch.backend.f64.name)
             else:
                 self._set_stream(stream, schema, self._home, self._device_name)
 
