@@ -71,6 +71,14 @@ class TrackedStream:
             return self
         return self.of_base(self.summary(), self.base_ids + self.own_ids)
 
+    def without_base(self) -> "TrackedStream":
+        """Return the same rows as own rows, so that a merge refuses any that another also has."""
+        if self.base is None:
+            return self
+        return TrackedStream(
+            None, (), Stream.of(self.summary()), union(self.base_ids + self.own_ids)
+        )
+
     def with_own(self, own: Stream, new_ids: IdRange) -> "TrackedStream":
         if own.count == self.own.count:
             return self

@@ -1,9 +1,10 @@
 """The streaming estimator."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from itertools import chain
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import NotFittedError
@@ -17,14 +18,14 @@ from gpupca.data.options import Options, sample_count
 from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream
 from gpupca.estimators.attributes import fitted, local_state
-from gpupca.estimators.base import POSITIVE_INT, Stored
+from gpupca.estimators.base import POSITIVE_INT, Interval, Stored
 from gpupca.estimators.pca import PCA, PCABase, pca_from
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
 from gpupca.moments.columns import Columns
 from gpupca.passes.stream import Stream, exact_moments, summarise
 from gpupca.solvers.fit import solve_stream
-from gpupca.solvers.stream import can_hold, extended
+from gpupca.solvers.stream import can_hold, decay_after, extended
 
 
 class IncrementalPCA(PCABase):
@@ -36,6 +37,9 @@ class IncrementalPCA(PCABase):
     ----------
     n_components, whiten, center, standardize, ddof, normalize, device : various
         As in `PCA`. They may change between batches.
+    half_life : float or None
+        Forget old rows: a batch of weight w first multiplies every earlier weight by
+        `0.5 ** (w / half_life)`. Without weights, it is in rows. Such a model cannot be merged.
     batch_size, copy : int or None, bool
         Accepted for scikit-learn programs, and ignored.
 
@@ -49,6 +53,7 @@ class IncrementalPCA(PCABase):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **PCABase._parameter_constraints,
         "batch_size": [POSITIVE_INT, None],
+        "half_life": [Interval(Real, 0, None, closed="neither"), None],
     }
 
     _fit_attributes = (*PCABase._fit_attributes, "_stream", "_solved")
@@ -65,6 +70,7 @@ class IncrementalPCA(PCABase):
         ddof: float = 1,
         normalize: bool = False,
         device: Any = None,
+        half_life: float | None = None,
         batch_size: int | None = None,
         copy: bool = True,
     ) -> None:
@@ -75,6 +81,7 @@ class IncrementalPCA(PCABase):
         self.ddof = ddof
         self.normalize = normalize
         self.device = device
+        self.half_life = half_life
         self.batch_size = batch_size
         self.copy = copy
 
@@ -92,7 +99,7 @@ class IncrementalPCA(PCABase):
         stream = Stream()
         if is_stream(X):
             for matrix in (batches := self._batches(X, sample_weight)):
-                stream = extended(stream, matrix, options)
+                stream = extended(stream, matrix, options, self.half_life)
             schema = batches.schema
         else:
             matrix, schema = self._read_to_fit(X, y, sample_weight)
@@ -117,7 +124,7 @@ class IncrementalPCA(PCABase):
         If any batch is refused, none is added. Each is checked whatever `check_input` says.
         """
         self._apply_edits()
-        extend = partial(extended, options=self._options())
+        extend = partial(extended, options=self._options(), half_life=self.half_life)
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
         if sample_weight is None:
@@ -140,7 +147,8 @@ class IncrementalPCA(PCABase):
         self._checked_schema(schema)
         extended(Stream(), rows.empty, self._options())  # Raise any error before reading the data.
         summary = (chunks := ChunkParts(rows)).stream(summarise).summary()
-        self._add(lambda stream: stream.with_summary(summary), schema, rows.empty)
+        decay = decay_after(summary.weight if summary else 0.0, self.half_life)
+        self._add(lambda stream: stream.with_summary(summary, decay), schema, rows.empty)
         if summary is not None:
             self._home, self._device_name = HOST, chunks.device_name
         return self
@@ -149,6 +157,8 @@ class IncrementalPCA(PCABase):
         """Add rows under the lock, and give them ids. `batch` has their library and device."""
         with (local := local_state(self)).lock:
             schema, stream = self._checked_schema(schema), self._stream.owned_by(local.name)
+            if self.half_life is not None:  # Decayed rows are no longer those that copies hold.
+                stream = stream.without_base()
             own = extend(stream.own)
             stream = stream.with_own(own, local.number_rows(own.count - stream.own.count))
             if batch.count or self._fit_schema is None:
@@ -165,6 +175,7 @@ class IncrementalPCA(PCABase):
             raise TypeError(
                 f"Only an IncrementalPCA keeps what a merge needs, not a {type(other).__name__}."
             )
+        _check_no_half_life([self.half_life, other.half_life])
         self._apply_edits()
         with local_state(other).lock:
             other = copy.copy(other)
@@ -190,8 +201,9 @@ class IncrementalPCA(PCABase):
             return self
         library = self._home.xp.__name__, self._home.name.partition(":")[0]
         with ranks.scope(), local_state(self).lock:
-            own = self._fit_schema, library if self._stream.count else None
-            schemas, libraries = zip(*ranks.gather(own), strict=True)
+            own = self._fit_schema, library if self._stream.count else None, self.half_life
+            schemas, libraries, half_lives = zip(*ranks.gather(own), strict=True)
+            _check_no_half_life(half_lives)
             schema, home = common_schema(schemas), self._home
             stream, solved = all_reduce(ranks, self._stream, self._options)
             if stream.count and self._fit_schema is None:
@@ -303,3 +315,12 @@ def add_stream(estimator: IncrementalPCA, stream: Stream, empty: Matrix) -> None
     """Add rows that were summarised elsewhere. The estimator has had only the batch `empty`."""
     assert estimator._fit_schema is not None
     estimator._add(lambda _: stream, estimator._fit_schema, empty)
+
+
+def _check_no_half_life(half_lives: Iterable[float | None]) -> None:
+    if any(half_life is not None for half_life in half_lives):
+        raise ValueError(
+            "A model with a half_life cannot be merged, as the order of the two models' rows, "
+            "and so their weights, is not known. To add up the weights as they stand, merge copies "
+            "after set_params(half_life=None)."
+        )

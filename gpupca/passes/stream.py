@@ -121,7 +121,11 @@ class Stream:
         if self._summary is not None or pending is None:
             return None
         is_few = self._pending_rows < max(LEAST_SUMMARISED, pending.rows.shape[1])
-        return self._buffered()[0] if is_few else None
+        if not is_few:
+            return None
+        matrix = self._buffered()[0]  # A fit needs the weights' extremes too, so it reads them.
+        weights = matrix.weights and Weights(matrix.weights.values, matrix.backend)
+        return replace(matrix, weights=weights)
 
     def summary(self) -> Summary | None:
         """Return the summary of all the rows, or None if there are none."""

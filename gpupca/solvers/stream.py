@@ -148,7 +148,9 @@ def can_hold(matrix: Matrix, rows: int) -> bool:
     return is_few and fits(matrix.backend.f64, HELD_COPIES * rows * matrix.width)
 
 
-def extended(stream: Stream, matrix: Matrix, options: Options, decay: float = 1.0) -> Stream:
+def extended(
+    stream: Stream, matrix: Matrix, options: Options, half_life: float | None = None
+) -> Stream:
     """Return the stream with these rows too, unless it could not be solved for these options."""
     if isinstance(options.n_components, int) and options.n_components > matrix.width:
         raise ValueError(
@@ -157,4 +159,9 @@ def extended(stream: Stream, matrix: Matrix, options: Options, decay: float = 1.
         )
     if stream.count < matrix.width and (refusal := one_pass_refusal(matrix, options)) is not None:
         raise refusal
-    return stream.with_batch(matrix, decay)
+    return stream.with_batch(matrix, decay_after(matrix.weight, half_life))
+
+
+def decay_after(weight: float, half_life: float | None) -> float:
+    """Return the factor by which a batch of this weight multiplies every earlier weight."""
+    return 1.0 if half_life is None else float(0.5 ** (weight / half_life))

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from gpupca.backends import Products, pytorch
-from gpupca.backends.weights import Weights
+from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
 from gpupca.passes.affine import Affine
@@ -67,7 +67,11 @@ def compile_instead_of_running(capability, compiled):
 def launch_usual_cases(card, is_thorough):
     def rows(shape, dtype, is_weighted=False, by_columns=False):
         array = torch.empty(shape[::-1] if by_columns else shape, dtype=dtype, device="meta")
-        weights = Weights(card.zeros(shape[:1]), card) if is_weighted else None
+        weights = (
+            Weights(card.zeros(shape[:1]), card, WeightTotals(1.0, 1, 0.0, 1.0))
+            if is_weighted
+            else None
+        )
         matrix = Matrix.of(array.T if by_columns else array, card, PRECISIONS["float32"])
         return replace(matrix, weights=weights)
 

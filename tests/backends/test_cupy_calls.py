@@ -92,6 +92,7 @@ def backend(monkeypatch):
     xp = SimpleNamespace(**vars(np))
     xp.zeros = lambda shape, dtype, device: np.zeros(shape, dtype).view(DeviceArray)
     xp.empty = lambda shape, dtype, device: np.empty(shape, dtype).view(DeviceArray)
+    xp.stack = lambda arrays: np.stack(arrays).view(DeviceArray)
     xp.arange = lambda stop, device: np.arange(stop)
     xp.triu = lambda *arguments, **options: np.triu(*arguments, **options).view(DeviceArray)
     cupy.from_dlpack = lambda tensor: np.from_dlpack(tensor).view(DeviceArray)

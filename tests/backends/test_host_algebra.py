@@ -16,12 +16,12 @@ def test_thin_products_of_any_layout(shape, dtype):
     for block in whole[:, 3:], whole[:, 3:].copy(), np.asfortranarray(whole[:, 3:]):
         exact = block.astype(np.float64)
         assert np.abs(HOST.product(block, vectors) - exact @ vectors).max() < allowed
-        assert np.abs(HOST.transposed_product(block, scores) - exact.T @ scores).max() < allowed
+        assert np.abs(HOST.product(block.T, scores) - exact.T @ scores).max() < allowed
 
 
 def test_a_long_sum_of_equal_terms_is_not_biased():
     block = np.full((100_000, 3), 0.1)
-    assert np.abs(HOST.transposed_product(block, np.ones_like(block)) / 1e4 - 1).max() < 3e-14
+    assert np.abs(HOST.product(block.T, np.ones_like(block)) / 1e4 - 1).max() < 3e-14
 
 
 @pytest.mark.parametrize("is_distrusted", [False, True])

@@ -268,7 +268,6 @@ def test_stress_of_points_whose_squared_distances_vanish_is_refused():
         _ = mds.stress_
 
 
-@pytest.mark.filterwarnings("ignore:The distances are not Euclidean")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_float32_cosine_distances_may_be_slightly_negative(dtype):
     rows = (np.random.default_rng(0).normal(size=(200, 768)) + 4).astype(np.float32)
@@ -277,5 +276,6 @@ def test_float32_cosine_distances_may_be_slightly_negative(dtype):
     assert distances.min() < -1e-7
     centring = np.eye(200) - 1 / 200
     values = np.linalg.eigvalsh(-centring @ distances.astype(float) ** 2 @ centring / 2)
-    found = ClassicalMDS(3, metric="precomputed").fit(distances).eigenvalues_
+    with pytest.warns(UserWarning, match="not Euclidean"):
+        found = ClassicalMDS(3, metric="precomputed").fit(distances).eigenvalues_
     np.testing.assert_allclose(found, values[:-4:-1], rtol=1e-5)
