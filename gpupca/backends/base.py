@@ -411,13 +411,17 @@ def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
 def column_norms(array: Array) -> Any:
     """Return the length of each column, on the host."""
     backend = backend_of(array)
+    if backend.xp is np:
+        plain = np.sqrt(np.einsum("ij,ij->j", array, array))  # einsum raises no warnings.
+        if array.dtype == np.float64 and SAFE_NORM < plain.min(initial=1) <= plain.sum() < inf:
+            return plain
     return backend.to_host(unit_vectors(backend.xp, array, 0)[1])
 
 
 def norm(array: Array) -> float:
     """Return the root of the summed squares of a float64 array."""
     backend = backend_of(array)
-    flat = backend.xp.reshape(array, (-1,))
+    flat = array if array.ndim == 1 else backend.xp.reshape(array, (-1,))
     with np.errstate(all="ignore"):
         plain = sqrt(float(flat @ flat))
         if SAFE_NORM < plain < inf or flat.shape[0] == 0:

@@ -118,7 +118,7 @@ class Matrix:
 
     @property
     def rows(self) -> int:
-        return prod(self.shape[:-1])
+        return self.shape[0] if len(self.shape) == 2 else prod(self.shape[:-1])
 
     @property
     def width(self) -> int:

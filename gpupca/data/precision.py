@@ -1,6 +1,7 @@
 """What the dtype of the input promises and permits."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Precision:
     # Marks the columns of 64-bit integers, which are exact. A single entry stands for all.
     long_integers: tuple[bool, ...] = (False,)
 
-    @property
+    @cached_property
     def noise(self) -> NoiseLevels:
         of_mean: Any = self.eps * self.noise_of_mean
         if any(self.long_integers):

@@ -58,15 +58,15 @@ class Model:
         `singular_values` than components. `noise` is `columns.noise_along(components)`, if known.
         """
         backend, kept = backend_of(components), components.shape[0]
-        padded = np.append(singular_values, np.zeros(kept + 1))[: kept + 1]
-        padded[columns.rank_bound :] = 0
+        padded, known = np.zeros(kept + 1), singular_values[: min(kept + 1, columns.rank_bound)]
+        padded[: len(known)] = known
         singular_values, first_dropped = padded[:kept], float(padded[kept])
         noise = columns.noise_along(components) if noise is None else noise
         is_signal, hidden = singular_values > np.maximum(noise, resolution), None
         if not is_signal[: columns.rank_bound].all():
             is_signal, hidden = _signal(columns, HOST.put(components), singular_values, resolution)
-        components = components * sign_flips(backend.xp, components)
         components = np.ascontiguousarray(components) if backend is HOST else components
+        components = components * sign_flips(backend.xp, components)
         dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
         fit = components, singular_values, is_signal, dropped_norm, route, first_dropped
         return cls(columns, *fit, hidden_column=hidden)
@@ -119,7 +119,7 @@ class Model:
     def noise_deviation(self) -> float:
         """The root of the mean dropped variance."""
         dropped = min(self.columns.samples, self.columns.width) - self.size
-        return float(dropped and self.dropped_norm / np.sqrt(self.columns.divisor * dropped))
+        return float(dropped and self.dropped_norm / (self.columns.divisor * dropped) ** 0.5)
 
     @cached_property
     def whitening(self) -> HostArray:
@@ -189,9 +189,10 @@ class Model:
     def refuse_overflow(self) -> None:
         dtype = self.columns.precision.result
         largest = float(np.finfo(dtype).max)
-        deviation = max(self.deviations.max(initial=0), self.noise_deviation)
-        size = max(self.singular_values.max(initial=0), self.columns.scale.max())
-        if not (deviation <= np.sqrt(largest) and size <= largest):
+        first = float(self.singular_values[0]) if self.size else 0.0
+        deviation = max(first / self.columns.divisor**0.5, self.noise_deviation)
+        size = max(first, self.columns.scale.max()) if self.columns.standardize else first
+        if not (deviation <= largest**0.5 and size <= largest):
             raise overflow("The variances", dtype)
 
 

@@ -91,7 +91,7 @@ class Columns:
         dividing by its deviation would magnify that rounding.
         """
         if not self.standardize:
-            return np.ones_like(self.mean)
+            return np.ones(self.width)
         if self.stored_scale is not None:
             return self.stored_scale
         precision = self.precision
@@ -107,7 +107,7 @@ class Columns:
     @cached_property
     def noise(self) -> HostArray:
         """The norm of each scaled column's rounding noise."""
-        root = np.sqrt(self.weight)
+        root = self.weight**0.5
         noise = column_noise(np, self.precision.noise, self.mean, self.norms / root)
         return np.asarray(noise * root / self.scale)
 
@@ -117,7 +117,7 @@ class Columns:
         norms = self.norms
         if not self.center:
             norms = np.hypot(norms, self.mean * np.sqrt(self.weight))
-        return np.asarray(norms / self.scale)
+        return norms / self.scale if self.standardize else norms
 
     @cached_property
     def total_norm(self) -> float:
@@ -137,6 +137,6 @@ class Columns:
 
     def noise_along(self, components: Array) -> HostArray:
         """Return the largest singular value that the input's rounding gives each direction."""
-        backend, largest = backend_of(components), self.noise.max() or 1.0
+        backend, largest = backend_of(components), float(self.noise.max()) or 1.0
         noise = noise_along(components, backend.put(self.noise / largest), self.count)
         return np.asarray(largest * backend.to_host(noise))

@@ -89,7 +89,11 @@ class Moments:
         """Return the summed outer products about the mean, or about the origin."""
         root = self.weight**0.5
         offset = self.sums / root
-        return self._plus_outer_squares([] if center else [self.shift * root + offset], [offset])
+        if not center:
+            return self._plus_outer_squares([self.shift * root + offset], [offset])
+        scatter = offset[:, None] * -offset
+        scatter += self.squares
+        return scatter
 
     def to(self, backend: Backend) -> "Moments":
         if backend is self.backend:

@@ -269,6 +269,8 @@ class Passes:
     ) -> list[Array]:
         """Return the float64 sum, on `backend.f64`, of each array that `function` gives a block."""
         f64 = self.backend.f64
+        if len(blocks) == 1:
+            return [f64.put(term, "float64") for term in function(blocks[0])]
 
         def total(results: Iterable[list[Array]]) -> list[Array]:
             sums: list[Array] = []

@@ -110,7 +110,7 @@ class Stream:
         """Like `with_batch`, for summarised rows. The joint summary is on the new one's backend."""
         if summary is None:
             return self
-        own = self if decay == 1 else self.flushed()
+        own = self.flushed()
         joint = merge(summary, _decayed(own._summary, decay))
         weight, count = self.weight * decay + summary.weight, self.count + summary.count
         return replace(own, weight=weight, count=count, _summary=joint)
@@ -163,7 +163,7 @@ class Stream:
 
     def _summarising(self, matrix: Matrix, decay: float = 1.0) -> Self:
         with exact_passes(matrix).reserve_threads(matrix, matrix.width):
-            return self.flushed().with_summary(self.summarise(matrix), decay)
+            return self.with_summary(self.summarise(matrix), decay)
 
     def _gathering(self, matrix: Matrix, limit: int, decay: float = 1.0) -> Self:
         f64 = matrix.backend.f64

@@ -5,6 +5,7 @@ docs/accuracy.md has the formulas.
 
 from collections.abc import Callable
 from functools import partial
+from math import isfinite, sqrt
 
 import numpy as np
 
@@ -39,15 +40,14 @@ SLOW = "the iteration had cost as much as the next solver"
 def checked_columns(data: object, moments: Moments, options: Options) -> Columns:
     """Return the column statistics. Refuse NaN in a `Matrix`, and squares that left their range."""
     _, sums, diagonal, _, _ = moments.on_host
-    has_finite_sums = np.isfinite(sums).all()
+    columns = moments.columns(options)
+    if in_range(sums, diagonal, moments.bound.dtype, columns, options):
+        return columns
+    has_finite_sums, was_packed = np.isfinite(sums).all(), moments.noise is not None
     if not has_finite_sums and isinstance(data, Matrix):
         data.refuse_non_finite()
-    columns = moments.columns(options)
-    if not in_range(sums, diagonal, moments.bound.dtype, columns, options):
-        was_packed = moments.noise is not None
-        overflowed = has_finite_sums and not np.isfinite(diagonal).all()
-        raise AccuracyError(FLOAT16_RANGE if was_packed and overflowed else RANGE)
-    return columns
+    overflowed = was_packed and has_finite_sums and not np.isfinite(diagonal).all()
+    raise AccuracyError(FLOAT16_RANGE if overflowed else RANGE)
 
 
 def in_range(
@@ -58,7 +58,7 @@ def in_range(
     A column whose squares vanished looks constant. In low precision that is harmless while the
     other columns hold every kept component and more, as the error estimate covers underflow.
     """
-    if not np.isfinite(sums.sum() + diagonal.sum() + columns.total_norm * columns.total_norm):
+    if not isfinite(sums.sum() + diagonal.sum() + columns.total_norm * columns.total_norm):
         return False
     is_low = dtype != "float64"
     if columns.precision.is_narrow and not is_low:
@@ -88,7 +88,7 @@ def checked_model(
     """
     values = np.maximum(pairs.values[: 2 * kept + EXTRA_CHECKED], 0)
     vectors = HOST.put(pairs.vectors[:, : len(values)])
-    scale = columns.scale if components_of is None else 1.0
+    scale = columns.scale if columns.standardize and components_of is None else 1.0
     of_products, of_noise = eigenvalue_errors(moments, scale, values, vectors, kept)
     errors = of_products + of_noise
     # Float64 products of narrower input are accepted, though QR may still be asked to do better.
@@ -102,7 +102,7 @@ def checked_model(
         values, errors = (np.pad(each, (0, kept)) for each in (values, errors))
     values, errors = values[:kept], errors[:kept]
     components = vectors[:, :kept].T if components_of is None else components_of()
-    dropped_norm = np.sqrt(max(columns.total_norm**2 - values.sum(), 0))
+    dropped_norm = sqrt(max(columns.total_norm**2 - values.sum(), 0))
     noise = columns.noise_along(components)
     model = Model.of(columns, components, roots, 2 * np.sqrt(errors), dropped_norm, solver, noise)
 
@@ -174,10 +174,10 @@ def eigenvalue_errors(
     """
     bound, squares, offsets = moments.bound, vectors**2, _offsets(moments) / scale
     sizes, along = moments.on_host.sizes / scale**2, ((offsets @ vectors) ** 2).sum(axis=0)
-    outside = max(np.vdot(offsets, offsets) - along.sum(), 0)
-    uncentred = np.concatenate([values + along, [values[-1] + outside]])
-    spreads = np.concatenate([sizes @ squares, [sizes.max()]])
-    errors = bound.unit * (bound.of_columns * spreads + bound.of_value * uncentred)
+    uncentred, spreads = np.empty((2, len(values) + 1))
+    uncentred[:-1], spreads[:-1], spreads[-1] = values + along, sizes @ squares, sizes.max()
+    uncentred[-1] = values[-1] + max(np.vdot(offsets, offsets) - along.sum(), 0)
+    errors = bound.unit * bound.of_columns * spreads + bound.unit * bound.of_value * uncentred
     errors += SOLVER_ERROR * values[0] + moments.count * SMALLEST_NORMAL[bound.dtype]
     if moments.noise is None or not moments.on_host.noise.any():
         return errors, 0.0

@@ -37,7 +37,8 @@ def fit_qr(scan: Scan, options: Options) -> Model:
 def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None = None) -> Model:
     backend, columns = triangle.backend, triangle.columns(options)
     _require_finite(columns, matrix)
-    root = triangle.root(options.center) / backend.put(columns.scale)
+    root = triangle.root(options.center)
+    root = root / backend.put(columns.scale) if options.standardize else root
     return _solve_root(backend, root, columns, options, _qr_error(columns), "qr")
 
 
@@ -54,7 +55,8 @@ def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -
 def has_small_columns(columns: Columns, values: HostArray, kept: int, ratio: float) -> bool:
     """Tell whether a kept component and a resolved column are under `ratio` of the largest."""
     last = values[: min(kept, columns.rank_bound)].min(initial=np.inf)
-    return bool(max(last, columns.least_resolved) < ratio * values.max(initial=0))
+    limit = ratio * values.max(initial=0)
+    return bool(last < limit and columns.least_resolved < limit)
 
 
 def _solve_root(

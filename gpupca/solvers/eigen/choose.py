@@ -9,6 +9,7 @@ from gpupca.backends.costs import Costs
 from gpupca.data.precision import FLOAT64
 from gpupca.solvers.eigen.krylov import MOST_PASSES, NotConverged, krylov_eigenpairs
 from gpupca.solvers.eigen.subspace import (
+    LEAST_EXTRA,
     Eigenpairs,
     Tolerance,
     block_size,
@@ -64,6 +65,8 @@ def top_eigenpairs(
     An iteration falls back to the dense solver once it would cost as much.
     """
     size = matrix.shape[0]
+    if size < 2 * LEAST_EXTRA:  # No iteration has room for its block.
+        return Eigenpairs(*backend.eigh(matrix))
     block, seconds = block_size(count, size), eigen_seconds(backend, size, count)
     # An iteration's cost grows with the digits that it must find, and a dense solve's does not.
     digits = np.log(max(tolerance(np.ones(1))[0], FLOAT64.eps)) / np.log(USUAL_RESIDUAL)
