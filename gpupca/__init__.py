@@ -32,7 +32,8 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"gpupca.{name}")
     if name in _MODULES:
-        return getattr(import_module(f"gpupca.{_MODULES[name]}"), name)
+        globals()[name] = getattr(import_module(f"gpupca.{_MODULES[name]}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'gpupca' has no attribute {name!r}")
 
 

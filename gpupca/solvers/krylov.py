@@ -35,8 +35,8 @@ from gpupca.solvers.step import Scan, Step
 GUESS_RATIO, GUESS_PASSES = 32, 3
 MOST_GUESS_ROWS, MOST_GUESS_ENTRIES, GUESS_ROWS_PER_VECTOR = 2**16, 2**23, 128
 # A sparse product costs in proportion to its vectors, and a narrower block needs fewer in all, so
-# it has one vector for every 8 components. A small fit takes the same steps as a dense one.
-COMPONENTS_PER_VECTOR, SMALL_BLOCK_ENTRIES = 8, 2**15
+# it has one vector for every 16 components. A small fit takes the same steps as a dense one.
+COMPONENTS_PER_VECTOR, SMALL_BLOCK_ENTRIES = 16, 2**15
 LEAST_WIDE = 2048  # With fewer columns, iterating on the rows would save too little.
 DEFLATED_RESOLUTION = 1e-12  # 10 times the absolute term of float64's contract
 

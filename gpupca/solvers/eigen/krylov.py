@@ -130,8 +130,13 @@ def krylov_eigenpairs(
     wanted = max(block, min(size, count + RANDOM_VECTORS))
     capacity, noise = _capacity(size, block, wanted), random_columns(backend, size, block, seed)
     basis = Basis(backend, apply, _start(xp, noise, guess), capacity)
-    steps, at_floor = passes * -(-count // block), 0
+    steps, at_floor, largest = passes * -(-count // block), 0, 1.0
     for step in range(1, steps + 1):
+        is_full, is_last = capacity < min(size, basis.length + block), step == steps
+        # A narrow block takes many cheap steps, so only every third is worth its eigensolve.
+        if block < count and step % 3 != 1 and not (is_full or is_last or basis.length == size):
+            basis.extend(xp.roll(noise, step, axis=0), largest)
+            continue
         projected = basis.projected
         values, mixes = backend.eigh((projected + projected.T) / 2)
         largest, mix = float(np.abs(values).max()) or 1.0, mixes[:, : min(wanted, basis.length)]
@@ -146,12 +151,12 @@ def krylov_eigenpairs(
             may_miss_copies = converged and block < count
             if may_miss_copies and _has_cluster(values[:count] / largest, plain, block):
                 return krylov_eigenpairs(backend, apply, size, count, tolerance, passes, seed=seed)
-            if converged or (settle and step == steps):
+            if converged or (settle and is_last):
                 asymmetry = backend.to_host(mix.T @ (projected - projected.T) @ mix)
                 return Eigenpairs(values[:wanted], basis.rows.T @ mix, False, asymmetry)
-        if step == steps:
+        if is_last:
             break
-        if capacity < min(size, basis.length + block):
+        if is_full:
             basis.restart(mixes[:, : (wanted + capacity - block) // 2])
         basis.extend(xp.roll(noise, step, axis=0), largest)
     raise NotConverged(
