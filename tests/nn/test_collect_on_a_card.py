@@ -120,7 +120,7 @@ def test_no_batch_waits_for_the_card(place, dtype, key, options, monkeypatch):
     card = simulated_card.Card(simulated_card.H100, device=place)
     monkeypatch.setattr(pytorch, "on_device", lambda _: card)
     monkeypatch.setattr(stream, "MOST_GATHERED_ROWS", 1024)
-    monkeypatch.setattr(stream, "summarise", summarise := Mock(wraps=stream.summarise))
+    monkeypatch.setattr(stream, "merge", merge := Mock(wraps=stream.merge))
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(place, dtype)
 
     def batches():
@@ -132,5 +132,5 @@ def test_no_batch_waits_for_the_card(place, dtype, key, options, monkeypatch):
 
     with Tally(card, monkeypatch) as tally, pytest.raises(Interrupted):
         collect(model, "*", batches(), **options)
-    assert summarise.call_count >= 6  # Each layer made several summaries, and merged them.
+    assert merge.call_count >= 6  # Each layer made several summaries, and merged them.
     assert tally.reads == 0
