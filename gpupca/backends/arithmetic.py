@@ -40,7 +40,7 @@ class ErrorBound:
 
 
 FLOAT64_BOUND = ErrorBound("float64", UNIT["float64"], of_value=128)
-# An R factor that came from a Cholesky of products may have used half of the contract already.
+# For R.T @ R. The factors are doubled, as R may itself be the Cholesky factor of such products.
 SQUARED_TRIANGLE_BOUND = ErrorBound(
     "float64", UNIT["float64"], of_columns=256, of_value=256, of_trace=32
 )

@@ -1,12 +1,11 @@
 """`Backend`: the primitives that the array API lacks or does slowly, with generic versions.
 
-Each array library has a module that overrides some of them. `backend_of` imports that module on
-first use, as the library may be absent.
+Each array library has a module that overrides some of them, and `lookup.py` finds the right one.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import import_module
 from math import inf, sqrt
 from typing import Any, TypeAlias, TypeVar
@@ -39,11 +38,27 @@ ALWAYS_FITS = 2**26  # bytes assumed to be free, which spares small fits a slow 
 
 SAFE_NORM = 1e-140  # Above this, no square that matters underflows float64.
 _SAFE_NORMS = {np.float64: SAFE_NORM, np.float32: 1e-12}
-_MODULES = {
-    "pytorch": compat.is_torch_array,
-    "cupy_cuda": compat.is_cupy_array,
-    "jax_arrays": compat.is_jax_array,
-}
+FOREIGN_FLOATS = ("bfloat16", "float8")  # prefixes of the dtypes that NumPy gets from ml_dtypes
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(FOREIGN_FLOATS):
+        import_module("ml_dtypes")  # It adds their names. Version 0.7 takes 0.4 s to load.
+    return np.dtype(name)
+
+
+def to_numpy(array: Array) -> HostArray:
+    """Return an array of any library as a NumPy array, which shares a CPU array's memory."""
+    if isinstance(array, np.ndarray | np.generic) or compat.is_jax_array(array):
+        return np.asarray(array)
+    if compat.is_cupy_array(array):
+        return np.asarray(array.get())
+    if not compat.is_torch_array(array):
+        return np.from_dlpack(array, device="cpu")
+    if (name := str(array.dtype).removeprefix("torch.")).startswith(FOREIGN_FLOATS):
+        integers = getattr(compat.array_namespace(array), f"int{8 * array.itemsize}")
+        return to_numpy(array.detach().view(integers)).view(numpy_dtype(name))
+    return np.asarray(array.numpy(force=True))
 
 
 class Backend:
@@ -71,7 +86,7 @@ class Backend:
     @property
     def f64(self) -> "Backend":
         """The backend that does this one's float64 work: itself, or NumPy if it has no float64."""
-        return self if self.has_float64 else backend_of(np.empty(0))
+        return self
 
     @property
     def costs(self) -> Costs:
@@ -126,7 +141,7 @@ class Backend:
         return bool(compat.is_writeable_array(array))
 
     def to_host(self, array: Array) -> HostArray:
-        return np.from_dlpack(array, device="cpu")
+        return to_numpy(array)
 
     def number(self, scalar: Array) -> float:
         return float(scalar)
@@ -134,11 +149,13 @@ class Backend:
     def from_host(self, array: HostArray) -> Array:
         return self.xp.asarray(array, device=self.device)
 
+    def holds(self, array: Array) -> bool:
+        return compat.array_namespace(array) is self.xp and compat.device(array) == self.device
+
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """Return an array of any backend on this one. It may share memory with the original."""
-        origin = backend_of(array)
-        if origin is not self:
-            array = origin.to_host(array)
+        if not self.holds(array):
+            array = to_numpy(array)
             if array.dtype == np.float64 and (dtype == "float32" or not self.has_float64):
                 array = array.astype(np.float32)
             array = self.from_host(array)
@@ -320,26 +337,6 @@ class Backend:
         return self.triangle(self.xp.concat([first, second]))
 
 
-@cache
-def _module(name: str) -> Any:
-    return import_module(f"gpupca.backends.{name}")
-
-
-_generic = cache(Backend)
-
-
-def backend_of(array: Array) -> Backend:
-    """Return the backend that an array lives in."""
-    backend: Backend
-    if isinstance(array, np.ndarray | np.generic):
-        backend = _module("host").HOST
-    elif name := next((name for name, owns in _MODULES.items() if owns(array)), None):
-        backend = _module(name).of_array(array)
-    else:
-        backend = _generic(compat.array_namespace(array), compat.device(array))
-    return backend
-
-
 def concat_blocks(
     backend: Backend, function: Callable[[slice], Array], blocks: Sequence[slice]
 ) -> Array:
@@ -410,20 +407,19 @@ def unit_vectors(xp: Any, array: Array, axis: int) -> tuple[Array, Array]:
 
 def column_norms(array: Array) -> Any:
     """Return the length of each column, on the host."""
-    backend = backend_of(array)
-    if backend.xp is np:
+    if isinstance(array, np.ndarray):
         plain = np.sqrt(np.einsum("ij,ij->j", array, array))  # einsum raises no warnings.
         if array.dtype == np.float64 and SAFE_NORM < plain.min(initial=1) <= plain.sum() < inf:
             return plain
-    return backend.to_host(unit_vectors(backend.xp, array, 0)[1])
+    return to_numpy(unit_vectors(compat.array_namespace(array), array, 0)[1])
 
 
 def norm(array: Array) -> float:
     """Return the root of the summed squares of a float64 array."""
-    backend = backend_of(array)
-    flat = array if array.ndim == 1 else backend.xp.reshape(array, (-1,))
+    xp = np if isinstance(array, np.ndarray) else compat.array_namespace(array)
+    flat = array if array.ndim == 1 else xp.reshape(array, (-1,))
     with np.errstate(all="ignore"):
         plain = sqrt(float(flat @ flat))
         if SAFE_NORM < plain < inf or flat.shape[0] == 0:
             return plain
-        return float(unit_vectors(backend.xp, flat, 0)[1])
+        return float(unit_vectors(xp, flat, 0)[1])

@@ -78,7 +78,7 @@ class Cuda(Backend, ABC):
         return nullcontext()
 
     def release_cached_memory(self) -> bool:
-        """Free any memory that torch's allocator cannot reach, and tell if there could be some."""
+        """Free another library's memory pool for torch's kernels. Return False if there is none."""
         return False
 
     def narrow_products(self, stored: str) -> list[Products]:
@@ -95,7 +95,7 @@ class Cuda(Backend, ABC):
         return multiplies_well(self, "cuBLAS", dtype, 4 * SLICE_ROWS[dtype])
 
     def _block_rows(self, rows: int, width: int, result_rows: int) -> int:
-        # A block hides its launches. In float64 it takes 1/16 of a float32 input, up to 512 MB.
+        # Large blocks amortise launches. In float64, one is 1/16 of a float32 input, up to 512 MB.
         entries = min(max(rows * width // 32, 2 * LARGE_BLOCK), 16 * LARGE_BLOCK)
         return max(entries // width, 2 * result_rows)
 

@@ -98,9 +98,6 @@ class CuPy(Cuda):
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)
 
-    def to_host(self, array: Array) -> HostArray:
-        return np.asarray(array.get())
-
     @cached_property
     def _copies(self) -> tuple[Any, deque[tuple[Any, Array]]]:
         return cupy.cuda.Stream(non_blocking=True), deque()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from importlib import import_module
 from math import isqrt
 from typing import Any
 
@@ -18,10 +17,11 @@ from gpupca.backends.base import (
     HostArray,
     concat_blocks,
     even_spans,
+    numpy_dtype,
     rounded_up,
+    to_numpy,
 )
 
-FOREIGN_FLOATS = ("bfloat16", "float8")  # prefixes of the dtypes that NumPy gets from ml_dtypes
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS sums in one long accumulator.
 LONGEST_VIEW = 2**15  # rows: OpenBLAS adds up its short accumulators in float32
 SMALLEST_THREADED = 64  # OpenBLAS keeps a product of up to this side on one thread.
@@ -34,8 +34,8 @@ WORST_RESIDUAL, WORST_OVERLAP = 8 * 2.0**-52, 1e-13  # Its vectors must match a 
 WORKSPACE_PER_THREAD = 2**26  # bytes: a pass that needs more runs on the BLAS's threads
 LARGEST_SERIAL_EIGH = 1024  # A larger eigensolve gains too much from threads to run on one.
 CACHED = 2**13  # Below this many entries, a temporary copy costs less than a second call.
-WORTH_A_THREAD = 10**8  # multiply-adds that repay a thread which needs a result of its own
-WORTH_A_WAKING = 5 * 10**6  # multiply-adds that repay a thread which fills part of a shared result
+# The multiply-adds that repay a thread: one with its own accumulator, and one that fills a slice.
+WORTH_A_THREAD, WORTH_A_WAKING = 10**8, 5 * 10**6
 
 
 class Host(Backend):
@@ -49,9 +49,7 @@ class Host(Backend):
         return "HOST"  # Dask's workers send back summaries that name their backend.
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        if name.startswith(FOREIGN_FLOATS):
-            import_module("ml_dtypes")  # It adds their names. Version 0.7 takes 0.4 s to load.
-        return np.dtype(name)
+        return numpy_dtype(name)
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype.type.__name__ if array.dtype.kind == "f" else array.dtype.name)
@@ -62,22 +60,18 @@ class Host(Backend):
     def can_assign(self, array: Array) -> bool:
         return True
 
-    def to_host(self, array: Array) -> HostArray:
-        return np.asarray(array)
-
     def from_host(self, array: HostArray) -> Array:
         return array
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        if type(array) is np.ndarray:  # The hot path.
-            return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
-        return super().put(array, dtype)
+        array = array if type(array) is np.ndarray else to_numpy(array)
+        return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
 
     def take_rows(self, array: Array, indices: Array) -> Array:
         return array[self.put(indices)]  # np.take would first copy an array that is not in C order.
 
     def smallest(self, block: Array, count: int) -> Array:
-        """Partition only the groups of columns whose minima are smallest, as minima are quick."""
+        """Take the minimum of each group of columns, and partition only the best groups."""
         rows, width = block.shape
         depth = isqrt(width // count) // 2
         if depth < 4:
@@ -247,9 +241,9 @@ def reserve_threads(
 
 
 def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
-    """SciPy has a BLAS of its own, whose threads would fight NumPy's over a small matrix."""
-    may_fight = SMALLEST_THREADED < side <= LARGEST_SERIAL_EIGH
-    return threads.single_threaded_blas() if may_fight else nullcontext()
+    """SciPy has its own BLAS, whose threads would compete with NumPy's idle, spinning ones."""
+    is_serial = SMALLEST_THREADED < side <= LARGEST_SERIAL_EIGH
+    return threads.single_threaded_blas() if is_serial else nullcontext()
 
 
 def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from gpupca.backends.base import Array, Backend
 LONG_INTEGERS = ("int64", "uint64")
 LARGEST_EXACT = 2.0**53
 LOW_PART = 2**11  # Without its last 11 bits, every 64-bit integer is a float64.
-# Integers whose range is under this share of their size keep at most half of float64's 53 bits.
+# Integers whose range is under this fraction of their size keep at most half of float64's 53 bits.
 LEAST_RANGE = 2.0**-26
 
 

@@ -52,8 +52,8 @@ class Jax(Backend):
     def peak(self, block: Array) -> Array:
         return super().peak(block) + jnp.sum(0 * block)  # XLA's largest entry can pass over NaN.
 
-    def to_host(self, array: Array) -> HostArray:
-        return np.asarray(array)
+    def holds(self, array: Array) -> bool:
+        return isinstance(array, jax.Array) and of_array(array) is self
 
     def from_host(self, array: HostArray) -> Array:
         return jax.device_put(array, self.device, may_alias=False)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import Array, Backend, HostArray, even_spans
+from gpupca.backends.base import FOREIGN_FLOATS, Array, Backend, HostArray, even_spans
 from gpupca.backends.checks import multiplies_well
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
-from gpupca.backends.host import FOREIGN_FLOATS, HOST
+from gpupca.backends.host import HOST
 from gpupca.backends.threads import SharedSwitch
 
 
@@ -100,12 +100,6 @@ class Torch(Backend):
         with torch.inference_mode(False):  # A graph cannot save a tensor from inference mode.
             probe = torch.empty(0)
             yield torch.func.debug_unwrap(probe) is probe  # torch.func's tensors do not outlive it.
-
-    def to_host(self, array: Array) -> HostArray:
-        if array.itemsize <= 2 and (name := self.dtype_name(array)).startswith(FOREIGN_FLOATS):
-            bits = self.to_host(array.detach().view(getattr(torch, f"int{8 * array.itemsize}")))
-            return np.asarray(bits.view(HOST.dtype(name)))
-        return np.asarray(array.numpy(force=True))
 
     def number(self, scalar: Array) -> float:
         return float(scalar.detach())  # Unlike a NumPy view, this works under torch.func.

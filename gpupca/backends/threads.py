@@ -129,9 +129,9 @@ def run_shared(
     abandoned = threading.Event()
 
     def run(worker: int) -> Any:
-        share = spans[len(spans) * worker // workers : len(spans) * (worker + 1) // workers]
+        own = spans[len(spans) * worker // workers : len(spans) * (worker + 1) // workers]
         with np.errstate(all="ignore"), _single_threaded(per_thread=True):
-            return work(takewhile(lambda _: not abandoned.is_set(), share))
+            return work(takewhile(lambda _: not abandoned.is_set(), own))
 
     with single_threaded_blas():
         others = [_pool().submit(run, worker) for worker in range(1, workers)]

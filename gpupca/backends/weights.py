@@ -1,4 +1,4 @@
-"""The weights of rows, kept beside the rows, and the few numbers that the host needs of them."""
+"""Sample weights, which stay on the rows' device, and their totals on the host."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 
 # A column that takes two neighbouring values deviates by at most half the step between them.
 LAST_BIT = 0.51
-LEAST_SPREAD = 1e-150  # The inverse square of this still fits in float64.
+LEAST_SPREAD = 1e-150  # 1 / spread**2 must fit in float64.
 SMALLEST_FLOAT = 5e-324
-# The next three thresholds are judgements. A column is clearly resolved by the input if its spread
-# is this many times its noise, which is four bits.
-CLEARLY_RESOLVED = 16
-LOST_SHARE = 0.04  # A column counts as lost if whitening would erase this share of its variance.
-SAVING_SHARE = 1e-4  # The components that hold this share of a lost column are then kept.
+# Thresholds chosen by judgement.
+CLEARLY_RESOLVED = 16  # A column is resolved if its spread is 16 times its noise: four bits.
+LOST_SHARE = 0.04  # A column is lost if whitening would erase this fraction of its variance.
+SAVING_SHARE = 1e-4  # Components that hold this fraction of a lost column are then kept.
 
 
 class NoiseLevels(NamedTuple):
-    """How far storing a value may have moved it: by shares of its mean and spread, and a floor."""
+    """A stored value's rounding error: relative to its column's mean and spread, and a floor."""
 
     of_mean: Any
     of_spread: Any
-    floor: Any  # Subnormal numbers are no closer together than the smallest normal ones.
+    floor: Any  # the spacing of subnormal numbers
 
 
 def power_below(xp: Any, mean: Any, deviation: Any) -> Any:
@@ -44,7 +43,7 @@ def noise_along(directions: Any, noise: Any, rows: Any) -> Any:
     """
     sizes, noise = abs(directions), noise[..., None]
     of_fitting = (sizes @ noise) / rows**0.5
-    sizes *= sizes  # The directions may be as large as k rows of the data.
+    sizes *= sizes  # In place, as the directions are as large as k rows of the data.
     return ((sizes @ (noise * noise)) ** 0.5 + of_fitting)[..., 0]
 
 
@@ -54,7 +53,7 @@ def is_resolved(spreads: Any, noise: Any, clearly: float = CLEARLY_RESOLVED) -> 
 
 
 def share_factors(xp: Any, of_columns: Any, noise: Any, clearly: float) -> Any:
-    """Return what turns a variance into a share of each column's, or 0 if it is not resolved."""
+    """Return 1 / variance for each column, or 0 where the column is not resolved."""
     resolved = xp.where(is_resolved(of_columns, noise, clearly), of_columns, xp.inf)
     return resolved.clip(min=LEAST_SPREAD) ** -2
 

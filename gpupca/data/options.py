@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpupca.data.precision import Precision
 
-# Weights that were meant to add up to a whole number may miss it by this share, in float32.
+# Weights that were meant to add up to a whole number may miss it by this fraction, in float32.
 WEIGHT_ROUNDING = 1e-6
 
 
@@ -15,8 +15,8 @@ class Options:
     standardize: bool = False
     ddof: float = 1
     route: str = "auto"
-    tol: float = 0.0  # A relative error of the variances above the contract's loosens it.
-    passes: int | None = None  # A fixed number of Krylov passes replaces the contract.
+    tol: float = 0.0  # the variances' relative error, where that is above the contract's
+    passes: int | None = None  # a fixed number of Krylov passes, in place of the contract
     oversamples: int = 10
     seed: int = 0
     counts_repeats: bool = True  # If so, a row of weight 3 allows 3 components, as 3 rows would.
@@ -36,13 +36,13 @@ class Options:
             found = f"{count} sample(s)" if weight == count else f"a total weight of {weight:g}"
             raise ValueError(
                 f"Found {found}, but variances divide by that less ddof={self.ddof:g}, which "
-                "must leave at least 1. Pass more rows, or ddof=0 for weights that are shares."
+                "must leave at least 1. Pass more rows, or ddof=0 for weights that are fractions."
             )
         samples = sample_count(weight, count)
         if self.n_components == "mle" and samples < width:
             raise ValueError(
                 "n_components='mle' is only supported if n_samples >= n_features, but there are "
-                f"{samples} samples and {width} features. Pass a count or a share of the variance."
+                f"{samples} samples and {width} features. Pass a count or a variance ratio."
             )
         if isinstance(self.n_components, int) and self.n_components > min(samples, width):
             raise ValueError(
@@ -60,5 +60,5 @@ class Options:
 
 
 def sample_count(weight: float, count: int) -> int:
-    """Return the number of samples. Weights count repeats, but a light row is still one row."""
+    """Return the number of samples. Weights count repeats, but never under one a row."""
     return max(count, int(weight))

@@ -1,4 +1,4 @@
-"""What the dtype of the input promises and permits."""
+"""The input's dtype: its rounding noise, and the tolerances that the contract gives it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +9,8 @@ import numpy as np
 from gpupca.backends.integers import LONG_INTEGERS
 from gpupca.data.noise import CLEARLY_RESOLVED, LAST_BIT, NoiseLevels
 
-# Integers are exact, but a float64 shift leaves some of their mean, which arithmetic then rounds.
-# This fraction of the mean is far above that rounding, and far below a step of 1.
+# The noise of 64-bit integers, relative to their mean. They are exact, but arithmetic rounds what a
+# float64 shift leaves of the mean. 2**-82 is far above that rounding, and far below a step of 1.
 INTEGER_NOISE = 2.0**-82
 
 

@@ -27,8 +27,7 @@ _ONE_THREAD = _OneThread()
 class Layout:
     """What a task needs to know about the whole array, to name the place of a bad value."""
 
-    # These are the offsets of the chunks along each leading axis, or NaN where they are unknown.
-    starts: Sequence[Sequence[float]]
+    starts: Sequence[Sequence[float]]  # the chunks' offsets on each leading axis, or NaN if unknown
     labels: Sequence[Any] | None
     device: Any
 

@@ -26,14 +26,14 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Reduced(Generic[T]):
     value: T
-    device: str  # This device read the first rows.
+    device: str  # where the first rows were read
 
 
 @dataclass(frozen=True)
 class DaskRows:
     array: Any  # No row is split between chunks.
-    weights: Any  # This is None, one number, or an array that is chunked as the rows are.
-    frame: Any  # For a DataFrame, this has its columns and no rows. Otherwise it is None.
+    weights: Any  # None, one number, or an array that is chunked as the rows are
+    frame: Any  # a DataFrame's columns with no rows, or None
     device: Any
 
     @classmethod
@@ -44,7 +44,7 @@ class DaskRows:
         array = _as_array(X, "X")
         if np.isnan(array.shape[-1:]).any():
             raise ValueError("X has an unknown number of columns. Call X.compute_chunk_sizes().")
-        as_matrix(_outline(array))  # This refuses a bad shape or dtype.
+        as_matrix(_outline(array))  # It refuses a bad shape or dtype.
         if is_dask(sample_weight) or np.ndim(sample_weight) > 0:
             array = _with_sizes(array)  # Pairing rows with their weights needs the sizes.
         array = _with_whole_rows(array)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array, Backend
-from gpupca.backends.devices import restore
+from gpupca.backends.lookup import restore
 from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
 from gpupca.data.inputs import is_dask
 from gpupca.data.matrix import Matrix

@@ -115,7 +115,7 @@ def most_likely_count(singular_values: HostArray, samples: int) -> int:
     spectrum = np.sort(singular_values / (singular_values.max() or 1.0))[::-1] ** 2
     eps = np.finfo(np.float64).eps
     best, best_evidence = 1, -np.inf
-    per_kept = 0.0  # This sums the terms of each kept value that do not depend on the rank.
+    per_kept = 0.0  # the running sum of the terms that do not depend on the rank
     for rank in range(1, min(width - 1, int(np.count_nonzero(spectrum))) + 1):
         kept, dropped, newest = spectrum[:rank], spectrum[rank:], spectrum[rank - 1]
         noise = max(dropped.mean(), eps * newest)

@@ -13,7 +13,7 @@ from gpupca.data.precision import INTEGER_NOISE, Precision
 
 
 def along(components: Array, sizes: HostArray) -> HostArray:
-    """Return the size along each component of independent errors with these sizes by column."""
+    """Return `sqrt(components**2 @ sizes**2)`: independent column errors, along each component."""
     backend, largest = backend_of(components), sizes.max() or 1.0
     squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
     return np.asarray(largest * np.sqrt(squares))
@@ -24,7 +24,7 @@ class Columns:
     """Host float64 statistics of the fitted rows."""
 
     mean: HostArray
-    norms: HostArray  # of the weighted columns about their mean.
+    norms: HostArray  # of the weighted columns about their mean
     weight: float
     count: int  # rows whose weight is not 0
     precision: Precision

@@ -90,8 +90,8 @@ class Embedding:
     def with_signal(self, is_signal: HostArray, erases_noise: bool = False) -> "Embedding":
         """Return a copy that marks which columns are more than noise. The eigenvalues stay.
 
-        `erases_noise` zeroes the other columns. Placing a row divides by their roots, which would
-        blow up the rounding of its entries where those were rounded before they were given.
+        `erases_noise` zeroes the other columns. `transform` divides by their tiny roots, which
+        would magnify the rounding of a precomputed matrix.
         """
         kept = is_signal | (not erases_noise)
         return replace(
@@ -152,10 +152,10 @@ def project_pairs(
 
 
 def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> HostArray:
-    """Return whether each column of scores is larger than the rounding of the rows could make it.
+    """Tell whether each column of scores is larger than the rows' rounding could make it.
 
-    This is the noise rule in the kernel's own space. A direction there is not a vector of
-    columns, so the noise along it is measured, by moving some rows as far as rounding could have.
+    A direction in the kernel's feature space is no vector of columns, so the noise rule has no
+    formula there. The noise is measured instead, by perturbing a sample of rows by their rounding.
     """
     if embedding.size == 0:
         return embedding.is_signal
@@ -169,7 +169,7 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     weights = f64.put(np.ascontiguousarray(embedding.linear.T))
     scores = f64.to_host(pairs.times(f64.put(np.vstack([rows, moved])), weights))
     moves = np.nan_to_num(scores[:MOVED_ROWS] - scores[MOVED_ROWS:])
-    # Count the columns that carry noise as `noise_along` does for a direction through them all.
+    # The top singular value of n x p noise is `sqrt(n) + sqrt(p)` deviations, as in `noise_along`.
     sizes = noise.max(axis=0)
     edge = matrix.rows**0.5 + sizes.sum() / (norm(sizes) or 1.0)
     return np.asarray(embedding.roots > edge * column_norms(moves) / MOVED_ROWS**0.5)

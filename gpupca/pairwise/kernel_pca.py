@@ -41,7 +41,7 @@ class KernelModel:
     def place(self, matrix: Matrix) -> Array:
         if self.origin is None and self.kernel.name in ("linear", "precomputed"):
             return project(matrix, self.embedding.affine)
-        # The map of the directions is dense, and costs as much to make as k rows of the kernel.
+        # The cosine kernel reduces to a dense p x k map, which costs k kernel rows to make.
         repays_map = matrix.rows > self.embedding.size and not self.rows.is_sparse
         if self.kernel.name == "cosine" and repays_map:
             return self._place_by_directions(matrix)

@@ -16,9 +16,9 @@ from gpupca.pairwise.pairs import KeptRows, Pairs
 from gpupca.pairwise.tiles import Tiles
 from gpupca.passes.affine import Affine
 
-ITERATED_RESIDUAL = 1e-11  # Conjugate gradients aim for this, chosen to match a direct solve.
-WORST_RESIDUAL = 1e-5  # A larger residual is refused. This was chosen as `transform`'s accuracy.
-MOST_STEPS = 1000  # This was chosen to bound the time spent on a nearly singular kernel.
+ITERATED_RESIDUAL = 1e-11  # the goal of conjugate gradients, to match a direct solve
+WORST_RESIDUAL = 1e-5  # `transform`'s accuracy. A larger residual is refused.
+MOST_STEPS = 1000  # bounds the time spent on a nearly singular kernel
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     route = "auto" if options.passes is None else "krylov"
     options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
     model = fit_pca(matrix, options)
-    # Under the contract's own floor, the scores of noise are too inexact to be made a unit vector.
+    # Below the contract's absolute term, noise scores are too inexact to normalise.
     floor = matrix.precision.atol / 2 * model.singular_values[0]
     is_kept = model.is_signal | (model.singular_values > floor)
     count_kept = int(np.flatnonzero(is_kept).max(initial=-1)) + 1

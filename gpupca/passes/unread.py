@@ -26,7 +26,7 @@ def worth_joining(backend: Backend) -> int:
 
 
 class _UnreadMatrix(Matrix):
-    """Rows whose totals are left beside their weights."""
+    """Rows whose total weight and count stay on the device, as 0-D arrays."""
 
     @cached_property
     def weight(self) -> Any:
@@ -43,7 +43,7 @@ class _UnreadMatrix(Matrix):
 
 
 class UnreadStream(Stream):
-    """A stream of batches that are on the card which multiplies them."""
+    """A stream of GPU batches that never waits for the GPU, until `read` checks it."""
 
     most_entries = 2**22  # A model has a stream for each layer, so each gathers only 16 MB.
 

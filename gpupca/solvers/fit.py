@@ -54,7 +54,7 @@ def fit_pca(data: Matrix | Parts, options: Options) -> Model:
                 "The squares of the data overflow or vanish in float64, and the QR solver, which "
                 "needs none, does not fit in memory. Scale the data toward 1."
             )
-        # No safer step is left, so the model that was within the contract stands.
+        # No safer step is left, so return the last usable model and clear its failure note.
         return _finished(model, options, [*attempts[:-1], replace(attempts[-1], failure="")])
 
 

@@ -11,7 +11,7 @@ from tests.support.reference import assert_contract, with_deviations
 torch = pytest.importorskip("torch")
 
 from tests.support import simulated_card  # noqa: E402
-from tests.support.tally import Tally  # noqa: E402
+from tests.support.tally import Tally, watch_reads  # noqa: E402
 
 X = (with_deviations(6000, np.arange(1, 97) ** -0.5) + 0.1).astype(np.float32)
 STATES = X.copy()
@@ -56,9 +56,9 @@ def test_a_covariance_fit_reads_back_three_times(card, monkeypatch, values, mask
 
 @pytest.mark.parametrize("route", ["auto", "krylov"])
 def test_neither_the_weights_nor_a_cholesky_go_to_the_host(card, monkeypatch, route):
-    data, weights, sizes, to_host = torch.from_numpy(X), torch.ones(6000) * 2, [], card.to_host
+    data, weights, sizes = torch.from_numpy(X), torch.ones(6000) * 2, []
     pca = PCA(8, svd_solver=route).fit(data, sample_weight=weights)
-    monkeypatch.setattr(card, "to_host", lambda a: sizes.extend(a.shape) or to_host(a))
+    watch_reads(monkeypatch, lambda a: sizes.extend(a.shape) or a.numpy(force=True))
     monkeypatch.setattr(np.linalg, "cholesky", lambda _: pytest.fail("a Cholesky on the host"))
     pca.fit(data, sample_weight=weights)
     assert max(sizes) <= X.shape[1]

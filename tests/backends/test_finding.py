@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
-from gpupca.backends import HOST, backend_on, devices
-from gpupca.backends.devices import GPU_LIBRARIES
+from gpupca.backends import HOST, backend_on, lookup
+from gpupca.backends.lookup import GPU_LIBRARIES
 
 PROGRAM = """
 import numpy as np
 from gpupca import PCA
-from gpupca.backends import devices
+from gpupca.backends import lookup
 from gpupca.cli import main
 
-devices._may_have = lambda kind: True
+lookup._may_have = lambda kind: True
 X = np.random.default_rng(0).standard_normal((50, 4))
 model = PCA(2, device="auto").fit(X)
 assert model.device_ == "cpu"
@@ -68,9 +68,9 @@ def test_a_library_is_loaded_only_for_a_gpu_that_may_exist(monkeypatch, platform
         patch.setattr(sys, "platform", platform)
         patch.setattr(ctypes, "CDLL", load)
         patch.setattr(os.path, "exists", lambda path: path == present)
-        patch.setattr(devices, "_may_have", devices._may_have.__wrapped__)
-        patch.setattr(devices, "GPU_LIBRARIES", {"not_loaded_yet": ""})
-        patch.setattr(devices, "_look_up", lambda _, name: asked.add(name) or "has no such device")
+        patch.setattr(lookup, "_may_have", lookup._may_have.__wrapped__)
+        patch.setattr(lookup, "GPU_LIBRARIES", {"not_loaded_yet": ""})
+        patch.setattr(lookup, "_look_up", lambda _, name: asked.add(name) or "has no such device")
         assert backend_on("auto") is HOST
     assert asked == sought
 

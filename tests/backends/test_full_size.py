@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 from gpupca.backends import pytorch  # noqa: E402
 from tests.support import simulated_card  # noqa: E402
 from tests.support.simulated_card import GEFORCE, H100, Card  # noqa: E402
-from tests.support.tally import Tally  # noqa: E402
+from tests.support.tally import Tally, watch_reads  # noqa: E402
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -35,7 +35,7 @@ class ScriptedCard(Card):
     def number(self, scalar):
         return 1.0
 
-    def to_host(self, array):
+    def read(self, array):
         if array.ndim == 1:  # in a survey of masked rows, the totals of the mask come first
             totals = [self.rows, self.rows, 0, 1] if self.is_masked else []
             self.is_masked = False
@@ -74,6 +74,7 @@ def fitted(monkeypatch):
             return card.pairs(size, count)
 
         monkeypatch.setattr(pytorch, "on_device", lambda device: card)
+        watch_reads(monkeypatch, card.read)
         monkeypatch.setattr(CHECKS, "fault", lambda *_: "")
         monkeypatch.setattr(plan, "sample_stats", surveyed)
         monkeypatch.setattr(krylov, "krylov_eigenpairs", iterated)

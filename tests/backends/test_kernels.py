@@ -220,7 +220,7 @@ def test_whitening_mds_and_select_take_the_kernels(card, monkeypatch):
 
 def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_path, capsys):
     sample = next(files("gpupca").rglob("*.npy"))
-    monkeypatch.setattr("gpupca.backends.devices._find", lambda *_: card)
+    monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: card)
     monkeypatch.setattr(
         type(card), "costs", OTHER_CARDS
     )  # an H100 would take float64 for so little

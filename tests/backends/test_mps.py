@@ -39,7 +39,7 @@ class Products(TorchDispatchMode):
 def mac(monkeypatch):
     backend = Mac(torch.device("cpu"))
     monkeypatch.setattr(CHECKS, "_verdicts", {})
-    monkeypatch.setattr("gpupca.backends.devices._find", lambda *_: backend)
+    monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: backend)
     monkeypatch.setattr("gpupca.backends.pytorch.on_device", lambda _: backend)
     return backend
 

@@ -18,7 +18,7 @@ def device(library, monkeypatch):
     backend = backends.backend_of(library.array(X[:1]))
     if library.name in ("numpy", "torch"):
         pytest.skip("the host")
-    monkeypatch.setattr("gpupca.backends.devices._find", lambda *_: backend)
+    monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: backend)
     return backend.name
 
 
@@ -44,7 +44,7 @@ def test_a_model_fitted_on_a_gpu_serves_without_one(device, tmp_path, monkeypatc
     pca = PCA(4, device="cuda").fit(X)
     scores, pickled = pca.transform(X), pickle.dumps(pca)
     pca.save(tmp_path / "model.safetensors")
-    monkeypatch.setattr("gpupca.backends.devices._find", lambda *_: None)
+    monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: None)
     for restored in [load(tmp_path / "model.safetensors"), pickle.loads(pickled)]:
         assert_allclose(restored.transform(X), scores, atol=1e-4)
 

@@ -51,7 +51,7 @@ def test_only_a_job_that_repays_a_gpu_looks_for_one(
     np.save("rows.npy", ROWS)
     KernelPCA(2, kernel="rbf").fit(ROWS).save("kernel.safetensors")
     searches = []
-    monkeypatch.setattr("gpupca.backends.devices._any_gpu", lambda: searches.append(command))
+    monkeypatch.setattr("gpupca.backends.lookup._any_gpu", lambda: searches.append(command))
     monkeypatch.setattr("gpupca.cli.device._GPU_START_SECONDS", start_seconds)
     run(command)
     assert bool(searches) == looks

@@ -6,9 +6,22 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpupca.backends import base, host
+
 aten = torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._linalg_check_errors}
 ALLOCATING = {aten.empty, aten.new_empty, aten.empty_like, aten.scalar_tensor, aten.lift_fresh}
+
+
+def watch_reads(monkeypatch, read):
+    """Call `read` in place of every copy of a tensor to the host."""
+    plain = base.to_numpy
+
+    def to_numpy(array):
+        return read(array) if torch.is_tensor(array) else plain(array)
+
+    for module in (base, host):
+        monkeypatch.setattr(module, "to_numpy", to_numpy)
 
 
 class Tally(TorchDispatchMode):
@@ -18,7 +31,7 @@ class Tally(TorchDispatchMode):
         super().__init__()
         self.launches = self.reads = self.uploads = self.flops = self.live = self.peak = 0
         self.kernels, self.is_counting = [], False
-        monkeypatch.setattr(card, "to_host", self._counted(card.to_host, "reads"))
+        watch_reads(monkeypatch, self._counted(base.to_numpy, "reads"))
         monkeypatch.setattr(card, "number", self._counted(card.number, "reads"))
         monkeypatch.setattr(card, "upload", self._counted(card.upload, "uploads"))
         if card.has_triton:

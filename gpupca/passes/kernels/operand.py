@@ -16,7 +16,7 @@ ALIGNMENT = 16
 class Shapes:
     """Tile shapes that fit a GPU's shared memory and registers. They are not tuned on a GPU."""
 
-    # The kernels that wait on memory read tiles of this shape, and sum over this many in float32.
+    # Memory-bound kernels read tiles of this shape, and sum `read_steps` of them in float32.
     read_rows: int = 32
     read_columns: int = 128
     read_steps: int = 16

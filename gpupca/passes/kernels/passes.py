@@ -25,17 +25,17 @@ from gpupca.passes.kernels.symmetric import SymmetricSum
 from gpupca.passes.kernels.trials import Trial
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-# A column's absmax is scaled to between this and twice this. A value 4,000 times as large still
-# fits in float16, and one 64 times smaller keeps all the bits of both its parts.
+# Each column's absmax is scaled into [8, 16). A value 4,000 times as large still fits in float16,
+# and one 64 times smaller keeps all the bits of its high and low parts.
 PACKED_ABSMAX = 8.0
-# Under this size, float16's spacing is no longer in proportion to the value: it errs by 2**-25.
+# Smaller values are subnormal in their low part, and err by an absolute 2**-25.
 PACKED_FLOOR = 2.0**-25 / UNIT["float32"]
 LONGEST_SPAN = 2**30  # The kernels count rows in 32 bits, and only their offsets in 64.
-# A block and the totals of its product take these shares of the input's size: a tenth in all.
+# The workspace for a packed block and for its product's totals, as fractions of the input's size.
 BLOCK_SHARE, TOTALS_SHARE = 0.06, 0.04
-SMALL_WORKSPACE = 2**25  # Either may take this many bytes, so that small input needs few blocks.
-PASS_LAUNCHES = 24  # A pass on small input takes about this many array operations.
-MOST_SENT_ENTRIES = 2**24  # Blocks this short were chosen so that sending and multiplying overlap.
+SMALL_WORKSPACE = 2**25  # bytes: the floor of either, so that small input needs few blocks
+PASS_LAUNCHES = 24  # array operations in a pass over small input
+MOST_SENT_ENTRIES = 2**24  # per block from the host, so that sending overlaps multiplying
 
 
 class Kernels:
@@ -61,7 +61,7 @@ class Kernels:
 
 
 class KernelPasses(Passes):
-    """The kernel passes. Only symmetric products depend on `products`: the others are split."""
+    """Passes by Triton. `products` is for symmetric products. The others use split float16."""
 
     def __init__(self, card: Cuda, products: Products, on_trial: bool = False) -> None:
         super().__init__(card, products)
@@ -203,7 +203,7 @@ class KernelPasses(Passes):
     ) -> Moments:
         with self._checked("gram", matrix, shift, factors):
             spans = self._card_spans(matrix, self.packed_bytes, transposed=True)
-            # This absmax is a true bound, so it needs no room for a larger value.
+            # This absmax is a bound, not an estimate, so it is scaled to the top of float16.
             bounds = self._tensor(self.card.zeros((matrix.rows,)) + absmax / 2**10)
             blocks = self._column_blocks(matrix, spans, shift, factors)
             _, squares, errors = self._packed(matrix, blocks, spans, bounds)
@@ -274,7 +274,7 @@ class KernelPasses(Passes):
             width, count = vectors.shape
             images = offsets.new_zeros((width, count), dtype=torch.float64)
             sums = torch.zeros_like(images[0])
-            # A row has its scores four times over, and each share of the rows has an image.
+            # Bytes for four float32 copies of the scores, and a (p, k) sum for each LONGEST_SUM.
             spans = self._card_spans(matrix, 16 * count / width + 4 * count / LONGEST_SUM)
             for block in self._row_blocks(matrix, spans, shift, factors):
                 scores, _ = multiply(block, right, None, self.shapes)
@@ -304,7 +304,7 @@ class KernelPasses(Passes):
             is_whole = not matrix.is_sent and matrix.reader.whole is not None
             if normalize or matrix.weights or not (is_whole and matrix.width <= LONGEST_SUM):
                 return super().project(matrix, prepared, normalize, dtype)
-            # One kernel makes the result, and also finds what the error depends on.
+            # One kernel gives the scores, and the row norms and largest score that bound the error.
             scores, extremes = self._mapped(matrix, ALL, prepared)
             longest, peak = extremes.amax((0, 1, 3))
             norm_ratio = self.card.number(self.card.from_tensor(longest / peak))

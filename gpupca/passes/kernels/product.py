@@ -11,10 +11,8 @@ from gpupca.backends.base import rounded_up
 from gpupca.passes.blocks import LEAST_LENGTH
 from gpupca.passes.kernels.operand import Operand, Shapes, launch, load_tile
 
-# One program adds up at most this many columns, which was chosen to keep its float32 sum short.
-LONGEST_SUM = 8192
-# Values are scaled to under twice this before they are split, which float16 just holds.
-SPLIT_SIZE = 2.0**14
+LONGEST_SUM = 8192  # columns in one program's float32 sum
+SPLIT_SIZE = 2.0**14  # Values are scaled to under 2**15, which float16 just holds, and then split.
 
 
 @triton.jit
@@ -46,7 +44,7 @@ def product_kernel(
         places = n.to(tl.int64)[None, :] * packed_width + c[:, None]
         v_high = tl.load(high + places, (n < count)[None, :], 0.0)
         v_low = tl.load(low + places, (n < count)[None, :], 0.0)
-        # The small terms come first, and the truncating sum ends with this step.
+        # Tensor cores truncate, so the small terms go first and `total` is summed outside them.
         truncated = tl.dot(x_high, v_high, tl.dot(x_high, v_low, tl.dot(x_low, v_high)))
         total += truncated * (exponent << 23).to(tl.float32, bitcast=True)[:, None]
     total *= tl.load(units + n, n < count, 0.0)[None, :]

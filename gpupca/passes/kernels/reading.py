@@ -1,4 +1,4 @@
-"""Kernels that wait on memory: packing rows into float16, column sums and row lengths."""
+"""Memory-bound kernels: packing rows into float16, column sums and row norms."""
 
 import torch
 import triton

@@ -8,10 +8,10 @@ from torch import Tensor
 from gpupca.backends.base import rounded_up
 from gpupca.passes.kernels.operand import Shapes, launch
 
-# These sizes were chosen, and have not been tuned on a GPU.
-FLOAT32_TERMS = 64  # A float32 sum this long is moved to float64, before equal terms can bias it.
-LEAST_SHARE = 1024  # Fewer rows than this do not repay a program's start and its float64 update.
-UNFOLD_SIDE = 32  # A float64 square of this side fits in a program's registers.
+# None of these has been tuned on a GPU.
+FLOAT32_TERMS = 64  # added in float32 before the sum moves to float64: equal terms bias more
+LEAST_SHARE = 1024  # rows that repay a program's start and its float64 update
+UNFOLD_SIDE = 32  # of a float64 square that fits in a program's registers
 
 
 @triton.jit
@@ -51,8 +51,8 @@ def triangle_kernel(
                 places, is_row = r.to(tl.int64)[:, None] * row_stride, (r < stop)[:, None]
                 a = tl.load(left + places, is_row & (i < width)[None, :], 0.0)
                 b = tl.load(right + places, is_row & (j < width)[None, :], 0.0)
-                # Tensor cores truncate, so their sum ends with each step. Without a factor that
-                # it cannot know to be 1, the compiler would fold this addition into the product.
+                # Tensor cores truncate, so `total` is summed outside them. `one` is 1 at run time,
+                # and stops the compiler from folding this addition into `tl.dot`.
                 total += tl.dot(a.T, b) * one
         tl.store(totals, tl.load(totals) + total.to(tl.float64))
 

@@ -33,7 +33,7 @@ class Trial:
     is_weighted: bool
     has_factors: bool
     by_columns: bool
-    ones: tuple[bool, bool, bool]  # They say if there is one row, one column and one result a row.
+    ones: tuple[bool, bool, bool]  # one row, one column, one result a row
 
     @property
     def name(self) -> str:
@@ -45,7 +45,7 @@ class Trial:
         return f"The {self.job} kernel ({self.products.value}) for {rows}{self.dtype} rows{ones}"
 
     def run(self, passes: Passes) -> None:
-        """Raise if a result is further from float64's than the passes state."""
+        """Raise if a result differs from float64's by more than the passes' error bound."""
         for shape in (RAGGED, LONG):
             getattr(_Comparison(self, passes, shape), self.job)()
 
@@ -100,7 +100,7 @@ class _Comparison:
         self._require_product(found, self.roots[None], self.exact, self.passes.bound.of_scores)
 
     def _require_squares(self, found: Moments, columns: HostArray) -> None:
-        # The noise is bounded from the values, so that a kernel cannot excuse itself.
+        # The noise that the kernel reports widens the tolerance, so it is checked first.
         stated, most = found.on_host.noise, np.abs(columns).max(axis=0) * 2.0**-11
         require_within(stated, 0 * most, 1.001 * most)
         expected, bound = columns.T @ columns, self.passes.bound

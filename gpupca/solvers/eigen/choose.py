@@ -68,7 +68,7 @@ def top_eigenpairs(
     if size < 2 * LEAST_EXTRA:  # No iteration has room for its block.
         return Eigenpairs(*backend.eigh(matrix))
     block, seconds = block_size(count, size), eigen_seconds(backend, size, count)
-    # An iteration's cost grows with the digits that it must find, and a dense solve's does not.
+    # An iteration's cost grows with log(1 / tolerance), and a dense solve's does not.
     digits = np.log(max(tolerance(np.ones(1))[0], FLOAT64.eps)) / np.log(USUAL_RESIDUAL)
     way = min(seconds, key=lambda name: seconds[name] * (1 if name == "dense" else max(digits, 1)))
     dense = seconds.get("dense")

@@ -1,4 +1,7 @@
-"""The backend of a device's name, such as "cuda:1" or "auto"."""
+"""The backend of an array, or of a device's name such as "cuda:1" or "auto".
+
+A library's backend module is imported on first use, as the library may be absent or slow to load.
+"""
 
 import ctypes
 import os
@@ -10,13 +13,46 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+import array_api_compat as compat
 import numpy as np
 
-from gpupca.backends.base import Backend, backend_of
+from gpupca.backends.base import Array, Backend
 from gpupca.backends.checks import is_out_of_memory
 from gpupca.backends.host import HOST
 
 GPU_LIBRARIES = {"torch": "pytorch", "cupy": "cupy_cuda"}  # Each module has a function `named`.
+_MODULES = {
+    "pytorch": compat.is_torch_array,
+    "cupy_cuda": compat.is_cupy_array,
+    "jax_arrays": compat.is_jax_array,
+}
+
+
+class _AnyLibrary(Backend):
+    """A library with no module of its own, used through the array API alone."""
+
+    @property
+    def f64(self) -> Backend:
+        return self if self.has_float64 else HOST
+
+
+_any_library = cache(_AnyLibrary)
+
+
+def backend_of(array: Array) -> Backend:
+    """Return the backend that holds an array."""
+    if isinstance(array, np.ndarray | np.generic):
+        return HOST
+    name = next((name for name, owns in _MODULES.items() if owns(array)), None)
+    if name is None:
+        return _any_library(compat.array_namespace(array), compat.device(array))
+    backend: Backend = _module(name).of_array(array)
+    return backend
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    return import_module(f"gpupca.backends.{name}")
 
 
 def backend_on(device: Any, storage: Backend | None = None) -> Backend:
@@ -98,8 +134,7 @@ def _look_up(library: str, name: str) -> Backend | str:
 @cache
 def _load(library: str) -> ModuleType | str:
     try:
-        module = f"gpupca.backends.{GPU_LIBRARIES[library]}"
-        return import_module(module) if find_spec(library) else "is not installed"
+        return _module(GPU_LIBRARIES[library]) if find_spec(library) else "is not installed"
     except Exception as error:  # A CUDA library that does not load raises one of several types.
         return _failure(error)
 
