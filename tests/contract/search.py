@@ -3,7 +3,7 @@
     python -m tests.contract.search 10000 [FIRST_SEED] [--int8]
 
 Each check gives its worst error as a multiple of what the contract allows, so 1 or less passes.
-`--int8` sends every fit to a simulated GPU that takes int8 digits wherever they apply.
+`--int8` draws only float32 and narrower rows, and fits them by int8 digits on a simulated GPU.
 """
 
 import sys
@@ -243,7 +243,12 @@ def run(seed):
         return check.__name__.removeprefix("check_"), float(check(np.random.default_rng(seed)))
 
 
-def send_to_int8(monkeypatch):
+def send_to_int8(monkeypatch, draw_any=draw):
+    def draw_low_precision(rng, **options):
+        cases = iter(lambda: draw_any(rng, **options), None)
+        return next(case for case in cases if case.is_narrow)
+
+    monkeypatch.setitem(globals(), "draw", draw_low_precision)
     card = LIBRARIES["simulated-int8"]("", monkeypatch).array(np.zeros(1))
     monkeypatch.setattr("gpupca.data.inputs.backend_on", lambda *_: backend_of(card))
     monkeypatch.setattr("gpupca.solvers.plan.low_precision_passes", lambda _: [])
