@@ -23,7 +23,7 @@ from data import decaying
 from measure import describe_machine
 
 import gpupca
-from gpupca.cli.demo import SAMPLE
+from gpupca.cli.commands import SAMPLE
 
 LOAD = """
 import sys, joblib, numpy as np

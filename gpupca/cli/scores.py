@@ -1,139 +1,121 @@
 """Stream rows through a model into the planned files."""
 
-import signal
+import hashlib
+import json
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpupca.cli.guard import Guard
-from gpupca.cli.inputs import counted, progress_bar
-from gpupca.cli.journal import Journal
-from gpupca.cli.scoring import fingerprint, output_dtype, scored
-from gpupca.cli.signals import stops_handled_by
-from gpupca.cli.targets import OutputPlan, naming_failed_write
-from gpupca.io.atomic import Staging, remove_abandoned
+from gpupca.backends import HOST
+from gpupca.cli.outputs import Outputs
+from gpupca.compress.compressor import Compressor
+from gpupca.io.atomic import atomic_path
 from gpupca.io.dataset import Dataset
-from gpupca.io.score_schema import ScoreSchema
-from gpupca.io.shard import Batch
-from gpupca.io.suffixes import TYPED_TABLES
-from gpupca.io.writers import write_scores
+from gpupca.io.shard import Batch, is_low_precision
+from gpupca.io.writers import ARRAYS, TYPED_TABLES, ScoreSchema, write_array
 
 
 @dataclass
 class Written:
-    """The counts of what a run wrote, for its summary."""
+    """What a run wrote, for its summary."""
 
-    dtype: np.dtype[Any]
-    width: int
-    skipped: int
+    schema: ScoreSchema
+    files: int
     removed: list[Path]
     rows: int = 0
-    gaps: int = 0  # So many of the rows lack a value, and have no scores.
+    missing: int = 0  # rows that lack a value, and so have no scores
 
 
-def write_outputs(
-    model: Any, plan: OutputPlan, guard: Guard, model_path: Path | None = None, resume: bool = False
+def fingerprint(model: Any) -> str:
+    """Digest a model's class, parameters and fit. The device and a save leave it the same."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        return value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()
+
+    parameters = {name: value for name, value in model.get_params().items() if name != "device"}
+    facts = type(model).__name__, parameters, model._stored()
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=plain).encode()).hexdigest()
+
+
+def write_scores(
+    model: Any, outputs: Outputs, dtype: str | None, model_path: Path | None
 ) -> Written:
-    """Write the scores, and the model if `model_path` is given. A failure leaves no new file.
-
-    With `resume`, finished files are skipped, and new ones stay as each is finished. Files that
-    replace old ones still change together, so that a folder never mixes the scores of two models.
-    """
-    schema = ScoreSchema(
-        names=[str(name) for name in model.get_feature_names_out()],
-        dtype=output_dtype(model, plan.rows, plan.dtype),
-        fingerprint=fingerprint(model),
-        keep=plan.rows.keep,
-        may_have_gaps=plan.rows.options.may_leave_out,
-    )
-    displaced = guard.admit(model, schema)
-    journal = Journal(guard.records, schema, plan)
-    todo = [(path, rows) for path, rows in plan.parts if not (resume and journal.has(path, rows))]
-    together = not resume or bool(displaced) or any(path.exists() for path, _ in todo)
-    written = Written(schema.dtype, len(schema.names), len(plan.parts) - len(todo), displaced)
-    remaining = replace(plan.rows, shards=[shard for _, rows in todo for shard in rows.shards])
-    is_typed = any(path.suffix.lower() in TYPED_TABLES for path, _ in todo)
-    kept_types = _kept_types(plan) if is_typed else {}
-    with (
-        naming_failed_write(plan.folder or plan.paths[0]),
-        _created(plan),
-        progress_bar(remaining, "writing") as bar,
-        Staging() as staging,
-    ):
-        for folder in {path.parent for path in plan.paths}:
-            remove_abandoned(folder)  # Staging does so only if a file is written.
-        if model_path is not None:
-            _save_model(model, model_path, staging)
-        for path, rows in todo:
-            with staging.writing(path) as temporary:
-                scores = _scores(model, counted(rows.batches(), bar), written)
-                shaped = _shaped_like(rows, replace(schema, kept_types=kept_types.get(path, {})))
-                write_scores(temporary, path.suffix, shaped, scores)
-            journal.add(path, temporary, rows)
-            if not together:
-                _commit(journal, staging, [])
-        _commit(journal, staging, displaced)
+    """Write each file of scores that is not finished, and the model if it has a path."""
+    rows, names = outputs.rows, [str(name) for name in model.get_feature_names_out()]
+    if isinstance(model, Compressor):
+        dtype = "uint8" if model.dtype_ == "binary" else model.dtype_
+    # Bytes give float32, since they are as a rule quantized floats.
+    is_coarse = all(is_low_precision(each) or each.itemsize == 1 for each in rows.dtypes)
+    dtype = dtype or ("float32" if is_coarse else "float64")
+    schema = ScoreSchema(names, HOST.dtype(dtype), fingerprint(model), rows)
+    settings = {"model": schema.fingerprint, "dtype": dtype}
+    parts = outputs.pending(settings)
+    written = Written(schema, len(parts), sorted(set(outputs.stale) - {path for path, _ in parts}))
+    for number, (path, part) in enumerate(parts, 1):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(path) as file:
+            batches = _scored(model, replace(part, task=f"writing {number}/{len(parts)}"), written)
+            _write(file, path.suffix.lower(), schema, part, batches)
+            if model_path and number == 1:
+                model.save(model_path)
+            outputs.record(path, part, file.stat().st_size, settings)
     return written
 
 
-def _commit(journal: Journal, staging: Staging, displaced: list[Path]) -> None:
-    # Stopping between two renames would mix old and new files.
-    with stops_handled_by(signal.SIG_IGN):
-        journal.commit()  # This comes first, so that SIGKILL cannot leave a file off the record.
-        for path in displaced:
-            path.unlink(missing_ok=True)
-        staging.commit()
-
-
-def _save_model(model: Any, path: Path, staging: Staging) -> None:
-    with naming_failed_write(path), staging.writing(path) as temporary:
-        try:
-            model.save(temporary)
-        except OSError as error:
-            raise OSError(str(error).removeprefix(f"Cannot write {temporary}: ")) from error
-
-
-def _shaped_like(rows: Dataset, schema: ScoreSchema) -> ScoreSchema:
-    """Give the output its input's form, which is a list column or the shape (..., k)."""
+def _write(path: Path, suffix: str, schema: ScoreSchema, rows: Dataset, batches: Any) -> None:
+    """Write scores in their input's form, which is a list column or the shape (..., k)."""
     shards = [shard for shard in rows.shards if not shard.is_empty] or rows.shards
     inner_shapes = {shard.inner_shape for shard in shards}
     inner_shape = inner_shapes.pop() if len(inner_shapes) == 1 else ()
     # An array's batches may end inside a matrix, which a list of lists cannot take.
     has_array = inner_shape and not all(shard.list_column for shard in shards)
     list_column = None if has_array else shards[0].list_column
-    return replace(schema, list_column=list_column, inner_shape=inner_shape)
+    if clash := set(rows.keep) & {*schema.names, list_column}:
+        raise ValueError(f"Cannot keep {clash.pop()!r}: the scores have that name. Rename it.")
+    schema = replace(schema, list_column=list_column, inner_shape=inner_shape)
+    if suffix in ARRAYS:
+        write_array(path, suffix, schema, batches)
+    else:
+        from gpupca.io.table_writer import write_csv, write_table
+
+        (write_table if suffix in TYPED_TABLES else write_csv)(path, suffix, schema, batches)
 
 
-def _kept_types(plan: OutputPlan) -> dict[Path, dict[str, Any]]:
-    """Type each output's kept columns, by all the files where they have a type in common."""
-    from gpupca.io.kept_types import KeptTypeError, common_types
-
-    try:
-        return dict.fromkeys(plan.paths, common_types(plan.rows.shards, plan.rows.keep))
-    except KeptTypeError:
-        return {path: common_types(rows.shards, rows.keep) for path, rows in plan.parts}
-
-
-def _scores(model: Any, batches: Iterator[Batch], written: Written) -> Iterator[Batch]:
-    for batch in batches:
+def _scored(model: Any, rows: Dataset, written: Written) -> Iterator[Batch]:
+    """Yield the batches with scores for values. A `missing` row gets NaN, or 0 among integers."""
+    dtype, width = written.schema.dtype, len(written.schema.names)
+    for batch in rows.batches():
         written.rows += len(batch.values)
-        written.gaps += 0 if batch.missing is None else int(batch.missing.sum())
-        yield scored(model, batch, written.dtype)
+        if batch.missing is None:
+            yield Batch(_transform(model, batch.values, dtype), batch.kept)
+            continue
+        written.missing += int(batch.missing.sum())
+        scores = np.full((len(batch.values), width), 0 if dtype.kind in "iu" else np.nan, dtype)
+        if not batch.missing.all():
+            scores[~batch.missing] = _transform(model, batch.values[~batch.missing], dtype)
+        yield Batch(scores, batch.kept, missing=batch.missing)
 
 
-@contextmanager
-def _created(plan: OutputPlan) -> Iterator[None]:
-    """Create the output's folders, and take away again those that the run leaves empty."""
-    new = sorted({f for path in plan.paths if plan.folder for f in path.parents if not f.exists()})
-    try:
-        for folder in new:
-            folder.mkdir(exist_ok=True)  # Runs on different shards may start together.
-        yield
-    finally:
-        for folder in reversed(new):
-            with suppress(OSError):
-                folder.rmdir()
+def _transform(model: Any, rows: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return the scores in `dtype`, refusing any that overflow it."""
+    if dtype == np.float64 and rows.dtype.kind not in "iu":  # float64 would round long integers.
+        rows = rows.astype(np.float64, copy=False)  # Products follow the precision of the rows.
+    with warnings.catch_warnings():
+        # The columns were matched to the model's names when the files were opened.
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        exact = model.transform(rows)
+    with np.errstate(over="ignore"):
+        scores: NDArray[Any] = exact.astype(dtype, copy=False)
+    if scores is not exact and not np.isfinite(scores).all():
+        raise ValueError(
+            f"A score of {np.abs(exact).max():.3g} is too large for {dtype}. "
+            "Choose a wider --dtype, or fit with --whiten or --normalize."
+        )
+    return scores

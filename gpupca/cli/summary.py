@@ -2,20 +2,21 @@
 
 import sys
 import time
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from gpupca.cli.blueprint import Blueprint
+from gpupca.cli.estimator import FitSpec
+from gpupca.cli.outputs import Outputs
 from gpupca.cli.scores import Written
-from gpupca.cli.targets import OutputPlan
 from gpupca.compress.compressor import Compressor
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import listing
 from gpupca.select.comparison import compare
 
-_ADVICE_ROWS = 1000  # This was chosen as enough rows to rule out chance.
-_UNIT_TOLERANCE = 0.01  # This allows for the rounding of bfloat16.
+_ADVICE_ROWS = 1000  # enough to rule out chance
+_UNIT_TOLERANCE = 0.01  # the rounding of bfloat16
 
 Lines = list[tuple[str, str]]
 
@@ -25,6 +26,8 @@ def describe_input(dataset: Dataset, n_rows: int) -> Lines:
     shards = dataset.shards
     source = shards[0].path if len(shards) == 1 else _files(len(shards))
     lines = [("read", f"{n_rows} x {dataset.width} {dataset.dtype} from {source}")]
+    if len(folders := Counter(path.parent for path in dataset.paths)) > 1:
+        lines.append(("folders", listing([f"{n}: {_files(c)}" for n, c in folders.items()], 20)))
     columns = (name for shard in shards if not shard.is_empty for name in shard.columns)
     used = dataset.feature_names or list(dict.fromkeys(columns))
     if used:
@@ -42,11 +45,11 @@ def describe_update(dataset: Dataset, new: Dataset, earlier: int) -> Lines:
     return [*lines, ("updated", f"from {earlier} to {earlier + new.n_rows} rows")]
 
 
-def describe_rotation(model: Any, blueprint: Blueprint) -> Lines:
-    if blueprint.reference is not None:
-        overlap = compare(blueprint.reference, model).overlap
+def describe_rotation(model: Any, spec: FitSpec) -> Lines:
+    if spec.reference is not None:
+        overlap = compare(spec.reference, model).overlap
         return [("aligned", f"with the earlier model, {overlap:.2%} of whose variance it spans")]
-    return [("rotation", blueprint.rotation)] if blueprint.rotation else []
+    return [("rotation", spec.rotation)] if spec.rotation else []
 
 
 def describe_codes(model: Compressor) -> str:
@@ -72,30 +75,26 @@ def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
         lines.append(("fitted on", f"a sample of {count} rows"))
     if dataset.is_weighted:
         lines.append(("weights", repr(dataset.options.mask)))
-    if left_out := dataset.most_rows - dataset.n_rows:
-        causes = ["a null or NaN"] * dataset.options.skip_missing + [
-            "weight 0"
-        ] * dataset.is_weighted
-        lines.append(
-            ("left out", f"{left_out} of {dataset.most_rows} rows, for {' or '.join(causes)}")
-        )
-    routes = [("route", line) for line in model.explain().splitlines()]
-    return [*lines, *routes, ("device", model.device_)]
+    if left_out := (total := dataset.in_place().n_rows) - dataset.n_rows:
+        causes = {"a null or NaN": dataset.options.skip_missing, "weight 0": dataset.is_weighted}
+        cause = " or ".join(text for text, applies in causes.items() if applies)
+        lines.append(("left out", f"{left_out} of {total} rows, for {cause}"))
+    attempts = [("route", line) for line in model.explain().splitlines()]
+    return [*lines, *attempts, ("device", model.device_)]
 
 
-def describe_run(plan: OutputPlan, written: Written, output: str) -> Lines:
-    """Say what was read, and which scores were written to `output`."""
-    where = f"{_files(len(plan.parts) - written.skipped)} in {output}" if plan.folder else output
-    lines = describe_input(plan.rows, written.rows)
-    lines.append(("wrote", f"{written.rows} x {written.width} {written.dtype} to {where}"))
-    if written.gaps:
-        lines.append(("no scores", f"for {written.gaps} of the rows, which lack a value"))
-    if written.skipped:
-        lines.append(("skipped", f"{_files(written.skipped)}, finished in an earlier run"))
+def describe_scores(outputs: Outputs, written: Written) -> Lines:
+    """Say what was read, and which scores were written."""
+    schema, count = written.schema, written.files
+    where = f"{_files(count)} in {outputs.output}/" if outputs.is_folder else outputs.output
+    lines = describe_input(outputs.rows, written.rows)
+    lines.append(("wrote", f"{written.rows} x {len(schema.names)} {schema.dtype} to {where}"))
+    if written.missing:
+        lines.append(("no scores", f"for {written.missing} of the rows, which lack a value"))
+    if skipped := len(outputs.parts) - count:
+        lines.append(("skipped", f"{_files(skipped)}, finished in an earlier run"))
     if written.removed:
-        lines.append(
-            ("removed", f"the earlier scores {listing([path.name for path in written.removed])}")
-        )
+        lines.append(("removed", f"the earlier scores {listing(written.removed)}"))
     return lines
 
 
@@ -108,10 +107,8 @@ def advice(dataset: Dataset, model: Any = None) -> list[str]:
         names = dataset.feature_names or table.columns
         with np.errstate(over="ignore"):
             counts = (np.diff(first, axis=0) == 1).all(axis=0) & (first[0] % 1 == 0)
-        if counters := [names[index] for index in np.flatnonzero(counts)]:
-            notes.append(
-                f"{listing(counters)} only counts rows, but was used as data: see --keep and --drop"
-            )
+        if counters := [names[index] for index in np.flatnonzero(counts).tolist()]:
+            notes.append(f"{listing(counters)} only counts rows, but was data: see --drop")
     is_centred = getattr(model, "center", False)
     if is_centred and np.allclose(np.hypot.reduce(first, axis=1), 1, atol=_UNIT_TOLERANCE):
         notes.append("the rows have unit length: for cosine search, --cosine keeps more neighbours")

@@ -9,19 +9,13 @@ import numpy as np
 from array_api_compat import is_torch_array
 
 from gpupca.backends import backend_of
-from gpupca.data.columns import holds_vectors
-from gpupca.data.inputs import as_matrix, is_array, is_dask, is_frame, is_sparse, refuse_collated
+from gpupca.data.containers import holds_vectors
+from gpupca.data.inputs import as_matrix, is_array, is_sparse, starts_with_data
 from gpupca.data.matrix import Matrix
-from gpupca.data.refusals import refuse_by_type, type_name
 from gpupca.data.schema import Schema
-from gpupca.data.stores import is_store
+from gpupca.data.validation import check_not_collated, check_type, type_name
 
 MASKED_LOGIT = -1e4  # An additive attention mask holds this, as BERT's does, or less.
-
-
-def _starts_with_data(batch: Any) -> bool:
-    is_sequence = isinstance(batch, list | tuple) and bool(batch)
-    return is_sequence and (len(_shape(batch[0])) >= 2 or holds_vectors(batch[0]))
 
 
 def _is_mapping(X: Any) -> bool:
@@ -32,9 +26,9 @@ def _shape(item: Any) -> tuple[int, ...]:
     return tuple(getattr(item, "shape", ()))
 
 
-def refuse_mask(batch: Any, name: str) -> None:
+def check_no_mask(batch: Any, name: str) -> None:
     """Refuse what may be a mask beside the data. It cannot be told from binary labels."""
-    if not _starts_with_data(batch) or len(_shape(batch[0])) <= 2:
+    if not starts_with_data(batch) or len(_shape(batch[0])) <= 2:
         return
     if any(_may_be_mask(item, tuple(batch[0].shape)) for item in batch[1:]):
         raise ValueError(
@@ -45,26 +39,28 @@ def refuse_mask(batch: Any, name: str) -> None:
 
 
 def _may_be_mask(item: Any, shape: tuple[int, ...]) -> bool:
-    """Tell whether an item has a mask's shape, and holds 0 beside shares or masked logits."""
+    """Tell whether an item has a mask's shape, and holds 0 beside fractions or masked logits."""
     if isinstance(item, Mapping):
         return any(_may_be_mask(value, shape) for value in item.values())
     with suppress(ValueError, TypeError):  # Ragged lists and text are no mask.
         item = np.asarray(item, np.float32) if isinstance(item, list) else item
     if not is_array(item) or tuple(item.shape) not in (shape[:-1], (*shape[:-1], 1), shape):
         return False
-    xp = backend_of(item).xp
-    values = xp.astype(item, xp.float32)
-    is_zero, is_masked = values == 0, values <= MASKED_LOGIT
-    is_share = (values >= 0) & (values <= 1) if item.shape != shape else is_zero | (values == 1)
-    is_multiplied = xp.any(is_zero) & xp.all(is_share)
-    return bool(is_multiplied) or bool(xp.any(is_masked) & xp.all(is_zero | is_masked))
+    backend = backend_of(item)
+    with backend.scope():
+        xp = backend.xp
+        values = xp.astype(item, xp.float32)
+        is_zero, is_masked = values == 0, values <= MASKED_LOGIT
+        in_range = (values >= 0) & (values <= 1) if item.shape != shape else is_zero | (values == 1)
+        is_multiplied = xp.any(is_zero) & xp.all(in_range)
+        return bool(is_multiplied) or bool(xp.any(is_masked) & xp.all(is_zero | is_masked))
 
 
 def data_of(batch: Any) -> Any:
     """Return the data of a batch. In a DataLoader's tuple or list, that is the first item."""
-    if _starts_with_data(batch):
+    if starts_with_data(batch):
         return batch[0]
-    refuse_collated(batch, "A batch")
+    check_not_collated(batch, "A batch")
     if _is_mapping(batch):
         raise TypeError(
             f"A batch is a mapping, of type {type_name(batch)}, with keys {list(batch)}. Pass the "
@@ -73,24 +69,11 @@ def data_of(batch: Any) -> Any:
     return batch
 
 
-def is_stream(X: Any) -> bool:
-    """Tell whether X holds batches. A list does if its items have two or more axes."""
-    if is_array(X):
-        return False
-    if isinstance(X, list | tuple):
-        first = X[0] if X else None
-        return _starts_with_data(X) or _starts_with_data(first) or isinstance(first, Mapping)
-    if is_frame(X) or is_dask(X) or is_sparse(X) or is_store(X) or holds_vectors(X):
-        return False
-    refuse_by_type(X, "X")
-    return isinstance(X, Iterable) and not hasattr(X, "__array__")
-
-
 def one_batch(X: Any) -> Any:
-    """Return the data of a DataLoader's (data, labels). Arrays of one width stay a stream."""
+    """Return the data of a DataLoader's (data, labels). Arrays of one width stay batches."""
     if _is_mapping(X):
-        refuse_by_type(X, "X")
-    if isinstance(X, list | tuple) and X and _starts_with_data(X[0]):
+        check_type(X, "X")
+    if isinstance(X, list | tuple) and X and starts_with_data(X[0]):
         return X
     data = data_of(X)
     others = [] if data is X else X[1:]
@@ -104,15 +87,7 @@ def one_batch(X: Any) -> Any:
     return X if has_width or any(map(holds_vectors, others)) else data
 
 
-def refuse_stream(X: Any) -> None:
-    if is_stream(X):
-        raise TypeError(
-            f"Expected one array, but got batches, of type {type_name(X)}. Call this method on the "
-            "data of each batch, or join them into one array."
-        )
-
-
-def _refuse_single_row(item: Any, batches: Iterable[Any]) -> None:
+def _check_not_a_row(item: Any, batches: Iterable[Any]) -> None:
     """Refuse an item that is one vector, or one beside its label, as a data set's items are."""
     first = item[0] if isinstance(item, list | tuple) and item else item
     is_labelled = isinstance(item, tuple) and len(set(map(_shape, item))) > 1
@@ -125,7 +100,7 @@ def _refuse_single_row(item: Any, batches: Iterable[Any]) -> None:
         )
 
 
-def refuse_weights(sample_weight: Any) -> None:
+def check_no_weights(sample_weight: Any) -> None:
     if sample_weight is not None:
         raise ValueError(
             "sample_weight cannot go with an iterable of batches. Pass each batch with its "
@@ -144,7 +119,7 @@ class Batches:
     """
 
     def __init__(self, batches: Iterable[Any], device: Any, owner: str) -> None:
-        refuse_mask(batches, "X")
+        check_no_mask(batches, "X")
         self._batches, self._device, self._owner = batches, device, owner
         self.can_read_again = can_read_again(batches)
         self.schema: Schema | None = None
@@ -156,8 +131,8 @@ class Batches:
         else:
             pairs = ((batch, None) for batch in source)
         for index, (batch, weights) in enumerate(pairs):
-            refuse_mask(batch, f"Batch {index}")
-            _refuse_single_row(batch, self._batches)
+            check_no_mask(batch, f"Batch {index}")
+            _check_not_a_row(batch, self._batches)
             data = data_of(batch)
             matrix = as_matrix(data, weights, device=self._device, name=f"batch {index}")
             named = self._batches if hasattr(self._batches, "feature_names") else data
@@ -177,7 +152,7 @@ class Mapped:
         is_empty = True
         for batch in self._batches:
             is_empty = False
-            _refuse_single_row(batch, self._batches)
+            _check_not_a_row(batch, self._batches)
             yield self._function(data_of(batch))
         if is_empty:
             raise no_batches()

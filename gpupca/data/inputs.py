@@ -1,44 +1,64 @@
-"""The conversion of what a caller passes into a `Matrix`, and the refusal of bad input."""
+"""Classify what a caller passes, and wrap it as a `Matrix`."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import array_api_compat as compat
-import narwhals.dependencies as frames
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, backend_of, backend_on
-from gpupca.backends.rows import ArrayReader
+from gpupca.backends import HOST, Array, Backend, backend_of, backend_on
+from gpupca.backends.rows import ArrayReader, BlockReader, Reader
 from gpupca.backends.weights import Weights
-from gpupca.data.cells import reader_of_cells
-from gpupca.data.columns import Column, vector_column
-from gpupca.data.float8 import Float8Reader
-from gpupca.data.frames import frame_matrix
+from gpupca.data import validation
+from gpupca.data.containers import container_matrix, holds_vectors, is_container
 from gpupca.data.matrix import Matrix
-from gpupca.data.objects import as_floats, refuse_blurred_lists
 from gpupca.data.precision import FLOAT8, precision_of
-from gpupca.data.refusals import refuse_by_type, refuse_objects, refuse_odd_tensor, unknown
 from gpupca.data.sparse import sparse_matrix
-from gpupca.data.stores import is_store, store_matrix
-from gpupca.data.weight_shape import check_weight_shape
+
+Kind = Literal["array", "sparse", "container", "sequence", "dask", "batches"]
+
+
+def kind_of(X: Any, name: str = "X") -> Kind:
+    """Classify X, or refuse its type. A list is batches if its items have two or more axes."""
+    if type(X) is np.ndarray and X.ndim > 1:  # first, since such tests dominate a call on one row
+        return "array"
+    if compat.is_torch_array(X):
+        if X.is_nested or X.is_quantized or X.is_mkldnn:
+            raise validation.tensor_error(X, name)
+        return "sparse" if is_sparse(X) else "array"
+    if isinstance(X, list | tuple):
+        first = X[0] if X else None
+        is_batches = starts_with_data(X) or starts_with_data(first) or isinstance(first, Mapping)
+        return "batches" if is_batches else "sequence"
+    if is_array(X) and (X.ndim > 1 or backend_of(X) is not HOST):
+        return "array"
+    if is_sparse(X):
+        return "sparse"
+    if is_dask(X):
+        return "dask"
+    if is_container(X):
+        return "container"
+    validation.check_type(X, name)
+    return "batches" if isinstance(X, Iterable) and not hasattr(X, "__array__") else "sequence"
+
+
+def starts_with_data(X: Any) -> bool:
+    """Tell whether X is a list or tuple whose first item holds rows."""
+    is_sequence = isinstance(X, list | tuple) and bool(X)
+    return is_sequence and (len(getattr(X[0], "shape", ())) >= 2 or holds_vectors(X[0]))
 
 
 def is_array(X: Any) -> bool:
-    is_plain = type(X) is np.ndarray  # This is quick, and such tests dominate a call on one row.
+    is_plain = type(X) is np.ndarray
     return is_plain or (bool(compat.is_array_api_obj(X)) and not compat.is_dask_array(X))
 
 
 def is_dask(X: Any) -> bool:
     return "dask.base" in sys.modules and bool(sys.modules["dask.base"].is_dask_collection(X))
-
-
-def is_frame(X: Any) -> bool:
-    is_plain = type(X) is np.ndarray
-    return not is_plain and (frames.is_pandas_dataframe(X) or frames.is_polars_dataframe(X))
 
 
 def is_sparse(X: Any) -> bool:
@@ -54,144 +74,132 @@ def as_matrix(
     device: Any = None,
     differentiable: bool = False,
     name: str = "X",
-    **placing: Any,
+    **location: Any,
 ) -> Matrix:
     """Check X's type and shape and return it as a `Matrix`. Arrays of numbers are not read.
 
     A tensor is detached unless `differentiable`. NaN and infinity show later, in the products.
-    `placing` has the `origin` and `labels` of a chunk, for errors that speak of a larger array.
+    `location` has the `origin` and `labels` of a chunk, for errors that refer to the whole array.
     """
-    if is_dask(X) or (isinstance(X, list | tuple) and X and is_dask(X[0])):
+    kind = kind_of(X, name)
+    if kind == "array":
+        matrix = _array_matrix(X, differentiable, name)
+    else:
+        matrix = _other_matrix(X, kind, differentiable, name, sample_weight is not None)
+    if matrix.precision.name in FLOAT8 and matrix.reader.dtype in FLOAT8:
+        matrix = replace(matrix, reader=_Float8Reader(matrix.reader, matrix.storage))
+    backend = backend_on(device, matrix.storage)  # A bad device is refused even where it is unused.
+    keeps_gradient = differentiable and getattr(X, "requires_grad", False)
+    if backend is not matrix.backend and not (keeps_gradient or matrix.is_sparse):
+        matrix = replace(matrix, backend=backend)
+    matrix = replace(matrix, **location) if location else matrix
+    if sample_weight is not None:
+        matrix = _weighted(matrix, sample_weight)
+    if np.ma.isMaskedArray(X):
+        _check_unmasked(np.ma.getmask(X), matrix)
+    return matrix
+
+
+def batches_error(X: Any) -> TypeError:
+    return TypeError(
+        f"Expected one array, but got batches, of type {validation.type_name(X)}. Call this method "
+        "on the data of each batch, or join them into one array."
+    )
+
+
+def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
+    home = backend_of(X)
+    X = np.asarray(X) if home is HOST else X
+    shape = tuple(X.shape)
+    if len(shape) < 2 or shape[-1] == 0:
+        validation.check_shape(shape, name)
+    if home is HOST and X.dtype.kind in "OUS":
+        X = validation.as_floats(X, name)
+    precision = precision_of(home.dtype_name(X), name)
+    storage, array = home.view(X, differentiable)
+    if array.ndim > 2 and storage.is_contiguous(array):
+        with storage.scope():
+            array = storage.xp.reshape(array, (-1, shape[-1]))
+    reader = ArrayReader(array, storage)
+    return Matrix(reader, shape, storage, storage, precision=precision, home=home, name=name)
+
+
+def _other_matrix(X: Any, kind: Kind, differentiable: bool, name: str, is_weighted: bool) -> Matrix:
+    if kind == "batches":
+        raise batches_error(X)
+    if kind == "sparse":
+        validation.check_shape(tuple(X.shape), name)
+        if not compat.is_torch_array(X):
+            return sparse_matrix(X, name)
+        from gpupca.data.sparse_tensors import sparse_tensor_matrix
+
+        return sparse_tensor_matrix(X, differentiable, name)
+    first = None if kind == "dask" else _first_item(X)
+    if kind == "dask" or is_dask(first):
         raise TypeError(
             f"{name} is Dask data, which would be computed whole here. PCA, IncrementalPCA and "
             "Whitening take one Dask array, so join several with dask.array.concatenate. For "
             "anything else, call .compute() on data that fits in memory."
         )
-    if is_dask(sample_weight):
-        raise TypeError(f"sample_weight is Dask data, but {name} is not. Call .compute() on it.")
-    matrix = _matrix(X, differentiable, name, is_weighted=sample_weight is not None)
-    if matrix.precision.name in FLOAT8 and matrix.reader.dtype in FLOAT8:
-        matrix = replace(matrix, reader=Float8Reader(matrix.reader, matrix.storage))
-    backend = backend_on(device, matrix.storage)  # A bad device is refused even where it is unused.
-    keeps_gradient = differentiable and getattr(X, "requires_grad", False)
-    if backend is not matrix.backend and not (keeps_gradient or matrix.is_sparse):
-        matrix = replace(matrix, backend=backend)
-    matrix = replace(matrix, **placing) if placing else matrix
-    if sample_weight is not None:
-        matrix = _weighted(matrix, sample_weight)
-    if np.ma.isMaskedArray(X):
-        _refuse_masked(np.ma.getmask(X), matrix)
-    return matrix
+    home = backend_of(first) if is_array(first) else HOST
+    if home is not HOST and (kind == "sequence" or home.name != "cpu"):  # Rows stay on a device.
+        return _array_matrix(_stacked(list(X), home, name), differentiable, name)
+    if kind == "container":
+        return container_matrix(X, name, is_weighted)
+    matrix = _array_matrix(_from_sequence(X, first, name), differentiable, name)
+    return replace(matrix, labels=list(X.columns)) if hasattr(X, "columns") else matrix
 
 
-def _matrix(X: Any, differentiable: bool, name: str, is_weighted: bool) -> Matrix:
-    if type(X) is np.ndarray and X.ndim > 1:
-        return _array_matrix(X, differentiable, name)
-    if isinstance(X, list | tuple):
-        return _array_matrix(_from_sequence(X, name), differentiable, name)
-    if compat.is_torch_array(X):
-        refuse_odd_tensor(X, name)
-        if not is_sparse(X):
-            return _array_matrix(X, differentiable, name)
-        from gpupca.data.sparse_tensors import sparse_tensor_matrix
-
-        return sparse_tensor_matrix(_with_columns(X, name), differentiable, name)
-    if is_sparse(X):
-        return sparse_matrix(_with_columns(X, name), name)
-    if is_array(X) and (X.ndim > 1 or backend_of(X) is not HOST):
-        return _array_matrix(X, differentiable, name)
-    if column := vector_column(X, name):
-        # A null in a row of weight 0 must be ignored, as NaN is there.
-        return _column_matrix(column, name, nulls_as_nan=is_weighted)
-    if is_frame(X):
-        return frame_matrix(_with_columns(X, name), name)
-    if is_store(X):
-        return store_matrix(_with_columns(X, name), name)
-    return _array_matrix(_from_sequence(X, name), differentiable, name)
+def _first_item(X: Any) -> Any:
+    """Return the first item of a list, or of a column of Python objects, and else None."""
+    holds_objects = getattr(getattr(X, "dtype", None), "kind", None) == "O" and len(X.shape) == 1
+    return next(iter(X), None) if isinstance(X, list | tuple) or holds_objects else None
 
 
-def _column_matrix(column: Column, name: str, nulls_as_nan: bool) -> Matrix:
-    if column.objects is None:
-        from gpupca.data.chunks import reader_of_chunks
-
-        reader = reader_of_chunks(column, name, nulls_as_nan)
-    elif is_array(first := column.objects[0]) and backend_of(first).name != "cpu":
-        # Rows on a device are stacked there, since data never moves to the host unasked.
-        return _array_matrix(_from_sequence(list(column.objects), name), False, name)
-    else:
-        reader = reader_of_cells(column.objects, name, nulls_as_nan)
-    if reader.shape[0] == reader.shape[-1] == 0:
-        raise ValueError(f"{name} has no rows, so its vectors have no length. Leave it out.")
-    _with_columns(reader, name)
-    return reader.matrix(name)
+def _stacked(rows: list[Any], backend: Backend, name: str) -> Array:
+    if len({tuple(getattr(row, "shape", ())) for row in rows}) > 1:
+        raise ValueError(f"The rows of {name} differ in length. Give them the same columns.")
+    with backend.scope():
+        return backend.xp.stack(rows)
 
 
-def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
-    home = backend_of(X)
-    X = _with_columns(np.asarray(X) if home is HOST else X, name)
-    if home is HOST and X.dtype.kind in "OUS":
-        X = as_floats(X, name)
-    precision = precision_of(home.dtype_name(X), name)
-    storage, array = home.view(X, differentiable)
-    if array.ndim > 2 and storage.is_contiguous(array):
-        array = storage.xp.reshape(array, (-1, X.shape[-1]))
-    reader, shape = ArrayReader(array, storage), tuple(X.shape)
-    return Matrix(reader, shape, storage, storage, precision=precision, home=home, name=name)
-
-
-def refuse_collated(batch: Any, name: str) -> None:
-    """Refuse a list of tensors, which a DataLoader makes of rows that are lists (pytorch#50272)."""
-    while isinstance(batch, list | tuple) and batch:
-        batch = batch[0]
-        if compat.is_torch_array(batch) and batch.ndim > 0:
-            raise ValueError(
-                f"{name} is a list of tensors, which could be its rows or, as a DataLoader "
-                "collates lists, its features. Give the DataLoader arrays as rows, or pass "
-                "torch.stack(batch, dim=-1) for features and torch.stack(batch) for rows."
-            )
-
-
-def _from_sequence(X: Any, name: str) -> Any:
-    refuse_by_type(X, name)
-    is_list = isinstance(X, list | tuple) and len(X) > 0
-    if is_list and isinstance(X[0], list | tuple):
-        refuse_collated(X[0], f"The first item of {name}")
-    if is_list and is_array(X[0]) and backend_of(X[0]) is not HOST:
-        if len({tuple(getattr(row, "shape", ())) for row in X}) > 1:
-            raise ValueError(f"The rows of {name} differ in length. Give them the same columns.")
-        return backend_of(X[0]).xp.stack(X)
-    if is_list and any(map(np.ma.isMaskedArray, X)):
-        return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
+def _from_sequence(X: Any, first: Any, name: str) -> Any:
+    """Convert a list of rows, or any other object that NumPy can convert."""
+    if first is not None:
+        validation.check_item(X, first, name)
+        validation.check_not_collated(first if isinstance(first, list | tuple) else (), name)
+        if isinstance(X, list | tuple) and any(map(np.ma.isMaskedArray, X)):
+            return np.ma.filled(np.ma.stack(X).astype(float), np.nan)
     try:
         array = np.asarray(X)
     except (ValueError, NotImplementedError) as error:
-        if not isinstance(X, Sequence):
-            raise unknown(X, name) from error
+        if first is None:
+            raise validation.type_error(X, name) from error
         raise ValueError(
             f"The rows of {name} differ in length. Give every row the same columns. ({error})"
         ) from None
-    if array.ndim < 2:
-        refuse_objects(X, array, name)
-    if is_list and array.dtype == np.float64 and array.ndim == 2:
-        refuse_blurred_lists(X, array[0], name)
+    if array.ndim < 2 and array.size and array.dtype.kind in "OUSTV":
+        validation.check_item(X, array.flat[0], name)
+        if isinstance(array.flat[0], np.ndarray):  # from ragged lists in a store, or lists of text
+            raise validation.type_error(X, name, "If its items are vectors, pass np.asarray(X).")
+    if first is not None and array.dtype == np.float64 and array.ndim == 2:
+        validation.check_long_integers(lambda: X, array[0], name)
     return array
 
 
-def _with_columns(X: Any, name: str) -> Any:
-    """Return X if it has two or more axes and at least one column."""
-    shape = tuple(X.shape)
-    if len(shape) < 2:
-        raise ValueError(
-            f"Expected 2D array, got {'1D' if shape else 'scalar'} array instead: {name} has shape "
-            f"{shape}. Reshape your data with array.reshape(-1, 1) if it has a single feature, "
-            "or array.reshape(1, -1) if it is a single sample."
-        )
-    if shape[-1] == 0:
-        raise ValueError(
-            f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required. "
-            "Pass at least one column."
-        )
-    return X
+@dataclass(frozen=True)
+class _Float8Reader(BlockReader):
+    """Widens another reader's blocks to float32, since 8-bit floats have almost no arithmetic."""
+
+    reader: Reader
+    backend: Backend
+    dtype = "float32"
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self.backend.put(self.reader.read(rows, columns), self.dtype)
+
+    def take(self, indices: Array) -> Array:
+        return self.backend.put(self.reader.take(indices), self.dtype)
 
 
 def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
@@ -200,6 +208,10 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
     Weights on a device stay there, and their values are checked when their totals are first read.
     """
     shape, f64 = matrix.shape[:-1], matrix.storage.f64
+    if is_dask(sample_weight):
+        raise TypeError(
+            f"sample_weight is Dask data, but {matrix.name} is not. Call .compute() on it."
+        )
     if np.ma.is_masked(sample_weight):
         raise ValueError("sample_weight has masked entries. Fill them: sample_weight.filled(0).")
     origin = backend_of(sample_weight) if is_array(sample_weight) else HOST
@@ -211,7 +223,7 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
     dtype = origin.dtype_name(values)
     if dtype.startswith(("complex", "str", "bytes")):
         raise TypeError(f"sample_weight has dtype {values.dtype}. Pass real numbers.")
-    check_weight_shape(tuple(values.shape), matrix.shape, matrix.name)
+    validation.check_weight_shape(tuple(values.shape), matrix.shape, matrix.name)
     xp = origin.xp
     with origin.scope():
         values = xp.astype(xp.broadcast_to(values, shape), xp.float64, copy=True)
@@ -221,7 +233,7 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
     return replace(matrix, weights=weights.to(f64))
 
 
-def _refuse_masked(mask: Any, matrix: Matrix) -> None:
+def _check_unmasked(mask: Any, matrix: Matrix) -> None:
     if not mask.any():
         return
     mask = mask.reshape(matrix.rows, matrix.width)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from gpupca.backends import Array, HostArray, Products
-from gpupca.data.arguments import as_count
 from gpupca.data.matrix import Matrix
 from gpupca.data.memory import require
 from gpupca.data.precision import coarser
+from gpupca.data.validation import as_count
 
 # These limits were chosen to bound a default sample at 256 MiB, unless that leaves too few rows.
 MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200

@@ -7,7 +7,6 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from gpupca.data.columns import holds_vectors
 from gpupca.data.matrix import Matrix
 
 
@@ -20,18 +19,17 @@ class Schema:
     @classmethod
     def of(cls, X: Any, matrix: Matrix) -> "Schema":
         """Return the schema of a matrix made from X, a table or batches with `feature_names`."""
-        if matrix.labels is None and (not hasattr(X, "columns") or holds_vectors(X)):
+        if matrix.labels is None:
             names = getattr(X, "feature_names", None)
             return cls(matrix.width, None if names is None else tuple(names))
-        texts = {label for label in matrix.labels or () if type(label) is str}
+        texts = {label for label in matrix.labels if type(label) is str}
         if len(texts) == matrix.width:  # These are the usual names, which need no check.
-            return cls(matrix.width, tuple(matrix.labels or ()))
-        scratch = BaseEstimator()
+            return cls(matrix.width, tuple(matrix.labels))
+        scratch = BaseEstimator()  # scikit-learn refuses labels of mixed types.
         validate_data(scratch, X, skip_check_array=True, ensure_2d=False)
         if hasattr(scratch, "feature_names_in_"):
             return cls(matrix.width, tuple(scratch.feature_names_in_))
-        labels = None if matrix.labels is None else tuple(map(str, matrix.labels))
-        return cls(matrix.width, labels=labels)
+        return cls(matrix.width, labels=tuple(map(str, matrix.labels)))
 
     def check(self, other: "Schema", owner: str, name: str = "X") -> None:
         if self.names and other.names and self.names != other.names:

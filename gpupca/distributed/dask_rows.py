@@ -14,10 +14,11 @@ from dask.delayed import delayed
 
 from gpupca.backends import Array
 from gpupca.backends.integers import refuse_blurred
+from gpupca.backends.rows import ALL
 from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import Matrix
-from gpupca.data.weight_shape import check_weight_shape
+from gpupca.data.validation import check_weight_shape
 from gpupca.distributed.chunk import Layout
 
 T = TypeVar("T")
@@ -38,9 +39,11 @@ class DaskRows:
 
     @classmethod
     def of(cls, X: Any, sample_weight: Any = None, device: Any = None) -> "DaskRows":
-        frame = X._meta if hasattr(type(X), "columns") else None
+        frame = X._meta if hasattr(type(X), "columns") and X.ndim == 2 else None
         if frame is not None:
-            X = X.map_partitions(_converted, _common_dtype(frame))
+            X = X.map_partitions(_as_one_dtype, meta=_as_one_dtype(frame))
+        elif hasattr(type(X), "to_frame") and X.dtype.kind == "O":
+            X = _stacked_vectors(X)
         array = _as_array(X, "X")
         if np.isnan(array.shape[-1:]).any():
             raise ValueError("X has an unknown number of columns. Call X.compute_chunk_sizes().")
@@ -142,11 +145,31 @@ def _common_dtype(frame: Any) -> str:
     return kinds.pop() if kinds in ({"int64"}, {"uint64"}) else as_matrix(frame).precision.name
 
 
-def _converted(part: Any, dtype: str) -> Any:
+def _as_one_dtype(part: Any) -> Any:
+    """Convert a partition by its own dtypes, which may not be the declared ones (dask#6947)."""
+    dtype = _common_dtype(part)
     for label, column in part.items():
         if dtype == "float64" and column.dtype.kind in "iu" and column.count():
             refuse_blurred(int(column.min()), int(column.max()), f"Column {label!r} of X")
     return part.astype(dtype)
+
+
+def _stacked_vectors(series: Any) -> Any:
+    """Return a Series of vectors as a 2-D array. Its first row is computed, for the width."""
+    head = series.head(1)
+    if len(head) and isinstance(head.iloc[0], str):
+        raise TypeError(
+            "X is a Dask Series of text. Dask turns vectors into text, unless the Series is made "
+            "under dask.config.set({'dataframe.convert-string': False})."
+        )
+    first = as_matrix(head).reader.read(ALL, ALL)
+
+    def stack(part: Any) -> Any:
+        return as_matrix(part).reader.read(ALL, ALL) if len(part) else first[:0]
+
+    shape = (np.nan, first.shape[1])
+    parts = (delayed(stack)(part) for part in series.to_delayed())
+    return da.concatenate([da.from_delayed(part, shape, first.dtype) for part in parts])
 
 
 def _is_sparse(array: Any) -> bool:

@@ -13,11 +13,11 @@ from gpupca.autoencoder.network import Network
 from gpupca.autoencoder.rows import BY_WEIGHT
 from gpupca.autoencoder.training import Schedule, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
-from gpupca.data.batches import is_stream
-from gpupca.data.inputs import refuse_collated
+from gpupca.data.inputs import kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
+from gpupca.data.validation import check_not_collated
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
@@ -116,7 +116,7 @@ class LinearAutoencoder(Estimator):
         return Rule(int(self.n_components), tied, ordered, rate, int(seed))
 
     def _read_array(self, X: Any, y: Any, sample_weight: Any) -> tuple[Matrix, Schema]:
-        if is_stream(X):
+        if kind_of(X) == "batches":
             raise TypeError(
                 "LinearAutoencoder takes one array at a time, but got an iterable of batches. "
                 "Pass each batch to partial_fit."
@@ -153,7 +153,7 @@ class LinearAutoencoder(Estimator):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
         rule = self._rule()
-        refuse_collated(X, "X")
+        check_not_collated(X, "X")
         matrix, schema = self._read_array(X, y, sample_weight)
         with identity_of(self).lock:
             self._step(matrix, schema, rule)

@@ -13,8 +13,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils._set_output import _get_output_config
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_on
-from gpupca.data.batches import can_read_again, is_stream, mapped, refuse_stream
-from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.data.batches import can_read_again, mapped
+from gpupca.data.inputs import as_matrix, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
@@ -115,7 +115,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _read_to_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[Matrix, Schema]:
-        refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device)
         refuse_mask_as_y(y, matrix)
         return matrix, Schema.of(X, matrix)
@@ -150,7 +149,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
         """Check that X has the fitted columns, and return a matrix that passes gradients on."""
         fitted, owner = self._fitted_schema(), type(self).__name__
-        refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
         given = Schema.of(X, matrix)
         fitted.check(given, owner)
@@ -163,7 +161,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return matrix
 
     def _read_scores(self, X: Any, width: int) -> Matrix:
-        refuse_stream(X)
         matrix = as_matrix(X, device=self.device, differentiable=True)
         if matrix.width != width:
             raise ValueError(
@@ -188,7 +185,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self, X: Any, function: Callable[[Matrix], Array], sample_weight: Any = None
     ) -> Any:
         """Return `_by_rows` of X, or lazily of each of its batches."""
-        if not is_stream(X):
+        if kind_of(X) != "batches":
             return self._by_rows(X, function, sample_weight=sample_weight)
         frozen = copy.copy(self)  # The batches are mapped later, perhaps after another fit.
         names = getattr(X, "feature_names", None)
@@ -198,7 +195,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _refuse_single_reading(self, X: Any) -> None:
         """Refuse what `fit_transform` could fit but not then transform."""
-        if is_stream(X) and not can_read_again(X):
+        if kind_of(X) == "batches" and not can_read_again(X):
             raise ValueError(
                 "fit_transform reads the batches twice, and an iterator can be read only once. "
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
@@ -206,7 +203,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self._refuse_lazy_table(X)
 
     def _refuse_lazy_table(self, X: Any) -> None:
-        if not (is_dask(X) or is_stream(X)):
+        if kind_of(X) not in ("dask", "batches"):
             return
         if (kind := _get_output_config("transform", self)["dense"]) != "default":
             raise ValueError(

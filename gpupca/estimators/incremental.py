@@ -13,8 +13,8 @@ from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import HOST, Array
 from gpupca.backends.lookup import restore
-from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
-from gpupca.data.inputs import is_dask
+from gpupca.data.batches import check_no_mask, no_batches, one_batch
+from gpupca.data.inputs import is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
 from gpupca.data.schema import Schema
@@ -88,7 +88,7 @@ class IncrementalPCA(PCABase):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""
         options = self._options()
-        if is_dask(X):
+        if (kind := kind_of(X)) == "dask":
             fresh = copy.copy(self)
             fresh._schema, fresh._stream = None, TrackedStream()
             fresh.partial_fit(X, y, sample_weight)
@@ -96,7 +96,7 @@ class IncrementalPCA(PCABase):
             self.__dict__ = fresh.__dict__
             return self
         stream = Stream()
-        if is_stream(X):
+        if kind == "batches":
             for matrix in (batches := self._batches(X, sample_weight)):
                 stream = extended(stream, matrix, options)
             schema = batches.schema
@@ -126,8 +126,8 @@ class IncrementalPCA(PCABase):
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
         if sample_weight is None:
-            refuse_mask(X, "X")
-        if is_stream(X := one_batch(X)):
+            check_no_mask(X, "X")
+        if kind_of(X := one_batch(X)) == "batches":
             rest = iter(batches := self._batches(X, sample_weight))
             if (first := next(rest, None)) is None:
                 raise no_batches()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from sklearn.utils._param_validation import Interval
 
 from gpupca.backends import Array
-from gpupca.data.columns import holds_vectors
+from gpupca.data.containers import holds_vectors
 from gpupca.data.inputs import is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.warning import warn_user

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import HOST, Array, Backend, HostArray
-from gpupca.data.batches import data_of, is_stream, refuse_mask
-from gpupca.data.inputs import is_dask
+from gpupca.data.batches import check_no_mask, data_of
+from gpupca.data.inputs import kind_of
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
@@ -134,17 +134,19 @@ class PCA(PCABase):
         repeats. `y` is ignored.
         """
         options = self._options()
-        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
-            refuse_mask(X[0], "Batch 0")
-            X = data_of(X[0])  # As an array, a single batch can take every route.
+        kind, is_single = kind_of(X), isinstance(X, list | tuple) and len(X) == 1
+        if kind == "batches" and is_single and sample_weight is None:
+            check_no_mask(X[0], "Batch 0")
+            X = data_of(X[0])  # As an array, a single batch can take every solver.
+            kind = kind_of(X)
         home: Backend
-        if is_dask(X):
+        if kind == "dask":
             from gpupca.distributed.dask_fit import fit_chunks
 
             rows, schema = self._read_dask(X, y, sample_weight)
             model, device_name = fit_chunks(rows, options)
             home = HOST
-        elif is_stream(X):
+        elif kind == "batches":
             batches = self._batches(X, sample_weight)
             model, matrix = fit_batches(batches, options)
             assert batches.schema is not None

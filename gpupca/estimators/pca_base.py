@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
-from gpupca.data.batches import Batches, refuse_weights
+from gpupca.data.batches import Batches, check_no_weights
 from gpupca.data.inputs import is_array, is_dask
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
@@ -63,7 +63,7 @@ class PCABase(Explains, Estimator):
         return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
 
     def _batches(self, X: Any, sample_weight: Any) -> Batches:
-        refuse_weights(sample_weight)
+        check_no_weights(sample_weight)
         return Batches(X, self.device, type(self).__name__)
 
     def _result(self, values: HostArray) -> Array:

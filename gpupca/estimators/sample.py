@@ -8,8 +8,8 @@ import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.norms import unit_vectors
-from gpupca.data.batches import Batches, is_stream, refuse_weights
-from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.data.batches import Batches, check_no_weights
+from gpupca.data.inputs import as_matrix, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision
@@ -96,15 +96,15 @@ def parts_of(
     X: Any, sample_weight: Any = None, device: Any = None
 ) -> Iterator[tuple[Matrix, Schema]]:
     """Yield an array as one matrix, or each batch or Dask chunk as one, with their columns."""
-    if is_dask(X):
+    if (kind := kind_of(X)) == "dask":
         from gpupca.distributed.dask_rows import DaskRows
 
         X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
-    if not is_stream(X):
+    elif kind != "batches":
         matrix = as_matrix(X, sample_weight, device=device)
         yield matrix, Schema.of(X, matrix)
         return
-    refuse_weights(sample_weight)
+    check_no_weights(sample_weight)
     for matrix in (batches := Batches(X, device, "the first batch")):
         assert batches.schema is not None
         yield matrix, batches.schema

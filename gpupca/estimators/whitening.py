@@ -9,7 +9,7 @@ from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, HostArray
-from gpupca.data.batches import refuse_stream
+from gpupca.data.inputs import batches_error, kind_of
 from gpupca.data.options import Options
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import Estimator, Stored
@@ -92,7 +92,8 @@ class Whitening(Explains, Estimator):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then whiten X."""
-        refuse_stream(X)
+        if kind_of(X) == "batches":
+            raise batches_error(X)
         self._refuse_lazy_table(X)
         with self._undone_on_failure():
             whiten = self.fit(X, y, sample_weight)._whitener.apply

@@ -1,7 +1,7 @@
-"""Read the files that hold arrays by name, and choose the array that is the data."""
+"""Files of named arrays: which array is the data, and its rows beside their ids and weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupca.io.shard import Batch, ReadOptions, Shard, listing
+from gpupca.io.shard import ALL_OTHERS, Batch, ReadOptions, Shard, listing
 
 
 @dataclass(frozen=True)
@@ -17,90 +17,73 @@ class StoredArray:
     """An array in a file. `blocks(n)` yields it n rows at a time, as 2-D (1-D if it is 1-D)."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any] | None  # It is None if NumPy lacks the type, or needs pickle for it.
+    dtype: np.dtype[Any] | None  # None if NumPy lacks the type, or needs pickle for it
     blocks: Callable[[int], Iterator[NDArray[Any]]]
 
 
-# A member that may be data but cannot be read is given as its error, to be raised if it is needed.
-Members = Mapping[str, StoredArray | ValueError]
+Members = dict[str, StoredArray | ValueError]  # An unreadable member is given as its error.
 
 
 class ArrayShard(Shard):
-    """A file of arrays, such as a .npz. A lone array has the name ""."""
+    """A file of arrays, such as an .npz. A lone array has the name ""."""
 
     def __init__(self, path: Path, options: ReadOptions, members: Members) -> None:
         super().__init__(path, options)
-        self._members = members
-        name = self._choose()
-        self._data = self._array(name)
+        self.fields = members
+        self.check_names([*options.column, options.mask])
+        self._data = self._array(name := self._choose())
         shape, dtype = self._data.shape, self._data.dtype
-        # bfloat16 is of kind V.
-        if dtype is None or dtype.names or not (dtype.kind in "fiub" or dtype.str[1:] == "V2"):
+        if dtype is None or dtype.names or dtype.kind not in "fiubV":
             held = "Python objects or an unsupported type" if dtype is None else dtype
             raise ValueError(f"{path} holds {held}. Save it as an array of real numbers.")
-        self.is_empty = shape[:1] == (0,)
+        self.is_empty, self.n_rows = shape[:1] == (0,), math.prod(shape[:-1] or shape)
         if not self.is_empty and (len(shape) < 2 or shape[-1] == 0):
-            raise ValueError(
-                f"{path} holds an array of shape {shape}. Save it as (rows, columns), which is "
-                "(1, columns) for a single vector."
-            )
+            raise ValueError(f"{path} holds an array of shape {shape}. Save it as (rows, columns).")
         self.columns = [name] if name else []
         self.width, self.inner_shape = shape[-1] or None, shape[1:-1]
-        self.dtype = self.real_dtype(dtype.newbyteorder("=")) if self.width else dtype
-        unfit = {name for name in members if self.inner_shape or not self._has_entry_a_row(name)}
-        self.settle_others(unfit)
-        for name in unfit.intersection(self.keep):
+        self.dtype = self.true_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
+        others = [other for other in members if other not in (name, *options.drop)]
+        beside = [other for other in others if self._has_entry_a_row(other)]
+        if options.mask not in (None, *beside):
+            raise ValueError(f"{path}: the mask {options.mask!r} must have shape {shape[:-1]}.")
+        beside = [] if self.inner_shape else beside
+        for kept in set(options.keep).intersection(others).difference(beside):
             raise ValueError(
-                f"{path}: cannot keep {name!r}. It must be a 1-D array of numbers or strings "
+                f"{path}: cannot keep {kept!r}. It must be a 1-D array of numbers or strings "
                 "(not Python objects), with an entry for each row of 2-D data."
             )
-        if options.mask is not None and not self._has_entry_a_row(options.mask):
-            raise ValueError(
-                f"{path}: the mask {options.mask!r} has shape {self._array(options.mask).shape}. "
-                f"Give it a number for each row, in shape {shape[:-1]}."
-            )
+        self.keep = [other for other in beside if {other, ALL_OTHERS} & {*options.keep}]
+        if unused := [other for other in others if other not in (*self.keep, options.mask)]:
+            self.notes = [f"not used: {listing(unused)}"]
 
-    @property
-    def n_rows(self) -> int:
-        return 0 if self.is_empty else math.prod(self._data.shape[:-1])
-
-    def batches(self) -> Iterator[Batch]:
+    def read(self) -> Iterator[Batch]:
         step, mask = self.batch_rows(), self.options.mask
         kept = {name: _Entries(self._array(name), step) for name in self.keep}
         weights = None if mask is None else _Entries(self._array(mask), step)
         for block in self._data.blocks(step):
-            yield Batch(
-                _native(block).view(self.dtype),
-                {name: entries.next(len(block)) for name, entries in kept.items()},
-                weights.next(len(block)) if weights else None,
-            )
+            columns = {name: _to_arrow(entries.next(len(block))) for name, entries in kept.items()}
+            values = _native(block).view(self.dtype)
+            yield Batch(values, columns, weights.next(len(block)) if weights else None)
 
-    def kept_types(self) -> dict[str, Any]:
-        import pyarrow as pa
-
-        firsts = {name: next(self._array(name).blocks(1), None) for name in self.keep}
-        return {n: pa.array([] if f is None else _native(f)).type for n, f in firsts.items()}
+    def kept_type(self, name: str) -> Any:
+        return _to_arrow(_Entries(self._array(name), 1).next(1)).type
 
     def _array(self, name: str) -> StoredArray:
-        member = self._members[name]
-        if isinstance(member, ValueError):
+        if not isinstance(member := self.fields[name], StoredArray):
             raise member
         return member
 
     def _has_entry_a_row(self, name: str) -> bool:
-        member = self._members[name]
-        if isinstance(member, ValueError) or member.dtype is None or member.dtype.names:
-            return False
-        return member.shape == (self._data.shape[:-1] or (0,))
+        member = self.fields[name]
+        is_plain = getattr(member, "dtype", None) is not None and not member.dtype.names
+        return is_plain and member.shape == (self._data.shape[:-1] or (0,))
 
     def _choose(self) -> str:
-        members = {name: self._members[name] for name in self.unclaimed(list(self._members))}
-        matrices = [n for n, m in members.items() if isinstance(m, ValueError) or len(m.shape) > 1]
-        candidates = self.options.columns or matrices or list(members)
-        if not candidates:
-            raise ValueError(f"{self.path} holds no array to read.")
-        if len(candidates) > 1:
-            raise ValueError(f"{self.path} holds {listing(candidates)}. Pick one with --column.")
+        names = [name for name in self.fields if name not in self.options.not_data]
+        matrices = [name for name in names if len(getattr(self.fields[name], "shape", (0, 0))) > 1]
+        if len(candidates := self.options.column or matrices or names) != 1:
+            held, option = listing(candidates) or "no array", self.options.spell("column")
+            raise ValueError(f"{self.path} holds {held}. Pick one with {option}.")
         return candidates[0]
 
 
@@ -122,3 +105,10 @@ class _Entries:
 
 def _native(block: NDArray[Any]) -> NDArray[Any]:
     return block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("="))
+
+
+def _to_arrow(entries: NDArray[Any]) -> Any:
+    import pyarrow as pa
+
+    # Arrow lacks bfloat16, and would cut NumPy's bytes at their first zero.
+    return pa.array(entries.tolist() if entries.dtype.kind in "VS" else entries)

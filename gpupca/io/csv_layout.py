@@ -1,73 +1,53 @@
-"""Find a text table's separator, title and header.
-
-The csv module splits the first rows, because it allows any number of cells and knows their lines.
-"""
+"""Find a text table's separator, title and header, from its first rows."""
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import islice, pairwise, takewhile
+from dataclasses import dataclass
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
-from gpupca.io.shard import ReadOptions, listing
+from gpupca.io.shard import ReadOptions, listing, repeated
+from gpupca.io.text import is_number, open_text
 
-LONGEST_ROW = 2**26  # This was chosen to fit any vector, and to stop an unclosed quote in time.
-# Excel, R, pandas, Spark and PostgreSQL write these for a missing value.
-MISSING = ("", "#N/A", "N/A", "n/a", "NA", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N")
-_VECTOR = re.compile(r"\s*[\[{]\s*(np\.\w+\()?([-+]?\.?\d|nan|NaN|None|NULL|null)[^\]}]*[\]}]\s*")
-_HEAD_ROWS = 100  # This was chosen to reach well past any title or comments.
+LONGEST_ROW = 2**26  # characters: enough for any vector, and a quick stop for an unclosed quote
+_HEAD_ROWS, _HEAD_CHARACTERS = 100, 2**20
 _SEPARATORS = "\t;,| "  # The earlier one wins a tie, so that 1,5;2,5 is two numbers.
+_MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*")
+_NO_MARK = "\x01"  # With this as the decimal mark, a number that has either mark is refused.
+_VECTOR = re.compile(r"\s*[\[{]\s*(np\.\w+\()?([-+]?\.?\d|nan|NaN|None|NULL|null)[^\]}]*[\]}]\s*")
 
 
 class Row(NamedTuple):
-    """A row's cells, and the line of the file on which it starts."""
-
-    line: int
+    line: int  # where the row starts in the file, from 1
     cells: list[str]
 
     @property
     def filled(self) -> list[str]:
-        """The cells that are not blank."""
-        return [cell for cell in self.cells if cell.strip()]
+        return list(filter(str.strip, self.cells))
+
+    @property
+    def is_comment(self) -> bool:
+        return self.cells[0].startswith("#")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The layout of a table, as its first rows show it."""
-
-    path: Path
-    encoding: str
     separator: str
     width: int
     titles: list[Row]
     header: list[str] | None
-    first_rows: list[Row]
-    start: int | None  # The data start on this line, if there are any.
-    is_padded: bool = False  # Spaces at the start of a cell are no part of it.
-    has_padded_text: bool = False
-
-
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Open a table with its line ends as they are, refusing bytes of another encoding."""
-    try:
-        with path.open(newline="", encoding=encoding) as file:
-            yield file
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
-            "its encoding, such as --encoding utf-16 or --encoding cp1252."
-        ) from error
+    rows: list[Row]  # the first rows of data
+    start: int  # the first line after the header
+    is_padded: bool  # Spaces at the start of a cell are no part of it.
+    decimal: str
 
 
 def split_rows(lines: Iterable[str], separator: str, start: int, padded: bool) -> Iterator[Row]:
-    """Yield the rows of lines that count from `start`. `padded` cells lose leading spaces."""
-    # The csv module has only this one limit for the whole process, so it is never lowered.
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))
+    """Split lines with the csv module, which unlike Arrow allows ragged rows and counts lines."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))  # global, so never lowered
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=padded), start
     for cells in reader:
         yield Row(line, cells)
@@ -81,242 +61,169 @@ def vector_length(cell: str) -> int:
     return cell.count(",") + 1 if "," in cell else len(cell.strip()[1:-1].split())
 
 
-def is_number(cell: str) -> bool:
-    """Return whether the cell is a number, with a decimal point or a decimal comma."""
-    try:
-        float(cell.replace(",", "."))
-    except ValueError:
-        return False
-    return "_" not in cell  # float() takes the label 2024_01 for 202401.
-
-
 def find_layout(path: Path, options: ReadOptions) -> Layout:
-    """Read the first rows, and tell the title and the header from the data."""
-    separator, head = _split_head(path, options.encoding)
+    with open_text(path, options) as file:
+        lines = [*islice(file, 8), *file.readlines(_HEAD_CHARACTERS)]
+        separator, head = _split_head(lines, bool(file.read(1)), options)
     if not head:
-        raise ValueError(f"{path} is empty. Write it again, or leave it out.")
-    width = _usual_width(head)
-    titles = list(takewhile(lambda row: _may_be_title(row, width), head[:-1]))
-    first, *below = head[len(titles) :]
-    has_header = options.header
-    if has_header is not False and (found := _short_header(path, separator, options, head, width)):
-        place, first = found
-        titles, below, has_header = head[:place], head[place + 1 :], True
-    if _is_header(path, first, below, options) if has_header is None else has_header:
-        if not options.skip_missing and list(map(_has_data, below[:2])) == [False, True]:
-            raise ValueError(
-                f"{path}, line {below[0].line} has no number: {listing(below[0].cells, 6)}. If it "
-                f"holds units, or line {first.line} is a title, keep only the line of names."
-            )
-        names = [cell.strip() for cell in first.cells]
-        names[0] = names[0].removeprefix("# ")  # np.savetxt adds this prefix.
-        # Cells without a name at the end are a trailing separator, if the data lack them too.
-        while len(names) > width and not names[-1]:
-            names.pop()
-        start = _line_after(path, separator, options.encoding, first.line)
-        return Layout(path, options.encoding, separator, len(names), titles, names, below, start)
-    if options.header is None and separator == ",":
-        _refuse_split_decimals(path, [first, *below], bool(titles) and width == 2)
-    # With no header below it, a short row of several cells may be damaged data.
-    titles = list(takewhile(lambda row: len(row.filled) == 1 or _is_comment(row), titles))
-    if options.skip_missing:  # A row with only its label must keep its place.
-        titles = list(takewhile(lambda row: len(row.cells) < width or _is_comment(row), titles))
-    rows = head[len(titles) :]
-    start = rows[0].line if titles else 1
-    return Layout(path, options.encoding, separator, width, titles, None, rows, start)
+        return Layout(separator, 0, [], None, [], len(lines) + 1, False, ".")
+    width, count = _usual_width(head), 0
+    while count < len(head) - 1 and _is_title(head[count:], width, options):
+        count += 1
+    titles, rows, header = head[:count], head[count:], None
+    is_header = _is_header(rows, options)
+    if titles and options.header is not False and _is_from_r(titles[-1], rows, lines, is_header):
+        header = Row(titles[-1].line, ["", *titles.pop().cells])
+    elif is_header if options.header is None else options.header:
+        header = rows.pop(0)
+    elif options.header is None:
+        _check_headerless(path, titles, rows, separator, options)
+    names, start = None, rows[0].line if titles and rows else 1
+    if header:
+        names = [cell.strip() for cell in (header.cells + [""] * width)[:width]]
+        names[0] = names[0].removeprefix("# ")  # from np.savetxt
+        start = header.line + 1 + len(re.findall(r"\r\n?|\n", "".join(header.cells)))
+    # Unless numbers are padded too, a space belongs to its text, as in the token " the".
+    raw = next(split_rows(lines[rows[0].line - 1 :], separator, 1, False)).cells if rows else []
+    padded = (cell for cell in raw if cell.startswith(" "))
+    is_padded = separator == " " or any(is_number(c) or re.match(r' +"?[\[{]', c) for c in padded)
+    decimal = options.decimal or _decimal_mark(rows, separator, names or [], options)
+    return Layout(separator, width, titles, names, rows, start, is_padded, decimal)
 
 
-def _rows(path: Path, separator: str, encoding: str, padded: bool = True) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        try:
-            yield from split_rows(file, separator, 1, padded)
-        except csv.Error as error:
-            raise ValueError(f"{path}: {error}. Check the quotes in its first rows.") from error
+def _split_head(lines: list[str], is_cut: bool, options: ReadOptions) -> tuple[str, list[Row]]:
+    """Return the best separator, and the first rows that are not blank as it splits them."""
+    text, heads = "".join(lines), {}
+    ruled_out = "," if options.decimal == "," and '"' not in text else None
+    for each in _SEPARATORS:
+        if each == "\t" or (each in text and each != ruled_out):
+            rows = (row for row in split_rows(lines, each, 1, True) if row.filled)
+            head = list(islice(rows, _HEAD_ROWS))
+            heads[each] = head[:-1] if is_cut and len(head) > 1 else head  # The last may be cut.
+    return max(heads.items(), key=lambda item: _rank(*item))
 
 
-def _head(path: Path, separator: str, encoding: str) -> list[Row]:
-    rows = _rows(path, separator, encoding)
-    return list(islice((row for row in rows if any(map(str.strip, row.cells))), _HEAD_ROWS))
-
-
-def _line_after(path: Path, separator: str, encoding: str, line: int) -> int | None:
-    return next((row.line for row in _rows(path, separator, encoding) if row.line > line), None)
-
-
-def with_padding(layout: Layout, places: list[int]) -> Layout:
-    """Add whether the cells are padded, given the positions of the data columns."""
-    if layout.separator == " " or not layout.first_rows:
-        return replace(layout, is_padded=True)
-    # Unless the numbers are padded too, a space belongs to its text, as in the token " the".
-    line, trimmed = layout.first_rows[0]
-    with open_text(layout.path, layout.encoding) as file:
-        whole = next(split_rows(islice(file, line - 1, None), layout.separator, line, False)).cells
-    padded = len(trimmed) != len(whole)
-    padded = padded or any(trimmed[p : p + 1] != whole[p : p + 1] for p in places)
-    return replace(layout, is_padded=padded, has_padded_text=padded and len(places) < layout.width)
-
-
-def _split_head(path: Path, encoding: str) -> tuple[str, list[Row]]:
-    """Return the separator, and the first filled rows as it splits them."""
-    heads = {"\t": _head(path, "\t", encoding)}
-    text = "".join(cell for row in heads["\t"] for cell in row.cells)
-    heads |= {each: _head(path, each, encoding) for each in _SEPARATORS if each in text}
-    return max(heads.items(), key=lambda item: _numbers_found(*item))
-
-
-def _numbers_found(separator: str, head: list[Row]) -> tuple[bool, int, int]:
-    """Rank a separator by the numbers that splitting on it gives, or by the cells if none."""
-    cells = [cell for row in head for cell in row.cells]
+def _rank(separator: str, head: list[Row]) -> tuple[bool, int, int]:
+    """Rank a separator by the numbers that it gives, or by the cells if it gives none."""
+    cells = [cell for row in head for cell in row.cells[:32] + row.cells[32:][-32:]]
     numbers = sum(is_number(cell) or vector_length(cell) for cell in cells)
-    # Text cells hold spaces and numbers too, so a space counts only when nothing else will do.
-    if separator == " ":
+    if separator == " ":  # Text holds spaces and numbers too, so this is the last resort.
         return False, numbers, 0
     return 2 * numbers >= len(head) > 0, numbers, 0 if numbers else len(cells)
 
 
-def _has_data(row: Row) -> bool:
-    return any(is_number(cell) or vector_length(cell) for cell in row.cells)
-
-
 def _usual_width(head: list[Row]) -> int:
-    numeric = [row.cells for row in head if _has_data(row)] or [head[-1].cells]
+    """Return the commonest number of cells in rows of data, less any that are always blank."""
+    data = [row for row in head if any(is_number(c) or vector_length(c) for c in row.cells)]
     among_all = Counter(len(row.cells) for row in head)
-    among_numeric = Counter(map(len, numeric))
-    width = max(among_numeric, key=lambda each: (among_numeric[each], among_all[each]))
-    while not any("".join(row.cells[width - 1 : width]).strip() for row in head) and width > 1:
+    among_data = Counter(len(row.cells) for row in data or head[-1:])
+    width = max(among_data, key=lambda each: (among_data[each], among_all[each]))
+    while width > 1 and not any("".join(row.cells[width - 1 : width]).strip() for row in head):
         width -= 1
     return width
 
 
-def _is_comment(row: Row) -> bool:
-    return row.cells[0].startswith("#")
-
-
-def _may_be_title(row: Row, width: int) -> bool:
-    unnamed_index = not row.cells[0].strip()
-    fits = width - unnamed_index <= len(row.filled) <= width
-    return not fits and not is_number(row.filled[0]) and not vector_length(row.filled[-1])
-
-
-def _short_header(
-    path: Path, separator: str, options: ReadOptions, head: list[Row], width: int
-) -> tuple[int, Row] | None:
-    """Return the position and all the cells of a header that lacks names, and so seems a title."""
-    numeric = (i for i, row in enumerate(head) if _has_data(row))
-    place = next((i for i in numeric if len(head[i].cells) >= width), 0) - 1
-    if place < 0 or _is_comment(head[place]):
-        return None
-    header, below = head[place], head[place + 1 :]
-    if len(header.cells) == width - 1:
-        is_from_r = _has_row_names(path, separator, options, header, below)
-        return (place, Row(header.line, ["", *header.cells])) if is_from_r else None
-    # A spreadsheet pads a title of one cell to the table's width.
-    has_gaps = len(header.cells) >= width > len(header.filled) and (
-        len(header.filled) > 1 or header.cells[width - 1].strip()
-    )
-    # Under a full row of names, a row with gaps holds their units.
-    is_units = any(len(row.filled) == width and not _is_comment(row) for row in head[:place])
-    if has_gaps and not is_units and not _header_verdict(below[0], below[1:], options):
-        return place, header
-    return None
-
-
-def _has_row_names(
-    path: Path, separator: str, options: ReadOptions, header: Row, below: list[Row]
-) -> bool:
-    """Return whether R's write.table wrote these rows, with no header cell for their names."""
-    labels = [row.cells[0] for row in below]
-    if len(set(labels)) < len(labels) or len(header.filled) < len(header.cells):
+def _is_title(rows: list[Row], width: int, options: ReadOptions) -> bool:
+    """Tell whether the first row has another width, or is padded with empty cells above a table."""
+    cells, filled = rows[0].cells, rows[0].filled
+    if vector_length(filled[-1]) or (len(filled) == 1 and is_number(filled[0])):
         return False
-    with path.open(newline="", encoding=options.encoding) as file:
-        lines = list(islice(file, header.line - 1, below[0].line))
-    if lines[0].startswith('"') and lines[-1].startswith('"'):
+    if len(cells) < width or "".join(cells[width:]).strip():
         return True
-    if _header_verdict(below[0], below[1:], options):
+    is_lone = not "".join(cells[1:]).strip() and not options.skip_missing
+    has_gaps = not all(map(str.strip, cells[1:width]))
+    return has_gaps and (is_lone or (not _numbers(cells) and bool(_is_header(rows[1:], options))))
+
+
+def _is_from_r(header: Row, rows: list[Row], lines: list[str], is_header: bool | None) -> bool:
+    """Tell whether this is R's header, which has no cell for the row names, quoted or not."""
+    labels = [row.cells[0] for row in rows]
+    if len(header.filled) != len(rows[0].cells) - 1 or header.is_comment or repeated(labels):
         return False
-    # With quote=FALSE they are words or the rows' numbers, but 1,5 may have a decimal comma.
-    count_up = len(labels) > 1 and labels == [str(index + 1) for index in range(len(labels))]
-    count_up = count_up and (separator != "," or len(header.cells) > 1)
-    return not any(map(is_number, header.cells)) and (count_up or not any(map(is_number, labels)))
-
-
-def _is_header(path: Path, first: Row, below: list[Row], options: ReadOptions) -> bool:
-    if (verdict := _header_verdict(first, below, options)) is not None:
-        return verdict
-    cells = [cell.strip() for cell in first.cells]
-    words = _words_over_numbers(cells, below)
-    odd = "".join(f", with {word!r} in column {index + 1}" for index, word in words[:1])
-    raise ValueError(
-        f"{path}, line {first.line} may be a header or data{odd}: {listing(cells, 6)}. "
-        "Pass --header or --no-header."
-    )
-
-
-def _header_verdict(first: Row, below: list[Row], options: ReadOptions) -> bool | None:
-    """Return whether the row is a header, or None if it could be either."""
-    cells = [cell.strip() for cell in first.cells]
-    numbers = [cell for cell in cells if is_number(cell)]
-    pairs = (pair for row in below for pair in zip(cells, row.cells, strict=False))
-    if any(map(vector_length, cells)) and (
-        not below or any(vector_length(cell) and vector_length(under) for cell, under in pairs)
-    ):
-        return False
-    if not numbers or any(cell in options.named and not is_number(cell) for cell in cells):
+    if all(lines[row.line - 1].startswith('"') for row in (header, rows[0])):
         return True
-    under = [cell.strip() for row in below for cell in row.cells if is_number(cell)]
-    over_fractions = 2 * sum(map(_is_integer, under)) < len(under)
-    over_numbers = _words_over_numbers(cells, below)
-    like_pandas = numbers == [str(index) for index in range(len(numbers))]
-    if like_pandas and len(numbers) > 1 and (over_fractions or over_numbers):
-        return True
-    # Rising integers above fractions may be years or wavelengths that name the columns.
-    rising = over_fractions and len(numbers) > 2 and all(map(_is_integer, numbers))
-    rising = rising and all(int(left) < int(right) for left, right in pairwise(numbers))
-    return None if like_pandas or over_numbers or rising or _stands_out(cells, below) else False
+    counts_up = labels == [str(index + 1) for index in range(len(labels))]
+    counts_up &= len(header.cells) > 1 or "," not in lines[rows[0].line - 1]  # 1,5 may be 1.5.
+    return not is_header and (counts_up or not any(map(is_number, labels)))
 
 
-def _words_over_numbers(cells: list[str], below: list[Row]) -> list[tuple[int, str]]:
-    """Return the position and text of each word that has mostly numbers below it."""
-    return [
-        (place, cell)
-        for place, cell in enumerate(cells)
-        if not is_number(cell)
-        and 2 * sum(is_number("".join(row.cells[place : place + 1])) for row in below) > len(below)
-    ]
-
-
-def _stands_out(cells: list[str], below: list[Row]) -> bool:
-    """Return whether the row has a pattern of column names that no row below it has."""
-    return len(below) > 2 and any(
-        pattern(cells) and not any(pattern(row.filled) for row in below)
-        for pattern in (_are_distinct_integers, _are_a_scale)
-    )
-
-
-def _are_distinct_integers(cells: list[str]) -> bool:
-    return len(set(cells)) == len(cells) > 1 and all(_is_integer(c.strip()) for c in cells)
-
-
-def _are_a_scale(cells: list[str]) -> bool:
-    """Return whether the cells go in equal steps, or in order and too many (10) for chance."""
-    if len(cells) < 3 or not all(map(is_number, cells)):
+def _is_header(rows: list[Row], options: ReadOptions) -> bool | None:
+    """Tell whether the first row is a header, or return None if it could be either."""
+    cells = [cell.strip() for cell in rows[0].cells]
+    places = [place for place, cell in enumerate(cells) if is_number(cell)]
+    if any(map(vector_length, cells)):
         return False
-    numbers = [float(cell.replace(",", ".")) for cell in cells]
+    if not places or not all(map(is_number, {*options.column, *options.not_data} & {*cells})):
+        return True
+    below = [row.cells for row in rows[1:] if len(row.cells) >= len(cells)]
+    has_word_over_numbers = any(
+        2 * sum(is_number(row[place]) for row in below) > len(below)
+        for place in set(range(len(cells))) - set(places)
+    )
+    if [cells[place] for place in places] == [str(index) for index in range(len(places))]:
+        # These are pandas' default names, unless whole numbers follow.
+        has_fractions = any(re.search("[.,]", row[place]) for row in below for place in places)
+        return (len(places) > 1 and (has_fractions or has_word_over_numbers)) or None
+    numbers, columns = _numbers(cells), (_numbers(row[p] for row in below) for p in places)
+    is_far = len(below) > 2 and len(places) > 1 and all(map(_is_far, numbers, columns))
+    patterns = _patterns(numbers) if below else set()
+    for row in below if patterns else ():
+        patterns -= _patterns(_numbers(row[place] for place in places))
+    return None if has_word_over_numbers or is_far or patterns else False
+
+
+def _numbers(cells: Iterable[str]) -> list[float]:
+    return [float(cell.replace(",", ".")) for cell in cells if is_number(cell)]
+
+
+def _is_far(number: float, column: list[float]) -> bool:
+    """Tell whether a number lies further outside a column's range than that range is wide."""
+    least, most = min(column, default=number), max(column, default=number)
+    return not 2 * least - most <= number <= 2 * most - least
+
+
+def _patterns(numbers: list[float]) -> set[str]:
+    """Return the patterns that these numbers share with years, wavelengths or ids."""
     steps = {round(right - left, 9) for left, right in pairwise(numbers)}
-    return (min(steps) > 0 or max(steps) < 0) and (len(steps) == 1 or len(cells) > 9)
+    is_ordered = len(numbers) > 2 and (min(steps) > 0 or max(steps) < 0)
+    found = {
+        "whole": len(set(numbers)) == len(numbers) > 1 and all(map(float.is_integer, numbers)),
+        "ordered": is_ordered and len(numbers) > 4,
+        "evenly spaced": is_ordered and len(steps) == 1,
+    }
+    return {pattern for pattern, holds in found.items() if holds}
 
 
-def _refuse_split_decimals(path: Path, rows: list[Row], under_one_name: bool) -> None:
-    """Refuse what may be one column of decimal commas, which a spreadsheet saves unquoted."""
-    lines = [",".join(row.cells) for row in rows]
-    if all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines) and (
-        under_one_name or any(re.search(r",0\d", line) for line in lines)
-    ):
+def _check_headerless(
+    path: Path, titles: list[Row], rows: list[Row], separator: str, options: ReadOptions
+) -> None:
+    no_header = options.spell("header", False)
+    # A spreadsheet saves one column of decimal commas without quotes.
+    lines = (",".join(row.cells) for row in rows)
+    may_be_one = separator == "," and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines)
+    if may_be_one and (titles or any(re.match(r"0\d", row.cells[-1]) for row in rows)):
+        remedy = f"Pass {options.spell('decimal', ',')}, or {no_header} if it has two columns."
+        raise ValueError(f"{path} may be one column with a decimal comma. {remedy}")
+    for line, cells in (row for row in titles if len(row.filled) > 1 and not row.is_comment):
+        held = f"{path}, line {line} has {len(cells)} cells, unlike the rows below it"
+        raise ValueError(f"{held}. Look for decimal commas, or pass {no_header} if it is a title.")
+    if _is_header(rows, options) is None:
         raise ValueError(
-            f"{path}, line {rows[0].line} holds {lines[0]!r}, which may have a decimal comma. "
-            "Use decimal points, or pass --no-header if these are two columns."
+            f"{path}, line {rows[0].line} may be a header or data: {listing(rows[0].cells, 6)}. "
+            f"Pass {options.spell('header', True)} or {no_header}."
         )
 
 
-def _is_integer(cell: str) -> bool:
-    return cell.lstrip("+-").isdecimal()
+def _decimal_mark(rows: list[Row], separator: str, names: list[str], options: ReadOptions) -> str:
+    """Return the mark of the first number in which it cannot group thousands, as in 0,5."""
+    labels = {names.index(name) for name in {*options.keep, *options.drop}.intersection(names)}
+    has_point = defaultdict(set)  # for each column, whether its numbers have a point
+    for row in rows:
+        for place, cell in enumerate(row.cells):
+            if place not in labels and is_number(cell):
+                if (mark := re.search("[.,]", cell)) and not _MAY_BE_THOUSANDS.fullmatch(cell):
+                    return mark[0]
+                has_point[place].add("." in cell)
+    # Semicolons suggest decimal commas, and no format of decimals prints both 987 and 3.100.
+    is_mixed = separator != "," and {True, False} in has_point.values()
+    return _NO_MARK if separator == ";" or is_mixed else "."

@@ -1,19 +1,24 @@
 """Read many files as one sequence of rows."""
 
+import sys
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupca.data.warning import warn_user
-from gpupca.io.folders import partition_of
-from gpupca.io.gaps import Census, checked_batches
-from gpupca.io.paths import Paths, find_files, open_shard
-from gpupca.io.shard import ALL_OTHERS, Batch, ReadOptions, Shard, file_stamp, is_narrow, listing
+from gpupca.io.arrays import ArrayShard
+from gpupca.io.manifest import check_one_model
+from gpupca.io.paths import Paths, find_files, opener_of, partition_of
+from gpupca.io.shard import ALL_OTHERS, Batch, ReadOptions, Shard, is_low_precision, listing
+
+_BAR_DELAY = 0.5  # seconds before a bar appears
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,29 +35,42 @@ class Dataset:
     """The names of the columns, in the order of the batches, if the files have names."""
     keep: Sequence[str]
     """The names of the kept columns."""
-    relative_paths: Mapping[Path, Path]  # Each file has this path below the folder that was named.
-    folder_notes: Sequence[str] = ()
-    chosen_rows: NDArray[np.integer] | None = None
+    notes: list[str]
+    """What was left out or assumed in reading, for a person to check."""
+    options: ReadOptions
+    relative_paths: Mapping[Path, Path]  # each file's path below the folder that was named
+    folders: Sequence[Path]  # that were named
+    progress: bool | None = None
+    task: str = "reading"  # the bar's label
+    sampled_rows: NDArray[np.integer] | None = None
     is_in_place: bool = False
-    census: Census = field(default_factory=Census)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return (batch.values for batch in self.batches())
 
     def __repr__(self) -> str:
-        return f"Dataset({listing([str(s.path) for s in self.shards], 4)}; {self.width} columns)"
+        return f"Dataset({listing(self.paths, 4)}; {self.width} columns)"
+
+    @property
+    def paths(self) -> list[Path]:
+        return [shard.path for shard in self.shards]
 
     @property
     def n_rows(self) -> int:
         """The number of rows. Text files, and any with rows to leave out, are read to count."""
-        if self.chosen_rows is not None:
-            return len(self.chosen_rows)
-        return sum(map(self._count, self.shards))
+        if self.sampled_rows is not None:
+            return len(self.sampled_rows)
+        if uncounted := [shard for shard in self.shards if self._count(shard) is None]:
+            deque(replace(self, shards=uncounted, task="counting")._all_batches(), maxlen=0)
+        return sum(self._count(shard) or 0 for shard in self.shards)
 
     @property
-    def most_rows(self) -> int:
-        """A bound on `n_rows` that needs no look at the values."""
-        return self.in_place().n_rows if self.chosen_rows is None else len(self.chosen_rows)
+    def max_rows(self) -> int | None:
+        """A bound on `n_rows` that takes no pass, or None for text that has not been read."""
+        counts = [shard.n_rows for shard in self.shards]
+        if self.sampled_rows is not None:
+            return len(self.sampled_rows)
+        return None if None in counts else sum(filter(None, counts))
 
     @property
     def dtypes(self) -> set[np.dtype[Any]]:
@@ -64,86 +82,75 @@ class Dataset:
         """A dtype that holds the values of every file."""
         if len(dtypes := self.dtypes) == 1:
             return dtypes.pop()
-        return np.dtype(np.float32 if all(map(is_narrow, dtypes)) else np.float64)
-
-    @property
-    def options(self) -> ReadOptions:
-        """The options with which the files are read."""
-        return self.shards[0].options
+        return np.dtype(np.float32 if all(map(is_low_precision, dtypes)) else np.float64)
 
     @property
     def is_weighted(self) -> bool:
         """Whether `batches()` gives weights, which a fit then uses."""
         return self.options.mask is not None and not self.is_in_place
 
-    @property
-    def notes(self) -> list[str]:
-        """Notes on what was left out or assumed in reading, for a person to check."""
-        found = [note for shard in self.shards for note in shard.notes]
-        return list(dict.fromkeys([*self.folder_notes, *found]))
-
     def batches(self) -> Iterator[Batch]:
         """Yield the batches together with their kept columns and weights."""
-        batches = (batch for shard in self.shards for batch in self._batches_of(shard))
-        yield from batches if self.chosen_rows is None else _only(self.chosen_rows, batches)
-        has_all_files = len(self.shards) == len(self.relative_paths)
-        if has_all_files and self._leaves_out and self.n_rows == 0 < self.most_rows:
+        start, sample = 0, self.sampled_rows
+        for batch in self._all_batches():
+            ends = [start, start := start + len(batch.values)]
+            if sample is None:
+                yield batch
+            elif len(rows := sample[slice(*np.searchsorted(sample, ends))]):
+                yield batch.take(rows - ends[0])
+        if not start and len(self.shards) == len(self.relative_paths) and self.in_place().n_rows:
             raise ValueError(
-                f"Every row of {listing([str(s.path) for s in self.shards], 4)} is left out, for a "
-                "null, a NaN or a weight of 0. If one column is the cause, name it in --drop."
+                f"Every row of {listing(self.paths, 4)} is left out, for a null, a NaN or a weight "
+                f"of 0. To see a column at fault, omit {self.options.spell('skip_missing', True)}."
             )
 
     def in_place(self) -> "Dataset":
         """Return every row of the files. A batch's `missing` marks the rows that lack a value."""
-        return replace(self, chosen_rows=None, is_in_place=True)
+        return replace(self, sampled_rows=None, is_in_place=True)
 
     def sample(self, size: int, seed: int = 0) -> "Dataset":
         """Return up to `size` rows, drawn evenly from all the files and kept in their order."""
         if size >= self.n_rows:
             return self
         rows = np.sort(np.random.default_rng(seed).choice(self.n_rows, size, replace=False))
-        return replace(
-            self, chosen_rows=rows if self.chosen_rows is None else self.chosen_rows[rows]
-        )
+        earlier = self.sampled_rows
+        return replace(self, sampled_rows=rows if earlier is None else earlier[rows])
 
-    def locate(self, row: int) -> tuple[Shard, int]:
-        """Return the file that a row comes from, and its number among all of that file's rows."""
-        row = row if self.chosen_rows is None else int(self.chosen_rows[row])
-        for shard in self.shards:
-            if row < self._count(shard):
-                break
-            row -= self._count(shard)
-        return shard, self.census.stored_row(shard, row) if self._leaves_out else row
+    def constants(self, shard: Shard) -> dict[str, str | None]:
+        """Return the kept columns that a file lacks, with any values that its folders give them."""
+        partition = partition_of(self.relative_paths[shard.path]) if self.keep else {}
+        return {name: partition.get(name) for name in self.keep if name not in shard.keep}
 
-    def matching(self, width: int, names: Sequence[str] | None, owner: str) -> "Dataset":
-        """Return these rows in the column order of `owner`, refusing files of other columns."""
-        for shard in self.shards:
-            _check_columns(shard, width, names, owner)
-        if names is None or self.feature_names is None:
-            return self
-        return replace(self, feature_names=list(names))
+    def _count(self, shard: Shard) -> int | None:
+        return shard.n_used if self.options.may_skip_rows and not self.is_in_place else shard.n_rows
 
-    @property
-    def _leaves_out(self) -> bool:
-        return self.options.may_leave_out and not self.is_in_place
+    def _all_batches(self) -> Iterator[Batch]:
+        with self._progress_bar() as bar:
+            for shard in self.shards:
+                constants = self.constants(shard)
+                for batch in shard.batches():
+                    length = len(batch.values)
+                    batch.kept.update({n: _repeat(text, length) for n, text in constants.items()})
+                    if not self.is_in_place and self.options.may_skip_rows and not batch.used.all():
+                        batch = replace(batch.take(np.flatnonzero(batch.used)), missing=None)
+                    yield from [batch] if len(batch.values) else []
+                    if bar is not None:
+                        bar.update(length)
 
-    def _count(self, shard: Shard) -> int:
-        return self.census.n_used(shard) if self._leaves_out else shard.n_rows
+    def _progress_bar(self) -> Any:
+        is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+        if not (is_watched if self.progress is None else self.progress):
+            return nullcontext()
+        from tqdm import tqdm
 
-    def _batches_of(self, shard: Shard) -> Iterator[Batch]:
-        if file_stamp(shard.path) != shard.stamp:
-            raise ValueError(f"{shard.path} has changed since it was opened. Read it again.")
-        names, order = shard.feature_names, None
-        if names is not None and self.feature_names not in (None, names):
-            place = {name: index for index, name in enumerate(names)}
-            order = [place[name] for name in self.feature_names or ()]
-        # A kept column that the file lacks has the value that its folders give it, or else none.
-        partition = dict(shard.options.partition)
-        constants = {name: partition.get(name) for name in self.keep if name not in shard.keep}
-        for batch in self.census.used_rows(shard) if self._leaves_out else checked_batches(shard):
-            added = {n: np.full(len(batch.values), value, object) for n, value in constants.items()}
-            values = batch.values if order is None else batch.values[:, order]
-            yield replace(batch, values=values, kept=batch.kept | added)
+        total = self.in_place().max_rows
+        return tqdm(None, self.task, total, False, unit=" rows", unit_scale=True, delay=_BAR_DELAY)
+
+
+def _repeat(text: str | None, count: int) -> Any:
+    import pyarrow as pa
+
+    return pa.repeat(pa.scalar(text, pa.string()), count)
 
 
 def read(
@@ -156,7 +163,10 @@ def read(
     mask: str | None = None,
     input_dtype: str | None = None,
     header: bool | None = None,
+    decimal: str | None = None,
+    check_totals: bool = True,
     encoding: str = "utf-8-sig",
+    progress: bool | None = None,
 ) -> Dataset:
     """Read files or folders as NumPy batches that can be iterated again, as `PCA.fit` takes them.
 
@@ -166,11 +176,11 @@ def read(
     Parameters
     ----------
     paths : path or iterable of paths
-        .npy, .npz, .safetensors, .pt, .parquet, .arrow, .jsonl, .csv, .tsv, .fvecs or .fbin files,
-        or folders of them, with their subfolders. A file that several paths lead to is read
-        once, and its scores are not read beside it.
+        .npy, .npz, .safetensors, .pt, .parquet, .arrow, .jsonl, .csv, .tsv, .vec, .txt, .fvecs or
+        .fbin files, or folders of them. Text may be compressed, as in .csv.gz.
     column : str or list of str, optional
-        The tensor or list column that holds the data, or the table columns that do.
+        The tensor or list column that holds the data, or the table columns that do. A dotted path
+        such as "body.data.0.embedding" leads into structs and lists.
     keep : str or list of str
         Ids or labels that are not data. The result's `batches()` gives them beside the rows.
         "*" stands for all the other columns.
@@ -181,12 +191,19 @@ def read(
     mask : str, optional
         The column or array that has a weight for each row, which a fit uses as `sample_weight`.
         Rows of weight 0 are left out, whatever they hold.
-    input_dtype : {"bfloat16", "float16", "int16", "uint16"}, optional
-        What stored 16-bit integers really are.
+    input_dtype : str, optional
+        What stored raw values or integers really are: "bfloat16", "float16", "int16", "uint16",
+        "float8_e4m3fn" or "float8_e5m2".
     header : bool, optional
-        Whether a text table has a header, for one whose first row could be either.
+        Whether a CSV has a header, for one whose first row could be either.
+    decimal : "." or ",", optional
+        A CSV's decimal mark. The other mark may then group thousands.
+    check_totals : bool
+        Refuse a CSV whose first row, or one of its last, is the sum of the others.
     encoding : str
-        The encoding of text tables.
+        The encoding of text files.
+    progress : bool, optional
+        Whether a long pass shows a bar. By default it does on a terminal or in a notebook.
 
     Examples
     --------
@@ -197,106 +214,53 @@ def read(
     ...     gpupca.PCA(1).fit(gpupca.read(folder)).n_samples_
     7
     """
-    names = _names(column), _names(keep), _names(drop)
-    options = ReadOptions(*names, input_dtype, header, encoding, skip_missing, mask)
-    dataset = open_dataset(paths, options)
-    if labels := sorted({name for shard in dataset.shards for name in shard.index_columns}):
-        message = f"Left out the row labels {listing(labels)}. Name them in keep= or drop=."
-        warn_user(message)
-    below = [str(path) for path, relative in dataset.relative_paths.items() if relative.parent.name]
-    if 0 < len(below) < len(dataset.shards):
-        warn_user(
-            f"The subfolders' files {listing(below, 4)} are read with those above them. If they "
-            "are other data, such as queries or backups, name the files to read."
-        )
-    return dataset
+    names = _as_tuple(column), _as_tuple(keep), _as_tuple(drop)
+    layout = header, decimal, check_totals, encoding
+    dataset = open_dataset(paths, ReadOptions(*names, skip_missing, mask, input_dtype, *layout))
+    return replace(dataset, progress=progress)
+
+
+def _as_tuple(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
 
 
 def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:
-    """Open every file, and check that they have the same columns."""
-    files, notes = find_files(paths)
-    shards = _open_shards(files, options)
-    sized = [shard for shard in shards if shard.width is not None]
-    if not sized:
-        if blank := next((shard for shard in shards if not shard.is_empty), None):
-            raise ValueError(
-                f"{blank.path} has only nulls in {listing(blank.columns)}. Name the data with "
-                "--column, or leave that out with --drop."
-            )
-        raise ValueError(f"{shards[0].path} is empty: it has no rows.")
-    sized = [shard for shard in sized if not shard.is_empty] or sized
-    first = next((shard for shard in sized if shard.feature_names), sized[0])
+    """Open every file, choose the columns, and check that all have the same width."""
+    relative_paths, folders, notes = find_files(paths)
+    shards = [_open_file(path, options) for path in relative_paths]
+    for folder in folders:
+        check_one_model({s.path: s.model for s in shards if s.path.is_relative_to(folder)})
+    keys = list({key: 0 for path in relative_paths.values() for key in partition_of(path)})
+    filled = [shard for shard in shards if not shard.is_empty]
+    if options.not_data and filled:
+        known = {ALL_OTHERS, *keys}.union(*(shard.fields for shard in filled))
+        filled[0].check_names(name for name in (*options.keep, *options.drop) if name not in known)
+    if tables := [shard for shard in shards if not isinstance(shard, ArrayShard)]:
+        from gpupca.io.columns import choose_columns
+
+        notes += choose_columns(tables, keys, options)
+    first = next((shard for shard in filled or shards if shard.width), None)
+    if first is None or first.width is None:
+        raise ValueError(f"{shards[0].path} is empty: it has no rows, or no vector among them.")
     for shard in shards:
-        if shard.width is None or (shard.is_empty and not first.is_empty):
-            shard.take_form_of(first)
-    if empty := [str(shard.path) for shard in shards if shard.is_empty]:
-        notes += [f"no rows in {listing(empty)}"] if len(empty) < len(shards) else []
-    keep = _kept_names(shards, options)
-    keys = dict.fromkeys(key for shard in shards for key, _ in shard.options.partition)
-    if unused := [key for key in keys if key not in (*keep, *options.named)]:
-        notes.append(f"not used as data: the partition keys {listing(unused)}")
-    dataset = Dataset(shards, first.width or 0, first.feature_names, keep, files, notes)
-    return dataset.matching(dataset.width, dataset.feature_names, str(first.path))
+        if not shard.width or shard.is_empty:
+            shard.set_shape((*first.inner_shape, first.width))
+            shard.dtype = first.dtype
+        elif shard.width != first.width:
+            widths = f"{shard.path} has {shard.width} columns, where {first.path} has {first.width}"
+            raise ValueError(f"{widths}. Leave it out, or write it again.")
+    held = [name for shard in shards for name in shard.keep] + keys
+    others = [name for name in held if name not in options.drop]
+    keep = list({name: 0 for n in options.keep for name in (others if n == ALL_OTHERS else [n])})
+    notes += dict.fromkeys(note for shard in filled for note in shard.notes)
+    named = (s for s in filled or shards if s.is_table and s.has_names)
+    names = next((list(shard.columns) for shard in named), None)
+    return Dataset(shards, first.width, names, keep, notes, options, relative_paths, folders)
 
 
-def _open_shards(files: Mapping[Path, Path], options: ReadOptions) -> list[Shard]:
-    """Open each file by itself. If that leaves doubt, open it again with what the others hold.
-
-    A file whose vectors are all null, for one, looks like a table of its other columns.
-    """
-    own = {
-        path: replace(options, partition=partition_of(relative) or options.partition)
-        for path, relative in files.items()
-    }
-    shards = {}
-    for path in files:
-        with suppress(ValueError):  # The second opening raises it, if it still holds.
-            shards[path] = open_shard(path, own[path])
-    names = frozenset(name for shard in shards.values() for name in shard.stored_names)
-    vectors = next((s.list_column for s in shards.values() if s.list_column), None)
-    for path in files:
-        if path not in shards or (vectors and shards[path].is_table):
-            told = replace(own[path], names_elsewhere=names, vectors_elsewhere=vectors)
-            shards[path] = open_shard(path, told)
-    return [shards[path] for path in files]
-
-
-def _kept_names(shards: Sequence[Shard], options: ReadOptions) -> list[str]:
-    """Return the kept columns, with "*" replaced by what any file or its folders have."""
-    held = [name for shard in shards if not shard.is_empty for name in shard.keep]
-    held += [key for shard in shards for key, _ in shard.options.partition]
-    others = [name for name in held or shards[0].keep if name not in options.drop]
-    groups = (others if name == ALL_OTHERS else [name] for name in options.keep)
-    return list(dict.fromkeys(name for group in groups for name in group))
-
-
-def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
-
-
-def _check_columns(shard: Shard, width: int, names: Sequence[str] | None, owner: str) -> None:
-    if names is not None and shard.feature_names is not None:
-        if missing := sorted(set(names) - set(shard.feature_names)):
-            raise ValueError(
-                f"{shard.path} lacks the columns {listing(missing)} of {owner}. "
-                f"It has {listing(shard.feature_names)}."
-            )
-        if extra := sorted(set(shard.feature_names) - set(names)):
-            raise ValueError(
-                f"{shard.path} has the columns {listing(extra)}, which {owner} lacks. "
-                "Remove them, or name them with --keep or --drop."
-            )
-    if shard.width not in (None, width):
-        raise ValueError(
-            f"{shard.path} has {shard.width} columns, where {owner} has {width}. "
-            "Leave it out, or write it again."
-        )
-
-
-def _only(rows: NDArray[np.integer], batches: Iterator[Batch]) -> Iterator[Batch]:
-    start = 0
-    for batch in batches:
-        low, high = np.searchsorted(rows, [start, start + len(batch.values)])
-        if high > low:
-            yield batch.take(rows[low:high] - start)
-        start += len(batch.values)
+def _open_file(path: Path, options: ReadOptions) -> Any:
+    """Open a file as a `Shard`, importing only what its format needs."""
+    module, opener = opener_of(path).split(".")
+    if module == "torch_file" and not find_spec("torch"):
+        raise ImportError(f'{path} needs torch: run pip install ".[torch]" in the gpupca clone.')
+    return getattr(import_module(f"gpupca.io.{module}"), opener)(path, options)

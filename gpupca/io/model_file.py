@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,40 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from gpupca.io.atomic import atomic_path
-from gpupca.io.limits import MOST_ITEMS, check_json
-from gpupca.io.safetensors_header import checked_header, stored_metadata
+from gpupca.io.shard import check_header_size
 
 FORMAT = "gpupca"
 VERSION = 2
 # A reader of version 1 would ignore these arrays and give wrong scores, and would not know these
 # classes. A file without them is written as version 1, which earlier releases open.
 NEW_IN_VERSION_2 = {"scale", "rotation", "Compressor"}
+FINGERPRINT_KEY = "gpupca.model"  # in the metadata of a file of scores
+# A model has 16 bytes of arrays or more for each column, so its names have room at any width.
+_BASE_BYTES, _BYTES_PER_ARRAY_BYTE, _FORMAT_LIMIT = 2**26, 16, 100_000_000
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 
 
+def open_safetensors(path: Path) -> Any:
+    """Return `safe_open` of a file whose header is within the limit."""
+    _check_header(path, path)
+    return safe_open(path, "numpy")
+
+
+def _check_header(path: Path, shown: Path) -> None:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+    if (array_bytes := path.stat().st_size - 8 - length) >= 0:  # The library refuses any other.
+        limit = min(_BASE_BYTES + _BYTES_PER_ARRAY_BYTE * array_bytes, _FORMAT_LIMIT)
+        check_header_size(shown, length, limit)
+
+
 def is_model(path: Path) -> bool:
-    """Return whether the file is a saved estimator, whatever its name."""
-    return stored_metadata(path).get("format") == FORMAT
+    with suppress(OSError, ValueError, SafetensorError):
+        if path.suffix.lower() == ".safetensors":
+            with open_safetensors(path) as file:
+                return bool((file.metadata() or {}).get("format") == FORMAT)
+    return False
 
 
 def _checksum(description: str, arrays: Arrays) -> str:
@@ -43,42 +63,33 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
         name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         for name, array in arrays.items()
     }
-    _check_description(path, text, arrays)
     version = 2 if NEW_IN_VERSION_2 & {*arrays, description.get("class")} else 1
     metadata = {"format": FORMAT, "version": str(version), "description": text}
     with atomic_path(path) as temporary:
         try:
             save_file(arrays, temporary, {**metadata, "sha256": _checksum(text, arrays)})
         except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from None
-        checked_header(temporary, shown=Path(path))
+            raise OSError(error) from None
+        _check_header(temporary, Path(path))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
-    checked_header(Path(path))
     try:
-        with safe_open(path, "numpy") as file:
+        with open_safetensors(Path(path)) as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
+    except (SafetensorError, TypeError, AttributeError) as error:
         raise damaged(path, error) from None
     text = metadata.get("description", "")
-    _check_description(path, text, arrays)
     if _checksum(text, arrays) != metadata.get("sha256"):
         raise damaged(path, "its checksum does not match")
     try:
         return json.loads(text), arrays
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(path, error) from None
-
-
-def _check_description(path: str | os.PathLike[str], text: str, arrays: Arrays) -> None:
-    """Allow an item for each number in the arrays, since each column may have a name."""
-    most_items = 4 * MOST_ITEMS + sum(array.size for array in arrays.values())
-    check_json(Path(path), text.encode(), most_items)
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

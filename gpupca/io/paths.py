@@ -1,86 +1,147 @@
-"""Find the files that the user means, and open each with the reader for its format."""
+"""Find the files that the user means, and the format of each.
+
+Arrow's listing is not used: it drops a broken link silently, and fails on names that are not UTF-8.
+"""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
-from gpupca.io.arrays import ArrayShard
-from gpupca.io.folders import list_folder, natural_key
-from gpupca.io.numpy_files import npy_arrays, npz_arrays
-from gpupca.io.overlap import counted_once
-from gpupca.io.safetensors_file import safetensors_arrays
-from gpupca.io.shard import EmptyShard, ReadOptions, Shard, listing, require_extra
-from gpupca.io.suffixes import ARROW, JSON_LINES, READ, VECTOR_DTYPES
-from gpupca.io.vector_files import vector_arrays
+from gpupca.io.manifest import MANIFEST, old_scores_of_others
+from gpupca.io.model_file import is_model
+from gpupca.io.shard import listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_NO_TABLE = (b"", b'""')  # Spark and pandas write these for a table of no rows and no columns.
+# suffix: what opens such a file, in gpupca.io
+FORMATS = {
+    ".npy": "array_files.open_npy",
+    ".npz": "array_files.open_npz",
+    ".safetensors": "array_files.open_tensors",
+    **dict.fromkeys([".fvecs", ".bvecs", ".fbin", ".u8bin", ".i8bin"], "array_files.open_vectors"),
+    **dict.fromkeys([".pt", ".pth"], "torch_file.open_torch"),
+    ".parquet": "arrow_files.ParquetTable",
+    **dict.fromkeys([".arrow", ".feather", ".ipc", ".arrows"], "arrow_files.ArrowTable"),
+    **dict.fromkeys([".csv", ".tsv"], "csv_file.CsvTable"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "json_lines.JsonLines"),
+    **dict.fromkeys([".vec", ".txt"], "text.WordVectors"),
+}
+_TEXT = (".csv", ".tsv", ".jsonl", ".ndjson", ".vec", ".txt")
+_CODECS = (".gz", ".bz2", ".xz", ".zst", ".lz4")
+# Their folders keep the files of deleted and replaced rows.
+_VERSIONED = {"_delta_log": "Delta", "metadata/*.metadata.json": "Iceberg", ".hoodie": "Hudi"}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def find_files(paths: Paths) -> tuple[dict[Path, Path], list[str]]:
-    """Return each file once, with notes on those left out. A folder's come in natural order.
+def uncompressed(path: Path) -> Path:
+    """Return the path without a suffix such as .gz."""
+    return path.with_suffix("") if path.suffix.lower() in (*_CODECS, ".zip", ".gzip") else path
 
-    Each file leads to its path below the folder that was named, or else to its name.
+
+def format_of(path: Path) -> str:
+    return uncompressed(path).suffix.lower()
+
+
+def opener_of(path: Path) -> str:
+    suffix, last = format_of(path), path.suffix.lower()
+    if last not in FORMATS and not (last in _CODECS and suffix in _TEXT):
+        raise ValueError(
+            f"Cannot read {path}: its name must end in one of {', '.join(FORMATS)}. Only text may "
+            f"be compressed, as {', '.join(_CODECS)}."
+        )
+    return FORMATS[suffix]
+
+
+def find_files(paths: Paths) -> tuple[dict[Path, Path], list[Path], list[str]]:
+    """Return each file once, the folders that were named, and notes on what was passed over.
+
+    Each file maps to its path below its folder, or to its name. A folder's are in natural order.
     """
-    files, notes, folders = [], [], {}
-    relative: dict[Path, Path] = {}
+    found: dict[object, tuple[Path, Path]] = {}
+    folders, notes = [], []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if path.is_dir():
-            inside, passed_over = list_folder(path)
-            files += inside
-            folders[path] = inside
-            relative = {file: file.relative_to(path) for file in inside} | relative
-            notes += [f"not read in {path}: {listing(passed_over)}"] if passed_over else []
-        elif path.is_file():
-            files.append(path)
-            relative.setdefault(path, Path(path.name))
-        elif path.exists():
-            raise ValueError(f"{path} is a pipe or a device. Save the data to a file first.")
-        else:
+            inside, others = list_folder(path)
+            folders.append(path)
+            notes += [f"not read in {path}: {listing(others)}"] if others else []
+        elif not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-    if not files:
+        else:
+            inside = [path] if path.is_file() else []  # A pipe cannot be read twice.
+        if not inside:
+            raise ValueError(f"{path} is no file, and holds no {', '.join(FORMATS)} file to read.")
+        for file in inside:
+            relative = Path(file.name) if file is path else file.relative_to(path)
+            found.setdefault(file_identity(file), (file, relative))
+    if not (files := dict(found.values())):
         raise ValueError("No input files were given.")
-    files, repeats = counted_once(files, folders)
-    if files == sorted(files) != sorted(files, key=natural_key):
-        notes.append("files are read as given, 10 before 2: name their folder for natural order")
-    if subfolders := dict.fromkeys(relative[f].parts[0] for f in files if relative[f].parent.name):
-        notes.append(f"read the subfolders {listing(list(subfolders))}")
-    return {file: relative[file] for file in files}, notes + repeats
+    for file in files:
+        if uncompressed(file) != file and uncompressed(file) in files:
+            raise ValueError(f"{file} lies beside its uncompressed form. Name one, or remove one.")
+    if len(files) > 1 and (scores := old_scores_of_others(list(files))):
+        notes.append(f"not read, as scores of the inputs: {listing(scores)}")
+        files = {file: relative for file, relative in files.items() if file not in scores}
+    return files, folders, notes
 
 
-def open_shard(path: Path, options: ReadOptions) -> Shard:
-    """Open a file with the reader that its suffix names."""
-    match path.suffix.lower():
-        case ".npy":
-            return ArrayShard(path, options, npy_arrays(path))
-        case ".npz":
-            return ArrayShard(path, options, npz_arrays(path))
-        case ".safetensors":
-            return ArrayShard(path, options, safetensors_arrays(path))
-        case suffix if suffix in VECTOR_DTYPES:
-            return ArrayShard(path, options, vector_arrays(path))
-        case ".pt" | ".pth":
-            require_extra("torch", "torch", path)
-            from gpupca.io.torch_file import torch_arrays
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return the files of data in natural order, and the relative paths of all else that shows."""
+    real = folder.resolve()
+    for parent in real.parents:
+        _check_not_versioned(parent)
+    found = dict(_walk(folder, {real, *real.parents}))
+    # Beside or below another format, JSON Lines are as a rule the texts that were embedded.
+    lines = {path for path in found if format_of(path) in (".jsonl", ".ndjson")}
+    others = {path.parent for path in found if found[path] and path not in lines}
+    found |= {path: False for path in lines if not others.isdisjoint(path.parents)}
+    passed_over = [path.relative_to(folder) for path in found if not found[path]]
+    return [path for path in found if found[path]], passed_over
 
-            return ArrayShard(path, options, torch_arrays(path))
-        case ".parquet":
-            from gpupca.io.parquet import ParquetShard
 
-            return ParquetShard(path, options)
-        case suffix if suffix in ARROW:
-            from gpupca.io.arrow_file import ArrowShard
+def partition_of(relative: Path) -> dict[str, str | None]:
+    """Return the Hive keys and values in a path, such as year=2024/lang=en/0.parquet."""
+    pairs = (name.split("=", 1) for name in relative.parts[:-1] if "=" in name[1:])
+    return {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
 
-            return ArrowShard(path, options)
-        case suffix if suffix in JSON_LINES:
-            from gpupca.io.json_lines import JsonLinesShard
 
-            return JsonLinesShard(path, options)
-        case ".csv" | ".tsv" if path.stat().st_size < 5 and path.read_bytes().strip() in _NO_TABLE:
-            return EmptyShard(path, options)
-        case ".csv" | ".tsv":
-            from gpupca.io.csv_table import CsvShard
+def natural_key(path: Path) -> tuple[list[str | int], str]:
+    """Return a key that sorts part2 before part10."""
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
 
-            return CsvShard(path, options)
-    raise ValueError(f"Cannot read {path}: its name must end in one of {', '.join(READ)}.")
+
+def file_identity(path: Path) -> object:
+    """Return what all the names of one file share, its links included."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()  # 0 on some shares
+
+
+def _check_not_versioned(folder: Path) -> None:
+    for marker, kind in _VERSIONED.items():
+        if next(folder.glob(marker), None):
+            raise ValueError(
+                f"{folder} is a table of {kind}'s, which also keeps the files of deleted and "
+                "replaced rows. Name its current files, or export it as plain Parquet."
+            )
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Yield each visible path, and whether it is data. Links lead to each folder at most once."""
+    _check_not_versioned(folder)
+    visible = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural_key)
+    if (folder / "dataset_info.json").is_file():  # Hugging Face's `map` leaves caches of rows.
+        yield from ((path, False) for path in visible if path.match("cache-*.arrow"))
+        visible = [path for path in visible if not path.match("cache-*.arrow")]
+    for path in visible:
+        # Spark begins the names of unfinished files with _, and only root may open lost+found.
+        if path.name[0] == "_" or path.name == "lost+found":
+            yield path, False
+        elif not path.is_dir():  # A .txt is more often a note or a list of ids than word vectors.
+            yield path, format_of(path) in FORMATS.keys() - {".txt"} and not is_model(path)
+        elif (real := path.resolve()) in seen or (path / MANIFEST).exists():
+            yield path, False
+        else:
+            seen.add(real)
+            yield from _walk(path, seen)

@@ -1,59 +1,40 @@
-"""Write scores batch by batch, in the format that a file's suffix names."""
+"""The formats of scores, and the writing of those that are one array."""
 
 import json
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupca.io.safetensors_file import DTYPES
-from gpupca.io.score_schema import MODEL_KEY, ScoreSchema
+from gpupca.io.array_files import SAFETENSORS_DTYPES
+from gpupca.io.dataset import Dataset
+from gpupca.io.model_file import FINGERPRINT_KEY
 from gpupca.io.shard import Batch
-from gpupca.io.suffixes import BARE_ARRAYS, TYPED_TABLES, WRITTEN
 
+ARRAYS = (".npy", ".safetensors")
+TYPED_TABLES = (".parquet", ".arrow", ".feather")
+WRITTEN = (*ARRAYS, *TYPED_TABLES, ".csv", ".tsv")
 _SAFETENSORS_HEADER_BYTES = 504  # With the 8 bytes that give its length, the scores start at 512.
 
 
-def check_format(path: Path, dtype: str | None, keep: Sequence[str]) -> None:
-    """Refuse an output whose format cannot hold what is asked of it."""
-    suffix = path.suffix.lower()
-    if suffix not in WRITTEN:
-        raise ValueError(
-            f"Cannot write {path}: end its name in one of {', '.join(WRITTEN)}, "
-            "or in / for a folder."
-        )
-    if keep and suffix in BARE_ARRAYS:
-        raise ValueError(
-            f"{path} has no place for the column {keep[0]!r}. Write Parquet or CSV, or --drop it."
-        )
-    if dtype == "bfloat16" and suffix != ".safetensors":
-        raise ValueError(f"{path} cannot hold bfloat16. Write .safetensors, or use float16.")
+@dataclass(frozen=True)
+class ScoreSchema:
+    """What is known about a file of scores before its first row."""
+
+    names: Sequence[str]
+    dtype: np.dtype[Any]
+    fingerprint: str
+    rows: Dataset  # all the inputs, whose kept columns every output shares
+    list_column: str | None = None  # In Parquet and Arrow, one list column holds the scores.
+    inner_shape: tuple[int, ...] = ()  # An array of scores is (n, *inner_shape, k).
 
 
-def write_scores(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
-    """Write the batches to `path`, in the format of `suffix`.
-
-    A `missing` row is written as a null. An array has none, and keeps the NaN that the row holds.
-    """
-    if clash := set(schema.keep) & {*schema.names, schema.list_column}:
-        raise ValueError(f"Cannot keep {clash.pop()!r}: the scores have that name. Rename it.")
-    match suffix.lower():
-        case ".npy" | ".safetensors" as kind:
-            _write_array(path, kind, schema, batches)
-        case kind if kind in TYPED_TABLES:
-            from gpupca.io.table_writer import write_table
-
-            write_table(path, kind, schema, batches)
-        case text:
-            from gpupca.io.csv_writer import write_csv
-
-            write_csv(path, "\t" if text == ".tsv" else ",", schema, batches)
-
-
-def _write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
+def write_array(path: Path, suffix: str, schema: ScoreSchema, batches: Iterable[Batch]) -> None:
+    """Write an .npy or .safetensors file, in which a `missing` row keeps the NaN that it holds."""
     # The header has one length for any number of rows, so it is written again once they are known.
     with path.open("wb") as file:
         _write_header(file, suffix, schema, 0)
@@ -78,8 +59,8 @@ def _write_header(file: IO[bytes], suffix: str, schema: ScoreSchema, n_rows: int
         npy.write_array_header_1_0(file, fields)
         return
     # The safetensors library writes only tensors that are whole in memory.
-    code = next(code for code, known in DTYPES.items() if known == dtype.name)
+    code = next(code for code, known in SAFETENSORS_DTYPES.items() if known == dtype.name)
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, math.prod(shape) * dtype.itemsize]}
-    contents = {"__metadata__": {MODEL_KEY: schema.fingerprint}, "scores": entry}
+    contents = {"__metadata__": {FINGERPRINT_KEY: schema.fingerprint}, "scores": entry}
     header = json.dumps(contents).encode().ljust(_SAFETENSORS_HEADER_BYTES)
     file.write(len(header).to_bytes(8, "little") + header)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from gpupca.data.arguments import as_count
+from gpupca.data.validation import as_count
 from gpupca.estimators.sample import Sample
 from gpupca.plot.style import INK, PALETTE, axes_for, legend, open_frame
 from gpupca.select.curve import Curve

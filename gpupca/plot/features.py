@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
 from gpupca.backends.norms import column_norms
-from gpupca.data.arguments import as_count
+from gpupca.data.validation import as_count
 from gpupca.plot.colours import Colouring
 from gpupca.plot.inputs import component_indices, component_name, model_of, score_columns
 from gpupca.plot.points import draw_points

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
 from gpupca.backends.rows import ALL
-from gpupca.data.arguments import as_count
 from gpupca.data.inputs import as_matrix
 from gpupca.data.schema import Schema
+from gpupca.data.validation import as_count
 from gpupca.plot.inputs import component_name, host_block, model_of
 from gpupca.plot.style import axes_for
 

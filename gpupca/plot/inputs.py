@@ -8,8 +8,7 @@ import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
 from gpupca.compress.compressor import Compressor
-from gpupca.data.batches import is_stream
-from gpupca.data.inputs import as_matrix
+from gpupca.data.inputs import as_matrix, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.estimators.naming import described
 from gpupca.estimators.pca_base import PCABase
@@ -76,7 +75,7 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)
     parts = []
-    for batch in scores if is_stream(scores) else [scores]:
+    for batch in scores if kind_of(scores) == "batches" else [scores]:
         matrix = as_matrix(batch, name="scores")
         indices = component_indices(components, matrix.width)
         parts.append(host_block(matrix, matrix.rows, [slice(i, i + 1) for i in indices]))

@@ -1,15 +1,11 @@
 """Everything that a report knows about the data."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-
-import numpy as np
 
 from gpupca.compress.compressor import Compressor
 from gpupca.data.options import Options
 from gpupca.estimators.pca import PCA
 from gpupca.io.dataset import Dataset
-from gpupca.io.shard import Batch
 from gpupca.model.counts import count_to_keep, most_likely_count
 from gpupca.model.fitted import Model
 from gpupca.report.measures import Measures
@@ -40,8 +36,8 @@ class Study:
     measures: Measures
 
     @classmethod
-    def of(cls, dataset: Dataset, batches: Iterable[Batch], pca: PCA, request: Request) -> "Study":
-        """Study `dataset`, on which `pca` was fitted. `batches` is one reading of it."""
+    def of(cls, dataset: Dataset, pca: PCA, request: Request) -> "Study":
+        """Study `dataset`, on which `pca` was fitted."""
         model, seed, made = pca._model, request.seed, request.made
         codes = made if isinstance(made, Compressor) else None
         cut, k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
@@ -51,7 +47,7 @@ class Study:
         shown = shown if codes or is_plain else cut
         every = range(1, model.size + 1)
         ks = sorted({k, *(every if len(every) <= _LISTED_IN_FULL else usual_counts(model.size))})
-        survey = Survey.of(batches, model, k, shown, request.label, seed)
+        survey = Survey.of(dataset.batches(), model, k, shown, request.label, seed)
         metric = codes.metric if codes else "cosine"
         measures = Measures.of(dataset, cut, ks, request.neighbors, metric, seed)
         return cls(dataset, pca, shown, request, k, ks, survey, measures)
@@ -67,12 +63,6 @@ class Study:
     def column_name(self, index: int) -> str:
         names = self.dataset.feature_names
         return f"column {index}" if names is None else f"“{names[index]}”"
-
-    def place(self, row: int) -> tuple[str, str]:
-        """Return the file that a row came from, and its index there."""
-        shard, row = self.dataset.locate(row)
-        index = np.unravel_index(row, (row + 1, *shard.inner_shape))
-        return str(shard.path), str([*map(int, index)] if shard.inner_shape else row)
 
 
 def count_for(model: Model, asked: int | float | str) -> int:

@@ -24,7 +24,8 @@ _NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # R, spreadsheets and databases 
 
 @dataclass(frozen=True)
 class Outlier:
-    row: int  # This counts among the rows that were read.
+    file: str
+    index: str  # in that file
     distance: float
     kept: dict[str, Any]
 
@@ -43,7 +44,11 @@ class Ranking:
         kept = {name: column.tolist() for name, column in batch.take(furthest).kept.items()}
         for place, row in enumerate(furthest.tolist()):
             cells = {name: column[place] for name, column in kept.items()}
-            self.rows.append(Outlier(start + row, float(distances[row]), cells))
+            stored, inner = int(batch.rows[row]), batch.shard.inner_shape
+            index = [*map(int, np.unravel_index(stored, (stored + 1, *inner)))] if inner else stored
+            self.rows.append(
+                Outlier(str(batch.shard.path), str(index), float(distances[row]), cells)
+            )
         self.rows = sorted(self.rows, key=lambda outlier: -outlier.distance)[:OUTLIERS]
 
 

@@ -90,7 +90,7 @@ def _ranked(study: Study, title: str, measure: str, ranking: Ranking) -> Markup:
     several = len(study.dataset.shards) > 1
     rows = []
     for outlier in ranking.rows:
-        file, index = study.place(outlier.row)
+        file, index = outlier.file, outlier.index
         texts = ["" if cell is None else str(cell) for cell in outlier.kept.values()]
         kept = [t if len(t) <= _LONGEST_CELL else f"{t[: _LONGEST_CELL - 1]}…" for t in texts]
         times = outlier.distance / (ranking.mean or 1.0)

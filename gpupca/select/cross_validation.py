@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.norms import norm
-from gpupca.data.arguments import as_count
+from gpupca.data.validation import as_count
 from gpupca.estimators.sample import Sample
 from gpupca.model.diagnostics import reconstruction_error
 from gpupca.model.fitted import Model

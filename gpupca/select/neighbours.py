@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.data.arguments import as_count
 from gpupca.data.matrix import Matrix
+from gpupca.data.validation import as_count
 from gpupca.estimators.sample import Sample
 from gpupca.select.curve import Curve, usual_counts
 from gpupca.select.nearest import Nearest

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gpupca.data.arguments import as_real
+from gpupca.data.validation import as_real
 from gpupca.estimators.sample import Sample
 from gpupca.select.curve import Curve
 from gpupca.select.neighbours import Reduction, Search, sampled_queries

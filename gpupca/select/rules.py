@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.data.arguments import as_real
+from gpupca.data.validation import as_real
 from gpupca.estimators.naming import described
 from gpupca.select.spectrum import Spectrum
 

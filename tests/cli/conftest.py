@@ -1,9 +1,11 @@
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from gpupca.cli import main
-from tests.cli.data import snapshot
+from tests.cli.data import X, snapshot
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def run(tmp_path, monkeypatch, capsys):
 def either_way(request, monkeypatch):
     """Fit both as a small input is fitted, and as a large one."""
     if request.param == "streamed":
-        monkeypatch.setattr("gpupca.cli.fitting._HELD_BYTES", 0)
+        monkeypatch.setattr("gpupca.cli.estimator._IN_MEMORY_BYTES", 0)
 
 
 @pytest.fixture
@@ -40,3 +42,12 @@ def refused(run):
         return message
 
     return refused
+
+
+@pytest.fixture
+def shards(run):
+    """The folder `old` has two thirds of X, and `new` the rest."""
+    for folder, starts in ("old", (0, 200)), ("new", (400,)):
+        Path(folder).mkdir()
+        for start in starts:
+            np.save(f"{folder}/{start}.npy", X[start : start + 200])

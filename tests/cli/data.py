@@ -4,6 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.search import decaying
+
+X = decaying(600, 24)
 ROWS = (np.random.default_rng(0).standard_normal((240, 8)) / np.arange(1, 9) + 3).astype("f4")
 
 
@@ -26,5 +29,5 @@ def write_shards(rows=ROWS, count=3):
 
 
 def snapshot():
-    """Every file and folder here, hidden ones too."""
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    """Every file here, hidden ones too."""
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}

@@ -1,8 +1,5 @@
 """Codes, rotations, updates and comparisons from the command line."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,20 +7,11 @@ import pytest
 
 import gpupca
 from gpupca import PCA, Compressor, IncrementalPCA
-from gpupca.cli.scoring import fingerprint
+from tests.cli.data import X
 from tests.support.reference import assert_contract
 from tests.support.search import decaying, recall_of
 
-X, QUERIES = decaying(600, 24), decaying(200, 24, seed=1)
-
-
-@pytest.fixture
-def shards(run):
-    """The folder `old` has two thirds of X, and `new` the rest."""
-    for folder, starts in ("old", (0, 200)), ("new", (400,)):
-        Path(folder).mkdir()
-        for start in starts:
-            np.save(f"{folder}/{start}.npy", X[start : start + 200])
+QUERIES = decaying(200, 24, seed=1)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "binary"])
@@ -42,10 +30,9 @@ def unit(rows):
 
 
 @pytest.mark.parametrize("suffix", ["npy", "safetensors", "parquet", "csv"])
-def test_every_format_holds_codes_and_can_be_written_again(run, shards, suffix):
+def test_every_format_holds_codes(run, shards, suffix):
     run("fit old --dtype binary -k 16 -o m")
-    for _ in range(2):
-        run(f"transform m new -o codes.{suffix}")
+    run(f"transform m new -o codes.{suffix}")
     [codes] = [np.concatenate(list(gpupca.read(f"codes.{suffix}")))]
     assert np.mean(codes != gpupca.load("m").transform(X[400:])) < 0.005
 
@@ -101,60 +88,6 @@ def test_rotate_is_the_library_s(run, shards, either_way, method):
     assert np.allclose(np.load("out.npy"), PCA(4).fit(X).rotate(method, X).transform(X), atol=1e-2)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_an_update_equals_one_fit_and_counts_no_file_twice(run, either_way, dtype):
-    rows = (X + 100).astype(dtype)
-    np.save("a.npy", rows[:30])
-    run("fit a.npy -k 5 --standardize -o m")
-    shutil.move("a.npy", "moved.npy")
-    np.save("b.npy", rows[30:400])
-    assert "from 30 to 400 rows" in run("fit moved.npy b.npy --update m -o m").out
-    np.save("c.npy", rows[400:])
-    run("fit c.npy --update m -k 7 -o m")
-    assert "from 600 to 600 rows" in run("fit b.npy c.npy --update m -o m").out
-    model = gpupca.load("m")
-    assert (type(model), model.n_components_, model.standardize) == (PCA, 7, True)
-    assert_contract(model, rows)
-
-
-def test_an_update_keeps_names_and_weights(run):
-    pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame(X[:, :3], columns=list("abc")).assign(w=np.arange(600) % 3)
-    frame[:300].to_parquet("one.parquet")
-    frame[300:][list("wcab")].to_parquet("two.parquet", index=False)
-    run("fit one.parquet --mask w -o m")
-    run("fit two.parquet --mask w --update m -o m")
-    assert list(gpupca.load("m").feature_names_in_) == list("abc")
-    assert_contract(gpupca.load("m"), X[:, :3], frame.w.to_numpy())
-
-
-def test_a_file_that_grew_or_was_converted_is_not_added_again(run, refused, shards):
-    run("fit old -k 5 -o m")
-    np.save("old/200.npy", X[200:])
-    np.savetxt("copy.csv", X[:200], delimiter=",")
-    for name in "old", "copy.csv":
-        assert "count twice" in refused(f"fit {name} --update m -o m")
-
-
-def test_a_model_without_a_summary_cannot_be_updated(run, refused, shards):
-    run("fit old -k 2 -o large")
-    run("fit old -k 2 --no-updatable -o small")
-    assert Path("small").stat().st_size < Path("large").stat().st_size - 8 * 24 * 24
-    run("fit old --sample 100 -o sampled")
-    for name in "small", "sampled":
-        assert "--updatable" in refused(f"fit new --update {name} -o m")
-    assert "--sample" in refused("fit new --update large --sample 9 -o m")
-    assert "gives no codes" in refused("fit new --update large --dtype int8 -o m")
-
-
-def test_a_saved_stream_is_updated_as_a_stream(run, shards):
-    IncrementalPCA(4).fit(X[:400]).save("m")
-    for _ in range(2):
-        run("fit new --update m -o m")
-    assert gpupca.load("m").n_samples_seen_ == 600
-    assert_contract(gpupca.load("m"), X)
-
-
 @pytest.mark.parametrize("command", ["fit new --update m", "fit old new --align m"])
 @pytest.mark.parametrize("options", ["--dtype int8", "--cosine --rotate random"])
 def test_a_rotated_refit_matches_the_old_scores(run, shards, command, options):
@@ -181,23 +114,6 @@ def test_compare_prints_the_overlap_and_the_angles(run, refused, shards):
     assert "narrow has 5" in refused("compare a narrow")
 
 
-@pytest.mark.parametrize("options", ["-k 5", "-k 0.9 --rotate itq", "--recall 0.8"])
-def test_an_update_without_new_files_leaves_the_model_as_it_is(run, shards, options):
-    run(f"fit old {options} -o m")
-    for aligning in "", "--align m":
-        run(f"fit old --update m {aligning} -o same")
-        assert fingerprint(gpupca.load("same")) == fingerprint(gpupca.load("m"))
-    assert "from 400 to 600 rows" in run("fit old new --update same -o m").out
-
-
-def test_an_update_learns_itq_from_all_the_files_that_are_passed(run, shards):
-    run("fit old -k 4 -o m")
-    for folders, rows in ("old", X[:400]), ("old new", X):
-        run(f"fit {folders} --update m --rotate itq -o turned")
-        expected = PCA(4).fit(rows).rotate("itq", rows).transform(X)
-        assert np.allclose(gpupca.load("turned").transform(X), expected, atol=1e-2)
-
-
 def test_what_cannot_be_aligned_is_refused_before_the_rows_are_read(run, refused, shards):
     run("fit old -k 4 --rotate random -o turned")
     run("fit old -k 4 --dtype int8 -o codes")
@@ -205,8 +121,8 @@ def test_what_cannot_be_aligned_is_refused_before_the_rows_are_read(run, refused
     for options, cause in [
         ("--update turned -k 3", "Leave out -k"),
         ("--align turned -k 0.5", "Leave out -k"),
-        ("--update codes --align turned", "no codes to align with"),
-        ("--update codes --recall 0.5", "another --recall"),
+        ("--update codes --align turned", "gives no codes"),
+        ("--update codes --recall 0.5", "Leave out --recall"),
     ]:
         assert cause in refused(f"fit bad.npy {options} -o m")
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import gpupca
-from gpupca.cli.demo import SAMPLE
+from gpupca.cli.commands import SAMPLE
 from tests.cli.data import ROWS, assert_scores, expected_scores, write_shards
 
 
@@ -55,10 +55,10 @@ def test_options_reach_the_model(run, flags, parameters):
 
 def test_cosine_is_suggested_for_unit_rows_and_is_uncentred_and_normalised(run):
     write_shards()
-    assert "--cosine" not in run("reduce in -k 3 -o r.npy").out
+    assert "--cosine" not in run("reduce in -k 3 -o a.npy").out
     unit = ROWS / np.linalg.norm(ROWS, axis=1, keepdims=True)
     write_shards(unit)
-    assert "--cosine" in run("reduce in -k 3 -o r.npy").out
+    assert "--cosine" in run("reduce in -k 3 -o b.npy").out
     assert "--cosine" not in run("reduce in -k 3 -o r.npy --cosine").out
     expected = expected_scores(unit, 3, center=False)
     assert_scores(np.load("r.npy"), expected / np.linalg.norm(expected, axis=1, keepdims=True))
@@ -121,8 +121,9 @@ def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
     write_shards()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
+        patch.setattr("gpupca.io.dataset._BAR_DELAY", 0)
         run("reduce in -k 2 -o r.npy")
-    assert re.search(r"writing: .*/240", terminal.getvalue())
+    assert re.search(r"writing 1/1: .*/240", terminal.getvalue())
 
 
 @pytest.mark.parametrize("command", [[], ["reduce"]])

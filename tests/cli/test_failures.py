@@ -34,7 +34,7 @@ def fails(run, refused):
         ("reduce in -o r.npy --format csv", "does not end in .csv"),
         ("reduce in -o absent/r.npy", "absent is not a folder"),
         ("reduce in -o r.npy --model absent/m.safetensors", "absent is not a folder"),
-        ("reduce in -o old.npy/", "it is a file"),
+        ("reduce in -o old.npy/", "old.npy is not a folder"),
         ("reduce in -o r.npy --dtype bfloat16", "cannot hold bfloat16"),
         ("reduce absent.npy -o r.npy", "absent.npy does not exist"),
         ("reduce in -k 9 -o r.npy", "n_components"),
@@ -58,11 +58,11 @@ def test_an_input_is_known_through_a_link(fails, link):
 @pytest.mark.parametrize("command", ["reduce in", "transform m.safetensors in"])
 def test_bad_shards(fails, command):
     np.save("in/s2.npy", ROWS[:, :7])
-    assert "s2.npy has 7 columns" in fails(f"{command} -o old.npy")
+    assert "s2.npy has 7 columns" in fails(f"{command} -o old.npy --overwrite")
     Path("in/s2.npy").write_bytes(Path("in/s0.npy").read_bytes()[:-9])
-    assert "s2.npy is truncated" in fails(f"{command} -o old.npy")
+    assert "s2.npy is truncated" in fails(f"{command} -o old.npy --overwrite")
     np.save("in/s2.npy", np.r_[ROWS, ROWS * np.nan])
-    assert "s2.npy, row 240" in fails(f"{command} -o old.npy")
+    assert "s2.npy, row 240" in fails(f"{command} -o old.npy --overwrite")
 
 
 def test_a_model_of_another_width(fails):
@@ -72,7 +72,7 @@ def test_a_model_of_another_width(fails):
 
 def test_scores_that_overflow_their_dtype(fails):
     write_shards(ROWS * 1e6)
-    assert "too large for float16" in fails("reduce in --dtype float16 -o old.npy")
+    assert "too large for float16" in fails("reduce in --dtype float16 -o r.npy")
 
 
 def test_kept_columns_need_a_table(fails):
@@ -84,25 +84,19 @@ def test_kept_columns_need_a_table(fails):
 @pytest.mark.parametrize("command", ["reduce in", "reduce in --model m.safetensors"])
 def test_a_full_disk(run, fails, command, output):
     resource = pytest.importorskip("resource")
-    if output == "old.parquet":
-        pytest.importorskip("pyarrow")
-    if output != "out/":
-        run(f"reduce in -k 1 -o {output}")
+    run(f"reduce in -k 1 -o {output} --overwrite")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
-        message = fails(f"{command} -o {output}")
+        message = fails(f"{command} -o {output} --overwrite")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (
-        f"Could not write {'m.safetensors' if '--model' in command else Path(output)}:" in message
-    )
+    assert f"Could not write {Path(output)}" in message
     assert ".partial" not in message
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.parametrize("output", ["old.npy", "out/"])
-def test_an_interruption_in_the_second_shard(fails, monkeypatch, number, output):
+def test_an_interruption_in_the_second_shard(fails, monkeypatch, number):
     transform, calls = PCA.transform, iter(range(99))
 
     def interrupted(self, X):
@@ -114,7 +108,7 @@ def test_an_interruption_in_the_second_shard(fails, monkeypatch, number, output)
     # A shell starts its background jobs with Ctrl-C ignored.
     previous = signal.signal(number, signal.SIG_DFL)
     try:
-        assert "interrupted" in fails(f"reduce in --model m.safetensors -o {output}", 130)
+        assert "interrupted" in fails("reduce in --model m.safetensors -o old.npy --overwrite", 130)
     finally:
         signal.signal(number, previous)
 

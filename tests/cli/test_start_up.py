@@ -52,6 +52,6 @@ def test_only_a_job_that_repays_a_gpu_looks_for_one(
     KernelPCA(2, kernel="rbf").fit(ROWS).save("kernel.safetensors")
     searches = []
     monkeypatch.setattr("gpupca.backends.lookup._any_gpu", lambda: searches.append(command))
-    monkeypatch.setattr("gpupca.cli.device._GPU_START_SECONDS", start_seconds)
+    monkeypatch.setattr("gpupca.cli.estimator._GPU_START_SECONDS", start_seconds)
     run(command)
     assert bool(searches) == looks

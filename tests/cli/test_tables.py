@@ -7,6 +7,7 @@ import pytest
 
 import gpupca
 from tests.cli.data import ROWS, assert_scores, expected_scores
+from tests.io.files import kept_of, save_lines
 
 NAMES = list("abcdefgh")
 
@@ -51,14 +52,14 @@ def test_kept_parquet_columns_keep_their_types_and_a_list_stays_a_list(run):
     assert_scores(result["emb"].to_pylist(), expected_scores(ROWS, 2))
 
 
-def test_csv_ids_become_numbers_in_parquet_only_if_every_file_allows(run):
+def test_csv_ids_stay_text_in_parquet(run):
     pq = pytest.importorskip("pyarrow.parquet")
     codes = [*map(str, range(239)), "007"]
     write_csv("1.csv", ROWS[:100], id=range(100), code=codes[:100])
     write_csv("2.csv", ROWS[100:], id=range(100, 240), code=codes[100:])
     run("reduce 1.csv 2.csv -k 2 --keep id --keep code -o r.parquet")
     result = pq.read_table("r.parquet").to_pydict()
-    assert (result["id"], result["code"]) == (list(range(240)), codes)
+    assert (result["id"], result["code"]) == (list(map(str, range(240))), codes)
     assert_scores(np.c_[result["pca0"], result["pca1"]], expected_scores(ROWS, 2), 1e-9)
 
 
@@ -75,7 +76,7 @@ def test_the_summary_lists_columns_and_points_out_a_counter(run):
     out = run("fit a.csv -k 2 -o m.safetensors").out
     assert "'n', 'a', 'b'" in out
     assert "'n' only counts rows" in out
-    assert "counts rows" not in run("fit a.csv -k 2 --drop n -o m.safetensors").out
+    assert "counts rows" not in run("fit a.csv -k 2 --drop n -o n.safetensors").out
 
 
 @pytest.mark.usefixtures("either_way")
@@ -104,3 +105,23 @@ def test_a_table_of_only_long_integers_gives_exact_scores(run):
     pq.write_table(pa.table({"t": small[:, 0] + 17 * 10**17, "n": small[:, 1]}), "a.parquet")
     run("reduce a.parquet -o r.npy")
     assert_scores(np.load("r.npy"), expected_scores(small, 2), 1e-9)
+
+
+def test_an_empty_json_object_is_kept_as_text(run):
+    save_lines(Path("a.jsonl"), [{"e": row, "metadata": {}} for row in ROWS.tolist()])
+    run("reduce a.jsonl -k 2 --keep * -o r.parquet")
+    assert kept_of(gpupca.read("r.parquet", keep="*"), "metadata") == ["{}"] * 240
+
+
+def test_errors_name_flags_here_and_arguments_in_python(run):
+    write_csv("a.csv", name=["x"] * 240)
+    assert "--keep name to carry" in run("fit a.csv -o m", 1).err
+    with pytest.raises(ValueError, match="keep='name' to carry"):
+        gpupca.read("a.csv")
+
+
+def test_the_summary_lists_the_folders_that_were_read(run):
+    for name in "train", "queries":
+        Path("in", name).mkdir(parents=True)
+        np.save(f"in/{name}/a.npy", ROWS)
+    assert "'in/queries: 1 file', 'in/train: 1 file'" in run("fit in -o m").out

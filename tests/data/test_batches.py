@@ -1,6 +1,7 @@
 """Iterables of batches: laziness, memory, and what a bad batch does."""
 
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 
 from gpupca import PCA, IncrementalPCA, LinearAutoencoder
+from gpupca.backends import backend_of
+from gpupca.data.batches import check_no_mask
+from gpupca.data.inputs import as_matrix
 from tests.support.reference import assert_contract, with_deviations
 
 X = with_deviations(3000, np.linspace(3, 1, 6)).astype(np.float32)
@@ -182,3 +186,28 @@ def test_a_mask_beside_the_data_is_not_ignored(dtype):
             PCA(2).fit(iter([(hidden, beside)]))
     labels = np.arange(mask.size).reshape(mask.shape) % 7
     assert_contract(PCA(2).fit(iter([(hidden, labels), (hidden[:0], mask[:0])])), X)
+
+
+def test_a_caller_s_arrays_are_touched_only_inside_their_backend_s_scope(monkeypatch):
+    """CuPy works on an array only while its GPU is the current one, which `scope` sees to."""
+    xp = pytest.importorskip("array_api_strict")
+    backend, depth, seen = backend_of(xp.asarray(X)), [], []
+
+    @contextmanager
+    def scope(_):
+        depth.append(1)
+        yield
+        depth.pop()
+
+    def watched(function):
+        return lambda *args, **kwargs: seen.append(bool(depth)) or function(*args, **kwargs)
+
+    monkeypatch.setattr(type(backend), "scope", scope)
+    monkeypatch.setattr(type(backend), "is_contiguous", lambda *_: True)
+    for name in "stack", "astype", "reshape":
+        monkeypatch.setattr(backend.xp, name, watched(getattr(backend.xp, name)))
+    hidden = xp.asarray(X.reshape(-1, 6, 6))
+    as_matrix([xp.asarray(row) for row in X[:3]])
+    as_matrix(hidden)
+    check_no_mask((hidden, xp.asarray(np.full((500, 6), 7))), "X")
+    assert seen == [True] * 3

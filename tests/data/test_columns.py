@@ -11,7 +11,7 @@ from sklearn.compose import ColumnTransformer
 import gpupca
 from gpupca import PCA, IncrementalPCA
 from gpupca.backends.rows import ALL
-from gpupca.data import columns
+from gpupca.data import containers
 from gpupca.data.inputs import as_matrix
 from tests.support.memory import peak_bytes
 from tests.support.reference import assert_contract, with_deviations
@@ -88,7 +88,7 @@ def test_a_column_is_rows(make, shape):
 
 @pytest.mark.parametrize("name", ["pandas arrays", "Arrow list views", "shuffled column"])
 def test_any_rows_and_columns_can_be_read(name, monkeypatch):
-    monkeypatch.setattr(columns, "LARGE_BLOCK", 40)
+    monkeypatch.setattr(containers, "LARGE_BLOCK", 40)
     reader, indices = (
         as_matrix(COLUMNS[name](X.reshape(20, 3, 6))).reader,
         np.array([59, 4, 4, 31, 0]),
@@ -141,12 +141,12 @@ def test_nulls_and_ragged_rows(make, dtype):
     rows[0] = rows[41] = None
     weights[[0, 41]] = 0
     column = pl.from_arrow(pa.array(rows)) if make is pl.Series else make(rows)
-    with pytest.raises(ValueError, match="null at row 0"):
+    with pytest.raises(ValueError, match=r"null at row (0|41)"):
         PCA(2).fit(column)
     assert_contract(PCA(2).fit(column, sample_weight=weights), values, weights)
     with pytest.raises(ValueError, match="NaN at row 41"):
         IncrementalPCA(2).partial_fit(column, sample_weight=np.arange(60))
-    with pytest.raises(ValueError, match="at row 41, but other"):
+    with pytest.raises(ValueError, match=r"Row 41 of X has .*, but other"):
         PCA(2).fit(make([*values[:41], values[41, :5], *values[42:]]))
 
 
@@ -204,8 +204,8 @@ def test_cells_that_are_not_plain_numbers():
     for cell, message in [
         ([*rows[5][:5], None], "NaN at row 5, column 5"),
         (np.ma.masked_equal(X[5], X[5, 2]), "NaN at row 5, column 2"),
-        ([*rows[5][:5], "1.5"], "list at row 5, which is no vector of numbers: it holds text"),
-        (3.0, r"shape \(\) at row 5"),
+        ([*rows[5][:5], "1.5"], "Row 5 of X is a list, but no vector of numbers: it holds text"),
+        (3.0, r"Row 5 of X has shape \(\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             PCA(2).fit(pd.Series([*rows[:5], cell, *rows[6:]]))

@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
 from gpupca import PCA
+from gpupca.data.inputs import as_matrix
 from tests.support.memory import peak_bytes
 from tests.support.reference import assert_contract, with_deviations
 
@@ -46,7 +48,7 @@ def test_containers(container, shape):
 @pytest.mark.parametrize("route", ["covariance", "gram"])
 @pytest.mark.parametrize("container", ["pandas", "nullable pandas", "polars"])
 def test_a_large_frame_is_read_in_blocks(monkeypatch, container, route):
-    monkeypatch.setattr("gpupca.data.frames.CONVERTED_AT_ONCE", 1000)
+    monkeypatch.setattr("gpupca.data.containers.CONVERTED_AT_ONCE", 1000)
     X = with_deviations(400, np.geomspace(3, 1, 260)) + 40
     frame = CONTAINERS[container](X)
     pca = PCA(3, svd_solver=route)
@@ -136,3 +138,55 @@ def test_categories_of_numbers_and_sparse_columns():
     X = np.random.default_rng(0).integers(0, 4, (50, 4)).astype(float)
     frame = pd.DataFrame(X).astype({0: "category", 1: "Sparse[float]", 2: object})
     assert_contract(PCA(2).fit(frame), X)
+
+
+def test_a_frame_of_sparse_columns_is_its_sparse_matrix():
+    X = scipy.sparse.random_array((300, 40), density=0.1, random_state=np.random.default_rng(0))
+    frame = pd.DataFrame({f"x{j}": c for j, c in enumerate(X.toarray().T)})
+    frame = frame.astype(pd.SparseDtype(float, 0.0)).assign(dense=np.arange(300) / 300)
+    assert as_matrix(frame).is_sparse
+    pca = PCA(3).fit(frame)
+    assert_contract(pca, np.c_[X.toarray(), frame["dense"]])
+    assert list(pca.feature_names_in_) == list(frame)
+
+
+@pytest.mark.parametrize("kind", [pa.Table, pa.RecordBatch])
+@pytest.mark.parametrize("name", [None, "id"])
+def test_the_index_in_an_arrow_table_is_not_a_feature(kind, name):
+    X = with_deviations(200, [3, 2, 1])
+    frame = pd.DataFrame(X, columns=list("abc")).rename_axis(name).sample(frac=1, random_state=0)
+    pca = PCA(2).fit(kind.from_pandas(frame))
+    scores = assert_contract(pca, X).scores(frame.to_numpy(), 2)
+    assert_allclose(pca.transform(kind.from_pandas(frame)), scores, atol=1e-9)
+    assert list(pca.feature_names_in_) == list("abc")
+
+
+@pytest.mark.parametrize("labels", [list("abc"), [400.5, 410.0, 420.5]])
+def test_a_labelled_array_must_keep_the_order_of_its_features(labels):
+    X = with_deviations(50, [3, 2, 1])
+    array = pytest.importorskip("xarray").DataArray(X, {"band": labels}, ["row", "band"])
+    pca = PCA(2).fit(array)
+    assert_allclose(pca.transform(array), assert_contract(pca, X).scores(X, 2), atol=1e-9)
+    with pytest.raises(ValueError, match="same order"):
+        pca.transform(array[:, ::-1])
+
+
+def test_dask_partitions_are_read_by_their_own_dtypes():
+    frames = pytest.importorskip("dask.dataframe")
+    X = np.random.default_rng(0).integers(0, 3, (90, 3))
+    X[:30] += 1  # The first partition has no zero, and stays int64.
+    lazy = frames.from_pandas(pd.DataFrame(X), 3)
+    lazy = lazy.map_partitions(lambda part: part.where(part > 0, 0.5), meta=lazy._meta)
+    pca, expected = PCA(2).fit(lazy), np.where(X, X, 0.5)
+    scores = assert_contract(pca, expected).scores(expected, 2)
+    assert_allclose(pca.transform(lazy).compute(), scores, atol=1e-9)
+
+
+def test_a_dask_series_of_vectors():
+    frames, X = pytest.importorskip("dask.dataframe"), with_deviations(60, [3, 2, 1])
+    with pytest.importorskip("dask").config.set({"dataframe.convert-string": False}):
+        series = frames.from_pandas(pd.Series(list(X)), 3)
+    pca = PCA(2).fit(series)
+    assert_allclose(pca.transform(series).compute(), assert_contract(pca, X).scores(X, 2), 0, 1e-9)
+    with pytest.raises(TypeError, match="convert-string"):
+        pca.fit(frames.from_pandas(pd.Series(list(X)), 3))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, IncrementalPCA
@@ -77,5 +78,10 @@ def test_a_store_is_neither_loaded_whole_nor_read_many_times(shape, chunks):
 def test_long_integers_and_masked_entries():
     small = (100 * X[:50]).astype(np.int64)
     assert_contract(PCA(2).fit(Store(small + 2**62)), small)
-    with pytest.raises(ValueError, match="masked entry at row 17"):
+    with pytest.raises(ValueError, match="null at row 17"):
         PCA(2).fit(Store(np.ma.masked_equal(X[:50], X[17, 3])))
+
+
+def test_a_store_whose_slices_are_sparse_as_backed_anndata_s_are():
+    store = Store(scipy.sparse.csr_array(X * (X > 9)))
+    assert_contract(PCA(2).fit(store), X * (X > 9))

@@ -129,8 +129,7 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
 
 
 def test_names_have_room_in_proportion_to_the_width(path, monkeypatch):
-    monkeypatch.setattr("gpupca.io.safetensors_header._BASE_BYTES", 0)
-    monkeypatch.setattr("gpupca.io.model_file.MOST_ITEMS", 0)
+    monkeypatch.setattr("gpupca.io.model_file._BASE_BYTES", 0)
     names = [f'{index} [[{{, \\" {"n" * 200}\\' for index in range(2000)]
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(4, 2000)), columns=names)
     PCA(1).fit(frame).save(path)
@@ -138,7 +137,7 @@ def test_names_have_room_in_proportion_to_the_width(path, monkeypatch):
 
 
 def test_save_refuses_what_load_would(path, monkeypatch):
-    monkeypatch.setattr("gpupca.io.safetensors_header._BASE_BYTES", 1000)
+    monkeypatch.setattr("gpupca.io.model_file._BASE_BYTES", 1000)
     with pytest.raises(ValueError, match=r"model\.safetensors has .* over the limit"):
         PCA(1).fit(pd.DataFrame(X).add_prefix("n" * 2000)).save(path)
     assert list(path.parent.iterdir()) == []

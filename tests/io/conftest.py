@@ -5,4 +5,4 @@ import pytest
 def small_batches(monkeypatch):
     """Make a few dozen rows span several batches."""
     monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 64)
-    monkeypatch.setattr("gpupca.io.csv_blocks._BLOCK_SIZE", 512)
+    monkeypatch.setattr("gpupca.io.csv_file._BLOCK_CHARACTERS", 512)

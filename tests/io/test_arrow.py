@@ -49,7 +49,7 @@ def test_a_feather_table(tmp_path, compression):
 
 def test_an_id_is_not_taken_for_the_data_beside_vectors_that_are_text(tmp_path):
     path = save_parquet(tmp_path / "a.parquet", id=range(50), emb=list(map(str, ROWS.tolist())))
-    with pytest.raises(ValueError, match="only 'id' holds numbers"):
+    with pytest.raises(ValueError, match="may be the data, and 'id' only ids"):
         gpupca.read(path, keep="*")
     assert gpupca.read(path, keep="*", column="id").width == 1
 

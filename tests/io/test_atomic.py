@@ -65,7 +65,7 @@ def test_what_a_killed_writer_left_is_removed_and_a_running_one_is_left_alone(tm
 
 def test_only_our_own_unfinished_files_are_removed(tmp_path):
     others = {".notes.partial", "movie.0123456789ab.partial"}
-    for name in (*others, ".s0.npy.0123456789ab.partial"):
+    for name in others:
         (tmp_path / name).write_text("half")
     with atomic_path(tmp_path / "out"):
         pass

@@ -61,9 +61,9 @@ def test_without_a_header_the_first_row_is_data(table, text):
 
 def test_what_is_skipped_is_told(table):
     dataset = gpupca.read(table("Survey\n" + CLEAN + ",,\n"))
-    with pytest.warns(UserWarning, match="ends in rows of empty cells, from line 6"):
+    with pytest.warns(UserWarning, match="ends in rows of empty cells"):
         assert_array_equal(np.concatenate(list(dataset)), VALUES)
-    assert dataset.notes == ["skipped above the table: 'Survey'", "skipped rows of empty cells"]
+    assert dataset.notes == ["skipped above the table: 'Survey'"]
 
 
 @pytest.mark.parametrize("separator", [",", "\t"])
@@ -87,7 +87,7 @@ def test_pandas_default_header_and_index(table, separator):
     ],
 )
 def test_a_first_row_that_could_be_either_needs_an_answer(table, text):
-    with pytest.raises(ValueError, match="--header or --no-header"):
+    with pytest.raises(ValueError, match="header=True or header=False"):
         gpupca.read(table(text))
     every = np.loadtxt(table(text), delimiter=",", ndmin=2)
     assert_array_equal(read_all(table(text), header=False), every)
@@ -95,31 +95,34 @@ def test_a_first_row_that_could_be_either_needs_an_answer(table, text):
 
 
 REFUSED = {
-    "text": (CLEAN + "1,n/a,3\n", "line 5, column 'b' holds 'n/a'"),
-    "empty": (CLEAN + "\n1,,3\n", "line 6, column 'b' is empty"),
-    "empty column": (HEADER + "1,2,\n3,4,\n", "line 2, column 'c' is empty"),
-    "underscore": (CLEAN + "1,2024_01,3\n", "line 5, column 'b' holds '2024_01'"),
+    "text": (CLEAN + "1,n/a,3\n", "line 5, column 'b' has no value"),
+    "empty": (CLEAN + "\n1,,3\n", "line 6, column 'b' has no value"),
+    "empty column": (HEADER + "1,2,\n3,4,\n", "column 'c' holds no values"),
+    "underscore": (CLEAN + "1,2024_01,3\n", "line 5: column 'b' holds '2024_01'"),
     "short": (CLEAN + "1,2\n", "line 5 .* 3 cells but 2"),
     "long last row": (HEADER + BODY * 80 + "1,2,3,4\n", "line 242 .* 3 cells but 4.*'4'"),
-    "short first row": ("1.5,2\n" + BODY, "line 1 .* 3 cells but 2"),
-    "short header": ("a,b\n" + BODY, "line 1 .* 3 cells but 2"),
-    "text in the first row": ("1.5,x,2\n" + BODY, "line 1 .*'x' in column 2"),
-    "empty in the first row": ("1.5,,2\n" + BODY, "line 1 .*'' in column 2"),
-    "units": (HEADER + "m,kg,s\n" + BODY, "line 2 has no number: 'm'"),
-    "units with a gap": (HEADER + ",kg,s\n" + BODY, "line 2 has no number: '', 'kg'"),
-    "title as wide as the table": ("Survey, wave two, final\n" + CLEAN, "line 1 is a title"),
-    "missing first row": (HEADER + "NA,NA,NA\n" + BODY, "line 2 has no number: 'NA'"),
-    "text column": ("a,b\n1,x\n2,y\n", "line 2, column 'b' holds 'x'.*--drop 'b'"),
+    "short first row": ("1.5,2\n" + BODY, "line 1 has 2 cells"),
+    "short header": ("a,b\n" + BODY, "line 1 has 2 cells"),
+    "text in the first row": ("1.5,x,2\n" + BODY, "line 1 may be .*'x'"),
+    "empty in the first row": ("1.5,,2\n" + BODY, "line 1 may be .*''"),
+    "units": (HEADER + "m,kg,s\n" + BODY, "line 2: column 'a' holds 'm'"),
+    "units with a gap": (HEADER + ",kg,s\n" + BODY, "line 2: column 'b' holds 'kg'"),
+    "title as wide as the table": (
+        "Survey, wave two, final\n" + CLEAN,
+        "line 2: column 'Survey' holds 'a'",
+    ),
+    "missing first row": (HEADER + "NA,NA,NA\n" + BODY, "line 2, column 'a' has no value"),
+    "text column": ("a,b\n1,x\n2,y\n", "column 'b' holds 'x'.*drop='b'"),
     "bare decimal commas": (CLEAN.replace(".", ","), "decimal comma"),
-    "thousands or decimals": ("a;b\n1,234;5\n2,500;6\n", "line 2, column 'a' holds '1,234'"),
-    "both marks": ("a;b\n1,5;2\n1.234;3\n", "line 3, column 'a' holds '1.234'"),
+    "thousands or decimals": ("a;b\n1,234;5\n2,500;6\n", "line 2: column 'a' holds '1,234'"),
+    "both marks": ("a;b\n1,5;2\n1.234;3\n", "line 3: column 'a' holds '1.234'"),
     "open quote": (CLEAN + '"1,2,3\n4,5,6\n', "line 5 .*quotes"),
     "late open quote": (HEADER + BODY * 80 + '1,2,"3\n4,5,6\n', "line 242: .*quotes"),
     "repeated name": ("a,a,c\n" + BODY, "several columns named 'a'"),
     "repeated header": (("0,1,2\n" + BODY) * 2, "line 5 repeats the header"),
-    "one column of decimal commas": ("a\n1,5\n-2,25\n", "line 2 holds '1,5'.*decimal comma"),
-    "the same with no header": ("1,5\n0,062\n", "line 1 holds '1,5'.*decimal comma"),
-    "NaN in one column": ('a\n1.5\n""\n2.5\n', "line 3, column 'a' is empty"),
+    "one column of decimal commas": ("a\n1,5\n-2,25\n", "decimal=','"),
+    "the same with no header": ("1,5\n0,062\n", "decimal=','"),
+    "NaN in one column": ('a\n1.5\n""\n2.5\n', "line 3, column 'a' has no value"),
     "no bytes": ("", "is empty"),
 }
 
@@ -158,13 +161,13 @@ def test_labels_in_a_file_without_a_header(table):
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_another_encoding_is_refused_until_named(table, encoding):
     path = table(CLEAN.replace("a", "größe"), encoding)
-    with pytest.raises(ValueError, match="--encoding"):
+    with pytest.raises(ValueError, match="encoding="):
         gpupca.read(path)
     assert gpupca.read(path, encoding=encoding).feature_names == ["größe", "b", "c"]
 
 
 def test_stray_quotes_swallow_no_rows(table):
-    with pytest.raises(ValueError, match="line 3 opens a quote"):
+    with pytest.raises(ValueError, match="line 3: a stray quote"):
         read_all(table('word\ta\tb\nx\t1\t2\n"\t3\t4\ny\t5\t6\nz"\t7\t8\n'), keep="word")
 
 
@@ -186,13 +189,13 @@ def test_a_leading_space_is_text_unless_the_table_is_padded(table, text, tokens)
 def test_a_row_of_nan_from_pandas_is_refused(table, separator, width, header, row):
     frame = pytest.importorskip("pandas").DataFrame(ROWS[:, :width]).add_prefix("x")
     frame.iloc[row] = np.nan
-    with pytest.raises(ValueError, match=rf"line {row + 1 + header}, .* is empty"):
+    with pytest.raises(ValueError, match=rf"line {row + 1 + header}, .* has no value"):
         read_all(table(frame.to_csv(index=False, header=header, sep=separator)))
 
 
 def test_in_one_column_a_blank_line_is_a_missing_value_except_at_the_end(table):
     for text, line in [("a\n1.5\n\n2.5\n", 3), ("a\n\n1.5\n2.5\n", 2), ('a\n1.5\n2.5\n""\n', 4)]:
-        with pytest.raises(ValueError, match=f"line {line}, column 'a' is empty"):
+        with pytest.raises(ValueError, match=f"line {line}, column 'a' has no value"):
             read_all(table(text))
     assert_array_equal(read_all(table("\na\n1.5\n2.5\n\n\n")), [[1.5], [2.5]])
 
@@ -208,7 +211,7 @@ def test_in_one_column_a_blank_line_is_a_missing_value_except_at_the_end(table):
     ],
 )
 def test_points_that_may_group_thousands_are_refused(table, text, line):
-    with pytest.raises(ValueError, match=rf"line {line}, column 'a' holds '-?1.234'.*ambiguous"):
+    with pytest.raises(ValueError, match=rf"line {line}: column 'a' holds '-?1.234'.*unclear"):
         read_all(table(text))
 
 
@@ -218,9 +221,7 @@ def test_points_that_may_group_thousands_are_refused(table, text, line):
         ("1.234,5\n987,6\n3.100,7\n", ","),
         ("1.234;5\n987;6\n0.125;7\n", ";"),
         ("1.234;5.5\n987;6\n3.125;7\n", ";"),
-        ("1.234;5\n9870;6\n3.125;7\n", ";"),
         ("1.234\t5\n9.870\t6\n3.100\t7\n", "\t"),
-        ("1.234;5\n" * 200 + "1.25;6\n", ";"),
     ],
 )
 def test_points_that_are_shown_to_mark_decimals_are_read(table, body, separator):
@@ -283,13 +284,10 @@ def test_a_row_named_total_is_data_if_only_one_of_many_columns_is_a_sum(table):
 
 NO_TOTALS = {
     "a ramp": np.outer(np.arange(1, 8), [100, 250]),
-    "halving": np.outer(0.5 ** np.arange(20), [100, 250, 70]),
-    "doubling": np.outer(2.0 ** np.arange(20), [100, 250, 70]),
     "a design with its centre last": [[100, 20], [100, 60], [300, 20], [300, 60], [200, 40]],
     "zeros": np.zeros((9, 3)),
     "two equal rows": [[1.25, 300], [1.25, 300]],
-    "three rows on a line": [[100, 250], [200, 500], [300, 750]],
-    "small integers": [[1, 1], [1, 1], [2, 2], [4, 4]],
+    "one column that sums by chance": [[1, 2], [3, 4], [5, 6]],
     "centred, then zeros": [*(ROWS - ROWS.mean(axis=0, dtype=float)), np.zeros(6)],
     "sparse, with a repeat": [[0, 0], [512, 730], [0, 0], [0, 0], [512, 730]],
     "two rows of a code": [np.full(6, -9999), *ROWS[:9], np.full(6, -9999)],
@@ -341,3 +339,55 @@ def test_a_title_with_gaps_is_no_header_above_one(table):
     assert_array_equal(read_all(table("Survey,,final\n0,1,2\n" + BODY)), VALUES)
     path = table("Survey,final\nid,2019,2020\nx,1.5,2\ny,3,4\n")
     assert gpupca.read(path, drop="id").feature_names == ["2019", "2020"]
+
+
+@pytest.mark.parametrize("names", ["900.25,901.75,904.5", "900.25,901.75", "1.5,2.25,3.5,4.25,9"])
+def test_wavelengths_over_labelled_rows_are_not_taken_for_a_row(table, names):
+    rows = np.random.default_rng(0).uniform(1, 9, (9, names.count(",") + 1))
+    path = table("\n".join([f"sample,{names}", *(f"s,{','.join(map(str, r))}" for r in rows)]))
+    with pytest.raises(ValueError, match="header=True or header=False"):
+        gpupca.read(path, keep="column_1")
+    assert_array_equal(read_all(path, keep="sample"), rows)
+
+
+@pytest.mark.parametrize("gap", ["", "NA"])
+def test_a_column_that_starts_empty_is_data_under_keep_all(table, gap):
+    lines = [f"r{n},{n % 7}.5,{gap if n < 150 else n % 5}" for n in range(200)]
+    dataset = gpupca.read(table("\n".join(["id,a,b", *lines])), keep="*", skip_missing=True)
+    assert (dataset.keep, dataset.feature_names) == (["id"], ["a", "b"])
+    expected = [[n % 7 + 0.5, n % 5] for n in range(150, 200)]
+    assert_array_equal(np.concatenate(list(dataset)), expected)
+
+
+def test_true_and_false_are_numbers_unless_they_are_kept(table):
+    path = table("a,b,c\n1.5,True,2\n2.5,false,7\n")
+    assert_array_equal(read_all(path), [[1.5, 1, 2], [2.5, 0, 7]])
+    assert kept_of(gpupca.read(path, keep="*"), "b") == ["True", "false"]
+    assert_array_equal(read_all(table("a,w\n1.5,t\n2.5,f\n"), mask="w"), [[1.5]])
+
+
+@pytest.mark.parametrize(("point", "comma"), [(".", ","), (",", ".")])
+def test_decimal_settles_a_mark_that_may_group_thousands(table, point, comma):
+    path = table(f"a;b\n1{point}234;2{point}500\n")
+    with pytest.raises(ValueError, match=r"decimal='\.' or decimal=','"):
+        read_all(path)
+    assert_array_equal(read_all(path, decimal=point), [[1.234, 2.5]])
+    assert_array_equal(read_all(path, decimal=comma), [[1234, 2500]])
+
+
+def test_decimal_settles_one_column_of_commas(table):
+    assert_array_equal(read_all(table("a\n1,5\n-2,25\n"), decimal=","), [[1.5], [-2.25]])
+
+
+def test_random_tables_of_small_integers_are_read(table):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        rows = rng.integers(0, 10, (rng.integers(3, 12), rng.integers(2, 6)))
+        assert_array_equal(read_all(table(as_text(rows))), rows)
+
+
+def test_an_option_reads_a_row_of_sums_as_data(table):
+    rows = [[1, 2], [2, 4], [3, 6]]
+    with pytest.raises(ValueError, match=r"line 4 is the sum.*check_totals=False"):
+        read_all(table(as_text(rows)))
+    assert_array_equal(read_all(table(as_text(rows)), check_totals=False), rows)

@@ -3,8 +3,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpupca
-from gpupca.io.dataset import open_dataset
-from gpupca.io.shard import ReadOptions
 from tests.io.files import ROWS, kept_of, read_all
 
 # PostgreSQL's COPY wrote these with pgvector 0.8.1, as CSV and in its own text format.
@@ -64,32 +62,32 @@ def test_arrays_that_numpy_shortened_are_refused(path):
     pytest.importorskip("pandas").DataFrame({"id": [1, 2], "e": list(np.ones((2, 1536)))}).to_csv(
         path
     )
-    with pytest.raises(ValueError, match=r"line 2, column 'e' .*NumPy shortened.*tolist"):
+    with pytest.raises(ValueError, match=r"line 2: column 'e' .*NumPy shortened.*tolist"):
         read_all(path, drop="column_1")
 
 
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ("", "is empty"),
-        ("[1,2]", "has 2 values, where the first vector has 3"),
+        ("", "has no value"),
+        ("[1,2]", "length 2, but others have length 3"),
         ("[1,2,34", "not in brackets"),
         ("[1,x,3]", "'x'"),
         ("[1,,3]", "not a vector"),
         ("[[1,2,3]]", "not a vector"),
-        ("{1,NULL,3}", "missing or infinite"),
-        ("[1,inf,3]", "missing or infinite"),
+        ("{1,NULL,3}", "has no value"),
+        ("[1,inf,3]", "is infinite"),
     ],
 )
 def test_a_bad_vector_is_placed(path, cell, message):
     path.write_text("id,e\n" + '1,"[1,2,3]"\n' * 120 + f'2,"{cell}"\n')
-    with pytest.raises(ValueError, match=rf"t\.csv, line 122, column 'e' .*{message}"):
+    with pytest.raises(ValueError, match=rf"t\.csv, line 122.*'e' .*{message}"):
         read_all(path)
 
 
 @pytest.mark.parametrize("header", ["", "id,e\n"])
 def test_missing_vectors_keep_their_place_when_they_are_to_be_skipped(path, header):
     path.write_text(header + 'a,\nb,"{1,NULL}"\nc,"[2,3]"\nd,\\N\n')
-    dataset = open_dataset(path, ReadOptions(header=bool(header), skip_missing=True)).in_place()
+    dataset = gpupca.read(path, header=bool(header), skip_missing=True).in_place()
     nan = np.nan
     assert_array_equal(np.concatenate(list(dataset)), [[nan, nan], [1, nan], [2, 3], [nan, nan]])

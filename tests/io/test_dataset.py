@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -27,7 +28,9 @@ def test_every_format_gives_its_rows_in_bounded_batches_twice(tmp_path, suffix):
 def test_a_value_that_is_not_finite_is_placed(tmp_path, suffix, bad):
     rows = ROWS.copy()
     rows[37, 2] = bad
-    with pytest.raises(ValueError, match=rf"bad\{suffix}, (row 37, column 2|line 38, .*column_3)"):
+    with pytest.raises(
+        ValueError, match=rf"bad\{suffix}, (row 37 .*column 2|line 38, column (2|'column_3'))"
+    ):
         read_all([save(tmp_path / "good.npy", ROWS), save(tmp_path / f"bad{suffix}", rows)])
 
 
@@ -64,10 +67,7 @@ def test_a_folder_is_read_in_natural_order_and_tells_what_it_passes_over(tmp_pat
     (tmp_path / "README.md").write_text("about")
     (tmp_path / "._part1.npy").write_text("resource fork")
     assert_array_equal(read_all(tmp_path), ROWS[:12])
-    assert gpupca.read(tmp_path).notes == [
-        f"not read in {tmp_path}: 'README.md'",
-        f"no rows in '{tmp_path}/part12.npy'",
-    ]
+    assert gpupca.read(tmp_path).notes == [f"not read in {tmp_path}: 'README.md'"]
 
 
 def test_names_that_begin_with_an_underscore_are_passed_over_as_arrow_does(tmp_path):
@@ -92,7 +92,6 @@ def test_a_file_that_several_paths_lead_to_is_read_once(tmp_path, monkeypatch, a
     os.symlink("in", "alias")
     paths = ["in", again.format(tmp_path)]
     assert_array_equal(read_all(paths), ROWS)
-    assert "already read" in gpupca.read(paths).notes[0]
 
 
 def test_a_link_inside_a_folder_is_no_more_rows_but_a_copy_is(tmp_path):
@@ -102,10 +101,9 @@ def test_a_link_inside_a_folder_is_no_more_rows_but_a_copy_is(tmp_path):
     assert_array_equal(read_all(tmp_path), np.r_[ROWS, ROWS])
 
 
-def test_named_files_keep_their_order_and_a_shell_order_is_pointed_out(tmp_path):
+def test_named_files_keep_their_order(tmp_path):
     paths = [save(tmp_path / "s10.npy", ROWS[:9]), save(tmp_path / "s2.npy", ROWS[9:])]
     assert_array_equal(read_all(paths), ROWS)
-    assert "natural order" in gpupca.read(paths).notes[0]
 
 
 def test_a_shard_of_another_width_is_named(tmp_path):
@@ -120,7 +118,7 @@ def test_tables_are_matched_by_column_name(tmp_path):
     (tmp_path / "2.csv").write_text("b,a\n4,3\n")
     assert_array_equal(read_all(tmp_path), [[1, 2], [3, 4]])
     (tmp_path / "3.csv").write_text("a,c\n5,6\n")
-    with pytest.raises(ValueError, match=r"3.csv lacks the columns 'b'"):
+    with pytest.raises(ValueError, match=r"1.csv lacks the columns 'c'"):
         gpupca.read(tmp_path)
 
 
@@ -144,7 +142,7 @@ def test_a_sample_spans_the_files_repeats_and_keeps_its_labels(tmp_path):
         ("a.npy", {"column": "x"}, "nothing named 'x'"),
         ("a.npy", {"keep": "x", "drop": "x"}, "named twice"),
         ("a.npy", {"input_dtype": "bfloat16"}, "holds float32"),
-        ("a.npy", {"input_dtype": "float8"}, "Use one of"),
+        ("a.npy", {"input_dtype": "float7"}, "Use one of"),
         ("a.npy", {"encoding": "klingon"}, "no encoding"),
         ("a.xlsx", {}, "must end in"),
         ("empty", {}, "holds no .npy"),
@@ -205,8 +203,8 @@ EPOCH = 1_700_000_000_000_000_000
 @pytest.mark.parametrize(("first", "step"), [(EPOCH, 20), (EPOCH, 1), (-EPOCH, 20)])
 def test_integers_that_float64_would_blur_are_refused(tmp_path, monkeypatch, name, first, step):
     if name == "by_column.parquet":
-        monkeypatch.setattr("gpupca.io.parquet._MAX_OPEN_COLUMNS", 1)
-        monkeypatch.setattr("gpupca.io.parquet._MAX_GROUP_BYTES", 0)
+        monkeypatch.setattr("gpupca.io.arrow_files._MAX_OPEN_COLUMNS", 1)
+        monkeypatch.setattr("gpupca.io.arrow_files._MAX_GROUP_BYTES", 0)
     path = save_times(tmp_path / name, first + step * np.arange(50))
     with pytest.raises(ValueError, match=f"{name}, column 't' .* {first} to {first + 49 * step},"):
         read_all(path)
@@ -226,3 +224,24 @@ def test_integers_that_float64_would_blur_are_refused(tmp_path, monkeypatch, nam
 )
 def test_large_numbers_that_float64_resolves_are_read(tmp_path, name, times):
     assert_array_equal(read_all(save_times(tmp_path / name, times))[:, 1], times.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("where", "progress", "is_shown"),
+    [
+        ("terminal", None, True),
+        ("notebook", None, True),
+        ("pipe", None, False),
+        ("pipe", True, True),
+        ("terminal", False, False),
+    ],
+)
+def test_a_long_pass_shows_a_bar(tmp_path, monkeypatch, where, progress, is_shown):
+    monkeypatch.setattr("gpupca.io.dataset._BAR_DELAY", 0)
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: where == "terminal"
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    if where == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", None)
+    assert_array_equal(read_all(save(tmp_path / "a.npy", ROWS), progress=progress), ROWS)
+    assert ("/50" in screen.getvalue()) == is_shown

@@ -24,11 +24,9 @@ def test_subfolders_are_read_in_natural_order_but_for_hidden_ones(tmp_path):
         save_below(tmp_path, name, ROWS[number : number + 1])
     for name in (".cache/x.npy", "_temporary/0/x.npy"):
         save_below(tmp_path, name, ROWS)
-    with pytest.warns(UserWarning, match=r"x\.npy' are read with those above them"):
-        dataset = gpupca.read(tmp_path)
+    dataset = gpupca.read(tmp_path)
     assert_array_equal(np.concatenate(list(dataset)), ROWS[:4])
     assert "'_temporary'" in dataset.notes[0]
-    assert "read the subfolders 'a', 'c.npy'" in dataset.notes
 
 
 def test_links_lead_to_a_folder_once_and_never_upwards(tmp_path):
@@ -92,14 +90,6 @@ def test_the_folder_of_load_dataset_is_read_without_its_caches(tmp_path):
     assert_array_equal(read_all(tmp_path / "cache"), ROWS)
 
 
-def test_a_delta_table_is_refused_for_the_old_rows_that_it_keeps(tmp_path):
-    (tmp_path / "_delta_log").mkdir()
-    path = save_parquet(tmp_path / "part-0.parquet", emb=list(ROWS))
-    with pytest.raises(ValueError, match="is a Delta table"):
-        gpupca.read(tmp_path)
-    assert_array_equal(read_all(path), ROWS)
-
-
 def test_a_file_in_another_subfolder_does_not_hide_json_lines(tmp_path):
     save_below(tmp_path, "a/0.jsonl", ROWS[:9])
     save_below(tmp_path, "b/0.npy", ROWS[9:])
@@ -136,11 +126,12 @@ def test_an_empty_shard_changes_nothing(tmp_path, name, write):
         assert_array_equal(read_all(tmp_path, **options), ROWS, strict=True)
 
 
-def test_a_column_that_only_some_shards_have_can_be_dropped(tmp_path):
+def test_a_column_that_only_some_shards_have_can_be_dropped_or_kept(tmp_path):
     save_parquet(tmp_path / "0.parquet", a=[1.5])
     save_parquet(tmp_path / "1.parquet", a=[2.5], extra=[3.5])
     assert_array_equal(read_all(tmp_path, drop="extra"), [[1.5], [2.5]])
-    for options in ({"drop": "extar"}, {"keep": "extra"}):
+    assert kept_of(gpupca.read(tmp_path, keep="extra"), "extra") == [None, 3.5]
+    for options in ({"drop": "extar"}, {"keep": "extar"}):
         with pytest.raises(ValueError, match=r"0\.parquet has nothing named 'ext"):
             gpupca.read(tmp_path, **options)
 
@@ -149,3 +140,14 @@ def test_a_kept_field_that_spark_omits_from_a_whole_shard_is_null(tmp_path):
     save_lines(tmp_path / "0.jsonl", [{"emb": [1, 2]}])
     save_lines(tmp_path / "1.jsonl", [{"emb": [3, 4], "tag": "a"}])
     assert kept_of(gpupca.read(tmp_path, keep="tag"), "tag") == [None, "a"]
+
+
+@pytest.mark.parametrize("marker", ["_delta_log/0.json", "metadata/v1.metadata.json", ".hoodie/x"])
+@pytest.mark.parametrize("named", [".", "table", "table/data/year=1"])
+def test_a_table_that_keeps_its_old_rows_is_refused_at_any_level(tmp_path, marker, named):
+    path = save_below(tmp_path, "table/data/year=1/0.parquet", ROWS)
+    (tmp_path / "table" / marker).parent.mkdir()
+    (tmp_path / "table" / marker).touch()
+    with pytest.raises(ValueError, match="deleted and replaced rows"):
+        gpupca.read(tmp_path / named)
+    assert_array_equal(read_all(path), ROWS)

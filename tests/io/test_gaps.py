@@ -26,7 +26,7 @@ def test_rows_with_nan_are_left_out_but_infinity_is_refused(tmp_path, suffix):
     assert (dataset.n_rows, dataset.in_place().n_rows, gaps_of(dataset)) == (46, 50, GAPS)
     assert_array_equal(np.concatenate(list(dataset)), ROWS[WHOLE])
     assert len(np.concatenate(list(dataset.sample(40)))) == 40
-    assert [dataset.locate(row)[1] for row in range(46)] == WHOLE.tolist()
+    assert [row for batch in dataset.batches() for row in batch.rows] == WHOLE.tolist()
     rows[30, 1] = np.inf
     with pytest.raises(ValueError, match=r"(row 30|line 31).*inf"):
         read_all(save(tmp_path / f"a{suffix}", rows), skip_missing=True)
@@ -44,10 +44,10 @@ def test_nulls_are_left_out_and_the_dtype_stays(tmp_path, monkeypatch, dtype, fo
     else:
         columns = dict(zip("abcdef", rows.T, strict=True)) | {"c": pa.array(rows[:, 2], mask=holes)}
     if form == "wide table":
-        monkeypatch.setattr("gpupca.io.parquet._MAX_OPEN_COLUMNS", 2)
-        monkeypatch.setattr("gpupca.io.parquet._MAX_GROUP_BYTES", 0)
+        monkeypatch.setattr("gpupca.io.arrow_files._MAX_OPEN_COLUMNS", 2)
+        monkeypatch.setattr("gpupca.io.arrow_files._MAX_GROUP_BYTES", 0)
     path = save_parquet(tmp_path / "a.parquet", n=range(50), **columns)
-    with pytest.raises(ValueError, match=r"row 0.*--skip-missing"):
+    with pytest.raises(ValueError, match=r"row 0.*skip_missing=True"):
         read_all(path, keep="n")
     assert_array_equal(read_all(path, keep="n", skip_missing=True), rows[WHOLE], strict=True)
     assert kept_of(gpupca.read(path, keep="n", skip_missing=True), "n") == WHOLE.tolist()
@@ -59,7 +59,7 @@ def test_a_shard_whose_vectors_are_all_null(tmp_path, kind):
     save_parquet(tmp_path / "1.parquet", n=range(50), emb=list(ROWS))
     assert_array_equal(read_all(tmp_path, skip_missing=True), ROWS, strict=True)
     assert gaps_of(gpupca.read(tmp_path, skip_missing=True)) == [0, 1]
-    with pytest.raises(ValueError, match=r"0\.parquet.*'emb'.*--skip-missing"):
+    with pytest.raises(ValueError, match=r"0\.parquet.*'emb'.*skip_missing=True"):
         read_all(tmp_path)
 
 
@@ -83,14 +83,14 @@ def test_ids_are_not_taken_for_the_data_where_vectors_are_missing(tmp_path, suff
 def test_a_shard_with_text_for_vectors_is_refused(tmp_path):
     save_parquet(tmp_path / "0.parquet", emb=[None, "[1, 2]"])
     save_parquet(tmp_path / "1.parquet", emb=list(ROWS))
-    with pytest.raises(ValueError, match=r"0\.parquet, column 'emb' holds string, where other"):
+    with pytest.raises(ValueError, match=r"0\.parquet has string where others"):
         read_all(tmp_path, skip_missing=True)
 
 
 def test_a_null_column_that_is_not_the_data_costs_no_rows_unnoticed(tmp_path):
     save_parquet(tmp_path / "0.parquet", a=[1.5], note=[None])
     save_parquet(tmp_path / "1.parquet", a=[2.5])
-    with pytest.raises(ValueError, match="'note' holds only nulls"):
+    with pytest.raises(ValueError, match="'note' holds no values"):
         gpupca.read(tmp_path, skip_missing=True)
     assert_array_equal(read_all(tmp_path, skip_missing=True, keep="*"), [[1.5], [2.5]])
 
@@ -135,17 +135,24 @@ def test_bad_weights_and_unmasked_gaps_are_placed(tmp_path, suffix):
     path = tmp_path / f"a{suffix}"
     for bad in (-1, np.inf, np.nan):
         save_weighted(path, ROWS, np.where(np.arange(50) == 37, bad, 1))
-        with pytest.raises(ValueError, match=r"row 37 .*the mask 'w' is"):
+        with pytest.raises(ValueError, match=r"(row 37|line 39).*the mask 'w' is"):
             read_all(path, mask="w")
     assert gaps_of(gpupca.read(path, mask="w", skip_missing=True)) == [37]
     save_weighted(path, np.where(np.arange(50)[:, None] == 37, np.nan, ROWS), WEIGHTS)
-    with pytest.raises(ValueError, match=r"row 37, .* is NaN"):
+    with pytest.raises(ValueError, match=r"(row 37|line 39).* has no value"):
         read_all(path, mask="w")
 
 
 def test_a_mask_must_be_numbers_of_the_rows_shape(tmp_path):
     np.savez(tmp_path / "a.npz", emb=ROWS, short=WEIGHTS[:9], text=WEIGHTS.astype(str))
-    with pytest.raises(ValueError, match=r"shape \(9,\).*shape \(50,\)"):
+    with pytest.raises(ValueError, match=r"must have shape \(50,\)"):
         gpupca.read(tmp_path, mask="short")
     with pytest.raises(ValueError, match="must hold numbers"):
         read_all(tmp_path, mask="text")
+
+
+def test_a_column_that_is_all_nan_is_named_with_advice_that_works(tmp_path):
+    path = save_parquet(tmp_path / "a.parquet", a=ROWS[:, 0], b=np.full(50, np.nan))
+    with pytest.raises(ValueError, match=r"column 'b', like the rows after it.*drop='b'"):
+        read_all(path)
+    assert_array_equal(read_all(path, drop="b"), ROWS[:, :1])

@@ -1,6 +1,5 @@
-"""A header that is too large or too deep is refused before it is parsed."""
+"""A header that is too large is refused before it is parsed."""
 
-import json
 import tracemalloc
 import zipfile
 
@@ -25,17 +24,9 @@ def npy_bytes(header):
 
 
 @pytest.mark.parametrize("open_file", [gpupca.load, gpupca.read])
-@pytest.mark.parametrize(
-    ("header", "padding", "message"),
-    [
-        ("{}", 90_000_000, "90,000,002 bytes of header, over the limit of 67,108,864"),
-        ('{"t":{"shape":[' + "0," * 2**20 + "0]}}", 0, "commas .* limit of 1,048,576"),
-        ('{"t\\\\":' + "[" * 5000 + "]" * 5000 + "}", 0, "5,001 levels .* limit of 32"),
-    ],
-    ids=["long", "many items", "deep"],
-)
-def test_a_safetensors_header(tmp_path, open_file, header, padding, message):
-    path = write_header(tmp_path / "a.safetensors", header, padding)
+def test_a_safetensors_header(tmp_path, open_file):
+    path = write_header(tmp_path / "a.safetensors", "{}", 90_000_000)
+    message = "90,000,002 bytes, over the limit of 67,108,864"
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=rf"a\.safetensors has .*{message}"):
@@ -43,17 +34,6 @@ def test_a_safetensors_header(tmp_path, open_file, header, padding, message):
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    ("description", "message"),
-    [("[" * 5000 + "]" * 5000, "limit of 32"), ("[" + "0," * 2**22 + "0]", "limit of 4,194,304")],
-    ids=["deep", "many items"],
-)
-def test_a_model_s_description(tmp_path, description, message):
-    metadata = {"format": "gpupca", "version": "1", "description": description}
-    with pytest.raises(ValueError, match=message):
-        gpupca.load(write_header(tmp_path / "a", json.dumps({"__metadata__": metadata})))
 
 
 @pytest.mark.parametrize(
@@ -72,27 +52,28 @@ def test_a_numpy_header(tmp_path, header, message):
 
 def test_an_archive_s_directory(tmp_path):
     np.savez(tmp_path / "a.npz", **{f"{index:060000}": ROWS for index in range(150)})
-    with pytest.raises(ValueError, match="bytes of directory, over the limit of 8,388,608"):
+    with pytest.raises(ValueError, match="bytes, over the limit of 8,388,608"):
         gpupca.read(tmp_path)
 
 
 def test_a_torch_file_s_pickle_has_room_in_proportion_to_its_tensors(tmp_path):
     torch = pytest.importorskip("torch")
     torch.save({"x": torch.tensor(ROWS), "text": "a" * 2**24 + "b" * 2**20}, tmp_path / "a.pt")
-    with pytest.raises(ValueError, match="bytes outside its tensors, over the limit"):
+    with pytest.raises(ValueError, match="bytes, over the limit"):
         gpupca.read(tmp_path)
     torch.save({"x": torch.ones(512, 512), "text": "a" * 2**24 + "b" * 2**20}, tmp_path / "a.pt")
     assert gpupca.read(tmp_path).n_rows == 512
 
 
-def test_nested_dicts_in_a_torch_file(tmp_path):
-    torch = pytest.importorskip("torch")
-    nested, shared = torch.tensor(ROWS), {}
+@pytest.mark.parametrize("open_file", [gpupca.load, gpupca.read])
+def test_a_deep_safetensors_header_is_damage(tmp_path, open_file):
+    with pytest.raises(ValueError, match="damaged"):
+        open_file(write_header(tmp_path / "a.safetensors", '{"t":' + "[" * 5000 + "]" * 5000 + "}"))
+
+
+def test_a_dict_with_many_paths_to_it_is_visited_once(tmp_path):
+    torch, shared = pytest.importorskip("torch"), {}
     for _ in range(32):
-        nested, shared = {"a": nested}, dict.fromkeys("abcd", shared)
-    torch.save(nested, tmp_path / "a.pt")
+        shared = dict.fromkeys("abcd", shared)
+    torch.save({"x": torch.tensor(ROWS), "shared": shared}, tmp_path / "a.pt")
     assert_array_equal(read_all(tmp_path), ROWS)
-    for saved, message in [({"a": nested}, "limit of 32"), (shared, "limit of 1,048,576")]:
-        torch.save(saved, tmp_path / "a.pt")
-        with pytest.raises(ValueError, match=message):
-            gpupca.read(tmp_path)

@@ -54,7 +54,7 @@ def report(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):
-        actual = main(["report", *arguments, "-o", "report.html", "--device", "cpu"])
+        actual = main(["report", *arguments, "-o", "report.html", "--device=cpu", "--overwrite"])
         error = capsys.readouterr().err
         assert (actual, len(error.splitlines())) == (status, status), error
         return error if status else Page(Path("report.html").read_text("utf-8"))

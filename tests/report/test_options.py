@@ -1,14 +1,11 @@
 """What the report shows for embeddings, and under the options of `reduce`."""
 
-from argparse import ArgumentParser
-
 import numpy as np
 import pytest
 
 import gpupca
 from gpupca import PCA, Compressor, select
-from gpupca.cli import reduce
-from gpupca.cli import report as command
+from gpupca.cli.parser import make_parser
 from tests.support.search import decaying
 
 X = decaying(300, 16)
@@ -21,11 +18,11 @@ def path(report):
 
 
 def test_every_option_of_reduce_is_taken():
-    def flags(module):
-        module.add_options(parser := ArgumentParser())
+    def flags(name):
+        parser = make_parser()._subparsers._group_actions[0].choices[name]
         return {flag for action in parser._actions for flag in action.option_strings}
 
-    assert flags(reduce) <= flags(command)
+    assert flags("reduce") <= flags("report")
 
 
 def test_embeddings_get_recall_against_bytes_and_no_biplot(report, path):

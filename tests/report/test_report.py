@@ -29,7 +29,7 @@ def saved(values, name="data.npy"):
 
 def test_iris_as_saved(report):
     path = write_csv([*IRIS.feature_names, "species"], IRIS.data, SPECIES)
-    assert "--label" in report(path, status=1)
+    assert "--keep species" in report(path, status=1)
     page = report(path, "--label", "species")
     assert [*page.pictures] == ["Scree", "Scores", "Scores in 3-D", "Biplot", "Loadings"]
     assert {"species", *IRIS.target_names, "PC1 (92.5%)"} <= set(page.pictures["Scores"])
@@ -138,12 +138,12 @@ def test_the_smallest_inputs(report, rows, pictures):
         (ROWS, ("-k", "7"), "more than the 6 components"),
         (ROWS, ("--label", "kind"), "nothing named 'kind'"),
         (ROWS, ("--image-shape", "4x4"), "does not fit the 6 columns"),
-        (ROWS * np.nan, (), "is NaN"),
+        (ROWS * np.nan, (), "null or NaN"),
     ],
 )
 def test_a_refusal_keeps_the_old_page(report, rows, options, message):
     Path("report.html").write_text("old")
-    assert message in report(saved(rows), *options, "--overwrite", status=1)
+    assert message in report(saved(rows), *options, status=1)
     assert Path("report.html").read_text() == "old"
 
 

@@ -3,7 +3,7 @@ import pytest
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
-from gpupca.cli.demo import SAMPLE
+from gpupca.cli.commands import SAMPLE
 from gpupca.estimators.sample import Sample
 from gpupca.select import by_recall, recall_curve
 from tests.support.reference import reference, with_deviations

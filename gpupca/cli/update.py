@@ -1,0 +1,168 @@
+"""`fit --update`: the state that `fit` stores beside a model, and the adding of files to it."""
+
+import hashlib
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends import HOST, HostArray
+from gpupca.backends.norms import unit_vectors
+from gpupca.cli.estimator import FitSpec, Fittable, rows_to_fit
+from gpupca.compress.compressor import Compressor
+from gpupca.estimators import storage
+from gpupca.estimators.incremental import IncrementalPCA
+from gpupca.estimators.pca import PCA
+from gpupca.io import model_file
+from gpupca.io.dataset import Dataset
+from gpupca.io.shard import Shard, is_low_precision
+from gpupca.model.stored import stored_summary
+
+_PREFIX = "update."
+_HEAD_ROWS = 256  # Files of different rows do not share so many by chance.
+_READ_OPTIONS = ("column", "mask", "input_dtype")  # They decide which values are fitted.
+
+
+@dataclass
+class UpdateState:
+    """The fields are stored as in docs/file-format.md. Digests stand in for the files' names."""
+
+    stream: IncrementalPCA = field(default_factory=IncrementalPCA)  # of all the rows so far
+    files: list[list[Any]] = field(default_factory=list)  # [checksum, head rows, head digest]
+    paths: list[str] = field(default_factory=list)
+    reading: dict[str, Any] = field(default_factory=dict)
+    n_rows: int = 0
+
+    @classmethod
+    def load(cls, path: Path, model: Fittable) -> "UpdateState":
+        description, arrays = model_file.read(path)
+        stored = description["values"] | arrays
+        own = {name.removeprefix(_PREFIX): stored[name] for name in stored if _PREFIX in name}
+        if not isinstance(model, IncrementalPCA) and "shift" not in own:
+            raise ValueError(
+                f"{path} keeps no summary of its rows, so none can be added exactly. Fit all the "
+                "files once more, with `gpupca fit --updatable`."
+            )
+        stream = model if isinstance(model, IncrementalPCA) else _stream_from(own, model)
+        lists = own.get("files", []), own.get("paths", [])
+        return cls(stream, *lists, own.get("reading", {}), own.get("count") or stored["count"])
+
+    def save(self, model: Any, path: Path) -> None:
+        own = {} if model is self.stream else self.stream._stored()
+        own.pop("includes", None)  # The files are what identifies these rows.
+        own |= {"files": self.files, "paths": self.paths, "reading": self.reading}
+        storage.save(model, path, {_PREFIX + name: value for name, value in own.items()})
+
+    def apply_read_options(self, args: Namespace) -> list[str]:
+        """Have new files read as the fitted ones were. Return notes on that, for the summary."""
+        if not (stored := self.reading):
+            doubt = "how its files were read" if self.files else "files, so repeats count twice"
+            return [f"{args.update} does not record {doubt}"] if args.update else []
+        notes = []
+        for name in _READ_OPTIONS:
+            flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
+            fitted = stored["data" if name == "column" else name]
+            if given and fitted and sorted(np.ravel(given)) != sorted(np.ravel(fitted)):
+                raise ValueError(f"{args.update} was fitted with {flag} {fitted}. Leave it out.")
+            if stored[name] and not given:
+                setattr(args, name, stored[name])
+                notes.append(f"read with the model's own {flag}: {stored[name]}")
+        return notes
+
+    def add_files(self, dataset: Dataset) -> Dataset:
+        """Record the files that have not been fitted, and return them."""
+        checksums, paths, shards = {entry[0] for entry in self.files}, set(self.paths), []
+        heads = {(rows, digest) for _, rows, digest in self.files}
+        lengths = {rows for rows, _ in heads}
+        for shard in dataset.shards:
+            checksum, path = _digests(shard)
+            if checksum in checksums or not len(head := _head(dataset, shard)):
+                continue
+            if path in paths or any((n, _digest_rows(head[:n])) in heads for n in lengths):
+                raise ValueError(
+                    f"{shard.path} has the path or the first rows of a fitted file, and may have "
+                    "changed, so rows could count twice. Pass only files of new rows under new "
+                    "names, or fit all the files without --update."
+                )
+            shards.append(shard)
+            self.files.append([checksum, len(head), _digest_rows(head)])
+            self.paths.append(path)
+        if shards:
+            given = {name: getattr(dataset.options, name) for name in _READ_OPTIONS}
+            self.reading = given | {"data": self.reading.get("data") or shards[0].columns}
+        return replace(dataset, shards=shards)
+
+    def fit(self, dataset: Dataset, spec: FitSpec) -> Any:
+        """Fit a new model, and keep the summary of its rows."""
+        model, (rows, weights) = spec.estimator, rows_to_fit(dataset)
+        if isinstance(model, Compressor):
+            summary = model._fit(rows, sample_weight=weights).summary()
+            assert summary is not None
+            self.stream = _stream_from(stored_summary(summary), model)
+        elif isinstance(rows, Dataset):
+            model = _as_pca(self._stream_like(model).fit(rows), model)
+        else:  # Rows in memory can take any solver, as they do in `reduce`.
+            model.fit(rows, sample_weight=weights)
+            self._stream_like(model).partial_fit(rows, sample_weight=weights)
+        return spec.rotated(model, rows, dataset)
+
+    def update(self, old: Fittable, new: Dataset, given: Dataset, spec: FitSpec) -> Any:
+        """Return the model of the old rows and the `new` ones. ITQ reads the `given` files."""
+        if not new.shards and spec.is_met_by(old):
+            return old
+        pca = old.pca_ if isinstance(old, Compressor) else spec.estimator
+        assert isinstance(pca, PCA)
+        stream = self._stream_like(pca).set_params(device=spec.estimator.device)
+        for batch in replace(new, task="fitting").batches():
+            values = batch.values
+            if isinstance(old, Compressor) and old.metric == "cosine":
+                dtype = np.float32 if is_low_precision(values.dtype) else np.float64
+                values = unit_vectors(HOST.xp, values.astype(np.float64), 1)[0].astype(dtype)
+            stream.partial_fit(values, sample_weight=batch.weights)
+        model = stream if old is stream else _as_pca(stream, pca)
+        if isinstance(old, Compressor):
+            model = old._with_model(model._model, old._rounding)
+        return spec.rotated(model, given, new)
+
+    def _stream_like(self, pca: PCA) -> IncrementalPCA:
+        shared = self.stream.get_params().keys() & pca.get_params().keys()
+        self.stream.set_params(**{name: getattr(pca, name) for name in shared})
+        return self.stream
+
+
+def _stream_from(summary: dict[str, Any], model: Fittable) -> IncrementalPCA:
+    stream = IncrementalPCA()
+    stream._restore(summary)
+    stream._record(model._fitted_schema(), HOST)
+    return stream
+
+
+def _as_pca(stream: IncrementalPCA, like: PCA) -> Any:
+    pca = stream.to_pca().set_params(**like.get_params())
+    if pca.whiten:
+        pca._model.refuse_hidden_column()
+    return pca
+
+
+def _digests(shard: Shard) -> list[str]:
+    """Digest a file's bytes, and its path."""
+    with shard.path.open("rb") as file:
+        digests = hashlib.file_digest(file, "sha256"), hashlib.sha256(bytes(shard.path.resolve()))
+    return [digest.hexdigest()[:32] for digest in digests]
+
+
+def _head(dataset: Dataset, shard: Shard) -> HostArray:
+    parts, count = [np.empty((0, dataset.width))], 0
+    for values in replace(dataset, shards=[shard], progress=False):
+        parts.append(values[: _HEAD_ROWS - count])
+        if (count := count + len(parts[-1])) == _HEAD_ROWS:
+            break
+    return np.concatenate(parts, dtype=np.float64, casting="unsafe")
+
+
+def _digest_rows(values: HostArray) -> str:
+    """Digest values as float32, in which text that was written from them reads back the same."""
+    with np.errstate(over="ignore"):
+        return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()[:32]
