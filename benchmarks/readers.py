@@ -74,6 +74,18 @@ def read_pgvector(path):
     return from_vectors({"emb": cells.cast(pa.list_(pa.float64()))})
 
 
+def write_words(rows, path):
+    with open(path, "w") as file:
+        file.write(f"{len(rows)} {WIDTH}\n")
+        file.writelines(f"word{n} {' '.join(map(str, row))}\n" for n, row in enumerate(rows))
+
+
+def read_words(path):
+    reading = pa.csv.ReadOptions(skip_rows=1, autogenerate_column_names=True)
+    table = pa.csv.read_csv(path, reading, pa.csv.ParseOptions(delimiter=" "))
+    return from_columns(table.remove_column(0))
+
+
 def write_fbin(rows, path):
     Path(path).write_bytes(np.uint32(rows.shape).tobytes() + rows.tobytes())
 
@@ -144,6 +156,7 @@ FORMATS = {
     "csv": ("a.csv", "pyarrow", write_csv, read_csv),
     "csv-narrow": ("a.csv", "pyarrow", write_csv, read_csv),
     "csv-vectors": ("a.csv", "pyarrow", write_pgvector, read_pgvector),
+    "vec": ("a.vec", "pyarrow", write_words, read_words),
 }
 
 

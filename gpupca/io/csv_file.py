@@ -31,7 +31,7 @@ from gpupca.io.totals import Totals
 # from Excel, R, pandas, Spark and PostgreSQL
 MISSING = ("", "#N/A", "N/A", "n/a", "NA", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N")
 _TRUE, _FALSE = ["True", "TRUE", "true", "t"], ["False", "FALSE", "false", "f"]
-_BLOCK_CHARACTERS = 2**20  # for each 128 columns, up to 8 times this
+_BLOCK_CHARACTERS = 2**20  # for each 128 values in a row, up to 8 times this
 _MAX_THREADS = 8  # bounds the memory on a machine with many cores
 _LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,38}(?![\d.eE])")  # float64 may round it.
 _FLOAT, _TEXT = pa.float64(), pa.string()
@@ -115,7 +115,7 @@ class CsvTable(Table):
     def _blocks(self) -> Iterator[Block]:
         layout, rest = self._layout, ""
         line, blank = layout.start, " \t\r\n" + layout.separator
-        size = _BLOCK_CHARACTERS * min(1 + layout.width // 128, 8)
+        size = _BLOCK_CHARACTERS * min(1 + max(layout.width, self.width or 0) // 128, 8)
         with open_text(self.path, self.options) as file:
             deque(islice(file, line - 1), maxlen=0)
             # An open quote waits for the next block, as do blank rows, which may end the file.
