@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, status = "interrupted. No unfinished file was kept.", 130
     except MemoryError as error:
         message, status = f"error: out of memory. {error}", 1
-    except (ValueError, TypeError, OSError, ImportError) as error:
+    except (ValueError, TypeError, OSError, ImportError, NotImplementedError) as error:
         message, status = f"error: {error}", 1
     else:
         return 0

@@ -100,9 +100,7 @@ class Outputs:
                     f"Write it elsewhere, or write a subfolder, as with -o {folder / 'scores'}/."
                 )
         for home in set(map(scores_folder, {path.parent for path in paths})) - {None, real}:
-            raise ValueError(
-                f"{home} holds one model's scores. Write elsewhere, or to all {home}/."
-            )
+            raise ValueError(f"{home} holds one model's scores. Write elsewhere, or to {home}/.")
         others = set(list_folder(output)[0] if output.is_dir() else ()) - set(paths)
         if others and not (output / MANIFEST).exists():
             held = f"{output} holds {listing(sorted(others), 4)}"
@@ -136,8 +134,10 @@ class Outputs:
             has_appeared = path.exists() and not (self._overwrite or _is_empty(path))
             if stored not in (settings, self._settings) or has_appeared:
                 raise ValueError(f"Another run has just written other scores to {self.output}.")
-            # Without a manifest, any of the outputs that exist may be another model's.
-            for old in self.stale if stored else self.paths:
+            # Without a manifest, any of the outputs that exist may be another model's. If the
+            # manifest has changed, a run with this model has removed the old ones already.
+            stale = self.stale if stored else self.paths
+            for old in stale if stored == self._settings else ():
                 (old.resolve() if old == path else old).unlink(missing_ok=True)  # A link stays.
             with manifest.open("a" if stored == settings else "w") as file:
                 file.write("" if stored == settings else json.dumps(settings))
@@ -147,13 +147,12 @@ class Outputs:
     def _entry(self, path: Path, rows: Dataset, size: int) -> dict[str, Any]:
         shard, folder = rows.shards[0], self.output.resolve()
         source = shard.path.parent.resolve() / shard.path.name
+        on_one_drive = source.drive == folder.drive
         return {
             "output": path.relative_to(self.output).as_posix(),
-            "input": os.path.relpath(source, folder)
-            if source.drive == folder.drive
-            else str(source),
+            "input": os.path.relpath(source, folder) if on_one_drive else str(source),
             "input_stamp": list(shard.stamp),
-            "options": repr(shard.options),
+            "options": {name: repr(value) for name, value in vars(shard.options).items() if value},
             "size": size,
         }
 

@@ -37,7 +37,8 @@ def choose_columns(files: list[Table], keys: Collection[str], options: ReadOptio
         if not table.is_empty and (absent := [name for name in data if name not in table.fields]):
             lack = f"{table.path} lacks the columns {listing(absent)}, which other files have"
             raise ValueError(f"{lack}. Leave out the file, or those columns with {spell('drop')}.")
-    taken = {*data, *options.drop}
+    roots = {name.split(".")[0] for name in data if name not in tables[0].stored_names}
+    taken = {*data, *roots, *options.drop}
     keep = [name for name in types if name in options.keep or (keeps_all and name not in taken)]
     for table in files:
         table.select(data, bool(vectors), keep)
@@ -62,12 +63,11 @@ def _numbers(types: dict[str, dict[pa.DataType, Table]], options: ReadOptions) -
         held = f"{table.path}, column {name!r} holds {repr(text[:60]) if first else 'no values'}"
         if ALL_OTHERS not in options.keep or options.column:
             rest = f", and likewise for {listing(list(others)[1:])}" if len(others) > 1 else ""
-            path = f" For vectors inside it, give {spell('column')} their dotted path."
+            is_nested = any(pa.types.is_nested(others[other].fields[other]) for other in others)
+            path = f" For vectors inside a column, give {spell('column')} their dotted path."
             raise ValueError(
                 f"{held} where numbers are expected. Pass {spell('keep', name)} to carry it along "
-                f"or {spell('drop', name)} to leave it out{rest}."
-                + path
-                * pa.types.is_nested(table.fields[name])
+                f"or {spell('drop', name)} to leave it out{rest}.{path if is_nested else ''}"
             )
         if first and (len(numbers) == 1 or _MAY_BE_VECTOR.search(text)):
             raise ValueError(

@@ -3,6 +3,7 @@
 Arrow's listing is not used: it drops a broken link silently, and fails on names that are not UTF-8.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 
 from gpupca.io.manifest import MANIFEST, old_scores_of_others
 from gpupca.io.model_file import is_model
-from gpupca.io.shard import listing
+from gpupca.io.shard import listing, parsing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -71,7 +72,8 @@ def find_files(paths: Paths) -> tuple[dict[Path, Path], list[Path], list[str]]:
         else:
             inside = [path] if path.is_file() else []  # A pipe cannot be read twice.
         if not inside:
-            raise ValueError(f"{path} is no file, and holds no {', '.join(FORMATS)} file to read.")
+            held = f"{path} is no file, and holds no {', '.join(FORMATS)} file to read"
+            raise ValueError("; ".join([held, *notes[-1:]]) + ". Name the files.")
         for file in inside:
             relative = Path(file.name) if file is path else file.relative_to(path)
             found.setdefault(file_identity(file), (file, relative))
@@ -122,7 +124,7 @@ def _check_not_versioned(folder: Path) -> None:
     for marker, kind in _VERSIONED.items():
         if next(folder.glob(marker), None):
             raise ValueError(
-                f"{folder} is a table of {kind}'s, which also keeps the files of deleted and "
+                f"{folder} is a table in {kind}'s format, which keeps the files of deleted and "
                 "replaced rows. Name its current files, or export it as plain Parquet."
             )
 
@@ -131,8 +133,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
     """Yield each visible path, and whether it is data. Links lead to each folder at most once."""
     _check_not_versioned(folder)
     visible = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural_key)
-    if (folder / "dataset_info.json").is_file():  # Hugging Face's `map` leaves caches of rows.
-        yield from ((path, False) for path in visible if path.match("cache-*.arrow"))
+    if (folder / "dataset_info.json").is_file():  # Hugging Face leaves caches and old shards there.
+        if (state := folder / "state.json").is_file():
+            with parsing(state):
+                files = json.loads(state.read_bytes())["_data_files"]
+                visible = [folder / Path(file["filename"]).name for file in files]
         visible = [path for path in visible if not path.match("cache-*.arrow")]
     for path in visible:
         # Spark begins the names of unfinished files with _, and only root may open lost+found.

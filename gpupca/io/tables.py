@@ -37,7 +37,7 @@ class Table(Shard):
         if twice := repeated(schema.names):
             raise ValueError(f"{self.path} has several columns named {twice[0]!r}. Rename them.")
         self.fields = dict(zip(schema.names, schema.types, strict=True))
-        self._stored_names, self.n_rows, self.is_empty = schema.names, n_records, n_records == 0
+        self.stored_names, self.n_rows, self.is_empty = schema.names, n_records, n_records == 0
         self.model = (schema.metadata or {}).get(FINGERPRINT_KEY.encode(), b"").decode() or None
         for path in {*self.options.column, *self.options.not_data} - self.fields.keys():
             with suppress(LookupError, ValueError, TypeError):  # The path leads nowhere.
@@ -104,10 +104,10 @@ class Table(Shard):
             refuse_blurred(extremes[name][0], extremes[name][-1], f"{self.path}, column {name!r}")
 
     def _records(self, names: list[str], size: int) -> Iterator[Any]:
-        stored, start = set(self._stored_names), 0
+        stored, start = set(self.stored_names), 0
         roots = {name: name if name in stored else name.split(".")[0] for name in names}
         needed = [name for name in dict.fromkeys(roots.values()) if name in stored]
-        for records in self.stored_batches(needed or self._stored_names[:1], size):
+        for records in self.stored_batches(needed or self.stored_names[:1], size):
             for name in roots.keys() - stored:
                 if name in self._ranges:
                     column = pa.array(self._ranges[name][start : start + len(records)])

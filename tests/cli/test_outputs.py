@@ -248,3 +248,17 @@ def test_scores_that_an_earlier_release_left_are_not_read_as_rows(run, paths):
     os.rename("old/r.npy", "old/renamed.npy")
     assert "scores of the inputs" in run(f"fit {paths} -o n.safetensors").out
     assert gpupca.load("n.safetensors").n_samples_ == 6
+
+
+def test_two_runs_that_overwrite_together_keep_each_other_s_scores(run, monkeypatch):
+    run("reduce in -k 3 --whiten -o out/")
+    transform, command = gpupca.PCA.transform, "transform m.safetensors {} -o out/ --overwrite"
+
+    def overtaken(self, X):
+        monkeypatch.setattr(gpupca.PCA, "transform", transform)
+        assert main(command.format("in/s0.npy").split()) == 0
+        return transform(self, X)
+
+    monkeypatch.setattr(gpupca.PCA, "transform", overtaken)
+    run(command.format("in/s1.npy"))
+    assert_scores(held(), SCORES[:160])

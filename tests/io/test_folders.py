@@ -151,3 +151,10 @@ def test_a_table_that_keeps_its_old_rows_is_refused_at_any_level(tmp_path, marke
     with pytest.raises(ValueError, match="deleted and replaced rows"):
         gpupca.read(tmp_path / named)
     assert_array_equal(read_all(path), ROWS)
+
+
+def test_the_old_shards_of_a_data_set_that_was_saved_again_are_not_read(tmp_path):
+    whole = pytest.importorskip("datasets").Dataset.from_dict({"emb": ROWS})
+    for shards in (1, 2):
+        whole.save_to_disk(tmp_path, num_shards=shards)
+    assert_array_equal(read_all(tmp_path), ROWS)

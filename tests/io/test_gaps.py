@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpupca
@@ -156,3 +157,17 @@ def test_a_column_that_is_all_nan_is_named_with_advice_that_works(tmp_path):
     with pytest.raises(ValueError, match=r"column 'b', like the rows after it.*drop='b'"):
         read_all(path)
     assert_array_equal(read_all(path, drop="b"), ROWS[:, :1])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bool"])
+def test_a_table_of_small_types_with_a_null(tmp_path, dtype):
+    rows = np.maximum(ROWS[:, :2], 0).astype(dtype)
+    columns = {"a": pa.array(rows[:, 0], mask=np.isin(range(50), GAPS)), "b": rows[:, 1]}
+    path = save_parquet(tmp_path / "a.parquet", **columns)
+    assert_array_equal(read_all(path, skip_missing=True), rows[WHOLE], strict=True)
+
+
+def test_bfloat16_words_with_a_null(tmp_path):
+    rows = ROWS.astype(bfloat16)
+    path = save_parquet(tmp_path / "a.parquet", emb=[None, *rows.view(np.uint16)])
+    assert_array_equal(read_all(path, skip_missing=True, input_dtype="bfloat16"), rows, strict=True)

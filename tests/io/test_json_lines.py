@@ -102,9 +102,9 @@ def test_a_dotted_path_reaches_the_vectors_of_a_batch_api(path):
     bodies[3], bodies[4] = {"error": "too long"}, {"data": []}
     save_lines(path, [{"id": n, "response": {"body": body}} for n, body in enumerate(bodies)])
     column = "response.body.data.0.embedding"
-    dataset = gpupca.read(path, column=column, keep="id", skip_missing=True)
+    dataset = gpupca.read(path, column=column, keep="*", skip_missing=True)
     assert_array_equal(np.concatenate(list(dataset)), ROWS[kept_of(dataset, "id")])
-    assert dataset.n_rows == 48
+    assert (dataset.n_rows, dataset.keep) == (48, ["id"])
     for options, message in [({}, "dotted path"), ({"column": "response.x.0"}, "nothing named")]:
         with pytest.raises(ValueError, match=message):
             gpupca.read(path, **options)

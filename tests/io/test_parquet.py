@@ -112,3 +112,9 @@ def test_ids_are_not_fitted_beside_vectors_that_are_not_lists(path, spell):
     with pytest.raises(ValueError, match=r"'emb' holds .* may be the data"):
         gpupca.read(path, keep="*")
     assert gpupca.read(path, keep=["*", "emb"]).feature_names == ["id", "n"]
+
+
+def test_a_name_with_dots_is_a_column_before_it_is_a_path(path):
+    save_parquet(path, **{"a": ROWS[:, 0], "a.b": ROWS[:, 1], "a.b.0": ROWS[:, 2]})
+    assert_array_equal(read_all(path), ROWS[:, :3])
+    assert_array_equal(read_all(path, column=["a.b", "a"]), ROWS[:, [1, 0]])
