@@ -214,10 +214,19 @@ def read(
     ...     gpupca.PCA(1).fit(gpupca.read(folder)).n_samples_
     7
     """
-    names = _as_tuple(column), _as_tuple(keep), _as_tuple(drop)
-    layout = header, decimal, check_totals, encoding
-    dataset = open_dataset(paths, ReadOptions(*names, skip_missing, mask, input_dtype, *layout))
-    return replace(dataset, progress=progress)
+    options = ReadOptions(
+        _as_tuple(column),
+        _as_tuple(keep),
+        _as_tuple(drop),
+        skip_missing,
+        mask,
+        input_dtype,
+        header,
+        decimal,
+        check_totals,
+        encoding,
+    )
+    return replace(open_dataset(paths, options), progress=progress)
 
 
 def _as_tuple(names: str | Sequence[str] | None) -> tuple[str, ...]:

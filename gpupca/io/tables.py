@@ -138,11 +138,13 @@ class Table(Shard):
 
     def _numbers(self, records: Any) -> Any:
         stored, numbers = self._stored, records.select(self.columns)
-        kind = pa.from_numpy_dtype(np.uint8 if stored.kind == "b" else stored)
+        # `to_tensor` of pyarrow 24 turns a float16 null into 0.
+        wider = {"bool": np.uint8, "float16": np.float32}
+        kind = pa.from_numpy_dtype(wider.get(stored.name, stored))
         if set(numbers.schema.types) != {kind}:
             numbers = numbers.cast(pa.schema(dict.fromkeys(self.columns, kind)), safe=False)
         if stored.kind == "f":
-            return np.require(numbers.to_tensor(null_to_nan=True, row_major=False), None, "W")
+            return np.require(numbers.to_tensor(null_to_nan=True, row_major=False), stored, "W")
         values = np.stack([column.fill_null(0) for column in numbers.columns]).T.view(self.dtype)
         is_null = np.stack([column.is_null() for column in numbers.columns]).T
         return np.ma.array(values, mask=is_null) if is_null.any() else values
