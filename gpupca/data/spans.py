@@ -1,7 +1,7 @@
 """A matrix as several shorter ones, for work whose intermediate results would be too large."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gpupca.backends import HOST, Array
 from gpupca.backends.base import even_spans
@@ -10,21 +10,12 @@ from gpupca.data.matrix import Matrix, Reader
 from gpupca.data.sparse import SparseReader, sparse_array
 
 
-@dataclass(frozen=True)
-class _Span:
-    """A reader of a run of another's rows."""
+class _Span(Reader):
+    """Reads a slice of another reader's rows."""
 
-    reader: Reader
-    span: slice
-
-    @property
-    def dtype(self) -> str:
-        return self.reader.dtype
-
-    @property
-    def whole(self) -> Array | None:
-        whole = self.reader.whole
-        return None if whole is None else whole[self.span, :]
+    def __init__(self, reader: Reader, span: slice) -> None:
+        self.reader, self.span, self.dtype = reader, span, reader.dtype
+        self.whole = None if reader.whole is None else reader.whole[span, :]
 
     def read(self, rows: slice, columns: slice) -> Array:
         return self.reader.read(self._within(rows), columns)

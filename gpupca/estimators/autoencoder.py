@@ -10,11 +10,11 @@ from sklearn.exceptions import ConvergenceWarning
 from gpupca.autoencoder.gradient import Config
 from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
-from gpupca.data.batches import is_stream
-from gpupca.data.inputs import refuse_collated
+from gpupca.data.inputs import kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.schema import Schema
+from gpupca.data.validation import check_not_collated
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted, local_state
 from gpupca.estimators.base import NON_NEGATIVE, POSITIVE_INT, Estimator, Interval, Stored
@@ -112,7 +112,7 @@ class LinearAutoencoder(Estimator):
         return Config(int(self.n_components), tied, ordered, rate, int(seed), *epochs)
 
     def _read_array(self, X: Any, y: Any, sample_weight: Any) -> tuple[Matrix, Schema]:
-        if is_stream(X):
+        if kind_of(X) == "batches":
             raise TypeError(
                 "LinearAutoencoder takes one array at a time, but got an iterable of batches. "
                 "Pass each batch to partial_fit."
@@ -148,7 +148,7 @@ class LinearAutoencoder(Estimator):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step on a batch of any number of rows, toward the best fit to all rows seen."""
         config = self._config()
-        refuse_collated(X, "X")
+        check_not_collated(X, "X")
         matrix, schema = self._read_array(X, y, sample_weight)
         self._apply_edits()
         with local_state(self).lock:

@@ -25,8 +25,8 @@ from sklearn.utils._param_validation import validate_parameter_constraints
 import gpupca
 from gpupca.backends import HOST, Array, Backend, HostArray
 from gpupca.backends.checks import CHECKS
-from gpupca.data.batches import can_read_again, is_stream, mapped, refuse_stream
-from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.data.batches import can_read_again, mapped
+from gpupca.data.inputs import as_matrix, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
@@ -172,7 +172,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _read_to_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[Matrix, Schema]:
-        refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device)
         check_y_is_not_mask(y, matrix)
         return matrix, Schema.of(X, matrix)
@@ -209,7 +208,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
         """Check that X has the fitted columns, and return it as a differentiable matrix."""
         fitted, owner = self.schema_, type(self).__name__
-        refuse_stream(X)
         matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
         given = Schema.of(X, matrix)
         fitted.check(given, owner)
@@ -222,7 +220,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return matrix
 
     def _read_scores(self, X: Any, width: int) -> Matrix:
-        refuse_stream(X)
         matrix = as_matrix(X, device=self.device, differentiable=True)
         if matrix.width != width:
             raise ValueError(
@@ -247,7 +244,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self, X: Any, function: Callable[[Matrix], Array], sample_weight: Any = None
     ) -> Any:
         """Return `_by_rows` of X, or lazily of each of its batches."""
-        if not is_stream(X):
+        if kind_of(X) != "batches":
             return self._by_rows(X, function, sample_weight=sample_weight)
         frozen = copy.copy(self)  # The batches are mapped later, perhaps after another fit.
         names = getattr(X, "feature_names", None)
@@ -256,7 +253,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return mapped(lambda batch: function(frozen._read(batch, expect_names=names is None)), X)
 
     def _check_rereadable(self, X: Any) -> None:
-        if is_stream(X) and not can_read_again(X):
+        if kind_of(X) == "batches" and not can_read_again(X):
             raise ValueError(
                 "fit_transform reads the batches twice, and an iterator can be read only once. "
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
@@ -321,7 +318,7 @@ def _supporting_frames(transform: Callable[..., Any]) -> Callable[..., Any]:
         container = own.get("transform") or get_config()["transform_output"]
         if container == "default":
             return transform(self, X, *args, **kwargs)
-        if is_dask(X) or is_stream(X):
+        if kind_of(X) in ("dask", "batches"):
             raise ValueError(
                 f"A {container} table of scores would compute lazy data whole. Use "
                 "set_output(transform='default'), and convert each batch or the Dask result."

@@ -11,8 +11,8 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array, Backend
 from gpupca.backends.lookup import restore
-from gpupca.data.batches import is_stream, no_batches, one_batch, refuse_mask
-from gpupca.data.inputs import is_dask
+from gpupca.data.batches import check_no_mask, no_batches, one_batch
+from gpupca.data.inputs import is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
 from gpupca.data.schema import Schema
@@ -91,13 +91,13 @@ class IncrementalPCA(PCABase):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""
         options = self._options()
-        if is_dask(X):
+        if (kind := kind_of(X)) == "dask":
             with self._undone_on_failure():
                 self._fit_schema, self._stream = None, TrackedStream()
                 self._add_chunks(X, y, sample_weight)._solve()
             return self
         stream = Stream()
-        if is_stream(X):
+        if kind == "batches":
             for matrix in (batches := self._batches(X, sample_weight)):
                 stream = extended(stream, matrix, options, self.half_life)
             schema = batches.schema
@@ -128,8 +128,8 @@ class IncrementalPCA(PCABase):
         if is_dask(X):
             return self._add_chunks(X, y, sample_weight)
         if sample_weight is None:
-            refuse_mask(X, "X")
-        if is_stream(X := one_batch(X)):
+            check_no_mask(X, "X")
+        if kind_of(X := one_batch(X)) == "batches":
             rest = iter(batches := self._batches(X, sample_weight))
             if (first := next(rest, None)) is None:
                 raise no_batches()

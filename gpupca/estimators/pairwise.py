@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import Array, HostArray
-from gpupca.data.columns import holds_vectors
+from gpupca.data.containers import holds_vectors
 from gpupca.data.inputs import as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options

@@ -9,8 +9,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpupca.backends import HOST, Array, Backend, HostArray, backend_of
-from gpupca.data.batches import Batches, data_of, is_stream, refuse_mask, refuse_weights
-from gpupca.data.inputs import is_array, is_dask
+from gpupca.data.batches import (
+    Batches,
+    check_no_mask,
+    check_no_weights,
+    data_of,
+)
+from gpupca.data.inputs import is_array, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
@@ -87,7 +92,7 @@ class PCABase(ExplainMixin, Estimator):
         return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
 
     def _batches(self, X: Any, sample_weight: Any) -> Batches:
-        refuse_weights(sample_weight)
+        check_no_weights(sample_weight)
         return Batches(X, self.device, type(self).__name__)
 
     def _result(self, values: HostArray) -> Array:
@@ -418,18 +423,20 @@ class PCA(PCABase):
         return self._fit(X, y, sample_weight, self._options())
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, options: Options) -> Self:
-        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
-            refuse_mask(X[0], "Batch 0")
+        kind, is_single = kind_of(X), isinstance(X, list | tuple) and len(X) == 1
+        if kind == "batches" and is_single and sample_weight is None:
+            check_no_mask(X[0], "Batch 0")
             X = data_of(X[0])  # As an array, a single batch can take every solver.
+            kind = kind_of(X)
         data: Matrix | Parts
-        if is_dask(X):
+        if kind == "dask":
             from gpupca.distributed.dask_fit import ChunkParts
 
             rows, schema = self._read_dask(X, y, sample_weight)
             if rows.weights is None and rows.count is not None:  # Refuse before a pass is spent.
                 options.check_size(rows.count, rows.count, rows.empty.width)
             data = ChunkParts(rows)
-        elif is_stream(X):
+        elif kind == "batches":
             data = BatchParts(batches := self._batches(X, sample_weight))
             assert batches.schema is not None
             schema = batches.schema

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from sklearn.base import OneToOneFeatureMixin
 
 from gpupca.backends import Array, HostArray
-from gpupca.data.batches import refuse_stream
+from gpupca.data.inputs import batches_error, kind_of
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (
     NON_NEGATIVE,
@@ -91,7 +91,8 @@ class Whitening(ExplainMixin, Estimator):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then whiten X."""
-        refuse_stream(X)
+        if kind_of(X) == "batches":
+            raise batches_error(X)
         with self._undone_on_failure():
             whiten = self.fit(X, y, sample_weight).model_.apply
             return self._by_rows(X, whiten, sample_weight=sample_weight)
