@@ -221,9 +221,9 @@ def test_whitening_mds_and_select_take_the_kernels(card, monkeypatch):
 def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_path, capsys):
     sample = next(files("gpupca").rglob("*.npy"))
     monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: card)
-    monkeypatch.setattr(
-        type(card), "costs", OTHER_CARDS
-    )  # an H100 would take float64 for so little
+    # For so few rows, an H100 would take float64, and another GPU int8 digits.
+    monkeypatch.setattr(type(card), "costs", OTHER_CARDS)
+    monkeypatch.setattr("gpupca.backends.digits._is_faster", lambda *_: False)
     command = ["reduce", str(sample), "-k128", "-o", str(tmp_path / "out.npy"), "--device=cuda"]
     assert main([*command, "--dtype=float32"]) == 0
     assert re.search(rf"route +covariance, {STORED} by Triton, 1 pass\n", capsys.readouterr().out)
