@@ -1,4 +1,4 @@
-"""The array libraries and devices: their primitives, and the passes over the data."""
+"""The array libraries and devices, behind one set of primitives."""
 
 from gpupca.backends.arithmetic import Products
 from gpupca.backends.base import Array, Backend, HostArray

@@ -1,4 +1,4 @@
-"""The weights of rows, kept beside the rows, and the few numbers that the host needs of them."""
+"""Sample weights, which stay on the rows' device, and their totals on the host."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from gpupca.backends.base import Array, Backend, HostArray
 @dataclass(frozen=True)
 class WeightTotals:
     weight: float
-    count: int  # This many rows have a weight other than 0.
+    count: int  # rows whose weight is not 0
     least: float
     most: float
 

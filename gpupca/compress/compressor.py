@@ -9,9 +9,9 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpupca.backends import Array, Backend, Products
+from gpupca.backends.base import concat_blocks
 from gpupca.compress.choice import TRAINING_ROWS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
@@ -19,16 +19,20 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.spans import in_spans
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Estimator, Stored, refuse_mask_as_y
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.base import (
+    Estimator,
+    Interval,
+    Stored,
+    StrOptions,
+    check_y_is_not_mask,
+    described,
+)
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.estimators.sample import Sampler, unit_rows
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
 from gpupca.select.search import MOST_QUERIES, NoRecall, Search, favours_fitted_rows
-from gpupca.solvers.fit import fit_matrix
-from gpupca.solvers.streamed import fit_batches
 
 NEIGHBORS = 10
 _BLOCK_ENTRIES = 2**25  # A block's float32 scores take under 128 MiB.
@@ -76,6 +80,7 @@ class Compressor(Estimator):
         "rescore": [Interval(Integral, NEIGHBORS, None, closed="left"), None],
         "device": "no_validation",
     }
+    _fit_attributes = (*Estimator._fit_attributes, "_quantizer", "_recall")
 
     def __init__(
         self,
@@ -122,23 +127,18 @@ class Compressor(Estimator):
         self._validate_params()
         sampler = Sampler(X, sample_weight, device=self.device, unit_length=self.metric == "cosine")
         first = sampler.first
-        refuse_mask_as_y(y, first)
+        check_y_is_not_mask(y, first)
         dtypes = self._dtypes(first.home)
         allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
         size = max(ladder[-1].size for ladder in allowed(first.width))
-        count = self.n_components and int(self.n_components)
+        is_cut = not sampler.is_batched and size < min(first.count, first.width)
+        count = int(size) if is_cut or self.n_components else None
         # Centring keeps distances, but would change angles and dot products.
-        options = Options(count, center=self.metric == "euclidean", ddof=0)
-        if sampler.is_batched:
-            model = fit_batches(sampler, options)[0]  # type: ignore[arg-type]
-        else:
-            count = int(size) if size < min(first.count, first.width) else count
-            model = fit_matrix(first, replace(options, n_components=count))
+        model = sampler.fit(Options(count, center=self.metric == "euclidean", ddof=0))
         spec, codec, recall = self._choose(sampler, model, allowed(model.size), queries)
         self._model = replace(model.truncate(spec.size), rotation=codec[0])
         self._quantizer, self._recall = codec[1], recall
-        self._record(sampler.schema, first.home)
-        self._device_name = first.backend.name
+        self._record(sampler.schema, first.home, first.backend.name)
         return self
 
     def _dtypes(self, home: Backend) -> list[str]:
@@ -185,13 +185,12 @@ class Compressor(Estimator):
         self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
     ) -> Any:
         """Fit, then transform X. Batches are read twice, so a generator is refused."""
-        self._refuse_single_reading(X)
+        self._check_rereadable(X)
         with self._undone_on_failure():
             return self.fit(X, y, sample_weight, queries)._encoded(X, True, sample_weight)
 
     def transform(self, X: Any) -> Any:
         """Return the codes of X, or of one vector, where X is. Batches map lazily."""
-        self._refuse_lazy_table(X)
         return self._encoded(X, True)
 
     def project(self, X: Any) -> Any:
@@ -199,7 +198,7 @@ class Compressor(Estimator):
         return self._encoded(X, False)
 
     def _encoded(self, X: Any, is_rounded: bool, sample_weight: Any = None) -> Any:
-        self._fitted_schema()
+        self._check_fitted()
         if _is_vector(X):
             return self._encoded([X], is_rounded)[0, :]
         encode = partial(_encode, self._model, self._quantizer, is_rounded)
@@ -223,7 +222,7 @@ class Compressor(Estimator):
                 f"The reference gives {other[0]} codes for {other[1]} search, and this compressor "
                 f"{own[0]} codes for {own[1]} search. Fit with the reference's dtype and metric."
             )
-        model, old = self.pca_.align(reference)._model, reference._model.columns
+        model, old = self.pca_.align(reference).model_, reference.model_.columns
         if old.center:  # No rotation undoes a new mean, which would shift every code.
             columns = replace(model.columns, mean=old.mean, mean_rest=old.mean_rest)
             model = replace(model, columns=columns)
@@ -237,31 +236,29 @@ class Compressor(Estimator):
     @fitted
     def pca_(self) -> PCA:
         """The rotated `PCA` behind `project`. For cosine search, it is that of the unit rows."""
-        schema, model, normalize = self._fitted_schema(), self._model, self._quantizer.normalize
-        center = model.columns.center
-        pca = PCA(model.size, center=center, normalize=normalize, ddof=0, device=self.device)
-        return pca._take(model, schema, self._home, self._device_name)
+        model, normalize = self.model_, self._quantizer.normalize
+        given = {"center": model.columns.center, "normalize": normalize, "device": self.device}
+        return pca_from(model, self, n_components=model.size, ddof=0, **given)
 
     @fitted
     def n_components_(self) -> int:
-        self._fitted_schema()
-        return self._model.size
+        return int(self.model_.size)
 
     @fitted
     def dtype_(self) -> str:
-        self._fitted_schema()
+        self._check_fitted()
         return self._quantizer.dtype
 
     @fitted
     def distance_(self) -> str:
         """What to search by: "hamming", "euclidean" or "dot", or for int4 and int2 the metric."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._quantizer.distance
 
     @fitted
     def scale_(self) -> float:
         """The integer levels in one unit of the scores. It is 1 for floats and bits."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._quantizer.scale
 
     @fitted
@@ -271,7 +268,7 @@ class Compressor(Estimator):
     @fitted
     def recall_(self) -> float | None:
         """The recall@10 of held-out queries among all the fitted rows, or None if it is unknown."""
-        self._fitted_schema()
+        self._check_fitted()
         return self._recall
 
     @property
@@ -311,7 +308,7 @@ def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix
     home, scores = matrix.home, project(matrix, model.affine(), quantizer.normalize)
     scores, encode = quantizer.with_zeros_moved(home, scores), partial(quantizer.encode, home)
     spans = home.spans(matrix.rows, model.size) or [slice(0, 0)]  # Rounding is quicker in cache.
-    return home.joined(lambda span: encode(scores[span, :]), spans) if is_rounded else scores
+    return concat_blocks(home, lambda s: encode(scores[s, :]), spans) if is_rounded else scores
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:

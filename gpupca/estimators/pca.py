@@ -1,35 +1,316 @@
-"""The PCA estimator."""
+"""The PCA estimator, and the attributes and methods that it shares with IncrementalPCA."""
 
+import copy
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpupca.backends import HOST, Array, Backend, HostArray
-from gpupca.data.batches import data_of, is_stream, refuse_mask
-from gpupca.data.inputs import is_dask
+from gpupca.backends import HOST, Array, Backend, HostArray, backend_of
+from gpupca.data.batches import (
+    Batches,
+    check_no_mask,
+    check_no_weights,
+    data_of,
+)
+from gpupca.data.inputs import is_array, is_dask, kind_of
+from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
+from gpupca.data.precision import overflow
 from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
-from gpupca.estimators.base import Stored
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.base import (
+    NON_NEGATIVE,
+    NON_NEGATIVE_INT,
+    POSITIVE_INT,
+    Estimator,
+    ExplainMixin,
+    Interval,
+    Stored,
+    StrOptions,
+    check_y_is_not_mask,
+    described,
+)
 from gpupca.estimators.sample import Sample
-from gpupca.model.fitted import Model
+from gpupca.model import diagnostics
+from gpupca.model.attempts import Attempt
+from gpupca.model.fitted import Model, SummaryTable
+from gpupca.model.projection import project
 from gpupca.model.rotation import alignment, itq, random_rotation, varimax
 from gpupca.model.stored import model_from, stored_model
-from gpupca.solvers.fit import fit_matrix
-from gpupca.solvers.streamed import fit_batches
+from gpupca.passes.affine import Affine
+from gpupca.solvers.fit import fit_pca
+from gpupca.solvers.step import Parts
+from gpupca.solvers.stream import BatchParts
 
-ROUTES = {
-    **{route: route for route in ("auto", "covariance", "gram", "krylov", "qr")},
+SOLVERS = {
+    **{name: name for name in ("auto", "covariance", "gram", "krylov", "qr")},
     "covariance_eigh": "covariance",
     "arpack": "krylov",
     "randomized": "krylov",
     "full": "qr",
 }
+
+
+class PCABase(ExplainMixin, Estimator):
+    """The attributes and methods that `PCA` and `IncrementalPCA` share."""
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [
+            NON_NEGATIVE_INT,
+            Interval(Real, 0, 1, closed="neither"),
+            StrOptions({"mle"}),
+            None,
+        ],
+        "copy": ["boolean"],
+        "whiten": ["boolean"],
+        "center": ["boolean"],
+        "standardize": ["boolean"],
+        "normalize": ["boolean"],
+        "ddof": [NON_NEGATIVE],
+        "device": "no_validation",
+    }
+
+    n_components: int | float | str | None
+    whiten: bool
+    center: bool
+    standardize: bool
+    normalize: bool
+    ddof: float
+    model_: Model
+
+    def _set_model(self, model: Model) -> None:
+        self._model = model
+
+    def _options(self) -> Options:
+        self._validate_params()
+        count = self.n_components
+        if count is not None and not isinstance(count, (int, str)):
+            count = int(count) if isinstance(count, Integral) else float(count)
+        return Options(count, bool(self.center), bool(self.standardize), float(self.ddof))
+
+    def _batches(self, X: Any, sample_weight: Any) -> Batches:
+        check_no_weights(sample_weight)
+        return Batches(X, self.device, type(self).__name__)
+
+    def _result(self, values: HostArray) -> Array:
+        return self._expose(values, self.model_.columns.precision.result)
+
+    @fitted
+    def components_(self) -> Array:
+        """The principal directions, k x p, orthonormal and ordered by variance, or rotated."""
+        model, home = self.model_, self._home
+        self._check_orthogonal("components_")
+        if home is HOST or backend_of(model.directions) is not home or model.rotation is not None:
+            return self._result(model.rotated(model.components))
+        dtype = home.dtype(model.columns.precision.result)
+        with home.scope():
+            return home.xp.astype(model.directions, dtype, copy=True)
+
+    def _check_orthogonal(self, what: str) -> None:
+        """Raise if the model both whitens and rotates, as its directions are then oblique."""
+        if self.whiten:
+            remedy = "After whitening their directions are not orthogonal: see loadings_."
+            self.model_.refuse_rotated(what, remedy)
+
+    @fitted
+    def singular_values_(self) -> Array:
+        """The singular values of the centred, scaled and weighted rows."""
+        self.model_.refuse_rotated("singular_values_", "See explained_variance_.")
+        return self._result(self.model_.singular_values)
+
+    @fitted
+    def explained_variance_(self) -> Array:
+        """The variance of each score, before any whitening."""
+        return self._result(self.model_.of_each_score(self.model_.variances))
+
+    @fitted
+    def explained_variance_ratio_(self) -> Array:
+        """Each variance as a fraction of the total variance."""
+        return self._result(self.model_.of_each_score(self.model_.shares))
+
+    @fitted
+    def loadings_(self) -> Array:
+        """Each column's covariance with each score scaled to unit variance, p x k.
+
+        With `standardize=True` these are correlations. Without a rotation, they are the components
+        times their standard deviations.
+        """
+        return self._result(self.model_.loadings(self.whiten))
+
+    @fitted
+    def mean_(self) -> Array:
+        """The mean that is subtracted from rows. It is zeros with `center=False`."""
+        return self._result(self.model_.columns.centre)
+
+    @fitted
+    def scale_(self) -> Array:
+        """Each column's divisor: its standard deviation with `standardize=True`, and else 1."""
+        return self._result(self.model_.columns.scale)
+
+    @fitted
+    def noise_variance_(self) -> float:
+        """The mean of the dropped variances."""
+        return self.model_.noise_deviation**2
+
+    @fitted
+    def n_components_(self) -> int:
+        """The number of components that were kept."""
+        return self.model_.size
+
+    @fitted
+    def n_samples_(self) -> int:
+        """The total weight, or the number of rows of non-zero weight if that is more."""
+        return self.model_.columns.samples
+
+    @fitted
+    def rank_(self) -> int:
+        """How many of the kept components are more than the input's rounding noise."""
+        return int(self.model_.is_signal.sum())
+
+    @fitted
+    def solver_(self) -> str:
+        """The last solver: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
+        return self.model_.route
+
+    @fitted
+    def attempts_(self) -> tuple[Attempt, ...]:
+        """Each solver and precision that the fit tried, its passes, and why it fell back."""
+        return self._attempts
+
+    @fitted
+    def arithmetic_(self) -> str | None:
+        """The precision of the products that gave the result, or None if not recorded."""
+        return self._attempts[-1].arithmetic if self._attempts else None
+
+    @fitted
+    def n_passes_(self) -> int:
+        """The passes over the data, in all attempts together."""
+        return sum(attempt.passes for attempt in self._attempts)
+
+    @property
+    def _attempts(self) -> tuple[Attempt, ...]:
+        return self.model_.attempts
+
+    @fitted
+    def device_(self) -> str:
+        """The device that read the data."""
+        self._check_fitted()
+        return self._device_name
+
+    def affine_map(self, inverse: bool = False) -> Affine:
+        """Return the map of `transform` before any normalising, or that of `inverse_transform`.
+
+        Its fields may change between releases. `gpupca.export.to_affine` gives plain arrays.
+        """
+        if inverse and self.normalize:
+            raise ValueError(
+                "Scores of a model with normalize=True have lost their lengths, so they cannot be "
+                "inverted. Use set_params(normalize=False), and transform again."
+            )
+        return self.model_.affine(bool(self.whiten), inverse)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fit, then transform X. Batches are read twice, so a generator is refused."""
+        self._check_rereadable(X)
+        with self._undone_on_failure():
+            return self.fit(X, y, sample_weight)._transform(X, sample_weight)
+
+    def transform(self, X: Any) -> Any:
+        """Return X's scores (..., k), in its library and on its device. Batches map lazily."""
+        return self._transform(X)
+
+    def _transform(self, X: Any, sample_weight: Any = None) -> Any:
+        scores_of = partial(project, affine=self.affine_map(), normalize=self.normalize)
+        return self._by_batches(X, scores_of, sample_weight)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Return the rows that have these scores, with whitening and standardising undone."""
+        rows_of = partial(project, affine=self.affine_map(inverse=True))
+        return self._by_rows(X, rows_of, partial(Estimator._read_scores, width=self.n_components_))
+
+    def remove(self, X: Any, components: Any) -> Array:
+        """Return X without the components at these indices, with its mean and dtype kept."""
+        model, size = self.model_, self.n_components_
+        self._check_orthogonal("remove")
+        indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
+        if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
+            raise TypeError(f"components={components!r} are not indices. Pass, say, [0, 1].")
+        if ((indices < -size) | (indices >= size)).any():
+            raise ValueError(
+                f"components={components!r} is out of range: the model has {size} components, "
+                "numbered from 0."
+            )
+        chosen = sorted({int(index) % size for index in indices})
+        return self._by_rows(
+            X, lambda matrix: diagnostics.remove(matrix, model, chosen, matrix.precision.name)
+        )
+
+    def reconstruction_error(self, X: Any) -> Array:
+        """Return each row's squared distance to the subspace, after any standardising."""
+        return self._by_rows(X, partial(diagnostics.reconstruction_error, model=self.model_))
+
+    def hotelling_t2(self, X: Any) -> Array:
+        """Return each row's squared Mahalanobis distance from the mean, inside the subspace."""
+        return self._by_rows(X, partial(diagnostics.hotelling_t2, model=self.model_))
+
+    def score_samples(self, X: Any) -> Array:
+        """Return each row's log-likelihood under probabilistic PCA (Tipping and Bishop 1999)."""
+        return self._by_rows(X, partial(diagnostics.log_likelihood, model=self.model_))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Return the mean log-likelihood of the rows."""
+        if is_dask(X):
+            from gpupca.distributed.dask_fit import ChunkParts
+
+            rows, _ = self._read_dask(X, y, sample_weight, Estimator._read)
+            return ChunkParts(rows).mean_log_likelihood(self.model_)
+        matrix = self._read(X, sample_weight)
+        check_y_is_not_mask(y, matrix)
+        return diagnostics.mean_log_likelihood(matrix, self.model_)
+
+    def get_covariance(self) -> Array:
+        """Return the covariance that probabilistic PCA gives the data, in the data's own units."""
+        return self._covariance(inverse=False)
+
+    def get_precision(self) -> Array:
+        """Return the inverse of `get_covariance()`."""
+        return self._covariance(inverse=True)
+
+    def _covariance(self, inverse: bool) -> Array:
+        model, home = self.model_, self._home
+        with home.scope():
+            result = diagnostics.model_covariance(model, home.f64, inverse)
+            result = home.put(result, model.columns.precision.result)
+            # The largest entry of a positive semi-definite matrix is on its diagonal.
+            if home.non_finite(home.xp.linalg.diagonal(result)[None, :]) is not None:
+                raise overflow("The entries", home.dtype_name(result))
+        return result
+
+    def truncate(self, k: int) -> Self:
+        """Return a new model with the first k components, without fitting again."""
+        if isinstance(k, bool) or not isinstance(k, Integral):
+            raise TypeError(f"k={k!r} is not a count. Pass an integer.")
+        if not 0 <= k <= self.n_components_:
+            raise ValueError(
+                f"k={k} must be between 0 and the {self.n_components_} components that were "
+                "fitted. For more, fit again."
+            )
+        model = self.model_.truncate(int(k))
+        model.warn_if_tied()
+        return self._copy_with(model, n_components=int(k))
+
+    def _copy_with(self, model: Model, **parameters: Any) -> Self:
+        new = copy.copy(self)
+        new.__dict__.update(parameters)
+        new._set_model(model)
+        return new
+
+    def summary(self) -> SummaryTable:
+        """Return a printable table of each component's standard deviation, variance and ratio."""
+        return SummaryTable.of(self.model_)
 
 
 class PCA(PCABase):
@@ -40,7 +321,7 @@ class PCA(PCABase):
     Parameters
     ----------
     n_components : int, float, "mle" or None
-        A count, a share of the variance to exceed, Minka's estimate, or all components.
+        A count, a fraction of the variance to exceed, Minka's estimate, or all components.
     whiten : bool
         Give each score unit variance. A direction that is only rounding noise gives 0.
     center : bool
@@ -48,24 +329,24 @@ class PCA(PCABase):
     standardize : bool
         Divide each column by its standard deviation.
     ddof : float
-        Variances divide by the total weight less this.
+        Variances divide by the total weight minus this.
     normalize : bool
         Give each row of scores unit length.
     device : str or None
         None computes where the data is. "cuda", "mps" or "auto" sends host data there in blocks.
     svd_solver : str
-        The route to start from: "auto", "covariance" ("covariance_eigh"), "gram",
+        The solver to start from: "auto", "covariance" ("covariance_eigh"), "gram",
         "krylov" ("randomized", "arpack") or "qr" ("full"). Each meets the accuracy contract.
     tol : float
         The relative error allowed in the variances, where that is looser than the contract.
     iterated_power : int or "auto"
-        An integer stops the Krylov route after that many passes and two more, converged or not.
+        An integer stops the Krylov solver after that many passes and two more, converged or not.
     n_oversamples : int
         The number of vectors in the Krylov block beyond `n_components`. At least 8 are used.
     random_state : int or None
         An integer seeds the Krylov start. Results repeat without one.
-    copy, power_iteration_normalizer
-        These are accepted from scikit-learn programs and ignored. The input is never changed.
+    copy, power_iteration_normalizer : bool, str
+        Accepted for scikit-learn programs, and ignored. The input is never changed.
 
     Examples
     --------
@@ -76,10 +357,10 @@ class PCA(PCABase):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **PCABase._parameter_constraints,
-        "svd_solver": [StrOptions(set(ROUTES))],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "iterated_power": [StrOptions({"auto"}), Interval(Integral, 0, None, closed="left")],
-        "n_oversamples": [Interval(Integral, 1, None, closed="left")],
+        "svd_solver": [StrOptions(set(SOLVERS))],
+        "tol": [NON_NEGATIVE],
+        "iterated_power": [StrOptions({"auto"}), NON_NEGATIVE_INT],
+        "n_oversamples": [POSITIVE_INT],
         "power_iteration_normalizer": [StrOptions({"auto", "QR", "LU", "none"})],
         "random_state": ["random_state"],
     }
@@ -120,7 +401,7 @@ class PCA(PCABase):
     def _options(self) -> Options:
         return replace(
             super()._options(),
-            route=ROUTES[self.svd_solver],
+            route=SOLVERS[self.svd_solver],
             tol=float(self.tol),
             passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
             oversamples=int(self.n_oversamples),
@@ -128,54 +409,65 @@ class PCA(PCABase):
         )
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit an array or store of shape (..., p), a table, a column of vectors or batches.
+        """Fit the components, and return this estimator.
 
-        The array may be sparse, or Dask's. `sample_weight` has shape `X.shape[:-1]` and counts
-        repeats. `y` is ignored.
+        Parameters
+        ----------
+        X : array of shape (..., p), table, column of vectors or iterable of batches
+            The rows. An array may be sparse, Dask's, or in a store such as h5py or zarr.
+        y : None
+            Ignored.
+        sample_weight : array of shape `X.shape[:-1]`, optional
+            How many times each row counts. A row of weight 0 is ignored whatever it holds.
         """
-        options = self._options()
-        if is_stream(X) and isinstance(X, list | tuple) and len(X) == 1 and sample_weight is None:
-            refuse_mask(X[0], "Batch 0")
-            X = data_of(X[0])  # As an array, a single batch can take every route.
-        home: Backend
-        if is_dask(X):
-            from gpupca.distributed.dask_fit import fit_chunks
+        return self._fit(X, y, sample_weight, self._options())
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, options: Options) -> Self:
+        kind, is_single = kind_of(X), isinstance(X, list | tuple) and len(X) == 1
+        if kind == "batches" and is_single and sample_weight is None:
+            check_no_mask(X[0], "Batch 0")
+            X = data_of(X[0])  # As an array, a single batch can take every solver.
+            kind = kind_of(X)
+        data: Matrix | Parts
+        if kind == "dask":
+            from gpupca.distributed.dask_fit import ChunkParts
 
             rows, schema = self._read_dask(X, y, sample_weight)
-            model, device_name = fit_chunks(rows, options)
-            home = HOST
-        elif is_stream(X):
-            batches = self._batches(X, sample_weight)
-            model, matrix = fit_batches(batches, options)
+            if rows.weights is None and rows.count is not None:  # Refuse before a pass is spent.
+                options.check_size(rows.count, rows.count, rows.empty.width)
+            data = ChunkParts(rows)
+        elif kind == "batches":
+            data = BatchParts(batches := self._batches(X, sample_weight))
             assert batches.schema is not None
-            schema, home, device_name = batches.schema, matrix.home, matrix.backend.f64.name
+            schema = batches.schema
         else:
-            matrix, schema = self._read_to_fit(X, y, sample_weight)
-            model = fit_matrix(matrix, options)
-            home, device_name = matrix.home, matrix.backend.name
+            data, schema = self._read_to_fit(X, y, sample_weight)
+        model = fit_pca(data, options)
+        home = data.home if isinstance(data, Matrix) else data.head.home
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
-        return self._accept(model, schema, home, device_name)
+        return self._accept(model, schema, home, data.device_name)
 
     def _accept(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
-        """Take a model that has just been solved, after the checks that every fit makes."""
+        """Check a model that has just been solved, and make it this estimator's fit."""
         if self.whiten:
             model.refuse_hidden_column()
         model.warn_if_tied()
-        return self._take(model, schema, home, device_name)
-
-    def _take(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
-        self._keep(model)
-        self._record(schema, home)
-        self._device_name = device_name
+        self._model = model
+        self._record(schema, home, device_name)
         return self
 
     def rotate(self, method: str, X: Any = None) -> Self:
         """Return a new model whose scores are the unrotated ones times its `rotation_`.
 
-        Lengths and angles stay as they are. "random" evens out the scores' variances, for rounding
-        them to integers. "itq" suits their signs to serve as bits, and learns that from a sample of
-        X. "varimax" makes each column of `loadings_` simple to read.
+        Parameters
+        ----------
+        method : "random", "itq" or "varimax"
+            "random" evens out the scores' variances, for integer quantization. "itq" (iterative
+            quantization) makes their signs good binary codes. "varimax" makes each loading of a
+            whitening model large or near 0. All keep lengths and angles.
+        X : array or iterable of batches, optional
+            The rows from a sample of which "itq" learns.
         """
         if not isinstance(method, str) or method not in ("random", "itq", "varimax"):
             raise ValueError(f"method={method!r} is not known. Use 'random', 'itq' or 'varimax'.")
@@ -187,7 +479,7 @@ class PCA(PCABase):
         if X is None:
             raise ValueError("ITQ learns from rows. Pass some, as in rotate('itq', X).")
         sample = Sample.of(X, seed=seed, device=self.device)
-        self._fitted_schema().check(sample.schema, type(self).__name__)
+        self.schema_.check(sample.schema, type(self).__name__)
         with sample.backend.scope():
             scores = sample.scores(model, bool(self.whiten), bool(self.normalize))
             return self._rotated_by(itq(sample.backend, scores, seed))
@@ -199,13 +491,13 @@ class PCA(PCABase):
         """
         model = self._unrotated()
         reference = reference.pca_ if hasattr(type(reference), "pca_") else reference
-        if isinstance(reference, type) or not hasattr(reference, "_affine"):
+        if isinstance(reference, type) or not hasattr(reference, "affine_map"):
             raise TypeError(
                 f"The reference is {described(reference)}, whose scores are not a known linear "
                 "map. Pass a fitted gpupca PCA, IncrementalPCA or Compressor."
             )
-        self._fitted_schema().check(reference._fitted_schema(), "this model", "The reference")
-        target = reference._affine()
+        self.schema_.check(reference.schema_, "this model", "The reference")
+        target = reference.affine_map()
         if (size := len(target.linear)) != model.size:
             raise ValueError(
                 f"The reference gives {size} scores and this model {model.size}, so no rotation "
@@ -214,42 +506,42 @@ class PCA(PCABase):
         return self._rotated_by(alignment(model, bool(self.whiten), target))
 
     def _unrotated(self) -> Model:
-        if self._model.size == 0:
+        if self.model_.size == 0:
             raise ValueError("The model has 0 components to rotate. Fit at least one.")
-        return replace(self._model, rotation=None)
+        return replace(self.model_, rotation=None)
 
     def _rotated_by(self, rotation: HostArray) -> Self:
-        return self._copy_with(replace(self._model, rotation=rotation))
+        return self._copy_with(replace(self.model_, rotation=rotation))
 
     @fitted
     def rotation_(self) -> Array | None:
         """The orthogonal k x k matrix that `rotate` or `align` gave this model, or else None."""
-        rotation = self._model.rotation
+        rotation = self.model_.rotation
         return None if rotation is None else self._result(rotation)
 
-    @property
-    def _model(self) -> Model:
-        self._fitted_schema()
-        return self._kept
-
-    def _keep(self, model: Model) -> None:
-        self._kept = model
-
-    def _adopt(self, name: str, values: HostArray, before: HostArray) -> bool:
-        """Adopt flipped components, since a component's sign is a free choice."""
-        if name != "components_" or values.shape != before.shape:
+    def _accept_edit(self, name: str, before: HostArray, after: HostArray) -> bool:
+        """Accept negated components, since a component's sign is a free choice."""
+        if name != "components_" or after.shape != before.shape:
             return False
-        flips = np.where((values == -before).all(axis=1, keepdims=True), -1, 1)
-        if not np.array_equal(values, before * flips):
+        model, flips = self._model, np.where((after == -before).all(axis=1, keepdims=True), -1, 1)
+        if not np.array_equal(after, before * flips):
             return False
-        if (rotation := self._kept.rotation) is None:
-            self._keep(replace(self._kept, directions=self._kept.components * flips))
+        if model.rotation is None:
+            self._model = replace(model, directions=model.components * flips)
         else:
-            self._keep(replace(self._kept, rotation=rotation * flips.T))
+            self._model = replace(model, rotation=model.rotation * flips.T)
         return True
 
     def _stored(self) -> Stored:
-        return stored_model(self._model)
+        return stored_model(self.model_)
 
     def _restore(self, stored: Stored) -> None:
-        self._keep(model_from(stored))
+        self._model = model_from(stored)
+
+
+def pca_from(model: Model, source: Estimator, **parameters: Any) -> PCA:
+    """Return a `PCA` that holds `model`, with the columns, library and device of `source`'s fit."""
+    pca = PCA(**parameters)
+    pca._model = model
+    pca._record(source.schema_, source._home, source._device_name)
+    return pca

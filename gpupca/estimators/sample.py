@@ -11,20 +11,20 @@ import scipy.sparse
 from scipy.spatial.distance import cdist
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
-from gpupca.backends.norms import unit_vectors
-from gpupca.backends.rows import ALL, BlockReader, Reader
-from gpupca.data.arguments import as_count
-from gpupca.data.batches import Batches, can_read_again, is_stream, no_batches, refuse_weights
-from gpupca.data.inputs import as_matrix, is_dask
-from gpupca.data.matrix import Matrix
-from gpupca.data.memory import require
+from gpupca.backends.base import concat_blocks, require, unit_vectors
+from gpupca.backends.host import reserve_threads
+from gpupca.data.batches import Batches, can_read_again, check_no_weights, no_batches
+from gpupca.data.inputs import as_matrix, kind_of
+from gpupca.data.matrix import ALL, Matrix, Reader
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
 from gpupca.data.schema import Schema
 from gpupca.data.sparse import SparseReader, sparse_array
+from gpupca.data.validation import as_count
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
-from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.fit import fit_pca
+from gpupca.solvers.stream import BatchParts
 
 # A default sample takes at most 256 MiB in float64, unless that leaves too few rows.
 MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200
@@ -84,7 +84,7 @@ class Sample:
     def fit(self, center: bool, standardize: bool, most: int | None = None) -> Model:
         """Fit all the components of these rows, or the first `most`."""
         options = Options(most and min(most, len(self)), bool(center), bool(standardize))
-        return fit_matrix(self.matrix, options)
+        return fit_pca(self.matrix, options)
 
     def scores(self, model: Model, whiten: bool = False, normalize: bool = False) -> Array:
         return project(self.exact, model.affine(whiten), normalize)
@@ -112,7 +112,8 @@ class Sampler:
         if (head := next(parts, None)) is None:
             raise no_batches()
         self.first, self.schema = head
-        self.is_batched = is_dask(X) or is_stream(X)
+        self.is_batched = (kind := kind_of(X)) in ("dask", "batches")
+        self.is_stored = kind == "batches" and Batches(X, device, "").is_stored
         self.can_read_again, self._is_unit = can_read_again(X), unit_length
         self._read = read if self.is_batched else lambda: iter([head])
         self._unread = chain([head], parts)
@@ -132,6 +133,11 @@ class Sampler:
                 yield matrix
         if not is_first:
             yield from _matrices(self._read)
+
+    def fit(self, options: Options) -> Model:
+        """Return the PCA of all the rows. Batches are sampled in its first pass."""
+        batches: Any = self
+        return fit_pca(BatchParts(batches) if self.is_batched else self.first, options)
 
     def sample(self) -> Sample:
         """Finish the first reading, and return the sample in the dtype of the input's results."""
@@ -199,15 +205,15 @@ def parts_of(
     X: Any, sample_weight: Any = None, device: Any = None, unit_length: bool = False
 ) -> Iterator[tuple[Matrix, Schema]]:
     """Yield an array as one matrix, or each batch or Dask chunk as one, with their columns."""
-    if is_dask(X):
+    if (kind := kind_of(X)) == "dask":
         from gpupca.distributed.dask_rows import DaskRows
 
         X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
-    if not is_stream(X):
+    elif kind != "batches":
         matrix = as_matrix(X, sample_weight, device=device)
         yield unit_rows(matrix) if unit_length else matrix, Schema.of(X, matrix)
         return
-    refuse_weights(sample_weight)
+    check_no_weights(sample_weight)
     for matrix in (batches := Batches(X, device, "the first batch")):
         assert batches.schema is not None
         yield unit_rows(matrix) if unit_length else matrix, batches.schema
@@ -220,7 +226,7 @@ def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArra
     copies, and that within which a tenth of the rows have a neighbour which is no copy.
     """
     mixing = np.random.default_rng(0).standard_normal((rows.shape[1], _SKETCH_COLUMNS), np.float32)
-    with backend.sparing_threads():
+    with reserve_threads(backend):
         sketch = HOST.put(rows @ backend.put(mixing, backend.dtype_name(rows)), "float64")
     unit, lengths = unit_vectors(np, sketch, 1)
     is_probed = (lengths > 0) | ~lengths.any()
@@ -251,18 +257,18 @@ def unit_rows(matrix: Matrix) -> Matrix:
         def block(span: slice) -> Array:
             return storage.put(matrix.reader.read(span, ALL), dtype)
 
-        lengths = storage.joined(lambda span: storage.row_norms(block(span)), spans)
+        lengths = concat_blocks(storage, lambda span: storage.row_norms(block(span)), spans)
         if storage.number(xp.max(xp.abs(lengths - 1))) <= _UNIT_TOLERANCE * np.finfo(dtype).eps:
             return matrix
         # Plain squares may overflow or vanish, so these lengths are found with scaling.
-        lengths = storage.joined(lambda span: unit_vectors(xp, block(span), 1)[1], spans)[:, None]
-        if storage.non_finite(lengths) is not None:
+        lengths = concat_blocks(storage, lambda span: unit_vectors(xp, block(span), 1)[1], spans)
+        if storage.non_finite(lengths[:, None]) is not None:
             matrix.refuse_non_finite()
-        divisors = xp.where(lengths > 0, lengths, 1.0)
+        divisors = xp.where(lengths > 0, lengths, 1.0)[:, None]
     return replace(matrix, reader=_DividedRows(matrix.reader, divisors, storage))
 
 
-class _DividedRows(BlockReader):
+class _DividedRows(Reader):
     """A reader of another's rows, each divided by its entry of `divisors`, (n, 1)."""
 
     def __init__(self, reader: Reader, divisors: Array, backend: Backend) -> None:

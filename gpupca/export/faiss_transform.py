@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.backends.norms import norm
+from gpupca.backends.base import norm
 from gpupca.compress.compressor import Compressor
 from gpupca.export.affine import Exported, narrowed, require
 

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from gpupca.backends import Array, HostArray, backend_of
-from gpupca.backends.norms import norm
+from gpupca.backends.base import norm
 from gpupca.data.noise import LAST_BIT, column_noise, is_resolved, noise_along, power_below
 from gpupca.data.options import Options, sample_count
 from gpupca.data.precision import INTEGER_NOISE, Precision
 
 
 def along(components: Array, sizes: HostArray) -> HostArray:
-    """Return the size along each component of independent errors with these sizes by column."""
+    """Return `sqrt(components**2 @ sizes**2)`: independent column errors, along each component."""
     backend, largest = backend_of(components), sizes.max() or 1.0
     squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
     return np.asarray(largest * np.sqrt(squares))
@@ -24,15 +24,15 @@ class Columns:
     """Host float64 statistics of the fitted rows."""
 
     mean: HostArray
-    norms: HostArray  # These are the norms of the weighted columns about their mean.
+    norms: HostArray  # of the weighted columns about their mean
     weight: float
-    count: int  # This many rows have a weight other than 0.
+    count: int  # rows whose weight is not 0
     precision: Precision
     center: bool
     standardize: bool
     ddof: float
-    mean_rest: HostArray | float = 0.0  # float64 rounds this off the mean of long integers.
-    stored_scale: HostArray | None = None  # A loaded model's components need just this scale.
+    mean_rest: HostArray | float = 0.0  # what float64 rounds off the mean of long integers
+    stored_scale: HostArray | None = None  # the scale that a loaded model was fitted with
 
     @classmethod
     def of(
@@ -91,7 +91,7 @@ class Columns:
         dividing by its deviation would magnify that rounding.
         """
         if not self.standardize:
-            return np.ones_like(self.mean)
+            return np.ones(self.width)
         if self.stored_scale is not None:
             return self.stored_scale
         precision = self.precision
@@ -107,7 +107,7 @@ class Columns:
     @cached_property
     def noise(self) -> HostArray:
         """The norm of each scaled column's rounding noise."""
-        root = np.sqrt(self.weight)
+        root = self.weight**0.5
         noise = column_noise(np, self.precision.noise, self.mean, self.norms / root)
         return np.asarray(noise * root / self.scale)
 
@@ -117,7 +117,7 @@ class Columns:
         norms = self.norms
         if not self.center:
             norms = np.hypot(norms, self.mean * np.sqrt(self.weight))
-        return np.asarray(norms / self.scale)
+        return norms / self.scale if self.standardize else norms
 
     @cached_property
     def total_norm(self) -> float:
@@ -137,6 +137,6 @@ class Columns:
 
     def noise_along(self, components: Array) -> HostArray:
         """Return the largest singular value that the input's rounding gives each direction."""
-        backend, largest = backend_of(components), self.noise.max() or 1.0
+        backend, largest = backend_of(components), float(self.noise.max()) or 1.0
         noise = noise_along(components, backend.put(self.noise / largest), self.count)
         return np.asarray(largest * backend.to_host(noise))

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
-from gpupca.model.affine import Affine
 from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, to_float64
 from gpupca.nn.moments import CentredBatch, centre
 from gpupca.nn.running import RunningStatistics
 from gpupca.nn.runtime import checked_weights
+from gpupca.passes.affine import Affine
 
 
 class AffineLayer(RunningStatistics):
@@ -119,7 +119,7 @@ class AffineLayer(RunningStatistics):
         like = self._current_like()
         return self.running_mean.to(like.device, torch.promote_types(like.dtype, torch.float32))
 
-    def _affine(self, inverse: bool = False) -> Affine:
+    def affine_map(self, inverse: bool = False) -> Affine:
         """Return the map of eval, or its inverse, for `gpupca.export`."""
         self._undo_casts()
         if self.running_mean.is_meta or not self.num_batches_tracked:

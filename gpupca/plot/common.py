@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 
 from gpupca.backends import HOST, HostArray, Products
 from gpupca.data.matrix import Matrix
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.pca import PCABase
 
 _STRONG = [colormaps["tab20"](index) for index in range(0, 20, 2) if index != 14]
 _PALE = [colormaps["tab20"](index) for index in range(1, 20, 2) if index != 15]
@@ -67,7 +67,7 @@ def component_name(index: int, estimator: Any = None) -> str:
     """Return a label such as "PC1 (42.0%)" for index 0, or "RC1 (42.0%)" after a rotation."""
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
-    model = estimator._model
+    model = estimator.model_
     name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
     return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
 

@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
-from gpupca.backends.norms import column_norms
-from gpupca.data.arguments import as_count
+from gpupca.backends.base import column_norms
 from gpupca.data.inputs import as_matrix
 from gpupca.data.schema import Schema
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.data.validation import as_count
+from gpupca.estimators.base import described
+from gpupca.estimators.pca import PCABase
 from gpupca.model.fitted import Model
 from gpupca.plot import common
 from gpupca.plot.common import INK, LITERAL, PALETTE, axes_for, component_name, printable
@@ -26,7 +26,7 @@ def _model_of(estimator: Any) -> Model:
             f"Expected a fitted gpupca.PCA or IncrementalPCA, but got {described(estimator)}. "
             "Pass gpupca.PCA().fit(X)."
         )
-    return estimator._model
+    return estimator.model_
 
 
 def loadings(
@@ -93,7 +93,7 @@ def _heaviest(
     if given is not None and (isinstance(given, str) or len(given) != width):
         raise ValueError(f"names must hold one name for each of the {width} columns.")
     every_name = [f"column {index}" for index in range(width)] if given is None else list(given)
-    values = fitted.loadings[:, indices]
+    values = fitted.loadings(model.whiten)[:, indices]
     order = np.argsort(-column_norms(values.T), kind="stable")
     order = order[:top] if as_count(top, "top") < len(order) else np.sort(order)
     return values[order], [str(every_name[index]) for index in order]
@@ -181,7 +181,7 @@ def reconstructions(
     """
     fitted, matrix = _model_of(model), as_matrix(X)
     fitted.refuse_rotated("Rebuilding from the first k components", "Pass the unrotated model.")
-    model._fitted_schema().check(Schema.of(X, matrix), type(model).__name__)
+    model.schema_.check(Schema.of(X, matrix), type(model).__name__)
     shape = image_shape(shape, matrix.width)
     if ks is None:
         ks = np.unique(np.geomspace(1, fitted.size or 1, 6).round().astype(int))

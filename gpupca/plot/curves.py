@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from gpupca.data.arguments import as_count
+from gpupca.data.validation import as_count
 from gpupca.estimators.sample import Sampler
 from gpupca.plot.common import INK, PALETTE, axes_for, legend
 from gpupca.select.recall import COMPARED, Reduction

@@ -15,10 +15,9 @@ from scipy.ndimage import uniform_filter
 
 from gpupca.backends import HOST, HostArray
 from gpupca.compress.compressor import Compressor
-from gpupca.data.batches import is_stream
-from gpupca.data.inputs import as_matrix, is_array
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.data.inputs import as_matrix, is_array, kind_of
+from gpupca.estimators.base import described
+from gpupca.estimators.pca import PCABase
 from gpupca.plot import common
 from gpupca.plot.common import GREY, LITERAL, PALETTE, component_indices
 
@@ -72,11 +71,11 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
         )
     if isinstance(source, Compressor):
         raise TypeError("A Compressor gives codes, which are not scores to draw. Pass its pca_.")
-    if isinstance(source, PCABase) and not source.normalize and source._model.rotation is None:
+    if isinstance(source, PCABase) and not source.normalize and source.model_.rotation is None:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)
     parts = []
-    for batch in scores if is_stream(scores) else [scores]:
+    for batch in scores if kind_of(scores) == "batches" else [scores]:
         matrix = as_matrix(batch, name="scores")
         indices = component_indices(components, matrix.width)
         parts.append(common.host_block(matrix, matrix.rows, [slice(i, i + 1) for i in indices]))

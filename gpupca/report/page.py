@@ -5,9 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from html import escape
 from importlib.resources import files
 
-import numpy as np
-
-from gpupca.model.ties import TiedVariancesWarning
+from gpupca.model.fitted import TiedVariancesWarning
 from gpupca.report import figures
 from gpupca.report.findings import Finding, counted, percent
 from gpupca.report.study import TARGET, Outliers, Study, count_for
@@ -177,13 +175,11 @@ def _outlier_tables(study: Study) -> list[Markup]:
 def _ranked(study: Study, title: str, measure: str, outliers: Outliers) -> Markup:
     several = len(study.dataset.shards) > 1
     rows = []
-    for distance, row, cells in outliers.rows:
-        shard, row = study.dataset.locate(row)
-        index = np.unravel_index(row, (row + 1, *shard.inner_shape))
-        place = [*[shard.path] * several, [*map(int, index)] if shard.inner_shape else row]
+    for distance, file, index, cells in outliers.rows:
+        place = [*[file] * several, index]
         texts = ["" if cell is None else str(cell) for cell in cells.values()]
         kept = [t if len(t) <= _LONGEST_CELL else f"{t[: _LONGEST_CELL - 1]}…" for t in texts]
         rows.append([*place, *kept, f"{distance:.4g}", f"{distance / (outliers.mean or 1):,.1f}"])
-    text = [*["File"] * several, "Row", *outliers.rows[0][2]]
+    text = [*["File"] * several, "Row", *outliers.rows[0][-1]]
     ranked = table([*text, measure, "Times the mean"], rows, text=range(len(text)))
     return tag("div", tag("h3", title), ranked)

@@ -1,7 +1,6 @@
 """Everything that a report measures: outlying rows, cross-validation and recall."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +13,12 @@ from gpupca.compress.compressor import Compressor
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES
 from gpupca.data.inputs import as_matrix
 from gpupca.data.options import Options
-from gpupca.estimators.pca import PCA
+from gpupca.estimators.pca import PCA, pca_from
 from gpupca.estimators.sample import Sample, Sampler
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch
 from gpupca.model import diagnostics
-from gpupca.model.counts import count_to_keep, most_likely_count
-from gpupca.model.fitted import Model
+from gpupca.model.fitted import Model, count_to_keep
 from gpupca.model.projection import project
 from gpupca.select.cross_validation import FOLDS, cross_validate
 from gpupca.select.recall import COMPARED, Reduction, usual_counts
@@ -41,9 +39,9 @@ _NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databas
 
 @dataclass
 class Outliers:
-    """The rows furthest out by one distance, as (distance, row, kept cells), and its mean."""
+    """The furthest rows, as (distance, file, index, kept cells), and the mean distance."""
 
-    rows: list[tuple[float, int, dict[str, Any]]] = field(default_factory=list)
+    rows: list[tuple[float, str, str, dict[str, Any]]] = field(default_factory=list)
     mean: float = 0.0
 
     def add(self, batch: Batch, start: int, distances: HostArray) -> None:
@@ -52,7 +50,9 @@ class Outliers:
         kept = {name: column.tolist() for name, column in batch.take(furthest).kept.items()}
         for place, row in enumerate(furthest.tolist()):
             cells = {name: column[place] for name, column in kept.items()}
-            self.rows.append((float(distances[row]), start + row, cells))
+            stored, inner = int(batch.rows[row]), batch.shard.inner_shape
+            index = [*map(int, np.unravel_index(stored, (stored + 1, *inner)))] if inner else stored
+            self.rows.append((float(distances[row]), str(batch.shard.path), str(index), cells))
         self.rows = sorted(self.rows, key=lambda outlier: -outlier[0])[:_OUTLIERS]
 
 
@@ -69,14 +69,14 @@ class Study:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        made, self.model = self.made, self.pca._model
+        made, self.model = self.made, self.pca.model_
         self.cut, self.k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
         every = range(1, self.model.size + 1)
         listed = every if len(every) <= _LISTED_IN_FULL else usual_counts(len(every))
         self.ks = sorted({self.k, *listed})
         # Plain scores do not depend on the cut, so three can be drawn even if fewer are kept.
         is_plain = self.cut is not made or not (made.normalize or made.rotation_ is not None)
-        leading = self.pca._copy_with(self.model.truncate(len(every[:3])), whiten=self.cut.whiten)
+        leading = pca_from(self.model.truncate(len(every[:3])), self.pca, whiten=self.cut.whiten)
         self.shown = leading if is_plain else self.cut
         self.inside, self.outside = Outliers(), Outliers()  # Hotelling's T², and squared error
         self.cross_validated: int | None = None
@@ -87,10 +87,7 @@ class Study:
         self.metric = made.metric if isinstance(made, Compressor) else "cosine"
         self.rescore = made.rescore if isinstance(made, Compressor) else None
         self.no_recall = ""  # why there are no curves
-
-    def measure(self, batches: Iterable[Batch]) -> None:
-        """Measure the rows. `batches` is one reading of the data set."""
-        self._scan(batches)
+        self._scan()
         sample, columns = Sampler(self.dataset, seed=self.seed).sample(), self.model.columns
         if len(sample) >= 2 * FOLDS and min(len(sample), columns.width) <= _LARGEST_VALIDATED:
             settings = FOLDS, columns.center, columns.standardize
@@ -103,19 +100,19 @@ class Study:
             except NoRecall as refusal:
                 self.no_recall = str(refusal)
 
-    def _scan(self, batches: Iterable[Batch]) -> None:
+    def _scan(self) -> None:
         """Find the outliers, and the `points`, `labels` and `first_rows` to draw."""
         kept = self.model.truncate(self.k)
         random, chance = np.random.default_rng(self.seed), MOST_POINTS / self.model.columns.count
         labels: list[Any] = []
         points, first_rows, start = [], [], 0
-        for batch in (batch for batch in batches if len(batch.values)):
+        for batch in (batch for batch in self.dataset.batches() if len(batch.values)):
             rows = batch.values.astype(np.float64, copy=False)
             matrix = as_matrix(rows)
             self.inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept))
             self.outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept))
             drawn = np.flatnonzero(random.random(len(rows)) < chance)
-            points.append(project(matrix, self.shown._affine(), self.shown.normalize)[drawn, :3])
+            points.append(project(matrix, self.shown.affine_map(), self.shown.normalize)[drawn, :3])
             labels += [] if self.label is None else batch.kept[self.label].take(drawn).tolist()
             first_rows.append(rows[: max(_FIRST_ROWS - start, 0)].copy())
             start += len(rows)
@@ -181,5 +178,7 @@ def count_for(model: Model, asked: int | float | str) -> int:
     options = Options(asked, ddof=model.columns.ddof)
     options.check_size(model.columns.weight, model.columns.count, model.columns.width)
     if asked == "mle":
-        return most_likely_count(model.singular_values * model.is_signal, model.columns.samples)
+        return diagnostics.most_likely_count(
+            model.singular_values * model.is_signal, model.columns.samples
+        )
     return max(1, min(count_to_keep(model.singular_values, model.columns, options), model.size))

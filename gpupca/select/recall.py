@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, HostArray, backend_of
-from gpupca.data.arguments import as_count, as_real
+from gpupca.data.validation import as_count, as_real
 from gpupca.estimators.sample import Sampler
 from gpupca.select.search import Distances, Ranker, Recalls, Search
 from gpupca.select.spectrum import Curve, Spectrum

@@ -10,10 +10,11 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpupca.backends import HOST, Array, Backend, HostArray, Products
-from gpupca.backends.norms import unit_vectors
-from gpupca.data.arguments import as_count
+from gpupca.backends.base import unit_vectors
+from gpupca.backends.host import reserve_threads
 from gpupca.data.matrix import Matrix
 from gpupca.data.sparse import sparse_array
+from gpupca.data.validation import as_count
 from gpupca.estimators.sample import LEAST_ROWS, Sample, Sampler, copy_groups
 from gpupca.model.fitted import Model
 
@@ -268,7 +269,7 @@ class Recalls(Generic[Spec]):
 
         with backend.scope():
             queries = search.read(search.queries.matrix, asked)
-            with backend.sparing_threads():
+            with reserve_threads(backend):
                 truth, scores = Distances(backend, queries, search.metric), queries @ self._linear
                 rankers = [self._ranker(spec, scores + self._bias) for spec in specs]
             rounding, count = 4 * float(np.finfo(search.dtype).eps), queries.shape[0]
@@ -281,7 +282,7 @@ class Recalls(Generic[Spec]):
                 work = partial(scan, matrix, matrix.host_weights() if matrix.weights else None)
                 with matrix.scope():
                     spans = backend.spans(matrix.rows, max(matrix.width, count), count)
-                    best = reduce(merged, backend.share_out(work, spans, 0), best)
+                    best = reduce(merged, backend.share_out(work, spans), best)
             if kept is None and total != search.sample.total:
                 raise NoRecall(
                     f"Recall is checked against all {search.sample.total:,} rows, and a second "

@@ -8,14 +8,13 @@ from scipy.linalg import subspace_angles
 from sklearn.utils.validation import check_is_fitted
 
 from gpupca.backends import HOST, HostArray
-from gpupca.data.arguments import as_real
 from gpupca.data.inputs import is_array
 from gpupca.data.precision import FLOAT64, PRECISIONS, Precision
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.data.validation import as_real
+from gpupca.estimators.base import described
+from gpupca.estimators.pca import PCABase
 from gpupca.estimators.whitening import Whitening
-from gpupca.model.fitted import Model
-from gpupca.model.ties import are_tied, warn_of_tie
+from gpupca.model.fitted import Model, are_tied, warn_of_tie
 
 _FIT_MORE = "Fit more components, or all of them with n_components=None."
 
@@ -40,11 +39,11 @@ class Spectrum:
     def of(cls, source: Any) -> "Spectrum":
         """Read variances in any order, or a fitted estimator from gpupca or scikit-learn."""
         if isinstance(source, PCABase):
-            return cls.of_model(source._model)
+            return cls.of_model(source.model_)
         if not hasattr(source, "fit"):
             return cls._of_values(source, 0.0)
         if isinstance(source, Whitening):
-            return cls.of_model(source._whitener.model)
+            return cls.of_model(source.model_.model)
         check_is_fitted(source)
         if hasattr(source, "explained_variance_ratio_"):
             listed = cls._of_values(source.explained_variance_, None)
@@ -225,7 +224,7 @@ def compare(a: Any, b: Any) -> Comparison:
     (array([45.]), 0.5)
     """
     first, second = _model_of(a, "a"), _model_of(b, "b")
-    a._fitted_schema().check(b._fitted_schema(), "a", "b")
+    a.schema_.check(b.schema_, "a", "b")
     own = first.components[first.is_signal]
     other = second.components[second.is_signal] * (second.columns.scale / first.columns.scale)
     other = np.linalg.qr(other.T)[0].T
@@ -241,6 +240,6 @@ def _model_of(estimator: Any, name: str) -> Model:
             f"{name} is {described(estimator)}, which has no principal subspace to compare. Pass a "
             "fitted gpupca PCA, IncrementalPCA or Compressor, or a LinearAutoencoder's to_pca()."
         )
-    if not pca._model.is_signal.any():
+    if not pca.model_.is_signal.any():
         raise ValueError(f"{name} has no component with any variance. Fit rows that differ.")
-    return pca._model
+    return pca.model_

@@ -176,7 +176,7 @@ def test_wide_sparse_rows_stay_sparse(monkeypatch):
 
 
 def test_wide_batches_that_take_several_passes_are_all_sampled_and_fitted(monkeypatch):
-    monkeypatch.setattr("gpupca.solvers.streamed.route_fits", lambda *_: False)
+    monkeypatch.setattr("gpupca.solvers.plan.one_pass_refusal", lambda *_: ValueError())
     found = Compressor(8, dtype="int8").fit(np.split(X, 3), queries=QUERIES)
     assert (found.pca_.solver_, found.pca_.n_samples_) == ("krylov", len(X))
     assert found.recall_ == pytest.approx(recall_of(found, QUERIES, X), abs=0.003)
