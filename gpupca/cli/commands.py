@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.cli import summary
-from gpupca.cli.estimator import FitSpec, device_for, load_fit, load_model, matching
+from gpupca.cli.estimator import FitSpec, device_for, load_fit, load_model, matching, names_codes
 from gpupca.cli.outputs import Outputs, check_outputs, check_writable
 from gpupca.cli.parser import MAX_UPDATABLE_WIDTH, make_parser
 from gpupca.cli.scores import write_scores
@@ -18,7 +18,7 @@ from gpupca.cli.update import UpdateState
 from gpupca.compress.compressor import Compressor
 from gpupca.io.dataset import Dataset, open_dataset
 from gpupca.io.shard import ReadOptions
-from gpupca.select import comparison
+from gpupca.select import spectrum
 
 SAMPLE = Path(__file__).with_name("sample") / "minilm.npy"
 _CLOSE_DEGREES = 10  # At this angle a direction keeps 97% of its variance.
@@ -94,7 +94,7 @@ def transform(args: Namespace) -> None:
         model = model.truncate(args.n_components)
     if isinstance(model, Compressor) and args.dtype not in (None, model.dtype_):
         raise ValueError(f"{args.model} gives {model.dtype_} codes. Leave out --dtype.")
-    if not isinstance(model, Compressor) and args.dtype in ("int8", "binary"):
+    if not isinstance(model, Compressor) and names_codes(args.dtype):
         raise ValueError(
             f"{args.model} has no rotation and scale for {args.dtype} codes. Fit it with "
             f"--dtype {args.dtype}."
@@ -120,7 +120,7 @@ def compare(args: Namespace) -> None:
             f"The columns of {first} and {second} differ in their names or order. Fit both with "
             "the same --column options."
         )
-    forward, backward = comparison.compare(a, b), comparison.compare(b, a)
+    forward, backward = spectrum.compare(a, b), spectrum.compare(b, a)
     angles = np.degrees(forward.angles)
     spread = f"least {angles[0]:.3g}, median {np.median(angles):.3g}, largest {angles[-1]:.3g}"
     close = f"{np.count_nonzero(angles < _CLOSE_DEGREES)} of {len(angles)}"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 
 from gpupca.backends import HOST
+from gpupca.cli.parser import CODE_INTEGERS
 from gpupca.cli.scores import fingerprint
 from gpupca.compress.compressor import Compressor
 from gpupca.estimators.incremental import IncrementalPCA
@@ -21,10 +22,11 @@ from gpupca.io.shard import listing
 Fittable: TypeAlias = PCA | IncrementalPCA | Compressor
 _PCA_PARAMETERS = ["center", "normalize", "standardize", "whiten", "ddof", "svd_solver", "tol"]
 _PCA_PARAMETERS += ["iterated_power"]
-_CODE_PARAMETERS = {"recall", "max_bytes", "metric"}
+_CODE_PARAMETERS = {"recall", "max_bytes", "metric", "rescore"}
 _IN_MEMORY_BYTES = 2**27  # Any machine can spare this much.
 _GPU_START_SECONDS = 2.0  # assumed for torch and CUDA; a CPU build of torch took 1.4 s to load
-_MAX_CLIPPED, _CLIPPING_ROWS = 0.01, 1000  # the fraction of int8 codes, in a sample of this size
+# Codes may clip this often in a sample of new rows. Normal scores clip 0.7% of int4 and 5% of int2.
+_MAX_CLIPPED, _CLIPPING_ROWS = {"int8": 0.01, "int4": 0.05, "int2": 0.15}, 1000
 
 
 def load_model(path: Path) -> Any:
@@ -87,7 +89,7 @@ class FitSpec:
         if updated and not (args.rotate or reference) and _is_rotated(updated):
             reference = updated
         template, given = updated or reference, _given_parameters(args)
-        has_codes = args.dtype in ("int8", "binary") or given.keys() & _CODE_PARAMETERS
+        has_codes = names_codes(args.dtype) or given.keys() & _CODE_PARAMETERS
         kind: Any = Compressor if has_codes or isinstance(template, Compressor) else PCA
         if kind is Compressor:
             if not all(isinstance(model, Compressor | None) for model in (updated, reference)):
@@ -99,7 +101,7 @@ class FitSpec:
         fixed: dict[str, Any] = {"n_components": reference.n_components_} if reference else {}
         if isinstance(template, Compressor):
             fixed |= {"dtype": template.dtype_, "metric": template.metric}
-            fixed |= {"recall": template.recall, "max_bytes": template.max_bytes} if updated else {}
+            fixed |= {name: getattr(template, name) for name in _CODE_PARAMETERS if updated}
         for name in (name for name in fixed if given.get(name, fixed[name]) != fixed[name]):
             held = f"The scores must match the earlier model's, whose {name} is {fixed[name]}"
             raise ValueError(f"{held}. Leave out {_flag(name)}, or fit anew.")
@@ -135,12 +137,15 @@ class FitSpec:
         if self.reference is None:
             return model if self.rotation is None else model.rotate(self.rotation, rows)
         model = model.align(self.reference)
-        if isinstance(model, Compressor) and model.dtype_ == "int8" and new.shards:
-            sample = np.concatenate(list(model.transform(new.sample(_CLIPPING_ROWS))))
-            if (clipped := np.isin(sample, (-128, 127)).mean()) > _MAX_CLIPPED:
+        if isinstance(model, Compressor) and model.dtype_ in _MAX_CLIPPED and new.shards:
+            scores = np.concatenate(list(model.project(new.sample(_CLIPPING_ROWS))))
+            decoded = model._quantizer.scores(HOST, model._quantizer.levels(HOST, scores))
+            clipped = np.mean(abs(decoded - scores) * model.scale_ > 0.51)  # over half a step
+            if clipped > _MAX_CLIPPED[model.dtype_]:
                 raise ValueError(
-                    f"{clipped:.0%} of the new rows' int8 codes would clip at the earlier model's "
-                    "scale. Fit all the files without --update or --align, and write new codes."
+                    f"{clipped:.0%} of the new rows' {model.dtype_} codes would clip at the "
+                    "earlier model's scale. Fit all the files without --update or --align, and "
+                    "write new codes."
                 )
         return model
 
@@ -172,6 +177,10 @@ def rows_to_fit(dataset: Dataset) -> tuple[Any, NDArray[Any] | None]:
     return rows, np.concatenate(weights) if weights else None
 
 
+def names_codes(dtype: str | list[str] | None) -> bool:
+    return isinstance(dtype, list) or dtype in CODE_INTEGERS
+
+
 def _is_rotated(model: Fittable) -> bool:
     return isinstance(model, Compressor) or getattr(model, "rotation_", None) is not None
 
@@ -194,6 +203,6 @@ def _code_parameters(args: Namespace, given: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(args.n_components, int | None):
         raise ValueError("Codes need a count as -k, or --recall or --max-bytes to choose it.")
     if args.dtype in ("float64", "bfloat16"):
-        raise ValueError(f"Codes cannot be {args.dtype}. Pass float32, float16, int8 or binary.")
+        raise ValueError(f"Codes cannot be {args.dtype}. Pass another --dtype, such as int8.")
     given |= {"metric": "cosine"} if args.cosine else {}
     return given | ({"dtype": args.dtype} if args.dtype else {})

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -8,6 +9,7 @@ from pathlib import Path
 
 MAX_UPDATABLE_WIDTH = 2048  # Up to here, what `fit` stores for --update takes 32 MiB at most.
 REPORT_VARIANCE_RATIO = 0.95
+CODE_FLOATS, CODE_INTEGERS = ("float32", "float16"), ("int8", "int4", "int2", "binary")
 
 
 def make_parser() -> ArgumentParser:
@@ -40,7 +42,7 @@ def _fit(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("writing").add_argument
     add("-o", "--output", required=True, type=_model_path, help="the .safetensors model file")
     purpose = "the dtype of the model's codes; the floats go with --recall or --max-bytes"
-    add("--dtype", choices=["float32", "float16", "int8", "binary"], help=purpose)
+    _add_dtype(add, CODE_FLOATS + CODE_INTEGERS, purpose)
     add("--update", type=Path, metavar="MODEL", help="add the files that MODEL lacks to its rows")
     purpose = f"store what --update needs (default: up to {MAX_UPDATABLE_WIDTH} columns)"
     add("--updatable", action=BooleanOptionalAction, help=purpose)
@@ -123,6 +125,8 @@ def _add_fitting(parser: ArgumentParser, default_k: str = "all") -> None:
     add("--max-bytes", type=_positive, metavar="B", help=purpose)
     purpose = "the search that the codes serve (default: cosine)"
     add("--metric", choices=["cosine", "euclidean", "dot"], help=purpose)
+    purpose = "count ranking the best N again by the original vectors in the recall, such as 40"
+    add("--rescore", type=_positive, metavar="N", help=purpose)
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", type=_positive, metavar="N", help="fit on N rows drawn from all the files")
     add("--seed", type=_whole, default=0, help="the seed of that draw (default: 0)")
@@ -136,8 +140,7 @@ def _add_scores(parser: ArgumentParser, if_unwritten: str | None = None) -> None
         add("-o", "--output", required=True, help=purpose)
     add("--format", choices=formats, help="the format in FOLDER/ (default: each input's own)")
     purpose = "the dtype to write (default: float32 for bytes and small floats, else float64)"
-    dtypes = ["float64", "float32", "float16", "bfloat16", "int8", "binary"]
-    add("--dtype", choices=dtypes, help=purpose)
+    _add_dtype(add, ("float64", *CODE_FLOATS, "bfloat16", *CODE_INTEGERS), purpose)
     _add_common(parser)
 
 
@@ -171,6 +174,18 @@ def _model_path(text: str) -> Path:
             f"a model is a .safetensors file, not {path.suffix}; `gpupca reduce -o` writes scores"
         )
     return path
+
+
+def _add_dtype(add: Callable[..., object], choices: tuple[str, ...], purpose: str) -> None:
+    def dtype(text: str) -> str | list[str]:
+        names = text.split(",")
+        allowed = choices if len(names) == 1 else CODE_FLOATS + CODE_INTEGERS
+        if not set(names) <= set(allowed):
+            raise ArgumentTypeError(f"{text!r} is not among {', '.join(allowed)}")
+        return text if len(names) == 1 else names
+
+    several = "several, as in int2,int4, are chosen among by --recall or --max-bytes"
+    add("--dtype", type=dtype, metavar=f"{{{','.join(choices)}}}", help=f"{purpose}; {several}")
 
 
 def _whole(text: str) -> int:

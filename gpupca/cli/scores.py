@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gpupca.backends import HOST
 from gpupca.cli.outputs import Outputs
 from gpupca.compress.compressor import Compressor
+from gpupca.compress.quantizer import BITS
 from gpupca.io.atomic import atomic_path
 from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Batch, is_low_precision
@@ -50,7 +51,7 @@ def write_scores(
     """Write each file of scores that is not finished, and the model if it has a path."""
     rows, names = outputs.rows, [str(name) for name in model.get_feature_names_out()]
     if isinstance(model, Compressor):
-        dtype = "uint8" if model.dtype_ == "binary" else model.dtype_
+        dtype = "uint8" if BITS[model.dtype_] < 8 else model.dtype_
     # Bytes give float32, since they are as a rule quantized floats.
     is_coarse = all(is_low_precision(each) or each.itemsize == 1 for each in rows.dtypes)
     dtype = dtype or ("float32" if is_coarse else "float64")

@@ -52,17 +52,10 @@ def describe_rotation(model: Any, spec: FitSpec) -> Lines:
     return [("rotation", spec.rotation)] if spec.rotation else []
 
 
-def describe_codes(model: Compressor) -> str:
-    values = "bits" if model.dtype_ == "binary" else f"{model.dtype_} values"
-    size = f"{model.n_components_} {values} in {model.bytes_per_row_} bytes a row"
-    recall = "" if model.recall_ is None else f", with a recall@10 of {model.recall_:.3f}"
-    return f"{size}, for {model.metric} search{recall}"
-
-
 def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
     """Say how much variance the model keeps, and how it was found. It had `earlier` rows."""
     if isinstance(model, Compressor):
-        lines = [*describe_fit(model.pca_, dataset, earlier), ("codes", describe_codes(model))]
+        lines = [*describe_fit(model.pca_, dataset, earlier), ("codes", model.summary())]
         if model.recall_ is not None and "fitted on" in dict(lines):
             lines.append(("codes", "that recall is among the sample's rows; others may keep less"))
         return lines

@@ -14,15 +14,28 @@ from tests.support.search import decaying, recall_of
 QUERIES = decaying(200, 24, seed=1)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "binary"])
+@pytest.mark.parametrize("dtype", ["int8", "int4", "int2", "binary"])
 def test_reduce_writes_the_codes_of_its_model(run, shards, either_way, dtype):
     out = run(f"reduce old new -k 12 --dtype {dtype} -o codes.npy --model m").out
     model, codes = gpupca.load("m"), np.load("codes.npy")
-    assert codes.dtype == {"int8": np.int8, "binary": np.uint8}[dtype]
+    assert codes.dtype == (np.int8 if dtype == "int8" else np.uint8)
     assert np.mean(codes != model.transform(X)) < 0.002
     assert f"in {codes[0].nbytes} bytes a row" in out
-    assert f"recall@10 of {model.recall_:.3f}" in out
+    assert f"searched by {model.distance_}, recall@10 {model.recall_:.3f}" in out
     assert_contract(model.pca_._copy_with(model.pca_._unrotated()), unit(X))
+
+
+def test_a_list_of_dtypes_is_chosen_among_after_rescoring(run, refused, shards, either_way):
+    options = "--dtype int2,int4 --recall 0.9 --rescore 30"
+    assert "after rescoring 30" in run(f"reduce old new {options} -o codes.npy --model m").out
+    model = gpupca.load("m")
+    assert np.load("codes.npy").shape == (len(X), model.bytes_per_row_)
+    assert model.dtype_ in ("int2", "int4")
+    assert recall_of(model, QUERIES, X) >= 0.9
+    run(f"fit old {options} -o part")
+    run("fit new --update part -o whole")
+    assert gpupca.load("whole").pca_.n_samples_ == len(X)
+    assert "recall or max_bytes" in refused("fit old --dtype int2,int4 -o x")
 
 
 def unit(rows):

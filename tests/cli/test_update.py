@@ -108,8 +108,10 @@ def test_the_model_keeps_its_column_and_its_mask(run, refused):
 
 
 @pytest.mark.parametrize("command", ["fit far.npy --update m", "fit old far.npy --align m"])
-def test_rows_whose_int8_codes_would_clip_are_refused(run, refused, shards, command):
-    run("fit old -k 8 --dtype int8 --metric euclidean -o m")
+@pytest.mark.parametrize("dtype", ["int8", "int4", "int2"])
+def test_rows_whose_codes_would_clip_are_refused(run, refused, shards, command, dtype):
+    run(f"fit old -k 8 --dtype {dtype} --metric euclidean -o m")
+    run(f"{command.replace('far.npy', 'new')} -o near")
     np.save("far.npy", 10 * X[400:])
     assert "would clip" in refused(f"{command} -o n")
 
