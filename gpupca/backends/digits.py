@@ -79,15 +79,15 @@ def _split(gpu: Cuda, parts: Sequence[Array], count: int) -> tuple[Array, Array]
     return digits, xp.concat(units) * (256.0 ** (MOST_DIGITS - count) / FULL_SCALE)
 
 
-def gram(gpu: Cuda, *parts: Array) -> Array:
-    """Return the exact float64 `A @ A.T`, for stacked `parts` A that are rounded to four digits."""
+def gram(gpu: Cuda, *parts: Array, count: int = MOMENT_DIGITS) -> Array:
+    """Return the exact float64 `A @ A.T`, for stacked `parts` A rounded to `count` digits."""
     if (length := parts[0].shape[1]) > LONGEST_SUM:
         spans = even_spans(length, -(-length // LONGEST_SUM))
-        return sum(gram(gpu, *(part[:, span] for part in parts)) for span in spans)
-    digits, units = _split(gpu, parts, MOMENT_DIGITS)
+        return sum(gram(gpu, *(part[:, span] for part in parts), count=count) for span in spans)
+    digits, units = _split(gpu, parts, count)
     size = len(units)
     half = gpu.zeros((size, size))
-    for a in range(MOMENT_DIGITS):
+    for a in range(count):
         for b in range(a + 1):
             product = gpu.int8_product(digits[:, a], digits[:, b])[:size, :size]
             half = gpu.add_scaled(half, product, 256.0 ** (a + b) / (1 + (a == b)))

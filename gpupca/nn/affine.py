@@ -5,11 +5,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.types import Device
 
 from gpupca.model.affine import Affine
 from gpupca.nn.inputs import check_enough_rows, check_rows, float64_device, row_weights, to_float64
 from gpupca.nn.moments import CentredBatch, centre
+from gpupca.nn.products import matmul
 from gpupca.nn.running import RunningStatistics
 from gpupca.nn.runtime import checked_weights
 
@@ -78,7 +80,7 @@ class AffineLayer(RunningStatistics):
         self._undo_casts()
         rows, weights, kept = x.flatten(0, -2), None, None
         if mask is not None:
-            weights = row_weights(mask, x)
+            weights = row_weights(mask, x).to(float64_device(x.device))
             if self.training:
                 weights = self._checked_weights(to_float64(weights))
             kept = (weights != 0).to(x.device)
@@ -106,7 +108,10 @@ class AffineLayer(RunningStatistics):
     def _map_by_running(self, rows: Tensor) -> Tensor:
         mean, matrix = self.running_mean, self._current_matrix()
         if float64_device(rows.device) == rows.device:
-            return (self._grouped(rows.double() - mean) @ matrix).to(rows.dtype)
+            centred = self._grouped(rows.double() - mean)
+            if _is_inference():
+                return matmul(rows.dtype, centred, matrix).to(rows.dtype)
+            return (centred @ matrix).to(rows.dtype)
         # Subtracting the mean in two float32 parts keeps the precision that a large mean needs.
         high = mean.float()
         centred = rows.float() - high.to(rows.device) - (mean - high).float().to(rows.device)
@@ -185,8 +190,13 @@ class AffineLayer(RunningStatistics):
     def _solve(self) -> None:
         # A map solved during inference may be differentiated through later.
         with torch.inference_mode(False), torch.no_grad():
-            self._eval_matrix = self._running_matrix().contiguous()
-            self._solved_state = self._state()
+            solved = {"_eval_matrix": self._running_matrix(), "_solved_state": self._state()}
+            for name, new in solved.items():
+                old = self.get_buffer(name)  # A captured CUDA graph reads this very memory.
+                if (old.shape, old.device) == (new.shape, new.device) and not old.is_inference():
+                    old.copy_(new)
+                else:
+                    setattr(self, name, new.contiguous())
 
     def _map_inputs(self) -> list[Tensor]:
         """Return the buffers that the fixed map is solved from."""
@@ -195,6 +205,17 @@ class AffineLayer(RunningStatistics):
 
     def _state(self) -> Tensor:
         return torch.cat([buffer.flatten() for buffer in self._map_inputs()])
+
+
+def _is_inference() -> bool:
+    """Tell whether an operator may be used, which has no derivative and cannot be exported."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return False
+    if not torch.compiler.is_compiling():
+        return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    from gpupca.nn.tracing import is_exporting
+
+    return not is_exporting()
 
 
 def _after_loading(layer: AffineLayer, _: Any) -> None:

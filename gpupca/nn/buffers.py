@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.types import Device
 
 from gpupca.nn.inputs import float64_device
+from gpupca.nn.products import takes_digits
 
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,7 +36,11 @@ class Float64Buffers(torch.nn.Module):
         device = float64_device(self._like.device)
         self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), persistent)
         if dtype == torch.float64:
-            self._views[name] = self.get_buffer(name).detach()
+            self._keep_view(name)
+
+    def _keep_view(self, name: str) -> None:
+        self._views[name] = view = self.get_buffer(name).detach()
+        takes_digits(view, 4096, 4096, 4096)  # The self-test waits, so no training step may run it.
 
     def __setattr__(self, name: str, value: Any) -> None:
         former = self._buffers.get(name) if isinstance(value, Tensor) else None
@@ -48,11 +53,12 @@ class Float64Buffers(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_views" not in state:
-            buffers = self.named_buffers()
-            self._views = {name: b.detach() for name, b in buffers if b.dtype == torch.float64}
+            self._views = {name: b for name, b in self.named_buffers() if b.dtype == torch.float64}
         if "_like" not in state:
             self._like = next(self.buffers()).new_empty(0, dtype=torch.get_default_dtype())
         self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
+        for name in self._views:
+            self._keep_view(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(buffer: Tensor) -> Tensor:
@@ -66,7 +72,8 @@ class Float64Buffers(torch.nn.Module):
 
         self._undo_casts()
         super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
-        self._views = {name: self.get_buffer(name).detach() for name in self._views}
+        for name in self._views:
+            self._keep_view(name)
         self._like = fn(self._current_like())
         return self
 
@@ -106,8 +113,8 @@ class Float64Buffers(torch.nn.Module):
                     "too coarse for the statistics of a gpupca.nn layer. Give them to the layer "
                     "with load_state_dict, after any wrapping in FSDP."
                 )
-            self._buffers[name] = restored = buffer.double()
-            self._views[name] = restored.detach()
+            self._buffers[name] = buffer.double()
+            self._keep_view(name)
 
 
 def _is_same_memory(buffer: Tensor, view: Tensor) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpupca.backends import Array, Backend, HostArray, backend_of
+from gpupca.backends import HostArray, backend_of
 from gpupca.data.precision import FLOAT64
 from gpupca.nn import eigh
 from gpupca.nn.operators import batched_operator
@@ -25,25 +25,6 @@ _VECTORS_PER_ROW = 4
 def is_few(k: int, size: int) -> bool:
     """Tell whether `k` pairs of a matrix of this size are worth finding without the others."""
     return size >= LEAST_SIZE and k <= LARGEST_SHARE * size
-
-
-def _viewed(matrix: Tensor) -> tuple[Backend, Array]:
-    """Return the backend that computes on `matrix`, which is NumPy on a CPU, and its view of it."""
-    return backend_of(matrix).view(matrix, differentiable=False)
-
-
-def _empty_gram(rows: Tensor) -> Tensor:
-    return rows.new_empty(*rows.shape[:-2], rows.shape[-1], rows.shape[-1])
-
-
-@batched_operator(fake=_empty_gram)
-def gram_of(rows: Tensor) -> Tensor:
-    """Return `rows.mT @ rows`."""
-    if min(rows.shape[-2:]) < LEAST_SIZE:
-        return rows.mT @ rows
-    backend, array = _viewed(rows)  # Large products on a CPU were twice as fast in NumPy.
-    with backend.scope():
-        return torch.as_tensor(array.mT @ array, device=rows.device).contiguous()
 
 
 def _empty_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -73,7 +54,7 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _pairs_of_unit_trace(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    backend, array = _viewed(matrix)
+    backend, array = backend_of(matrix).view(matrix, differentiable=False)  # NumPy on a CPU
     with backend.scope():
         pairs = top_eigenpairs(backend, array, 1.0, k, _tolerance)
     values, vectors = pairs.values, pairs.vectors

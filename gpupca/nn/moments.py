@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpupca.moments.centring import pooled
 from gpupca.nn.inputs import to_float64
+from gpupca.nn.products import gram_of, matmul
 from gpupca.nn.rounding import ROUNDINGS, Rounding
 
 
@@ -37,14 +38,19 @@ class CentredBatch(NamedTuple):
     total: Tensor
     freedom: Tensor
     sync: bool
+    dtype: torch.dtype  # The dtype of the caller's input, which decides how to multiply.
     has_mean: bool = True  # If not, the rows were left as they are, and `mean` is 0.
 
     def rounding(self) -> Rounding:
         return ROUNDINGS[self.rows.dtype]
 
     def statistics(self) -> Statistics:
-        scatter = self.summed(self.weighted(self.centred).mT @ self.centred)
+        rows = self.centred if self.weights is None else self.centred * self.weights.sqrt()
+        scatter = self.summed(gram_of(rows, self.dtype))
         return Statistics(self.total, self.mean, scatter.div_(self.freedom))
+
+    def matmul(self, *factors: Tensor) -> Tensor:
+        return matmul(self.dtype, *factors)
 
     def weighted(self, rows: Tensor) -> Tensor:
         return rows if self.weights is None else rows * self.weights
@@ -78,14 +84,14 @@ def centre(rows: Tensor, weights: Tensor | None = None, *, sync: bool = False) -
         # The mean is rounded as these rows are, and that would give a constant some spread.
         mean = mean + _subtract_mean(centred, weights, sync)[1]
     freedom = _freedom(total) if sync or weights is not None else centred.new_full((), n - 1)
-    return CentredBatch(rows, centred, mean, weights, total, freedom, sync)
+    return CentredBatch(rows, centred, mean, weights, total, freedom, sync, rows.dtype)
 
 
 def uncentred(rows: Tensor, weights: Tensor | None = None) -> CentredBatch:
     """Return `rows` (..., n, p) as a batch whose moments are taken about 0."""
     copy = to_float64(rows.detach(), copy=True)
     total, mean = _total(copy, weights), torch.zeros_like(copy[..., 0, :])
-    return CentredBatch(rows, copy, mean, weights, total, _freedom(total), False, has_mean=False)
+    return CentredBatch(rows, copy, mean, weights, total, _freedom(total), False, rows.dtype, False)
 
 
 def _total(rows: Tensor, weights: Tensor | None) -> Tensor:

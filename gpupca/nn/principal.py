@@ -11,8 +11,9 @@ from gpupca.nn import eigh
 from gpupca.nn.backward import FitFunction, gradients, restore
 from gpupca.nn.eigh import gains_of, slopes_of
 from gpupca.nn.inputs import to_float64, to_input_dtype
-from gpupca.nn.leading import gram_of, leading_pairs, over_gaps
+from gpupca.nn.leading import leading_pairs, over_gaps
 from gpupca.nn.moments import CentredBatch, Statistics
+from gpupca.nn.products import gram_of
 from gpupca.nn.rounding import Rounding
 
 
@@ -65,7 +66,7 @@ def solve_leading_axes(batch: CentredBatch, k: int) -> Axes:
     """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
     rows = batch.centred if batch.weights is None else batch.centred * batch.weights.sqrt()
     is_wide = rows.shape[-2] < rows.shape[-1]
-    gram = gram_of(rows.mT if is_wide else rows).div_(batch.freedom)
+    gram = gram_of(rows.mT if is_wide else rows, batch.rows.dtype).div_(batch.freedom)
     values, vectors = leading_pairs(gram, k)
     variances = gram.diagonal(0, -2, -1)
     if is_wide:
@@ -88,7 +89,7 @@ class Scores(FitFunction):
 
     @staticmethod
     def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> Tensor:
-        return to_input_dtype(batch.centred @ axes.matrix(), rows)
+        return to_input_dtype(batch.matmul(batch.centred, axes.matrix()), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -102,7 +103,7 @@ class Project(FitFunction):
     @staticmethod
     def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> tuple[Tensor, ...]:
         fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
-        scores = to_input_dtype(batch.centred @ axes.components().mT, rows)
+        scores = to_input_dtype(batch.matmul(batch.centred, axes.components().mT), rows)
         return *[to_input_dtype(part, rows, copy=True) for part in fit], scores
 
     @staticmethod
@@ -124,7 +125,7 @@ def rows_gradient(
     if grad_scores is None:
         grad_scores = torch.zeros_like(centred[..., : axes.k])
     grad_scores = batch.through_centring(to_float64(grad_scores))
-    grad_map = batch.summed(grad_scores.mT @ centred)
+    grad_map = batch.summed(batch.matmul(grad_scores.mT, centred))
     # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
     terms = [] if grad_variances is None else [to_float64(grad_variances).unsqueeze(-1) * kept]
     if axes.whiten:
@@ -133,7 +134,7 @@ def rows_gradient(
     if grad_components is not None:
         grad_map = grad_map + to_float64(grad_components)
     factor = sum(terms, _turning(grad_map, axes, batch))
-    grad_rows = _to_rows(batch.weighted(centred), kept, factor / batch.freedom, grad_scores)
+    grad_rows = _to_rows(batch, kept, factor / batch.freedom, grad_scores)
     if grad_mean is not None and batch.has_mean:
         grad_rows = grad_rows + batch.through_mean(to_float64(grad_mean).unsqueeze(-2))
     return gradients(grad_rows, batch)
@@ -211,12 +212,14 @@ def _gaps(axes: Axes, resolution: float) -> Tensor:
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 
-def _to_rows(rows: Tensor, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
+def _to_rows(
+    batch: CentredBatch, components: Tensor, factor: Tensor, grad_scores: Tensor
+) -> Tensor:
     """Return `grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
-    k, p = components.shape[-2:]
+    (k, p), rows, times = components.shape[-2:], batch.weighted(batch.centred), batch.matmul
     if 3 * k > p:
         grad_scatter = components.mT @ factor
-        return (rows @ (grad_scatter + grad_scatter.mT)).add_(grad_scores @ components)
-    left = torch.cat([factor, components], dim=-2) @ rows.mT
+        return times(rows, grad_scatter + grad_scatter.mT, grad_scores, components)
+    left = times(torch.cat([factor, components], dim=-2), rows.mT)
     left.narrow(-2, 0, k).add_(grad_scores.mT)
-    return left.mT @ torch.cat([components, factor], dim=-2)
+    return times(left.mT, torch.cat([components, factor], dim=-2))

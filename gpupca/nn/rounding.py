@@ -1,6 +1,6 @@
 """The estimators' noise rule for torch tensors, and the refusal of what the solver hides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ def is_hidden(
 
 
 def refuse_hidden_feature(
-    whitened: Tensor, rows: float, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
+    whitened: Tensor, rows: Any, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
 ) -> None:
     """Refuse to whiten where the solver's error hides a feature that the input resolves.
 
@@ -68,7 +68,8 @@ def refuse_hidden_feature(
     largest = whitened.amax(-1, keepdim=True)
     reach = _reached_share(variances) * largest
     # Centred rows span at most `rows - 1` directions, so the other eigenvalues hide nothing.
-    is_affected = (whitened >= reach).sum(-1, keepdim=True) < min(whitened.shape[-1], rows - 1)
+    resolved = (whitened >= reach).sum(-1, keepdim=True)
+    is_affected = (resolved < whitened.shape[-1]) & (resolved < rows - 1)
     hidden = is_affected & is_hidden(largest, mean, variances, dtype, eps)
     if hidden.any():
         *outer, feature = place = tuple(hidden.nonzero()[0].tolist())

@@ -97,8 +97,8 @@ def track_batch(
     variances = covariance.diagonal(0, -2, -1)
     # A single row has no covariance to blend in, but can be pooled.
     is_tracked = (weight > (0 if momentum is None else 1)) & (variances.sum() < torch.inf)
-    if whitened is not None and is_tracked:
-        refuse_hidden_feature(whitened, weight.item(), mean, variances, dtype, eps)
+    if whitened is not None:
+        refuse_hidden_feature(whitened, weight, mean, variances, dtype, eps)
     old_mean = running_mean.view_as(mean)
     if momentum is None:
         old = Statistics(rows, old_mean, running_covariance)

@@ -12,16 +12,11 @@ from gpupca.data.noise import noise_along
 from gpupca.nn.backward import final_gradient
 from gpupca.nn.eigh import solver_error
 from gpupca.nn.inputs import to_float64, to_input_dtype
-from gpupca.nn.leading import (
-    LEAST_SIZE,
-    gram_of,
-    leading_pairs,
-    outside_of,
-    over_gaps,
-)
+from gpupca.nn.leading import LEAST_SIZE, leading_pairs, outside_of, over_gaps
 from gpupca.nn.moments import CentredBatch
 from gpupca.nn.operators import batched_operator
 from gpupca.nn.principal import Axes, tie_width, twist_of
+from gpupca.nn.products import gram_of, matmul
 from gpupca.nn.rounding import ROUNDINGS
 from gpupca.solvers.eigen.deflation import LAST_RATIO
 
@@ -71,8 +66,8 @@ def _through_gram(problems: Tensor, k: int) -> Factors:
     """Find the right subspace from the squares, and the factors from the matrix within it."""
     if problems.shape[-1] < LEAST_SIZE or len(problems) == 0:
         wide = problems.double()
-        squares, basis = leading_pairs(gram_of(wide), k)
-        scores = wide @ basis.mT
+        squares, basis = leading_pairs(gram_of(wide, problems.dtype), k)
+        scores = matmul(problems.dtype, wide, basis.mT)
     else:
         found = [_by_passes(problem, k) for problem in problems]
         squares, basis, scores = map(torch.stack, zip(*found, strict=True))
@@ -185,6 +180,6 @@ def _turning(
         rest = outside_of(matrix, vh)
         pulls = (s * grad_vh + left @ rest).masked_fill(is_noise, 0)
         values, widths = (s * s)[..., 0], (2 * s * ties)[..., 0]
-        outside = over_gaps(gram_of(rest), vh, values, widths, pulls, resolution)
+        outside = over_gaps(gram_of(rest, dtype), vh, values, widths, pulls, resolution)
         left, right = left + outside @ rest.mT, right + outside
     return left / s.masked_fill(is_noise, torch.inf), right

@@ -21,6 +21,7 @@ from gpupca.nn.runtime import is_recomputing
 
 # The history of references takes 16 MiB at most, unless that would hold fewer passes than this.
 _HISTORY_ENTRIES, _FEWEST_PASSES = 2**21, 8
+_LARGEST_HOST_SVD = 128  # A GPU spends about 50 microseconds a column on a small SVD.
 
 
 class Turn(NamedTuple):
@@ -35,7 +36,9 @@ class Turn(NamedTuple):
     def towards(cls, reference: Tensor, components: Tensor, noise: Tensor) -> "Turn":
         """Return the turn of `components`. Those that are `noise` are arbitrary and have no say."""
         products = (components @ reference.mT).masked_fill(noise[: len(reference), None], 0)
-        return cls(reference, *torch.linalg.svd(products.nan_to_num(0)))
+        place = "cpu" if len(reference) <= _LARGEST_HOST_SVD else reference.device
+        factors = torch.linalg.svd(products.nan_to_num(0).to(place))
+        return cls(reference, *(factor.to(reference.device) for factor in factors))
 
     def rotation(self) -> Tensor:
         """Return the orthogonal Q for which `Q.mT @ components` is nearest to the reference."""
@@ -107,13 +110,13 @@ class SteadyScores(FitFunction):
     @staticmethod
     def forward(rows: Tensor, batch: CentredBatch, fit: tuple[Any, ...]) -> Tensor:
         axes, turn = _split(fit)
-        return to_input_dtype(batch.centred @ (axes.matrix() @ turn.rotation()), rows)
+        return to_input_dtype(batch.matmul(batch.centred, axes.matrix() @ turn.rotation()), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         batch, fields = restore(ctx)
         (axes, turn), grad = _split(fields), to_float64(grad)
-        grad_rotation = axes.matrix().mT @ batch.summed(batch.centred.mT @ grad)
+        grad_rotation = axes.matrix().mT @ batch.summed(batch.matmul(batch.centred.mT, grad))
         grad_components = turn.pull_back(grad_rotation).masked_fill(axes.noise[: axes.k, None], 0)
         return rows_gradient(batch, axes, None, grad_components, None, grad @ turn.rotation().mT)
 

@@ -113,10 +113,10 @@ def _is_wide(matrix: Tensor, batch: CentredBatch) -> bool:
 def _applied(matrix: Tensor, batch: CentredBatch) -> Tensor:
     # The matrix is symmetric but for rounding. An iterated one rounds each column in proportion
     # to that column, so a feature must meet its column and not its row.
-    return matrix @ batch.centred if _is_wide(matrix, batch) else batch.centred @ matrix.mT
+    rows = batch.centred
+    return batch.matmul(matrix, rows) if _is_wide(matrix, batch) else batch.matmul(rows, matrix.mT)
 
 
 def _to_rows(batch: CentredBatch, root: Root, centred: Tensor, grad: Tensor) -> Tensor:
-    grad_scatter = root.pull_back(batch.summed(centred.mT @ grad)).div_(batch.freedom)
-    direct, rows = grad @ root.matrix, batch.weighted(centred)
-    return direct.addmm(rows, grad_scatter) if grad.ndim == 2 else direct.add_(rows @ grad_scatter)
+    grad_scatter = root.pull_back(batch.summed(batch.matmul(centred.mT, grad))).div_(batch.freedom)
+    return batch.matmul(grad, root.matrix, batch.weighted(centred), grad_scatter)

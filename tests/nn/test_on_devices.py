@@ -93,3 +93,21 @@ def test_a_default_device_moves_nothing(monkeypatch):
     for actual, expected in zip(found, [svd_pca(X, 3)[3]] * 2 + [zca(X), zca(X, 0)], strict=True):
         assert_near(actual, expected, 1e-10)
     assert_near(fit["0"].explained_variance_, svd_pca(X[mask], 6)[2], 1e-10)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Whitening(6), lambda: nn.PCA(6, 3)])
+def test_a_mask_on_the_cpu_moves_to_the_rows(device, make):
+    mask = torch.arange(40) % 4 > 0
+    assert_near(make().to(device)(X.to(device), mask).cpu()[mask], make()(X[mask]), 1e-10)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Whitening(6), lambda: nn.PCA(6, 3)])
+def test_training_and_loading_keep_the_memory_that_a_cuda_graph_reads(device, make):
+    layer, x = make().to(device), X.to(device)
+    layer(x)
+    captured = {name: buffer.detach() for name, buffer in layer.eval().named_buffers()}
+    layer.train()(2 * x)
+    layer.eval().load_state_dict(layer.state_dict())
+    for name, buffer in layer.named_buffers():
+        assert buffer.data_ptr() == captured[name].data_ptr()
+    assert_near((x - captured["running_mean"]) @ captured["_eval_matrix"], layer(x), 1e-12)

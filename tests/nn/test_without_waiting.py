@@ -67,7 +67,7 @@ def test_a_step_reads_nothing_back_and_sends_nothing(options, masked):
 
 
 def test_the_same_trial_catches_the_read_of_a_step_without_eps():
-    with pytest.raises(RuntimeError, match="meta tensors"):
+    with pytest.raises(RuntimeError, match="meta tensor"):
         step_on_meta(Whitening(8, eps=0, device="meta"))
 
 

@@ -151,4 +151,4 @@ class PCA(AffineLayer):
         super()._load_from_state_dict(state, prefix, *others)
         if signs is not None and not self.basis_reference.is_meta and self.basis_reference.any():
             kept = self._signed_axes().components()
-            self.basis_reference = kept * flips_towards(kept, self.basis_reference)
+            self.basis_reference.copy_(kept * flips_towards(kept, self.basis_reference))

@@ -107,10 +107,14 @@ class Whitening(AffineLayer):
 
     def _fit_and_map(self, batch: CentredBatch) -> Any:
         stats, dtype, size = batch.statistics(), batch.rows.dtype, self.group_size
+        is_weighted = batch.sync or batch.weights is not None
+        if not is_weighted and (n := batch.rows.shape[-2]) <= size:
+            warn_of_few_rows(torch.full((), n, device="cpu"), size, self._warned)
         if not self._iterates():
             solved = solve_zca(stats, self.eps, batch.rounding())
             self._track(stats, dtype, solved.values, self.eps)
-            warn_of_few_rows(batch.total, size, self._warned)
+            if is_weighted:
+                warn_of_few_rows(batch.total, size, self._warned)
             return Whiten.run(batch, solved)
         root = iterate_zca(batch, stats, self.eps)
         failed = root.matrix.isnan().any()
@@ -118,12 +122,9 @@ class Whitening(AffineLayer):
         postponed.record(
             self._faults, postponed.SCALE, failed & (stats.variances().sum() < torch.inf)
         )
-        if batch.sync or batch.weights is not None:
-            postponed.record(
-                self._faults, postponed.FEW_ROWS, (batch.total > 0) & (batch.total <= size)
-            )
-        elif (n := batch.rows.shape[-2]) <= size:
-            warn_of_few_rows(torch.full((), n, device="cpu"), size, self._warned)
+        if is_weighted:
+            is_few = (batch.total > 0) & (batch.total <= size)
+            postponed.record(self._faults, postponed.FEW_ROWS, is_few)
         return Whiten.run(batch, root)
 
     def _scaled(self, mapped: Tensor) -> Tensor:

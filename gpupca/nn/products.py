@@ -1,0 +1,80 @@
+"""Float64 products outside autograd, from int8 digits on a GPU whose own float64 is slow.
+
+`dtype` is that of the caller's input. Float64 input never takes digits.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpupca.backends import Backend, backend_of, digits
+from gpupca.nn.operators import batched_operator
+
+DIGITS = 5  # Whitening errs by about 256**-DIGITS * sqrt(condition number), so four are too few.
+LEAST_WORK = 2**26  # Fewer multiply-adds than this do not repay the overhead of an operator.
+_tested: set[Backend] = set()
+
+
+def matmul(dtype: torch.dtype, a: Tensor, b: Tensor, *more: Tensor) -> Tensor:
+    """Return `a @ b`, or `a @ b + c @ d`. All have the same leading axes."""
+    if dtype == torch.float64 or a.shape[-2] * a.shape[-1] * b.shape[-1] < LEAST_WORK:
+        return _plain(a, b, *more)
+    return large_product(*[each.detach() for each in (a, b, *more)])
+
+
+def _plain(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
+    if c is None or d is None:
+        return a @ b
+    return (a @ b).addmm(c, d) if a.ndim == 2 else (a @ b).add_(c @ d)
+
+
+def takes_digits(like: Tensor, rows: int, inner: int, columns: int) -> bool:
+    """Tell whether digits serve such a product. The first yes runs their self-test, which waits."""
+    gpu = backend_of(like)
+    if like.is_cuda and gpu not in _tested and torch.cuda.is_current_stream_capturing():
+        return False
+    if serves := like.numel() > 0 and digits.serves(gpu, rows, inner, columns):
+        _tested.add(gpu)
+    return serves
+
+
+@batched_operator(fake=lambda a, b, *_: a.new_empty(*a.shape[:-1], b.shape[-1]))
+def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
+    if not takes_digits(a, a.shape[-2], a.shape[-1], b.shape[-1]):
+        return _plain(a, b, c, d)
+    if c is not None or a.shape[-1] <= a.shape[-2]:  # The sum runs over features.
+        a, b = _balanced([a] if c is None else [a, c], b if d is None else torch.cat([b, d], -2))
+    gpu, problems = backend_of(a), np.ndindex(a.shape[:-2])
+    return _stacked([digits.matmul(gpu, a[i], b[i], DIGITS) for i in problems], a)
+
+
+@batched_operator(fake=lambda rows, _: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
+def gram_of(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite."""
+    (n, p), problems = rows.shape[-2:], np.ndindex(rows.shape[:-2])
+    if dtype != torch.float64 and takes_digits(rows, p, n, p):
+        gpu: Any = backend_of(rows)
+        return _stacked([digits.gram(gpu, rows[i].mT, count=DIGITS) for i in problems], rows)
+    if not rows.is_cpu or min(n, p) < 512:
+        return rows.mT @ rows
+    with np.errstate(all="ignore"):  # NumPy's symmetric product was twice as fast from that size.
+        return torch.from_numpy((array := rows.numpy(force=True)).mT @ array).contiguous()
+
+
+def _balanced(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `cat(lefts, -1) @ D` and `inverse(D) @ right`, whose rows have a peak of 1.
+
+    Digits resolve a row relative to its largest entry, which would blur a small feature.
+    """
+    peaks = torch.linalg.vector_norm(right, torch.inf, -1, keepdim=True).clamp_(min=1e-290)
+    left, start = right.new_empty(*lefts[0].shape[:-1], right.shape[-2]), 0
+    for part in lefts:
+        span = slice(start, start := start + part.shape[-1])
+        torch.mul(part, peaks.mT[..., span], out=left[..., span])
+    return left, right / peaks
+
+
+def _stacked(parts: list[Tensor], like: Tensor) -> Tensor:
+    return torch.unflatten(torch.stack(parts), 0, like.shape[:-2]) if like.ndim > 2 else parts[0]
