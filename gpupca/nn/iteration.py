@@ -94,7 +94,8 @@ def inverse_root(covariance: Tensor, eps: float, terms: Tensor) -> IteratedRoot:
         whitener = torch.add(lifted @ whitener, inverse, alpha=coefficient)
     bound = _norm(whitener.mT @ whitener).sqrt()
     rotation = _orthogonalised(whitener / bound)
-    converged = (_norm(rotation).square() / identity.shape[0] - 1).abs() < _CONVERGED
+    squares = rotation.square().sum((-2, -1), keepdim=True)  # `vector_norm` rounds far more.
+    converged = (squares / identity.shape[0] - 1).abs() < _CONVERGED
     unit = torch.where(converged, trace.rsqrt(), torch.nan)
     largest = _norm(shifted @ shifted) / norm * trace
     middle = (bound * norm.rsqrt()).sqrt() * unit

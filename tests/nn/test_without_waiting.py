@@ -143,6 +143,11 @@ def test_features_of_different_scales_lose_no_digits(device, order):
     assert_near(output.cpu(), by_svd(x, 1e-5, x)[0][:, order], 1e-13)
 
 
+def test_many_copied_features_are_whitened(device):
+    x = 300 * normal(600, 256).repeat(1, 2)
+    assert_near(Whitening(512, device=device)(x.to(device)).cpu(), by_svd(x, 1e-5, x)[0], 1e-5)
+
+
 def test_constant_rows_whiten_to_zero(device):
     assert not Whitening(6, device=device)(torch.ones(9, 6, device=device)).any()
 
