@@ -140,6 +140,17 @@ def report_heads(device, dtype, clock):
             print(f"padded heads  {task:<10} {name:<11} {1e3 * each:8.2f} ms  {ratio:.2f}x")
 
 
+def report_variances(device, clock):
+    """Time the reading of a PCA layer's running variances, as a training loop logs them."""
+    n, p, repeats = SHAPES[-1]
+    layer = gpupca.nn.PCA(p, p // 8, device=device)
+    layer(torch.randn(n, p, device=device))
+    functions = {"eigvalsh": torch.linalg.eigvalsh, "variances": lambda _: layer.variances}
+    seconds = median_seconds(functions, layer.running_covariance, repeats, clock)
+    for name, each in seconds.items():
+        print(f"{p} features  {name:<11} {1e3 * each:8.2f} ms  {each / seconds['eigvalsh']:.2f}x")
+
+
 def non_finite_steps(function, steps, device):
     """Train on 32 rows of rank 8, through 64 features of which some are dead."""
     torch.manual_seed(0)
@@ -186,6 +197,7 @@ def main():
 
     report_svd(args.device, getattr(torch, args.dtype), clock)
     report_heads(args.device, getattr(torch, args.dtype), clock)
+    report_variances(args.device, clock)
 
     warnings.filterwarnings("ignore", ".*group_size")
     for task, functions in contenders(64, 16, args.device).items():

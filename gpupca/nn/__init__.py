@@ -1,4 +1,6 @@
-"""PCA and whitening inside PyTorch models: layers, differentiable functions and `collect`."""
+"""PCA and whitening inside PyTorch models: layers, functions, `collect` and `low_rank`."""
+
+import sys
 
 try:
     import torch  # noqa: F401
@@ -7,8 +9,13 @@ except ModuleNotFoundError as error:
         'gpupca.nn needs the "torch" extra: run pip install ".[torch]" in a clone.', name="torch"
     ) from error
 
-from gpupca.nn import functional
+from gpupca.nn import functional, layers
 from gpupca.nn.activations import collect
+from gpupca.nn.compression import low_rank
 from gpupca.nn.layers import PCA, Whitening
 
-__all__ = ["PCA", "Whitening", "collect", "functional"]
+__all__ = ["PCA", "Whitening", "collect", "functional", "low_rank"]
+
+# New pickles name the public path. Those of release 8121698 name one module for each layer.
+PCA.__module__ = Whitening.__module__ = __name__
+sys.modules["gpupca.nn.layers.pca"] = sys.modules["gpupca.nn.layers.whitening"] = layers

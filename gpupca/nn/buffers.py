@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from gpupca.nn.inputs import float64_device
-from gpupca.nn.products import takes_digits
+from gpupca.nn.moments import float64_device
+from gpupca.nn.operators import takes_digits
 
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -20,15 +20,14 @@ class Float64Buffers(torch.nn.Module):
     second view of each buffer's float64 memory, and returns to it before the buffer is next used.
     """
 
+    _was_meta = False  # A model loader may since have given the buffers uninitialised memory.
+
     def __init__(self, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
-        # This has the dtype and device that the buffers would have in any other module.
-        self._like = torch.empty(0, device=device, dtype=dtype)
+        self._like = torch.empty(0, device=device, dtype=dtype)  # the module's dtype and device
         if not self._like.is_floating_point():
             raise TypeError(f"dtype must be a floating-point dtype or None, not {dtype}.")
         self._views: dict[str, Tensor] = {}
-        self.register_state_dict_pre_hook(_before_saving)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
 
     def _add_buffer(
         self, name: str, *shape: int, dtype: torch.dtype = torch.float64, persistent: bool = True
@@ -40,6 +39,7 @@ class Float64Buffers(torch.nn.Module):
 
     def _keep_view(self, name: str) -> None:
         self._views[name] = view = self.get_buffer(name).detach()
+        self._was_meta |= view.is_meta
         takes_digits(view, 4096, 4096, 4096)  # The self-test waits, so no training step may run it.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -52,18 +52,25 @@ class Float64Buffers(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_views" not in state:
+        if "_views" not in state:  # Release 18a8819 had neither of these.
             self._views = {name: b for name, b in self.named_buffers() if b.dtype == torch.float64}
-        if "_like" not in state:
             self._like = next(self.buffers()).new_empty(0, dtype=torch.get_default_dtype())
         self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
         for name in self._views:
             self._keep_view(name)
 
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._undo_casts()
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._undo_casts(accept_rounded=True)
+        super()._load_from_state_dict(*arguments)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(buffer: Tensor) -> Tensor:
             if not any(buffer is each for each in self.buffers()):
-                return fn(buffer)  # This is a parameter, or its gradient.
+                return fn(buffer)  # a parameter, or its gradient
             target = fn(buffer.new_empty(0, dtype=torch.float32)).device
             if float64_device(target) != target:
                 return buffer.to(float64_device(target))
@@ -122,15 +129,14 @@ def _is_same_memory(buffer: Tensor, view: Tensor) -> bool:
 
 
 def _is_rounding(buffer: Tensor, exact: Tensor, dtype: torch.dtype) -> bool:
-    """Return whether `buffer` holds the values of `exact`, rounded to `dtype`."""
+    """Tell whether `buffer` holds the values of `exact`, rounded to `dtype`."""
     if buffer.is_meta or exact.is_meta:
         return False
     return torch.equal(buffer.double(), exact.to(buffer.device, dtype).double())
 
 
-def _before_saving(module: Float64Buffers, *_: Any) -> None:
-    module._undo_casts()
+def _before_saving(*_: Any) -> None:
+    """Do nothing. Layers that release 8121698 pickled name this hook, and the next."""
 
 
-def _before_loading(module: Float64Buffers, *_: Any) -> None:
-    module._undo_casts(accept_rounded=True)
+_before_loading = _before_saving

@@ -11,28 +11,24 @@ from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.model.signs import sign_flips
-from gpupca.nn.inputs import (
+from gpupca.nn.moments import (
+    Batch,
+    batch_of,
     check_count,
-    check_enough_rows,
-    check_eps,
     check_rows,
+    check_tensor,
+    checked_weights,
     float64_device,
-    problem_weights,
     to_float64,
     to_input_dtype,
 )
-from gpupca.nn.leading import is_few
-from gpupca.nn.moments import CentredBatch, centre, uncentred
-from gpupca.nn.principal import Project, signed, solve_axes, solve_leading_axes, solve_wide_axes
-from gpupca.nn.runtime import checked_weights, range_guard, whitening_guard
-from gpupca.nn.singular import Factorise, resolved, truncated_svd
-from gpupca.nn.zca import Whiten, solve_zca
+from gpupca.nn.operators import operator
+from gpupca.nn.principal import Project, solve_axes, solve_leading_axes, solve_wide_axes
+from gpupca.nn.singular import SMALLEST_SQUARE, Factorise, SVDResult, resolve_steep, truncated_svd
+from gpupca.nn.spectrum import INPUT_NOISE, is_few
+from gpupca.nn.zca import Whiten, check_eps, check_whitening, solve_zca
 
 __all__ = ["PCAResult", "SVDResult", "pca", "svd", "whiten"]
-
-# Whitening wide rows divides by the root of each weight. Raising a weight to this share of the
-# largest changes the covariance by less than its rounding, and keeps that division accurate.
-_LEAST_WEIGHT = 1e-16
 
 
 class PCAResult(NamedTuple):
@@ -44,36 +40,31 @@ class PCAResult(NamedTuple):
     scores: Tensor
 
 
-class SVDResult(NamedTuple):
-    """Left vectors U (..., n, k), singular values S (..., k) and right vectors Vh (..., k, p)."""
-
-    U: Tensor
-    S: Tensor
-    Vh: Tensor
-
-
 def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -> PCAResult:
     """Return the first `k` principal components of `x`, differentiable in all four results.
 
-    The results meet the accuracy contract before they are rounded to the dtype of `x`. Variances
-    divide by n - 1, and signs follow the estimators' convention. Gradients are exact with ties
-    among the dropped variances, and with ties among the kept ones if the loss depends only on the
-    subspace. Where a tie leaves no derivative, the gradient is that of the tied components not
-    turning into each other, and so stays finite.
+    The results meet the accuracy contract before they are rounded to the dtype of `x`, and have
+    the estimators' signs. Gradients are exact with ties among the dropped variances, and with ties
+    among the kept ones if the loss depends only on the subspace. At any other tie they stay finite.
 
-    Args:
-        mask: Weights that count repeats. They broadcast to `x.shape[:-1]`, and have all of those
-            axes or only the last. A row of weight 0 is ignored whatever it holds, scores 0 and
-            gets no gradient. Variances then divide by a problem's total weight less 1, or by 1
-            if that is larger.
-        center: If false, the mean is taken as 0.
+    Parameters
+    ----------
+    x : Tensor of shape (..., n, p)
+    k : int
+    mask : Tensor, optional
+        Weights that count repeats. They broadcast to `x.shape[:-1]`, and have all of those axes or
+        only the last. A row of weight 0 is ignored whatever it holds, scores 0 and gets no
+        gradient. Variances divide by `max(w - 1, min(w, 1))` for a total weight w.
+    center : bool
+        If false, the mean is taken as 0.
 
-    >>> import torch
+    Examples
+    --------
     >>> x = torch.tensor([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
     >>> pca(x, 1).variances
     tensor([2.6667])
     """
-    batch = _batch(x, mask, center)
+    rows, batch = _batch(x, mask, center)
     n, p = x.shape[-2:]
     k = check_count("k", k, p)
     if is_few(k, min(n, p)):
@@ -81,41 +72,51 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
     elif 2 * max(n, k) <= p:
         axes = solve_wide_axes(batch, k)
     else:
-        axes = solve_axes(batch.statistics(), k, batch.rounding())
-    axes = resolved(axes, batch)
-    guard = range_guard(axes.values[..., :1].to(x.dtype), _guarded_rows(batch))
-    mean, components, variances, scores = Project.run(batch, signed(axes, guard))
+        axes = solve_axes(batch.statistics(), k, INPUT_NOISE[x.dtype])
+    if x.dtype == torch.float64:  # A covariance misses its contract on a steep spectrum.
+        values, vectors = resolve_steep(batch.scaled(), axes.values, axes.vectors, k)
+        axes = axes._replace(values=values, vectors=vectors)
+    guard = _check_range(axes.values[..., :1].to(x.dtype), rows, batch)
+    mean, components, variances, scores = Project.run(rows, batch, axes.signed(guard))
     return PCAResult(mean, components, variances, _masked(scores, batch.weights))
 
 
 def whiten(x: Tensor, eps: float = 1e-5, *, mask: Tensor | None = None) -> Tensor:
     """Return the ZCA whitening `(x - mean) @ (covariance + eps * I) ** -0.5`, with ddof 1.
 
-    With `eps > 0` the gradient is exact for every input, ties and singular covariances included.
-    With `eps=0` a direction whose spread is only rounding whitens to 0, and the gradient is that
-    of the rank staying as it is. Features too far apart in scale for the solver are refused.
-    `mask` is as for `pca`, and rows of weight 0 come out as 0.
+    A batch whose variances are too far apart for a float64 covariance is refused.
 
-    >>> import torch
-    >>> x = torch.tensor([[-2.0], [0.0], [2.0]])
-    >>> whiten(x, eps=0).flatten()
+    Parameters
+    ----------
+    x : Tensor of shape (..., n, p)
+    eps : float
+        If positive, the gradient is exact for every input. With 0, a direction whose spread is only
+        rounding whitens to 0, and the gradient is that of the rank staying as it is.
+    mask : Tensor, optional
+        As for `pca`. Rows of weight 0 come out as 0.
+
+    Examples
+    --------
+    >>> whiten(torch.tensor([[-2.0], [0.0], [2.0]]), eps=0).flatten()
     tensor([-1.,  0.,  1.])
     """
     eps = check_eps(eps)
-    batch = solved = _batch(x, mask, center=True)
-    roots = None
+    rows, batch = _batch(x, mask, center=True)
+    solved_rows, solved, roots = rows, batch, None
     if x.shape[-2] < x.shape[-1] and eps > 0:  # Wide rows solve the smaller n x n matrix.
         if batch.weights is not None:
-            solved, roots = _with_weights_in_rows(batch, batch.weights)
+            solved_rows, roots = _root_weighted(rows, batch, batch.weights)
+            solved = batch._replace(centred=solved_rows.detach(), weights=None, center=False)
         stats = solved._replace(centred=solved.centred.mT).statistics()
-        variances = (solved.centred.square().sum(-2, keepdim=True) / batch.freedom).squeeze(-2)
+        variances = solved.variances()
     else:
         stats = batch.statistics()
         variances = stats.variances()
-    root = solve_zca(stats, eps, batch.rounding())
-    guard = whitening_guard(root.values, batch.mean, variances, _guarded_rows(batch), eps)
-    root.matrix.add_(guard.unsqueeze(-1))
-    white = Whiten.run(solved, root)
+    root = solve_zca(stats, eps, INPUT_NOISE[x.dtype])
+    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
+        variances = variances + _check_range(variances.sum(-1, keepdim=True) + eps, rows, batch)
+    root.matrix.add_(check_whitening(solved, variances, eps, *root[1:]).unsqueeze(-1))
+    white = Whiten.run(solved_rows, solved, root)
     return _masked(white if roots is None else to_input_dtype(white / roots, x), batch.weights)
 
 
@@ -126,7 +127,14 @@ def svd(A: Tensor, k: int) -> SVDResult:
     are orthonormal at any rank, and the rows of Vh have the estimators' signs. Gradients at ties
     are as for `pca`.
 
-    >>> import torch
+    Parameters
+    ----------
+    A : Tensor of shape (..., n, p)
+    k : int
+        At most `min(n, p)`.
+
+    Examples
+    --------
     >>> svd(torch.tensor([[0.0, 3.0], [2.0, 0.0], [0.0, 4.0]]), 1).S
     tensor([5.])
     """
@@ -138,38 +146,60 @@ def svd(A: Tensor, k: int) -> SVDResult:
     tall = A.mT if n < p else A
     u, s, vh = truncated_svd(tall.detach().to(float64_device(A.device)), k)
     flips = sign_flips(xp, u.mT if n < p else vh)
-    u, s, vh = Factorise.apply(tall, u * flips.mT, s, vh * flips)  # type: ignore[no-untyped-call]
+    u, s, vh = Factorise.run(tall, SVDResult(u * flips.mT, s, vh * flips))
     return SVDResult(vh.mT, s, u.mT) if n < p else SVDResult(u, s, vh)
 
 
-def _batch(x: Tensor, mask: Tensor | None, center: bool) -> CentredBatch:
+def _batch(x: Tensor, mask: Tensor | None, center: bool) -> tuple[Tensor, Batch]:
+    """Return `x` with zeros in the rows of weight 0, and its batch."""
     check_rows(x)
-    check_enough_rows(x.shape[-2])
-    weights = None if mask is None else checked_weights(to_float64(problem_weights(mask, x)))
-    return (centre if center else uncentred)(_masked(x, weights), weights)
+    if mask is None:
+        return x, batch_of(x, None, center=center)
+    check_tensor(mask, "mask")
+    # Plain broadcasting would give each head a sequence's mask, whenever their numbers are equal.
+    pairs = zip(mask.shape[::-1], x.shape[-2::-1], strict=False)
+    if mask.ndim not in (1, x.ndim - 1) or any(given != 1 and given != n for given, n in pairs):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, but must broadcast to the rows of x, "
+            f"{tuple(x.shape[:-1])}, with all of their axes or only the last. "
+            "For x of (batch, heads, tokens, features), pass mask[:, None]."
+        )
+    weights = to_float64(mask.detach().to(float64_device(x.device)).expand(x.shape[:-1]))
+    weights = checked_weights(weights.unsqueeze(-1))
+    rows = _masked(x, weights)
+    return rows, batch_of(rows, weights, center=center)
 
 
 def _masked(rows: Tensor, weights: Tensor | None) -> Tensor:
     return rows if weights is None else torch.where((weights != 0).to(rows.device), rows, 0)
 
 
-def _guarded_rows(batch: CentredBatch) -> Tensor:
-    """Return the rows for a guard, to which unequal float64 rows of variance 0 are underflow."""
-    rows, weights = batch.rows.detach(), batch.weights
-    if rows.dtype != torch.float64:
-        return rows
-    if not batch.has_mean:
-        return torch.nn.functional.pad(rows, (0, 0, 0, 1))
-    if weights is None:
-        return rows
-    return torch.where(weights != 0, rows, rows.take_along_dim(weights.argmax(-2, True), -2))
-
-
-def _with_weights_in_rows(batch: CentredBatch, weights: Tensor) -> tuple[CentredBatch, Tensor]:
-    """Return the centred rows times the roots of their weights, as a batch, and those roots."""
-    least = _LEAST_WEIGHT * weights.amax(-2, keepdim=True)
+def _root_weighted(rows: Tensor, batch: Batch, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the centred rows times the roots of their weights, in autograd, and those roots."""
+    # The result is divided by the roots. This floor changes the covariance by under its rounding.
+    least = 1e-16 * weights.amax(-2, keepdim=True)
     roots = torch.where(weights != 0, weights.maximum(least).sqrt(), 1)
-    rows = to_float64(batch.rows) - batch.mean.unsqueeze(-2)
+    rows = to_float64(rows) - batch.mean.unsqueeze(-2)
     # The rows' mean is now 0 but for rounding. Subtracting it again gives the mean its gradient.
-    rows = _masked(roots * (rows - batch.through_mean(rows).sum(-2, keepdim=True)), weights)
-    return batch._replace(rows=rows, centred=rows.detach(), weights=None, has_mean=False), roots
+    return _masked(roots * (rows - batch.mean_vjp(rows).sum(-2, keepdim=True)), weights), roots
+
+
+def _check_range(variance: Tensor, rows: Tensor, batch: Batch) -> Tensor:
+    """Refuse finite rows whose `variance` (..., 1) overflows or underflows.
+
+    Add the result, which is 0 or NaN, to an output so that a compiler cannot drop the check.
+    """
+    return range_check(variance, rows.detach(), batch.centred, batch.weights)
+
+
+@operator(fake=lambda variance, *_: torch.empty_like(variance))
+def range_check(variance: Tensor, rows: Tensor, centred: Tensor, weights: Tensor | None) -> Tensor:
+    if all(SMALLEST_SQUARE <= each < torch.inf for each in variance.flatten().tolist()):
+        return variance.clamp(max=0.0)
+    if rows[~variance[..., 0].isfinite()].isfinite().all((-2, -1)).any():
+        wider = "" if variance.dtype == torch.float64 else ", or pass it in a wider dtype"
+        raise ValueError(f"The variance of x overflows {variance.dtype}. Scale x down{wider}.")
+    is_tiny = variance[..., 0] < SMALLEST_SQUARE
+    if rows.dtype == torch.float64 and _masked(centred, weights)[is_tiny].any():
+        raise ValueError(f"The variance of x is under {SMALLEST_SQUARE}. Scale x up.")
+    return variance.clamp(max=0.0)

@@ -1,12 +1,24 @@
-"""Registering functions that read values as operators, which `torch.compile` does not trace."""
+"""Custom operators, which `torch.compile` does not trace into, and the float64 products.
+
+On a GPU whose own float64 is slow, large products come from int8 digits. `dtype` is always that of
+the caller's input, and float64 input never takes digits.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
+from gpupca.backends import Backend, backend_of, digits
+
+DIGITS = 5  # Whitening errs by about 256**-DIGITS * sqrt(condition number), so four are too few.
+LEAST_WORK = 2**26  # Fewer multiply-adds than this do not repay the overhead of an operator.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_TRACKER = ModuleTracker()
+_self_tested: set[Backend] = set()
 
 
 def operator(
@@ -14,8 +26,9 @@ def operator(
 ) -> Callable[[_Function], _Function]:
     """Register a function that writes its `mutated` arguments. `fake` gives the result's shape.
 
-    This is `torch.library.custom_op` without the wrappers that would slow a small batch. The tag
-    makes the compiler leave the operator out of its CUDA graphs, in which nothing may be read.
+    `torch.library.custom_op` adds wrappers that slow a small batch. The tag keeps the operator out
+    of the compiler's CUDA graphs, which cannot read values. Without `mutated`, it supports `vmap`,
+    whose axis becomes one more leading axis of problems.
     """
 
     def register(function: _Function) -> _Function:
@@ -24,16 +37,7 @@ def operator(
         torch.library.define(name, schema, tags=[torch.Tag.cudagraph_unsafe])
         torch.library.impl(name, "default", function)
         torch.library.register_fake(name, fake)
-        return cast(_Function, getattr(torch.ops.gpupca, function.__name__).default)
-
-    return register
-
-
-def batched_operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Register an operator for which the axis of a `vmap` is one more axis of problems."""
-
-    def register(function: _Function) -> _Function:
-        registered = operator(fake=fake)(function)
+        registered = getattr(torch.ops.gpupca, function.__name__).default
 
         def mapped(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
             moved = list(arguments)
@@ -44,7 +48,76 @@ def batched_operator(fake: Callable[..., Any]) -> Callable[[_Function], _Functio
                     moved[place] = each.expand(info.batch_size, *each.shape)
             return registered(*moved), 0
 
-        torch.library.register_vmap(f"gpupca::{function.__name__}", mapped)
-        return registered
+        if not mutated:
+            torch.library.register_vmap(name, mapped)
+        return cast(_Function, registered)
 
     return register
+
+
+def is_recomputing() -> bool:
+    """Tell whether activation checkpointing is repeating a forward pass inside a backward one."""
+    return bool(_TRACKER.is_bw)
+
+
+def takes_digits(like: Tensor, rows: int, inner: int, columns: int) -> bool:
+    """Tell whether digits serve such a product. The first yes runs their self-test, which waits."""
+    gpu = backend_of(like)
+    if like.is_cuda and gpu not in _self_tested and torch.cuda.is_current_stream_capturing():
+        return False
+    if serves := like.numel() > 0 and digits.serves(gpu, rows, inner, columns):
+        _self_tested.add(gpu)
+    return serves
+
+
+def matmul(dtype: torch.dtype, a: Tensor, b: Tensor, *more: Tensor) -> Tensor:
+    """Return `a @ b`, or `a @ b + c @ d`, outside autograd. All have the same leading axes."""
+    if dtype == torch.float64 or a.shape[-2] * a.shape[-1] * b.shape[-1] < LEAST_WORK:
+        return _plain(a, b, *more)
+    return large_product(*[each.detach() for each in (a, b, *more)])
+
+
+def _plain(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
+    if c is None or d is None:
+        return a @ b
+    return (a @ b).addmm(c, d) if a.ndim == 2 else (a @ b).add_(c @ d)
+
+
+@operator(fake=lambda a, b, *_: a.new_empty(*a.shape[:-1], b.shape[-1]))
+def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
+    if not takes_digits(a, a.shape[-2], a.shape[-1], b.shape[-1]):
+        return _plain(a, b, c, d)
+    if c is not None or a.shape[-1] <= a.shape[-2]:  # The sum runs over features.
+        a, b = _balanced([a] if c is None else [a, c], b if d is None else torch.cat([b, d], -2))
+    gpu, problems = backend_of(a), np.ndindex(a.shape[:-2])
+    return _stacked([digits.matmul(gpu, a[i], b[i], DIGITS) for i in problems], a)
+
+
+@operator(fake=lambda rows, _: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
+def gram_of(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite."""
+    n, p = rows.shape[-2:]
+    if dtype != torch.float64 and takes_digits(rows, p, n, p):
+        gpu, problems = cast(Any, backend_of(rows)), np.ndindex(rows.shape[:-2])
+        return _stacked([digits.gram(gpu, rows[i].mT, count=DIGITS) for i in problems], rows)
+    if not rows.is_cpu or min(n, p) < 512:
+        return rows.mT @ rows
+    with np.errstate(all="ignore"):  # NumPy's symmetric product was twice as fast from that size.
+        return torch.from_numpy((array := rows.numpy(force=True)).mT @ array).contiguous()
+
+
+def _balanced(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `cat(lefts, -1) @ D` and `inverse(D) @ right`, whose rows have a peak of 1.
+
+    Digits resolve a row relative to its largest entry, which would blur a small feature.
+    """
+    peaks = torch.linalg.vector_norm(right, torch.inf, -1, keepdim=True).clamp_(min=1e-290)
+    left, start = right.new_empty(*lefts[0].shape[:-1], right.shape[-2]), 0
+    for part in lefts:
+        span = slice(start, start := start + part.shape[-1])
+        torch.mul(part, peaks.mT[..., span], out=left[..., span])
+    return left, right / peaks
+
+
+def _stacked(parts: list[Tensor], like: Tensor) -> Tensor:
+    return torch.unflatten(torch.stack(parts), 0, like.shape[:-2]) if like.ndim > 2 else parts[0]

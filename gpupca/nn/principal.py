@@ -1,4 +1,9 @@
-"""Principal axes and scores, with a gradient that stays finite where variances are tied."""
+"""Principal axes and scores, with a gradient that stays finite where variances are tied.
+
+Components of similar variance rotate into each other from batch to batch, and a following layer
+cannot learn from that. So a layer aligns them with a slowly moving reference: by signs alone, or by
+the nearest rotation (orthogonal Procrustes).
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,21 +12,39 @@ from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.model.signs import sign_flips
-from gpupca.nn import eigh
-from gpupca.nn.backward import FitFunction, gradients, restore
-from gpupca.nn.eigh import gains_of, slopes_of
-from gpupca.nn.inputs import to_float64, to_input_dtype
-from gpupca.nn.leading import leading_pairs, over_gaps
-from gpupca.nn.moments import CentredBatch, Statistics
-from gpupca.nn.products import gram_of
-from gpupca.nn.rounding import Rounding
+from gpupca.nn.moments import (
+    Batch,
+    FitFunction,
+    Statistics,
+    gradients,
+    restore,
+    summed,
+    to_float64,
+    to_input_dtype,
+)
+from gpupca.nn.operators import gram_of, is_recomputing, operator
+from gpupca.nn.spectrum import (
+    INPUT_NOISE,
+    InputNoise,
+    Spectrum,
+    divided_differences,
+    inverse_roots,
+    leading_pairs,
+    shifted_solve,
+    solve,
+    solver_error,
+)
+
+_FOLLOW_RATE = 0.25  # slow enough that one odd batch cannot reverse the reference
+_SAME_PASS = 1e-4  # Fingerprints this close differ only by rounding.
+_LARGEST_HOST_SVD = 128  # A GPU spends about 50 microseconds a column on a small SVD.
 
 
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
 
     The first `k` are the components. There is no variance outside these directions, unless `gram`
-    is given. That is the covariance, or for wide rows the smaller matrix with its eigenvalues.
+    is given: the covariance, or for wide rows the smaller matrix with its eigenvalues.
     """
 
     values: Tensor
@@ -37,189 +60,270 @@ class Axes(NamedTuple):
 
     def gains(self) -> Tensor:
         """Return the factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
-        return gains_of(self.values[..., None, : self.k], self.noise[..., None, : self.k])
+        return inverse_roots(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
     def matrix(self) -> Tensor:
         """Return the map (..., p, k) from centred rows to scores."""
         return self.components().mT * self.gains() if self.whiten else self.components().mT
 
+    def signed(self, guard: Tensor) -> "Axes":
+        """Give the components the estimators' signs, or NaN where `guard` (..., 1) is NaN."""
+        kept = self.components()
+        kept.mul_(sign_flips(xp, kept).add_(guard.unsqueeze(-1)))
+        return self
 
-def solve_axes(stats: Statistics, k: int, rounding: Rounding) -> Axes:
+
+def solve_axes(stats: Statistics, k: int, input_noise: InputNoise, whiten: bool = False) -> Axes:
     """Return the axes of a covariance, with whatever signs the solver gave them."""
-    spectrum = eigh.solve(stats.covariance)
-    noise = rounding.is_noise(spectrum, stats.weight, stats.mean, stats.variances())
-    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+    spectrum = solve(stats.covariance)
+    noise = input_noise.is_noise(spectrum, stats.weight, stats.mean, stats.variances())
+    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k, whiten)
 
 
-def solve_wide_axes(batch: CentredBatch, k: int) -> Axes:
+def solve_wide_axes(batch: Batch, k: int) -> Axes:
     """Return the axes, solved in a basis that spans the rows so that nothing p x p is formed."""
     rows = batch.scaled()
     padding = 0, max(k - rows.shape[-2], 0)  # The basis needs at least k vectors.
     basis, inside = torch.linalg.qr(torch.nn.functional.pad(rows.mT, padding))
-    values, vectors = eigh.solve(inside @ inside.mT)
-    spectrum = eigh.Spectrum(values, vectors @ basis.mT)
-    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, rows.square().sum(-2))
-    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+    values, vectors = solve(inside @ inside.mT)
+    spectrum = Spectrum(values, vectors @ basis.mT)
+    noise = INPUT_NOISE[batch.dtype].is_noise(spectrum, batch.total, batch.mean, batch.variances())
+    return Axes(values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
 
 
-def solve_leading_axes(batch: CentredBatch, k: int) -> Axes:
+def solve_leading_axes(batch: Batch, k: int) -> Axes:
     """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
-    rows = batch.centred if batch.weights is None else batch.centred * batch.weights.sqrt()
+    rows = batch.root_weighted()
     is_wide = rows.shape[-2] < rows.shape[-1]
-    gram = gram_of(rows.mT if is_wide else rows, batch.rows.dtype).div_(batch.freedom)
+    gram = gram_of(rows.mT if is_wide else rows, batch.dtype).div_(batch.divisor)
     values, vectors = leading_pairs(gram, k)
-    variances = gram.diagonal(0, -2, -1)
     if is_wide:
-        vectors = torch.linalg.qr((vectors @ rows).mT).Q.mT
-        variances = (rows.square().sum(-2, keepdim=True) / batch.freedom).squeeze(-2)
-    spectrum = eigh.Spectrum(values.flip(-1), vectors.flip(-2))
-    noise = batch.rounding().is_noise(spectrum, batch.total, batch.mean, variances)
+        vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT
+    variances = batch.variances() if is_wide else gram.diagonal(0, -2, -1)
+    spectrum = Spectrum(values.flip(-1), vectors.flip(-2))
+    noise = INPUT_NOISE[batch.dtype].is_noise(spectrum, batch.total, batch.mean, variances)
     return Axes(values, vectors, noise.flip(-1), k, gram=gram)
 
 
-def signed(axes: Axes, guard: Tensor) -> Axes:
-    """Give the components the estimators' signs, or NaN where `guard` (..., 1) is NaN and not 0."""
-    kept = axes.components()
-    kept.mul_(sign_flips(xp, kept).add_(guard.unsqueeze(-1)))
-    return axes
+class Alignment(NamedTuple):
+    """A `reference` (k, p), and the SVD of the components' products with it."""
+
+    reference: Tensor
+    left: Tensor
+    cosines: Tensor
+    right: Tensor
+
+    def rotation(self) -> Tensor:
+        """Return the orthogonal Q for which `Q.mT @ components` is nearest to the reference."""
+        return self.left @ self.right
+
+    def vjp(self, grad: Tensor) -> Tensor:
+        """Return the gradient of the components, from the rotation's `grad`."""
+        inner = self.left.mT @ grad @ self.right.mT
+        sums = self.cosines.unsqueeze(-1) + self.cosines
+        # Two directions that are orthogonal to the reference have no derivative.
+        skew = (inner - inner.mT) / sums.masked_fill(sums < 1e-8, torch.inf)
+        return self.left @ skew @ self.right @ self.reference
+
+
+def align(components: Tensor, noise: Tensor, reference: Tensor, rotate: bool) -> Alignment:
+    """Align by a rotation, which ignores `noise`, or by signs, which are the diagonal of `left`."""
+    k, device = len(reference), reference.device
+    if not rotate:
+        cosines = (components * reference).sum(-1)
+        signs = 1 - 2 * (cosines < 0).to(cosines.dtype)
+        identity = torch.eye(k, dtype=signs.dtype, device=device)
+        return Alignment(reference, signs.diag_embed(), cosines.abs(), identity)
+    products = (components @ reference.mT).masked_fill(noise[:k, None], 0).nan_to_num(0)
+    factors = torch.linalg.svd(products.cpu() if k <= _LARGEST_HOST_SVD else products)
+    return Alignment(reference, *(factor.to(device).contiguous() for factor in factors))
+
+
+def new_history(k: int, p: int) -> Tensor:
+    """Return room for 8 to 128 passes in about 16 MiB: references, fingerprints and numbers."""
+    passes = min(max(2**21 // (k * p), 8), 128)
+    return torch.zeros(passes, k, p + 2, dtype=torch.float64, device="cpu")
+
+
+def _empty_alignment(components: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    k, p = components.shape
+    return tuple(components.new_empty(shape) for shape in ((k, p), (k, k), (k,), (k, k)))
+
+
+@operator("reference", "history", fake=_empty_alignment)
+def track_alignment(
+    components: Tensor,
+    variances: Tensor,
+    noise: Tensor,
+    weight: Tensor,
+    rotate: bool,
+    reference: Tensor,
+    history: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the `Alignment` with `reference`, and move that towards the aligned components.
+
+    The first batch keeps its components, with the estimators' signs. The alignment is NaN if the
+    `variances` are. A batch of one row or none leaves the reference alone. A pass that activation
+    checkpointing repeats is found in `history` by its fingerprint, and gets the reference it had.
+    """
+    is_finite = not variances[0].isnan()
+    is_tracked = is_finite and weight.item() > 1
+    used = reference.clone() if reference.any() else components * sign_flips(xp, components)
+    # Any fixed direction serves, if real data is unlikely to be orthogonal to it.
+    probe = torch.arange(used.shape[1], dtype=used.dtype, device=used.device).square_().cos_()
+    fingerprint, numbers = (components @ probe).abs_().cpu(), history[:, 0, -1]
+    if is_tracked and is_recomputing():
+        newest_first = numbers.argsort(descending=True)
+        distance, nearest = (history[newest_first, :, -2] - fingerprint).abs().amax(-1).min(0)
+        if not distance < _SAME_PASS:
+            raise RuntimeError(
+                f"A checkpoint repeated a pass that is not among the last {len(history)} of this "
+                "gpupca.nn.PCA layer, so its gradient would be wrong. Call backward after fewer "
+                "passes, or leave the layer out of the checkpoint."
+            )
+        used = history[newest_first[nearest], :, :-2].to(components.device, copy=True)
+    alignment = align(components, noise, used.contiguous(), rotate)
+    if is_tracked and not is_recomputing():
+        entry = history[numbers.argmin()]
+        entry[:, :-2], entry[:, -2], entry[:, -1] = used.cpu(), fingerprint, numbers.max() + 1
+        rotation, start = alignment.rotation(), used if rotate else reference  # Signs start at 0.
+        step = (components - rotation @ start).masked_fill_(noise[: len(used), None], 0)
+        reference.copy_(start.addmm(rotation.mT, step, alpha=_FOLLOW_RATE))
+    if not is_finite:
+        alignment.left.fill_(torch.nan)
+    return alignment
 
 
 class Scores(FitFunction):
-    """The scores of any batch on its own `Axes`."""
+    """The scores of a batch on its own `Axes`, after any `Alignment`."""
 
     @staticmethod
-    def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> Tensor:
-        return to_input_dtype(batch.matmul(batch.centred, axes.matrix()), rows)
+    def forward(rows: Tensor, parts: tuple[Any, ...]) -> Tensor:
+        batch, axes, *alignment = parts
+        matrix = axes.matrix() @ alignment[0].rotation() if alignment else axes.matrix()
+        return to_input_dtype(batch.matmul(batch.centred, matrix), rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        batch, fields = restore(ctx)
-        return rows_gradient(batch, Axes(*fields), None, None, None, grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        rows, batch, axes, *alignment = restore(ctx)
+        return gradients(_pca_vjp(batch, axes, None, None, None, grad, *alignment), rows)
 
 
 class Project(FitFunction):
     """The mean, components, variances and scores of a batch that has no `sync`."""
 
     @staticmethod
-    def forward(rows: Tensor, batch: CentredBatch, axes: Axes) -> tuple[Tensor, ...]:
+    def forward(rows: Tensor, parts: tuple[Batch, Axes]) -> tuple[Tensor, ...]:
+        batch, axes = parts
         fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
         scores = to_input_dtype(batch.matmul(batch.centred, axes.components().mT), rows)
         return *[to_input_dtype(part, rows, copy=True) for part in fit], scores
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        batch, fields = restore(ctx)
-        return rows_gradient(batch, Axes(*fields), *grads)
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
+        rows, batch, axes = restore(ctx)
+        return gradients(_pca_vjp(batch, axes, *grads), rows)
 
 
-def rows_gradient(
-    batch: CentredBatch,
+def _pca_vjp(
+    batch: Batch,
     axes: Axes,
     grad_mean: Tensor | None,
     grad_components: Tensor | None,
     grad_variances: Tensor | None,
     grad_scores: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    """Return the result of a `FitFunction`'s `backward`, from the gradients of a PCA's parts."""
-    centred, kept = batch.centred, axes.components()
+    alignment: Alignment | None = None,
+) -> Tensor:
+    """Return the gradient of the rows, from the gradients of a PCA's parts."""
+    centred, kept, k = batch.centred, axes.components(), axes.k
     if grad_scores is None:
-        grad_scores = torch.zeros_like(centred[..., : axes.k])
-    grad_scores = batch.through_centring(to_float64(grad_scores))
-    grad_map = batch.summed(batch.matmul(grad_scores.mT, centred))
-    # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these.
+        grad_scores = torch.zeros_like(centred[..., :k])
+    grad_scores = batch.centring_vjp(to_float64(grad_scores))
+    grad_map = summed(batch.matmul(grad_scores.mT, centred), batch.sync)
+    if alignment is not None:
+        rotation, grad_rotation = alignment.rotation(), (grad_map @ axes.matrix()).mT
+        grad_components = alignment.vjp(grad_rotation).masked_fill(axes.noise[:k, None], 0)
+        grad_map, grad_scores = rotation @ grad_map, grad_scores @ rotation.mT
+    # The covariance's gradient is `kept.mT @ factor`, where `factor` is the sum of these terms.
     terms = [] if grad_variances is None else [to_float64(grad_variances).unsqueeze(-1) * kept]
     if axes.whiten:
-        grad_map, stretching = _through_whitening(grad_map, axes)
-        grad_scores, terms = grad_scores * axes.gains(), [*terms, stretching]
+        # The map is taken as `(V C V') ** -0.5 @ V`. Dividing by the roots gives the same value,
+        # but between tied variances it lacks the term that keeps the scores uncorrelated.
+        values, inner = axes.values[..., :k], grad_map @ kept.mT
+        inner = (inner + inner.mT) * divided_differences(values, axes.noise[..., :k])
+        grad_map = axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept
+        grad_scores, terms = grad_scores * axes.gains(), [*terms, inner @ kept / 2]
     if grad_components is not None:
         grad_map = grad_map + to_float64(grad_components)
-    factor = sum(terms, _turning(grad_map, axes, batch))
-    grad_rows = _to_rows(batch, kept, factor / batch.freedom, grad_scores)
-    if grad_mean is not None and batch.has_mean:
-        grad_rows = grad_rows + batch.through_mean(to_float64(grad_mean).unsqueeze(-2))
-    return gradients(grad_rows, batch)
+    factor = sum(terms, _components_vjp(grad_map, axes, batch))
+    grad_rows = _to_rows(batch, kept, factor / batch.divisor, grad_scores)
+    if grad_mean is not None and batch.center:
+        grad_rows = grad_rows + batch.mean_vjp(to_float64(grad_mean).unsqueeze(-2))
+    return grad_rows
 
 
-def _through_whitening(grad_map: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    """Return the components' gradient and a term of the factor, from the whitened map's gradient.
-
-    The map is taken as `(V C V') ** -0.5 @ V`. Dividing by the roots gives the same value, but
-    between tied variances it lacks the term that keeps the scores uncorrelated.
-    """
-    kept, k = axes.components(), axes.k
-    values = axes.values[..., :k]
-    inner = grad_map @ kept.mT
-    inner = (inner + inner.mT) * slopes_of(values, axes.noise[..., :k])
-    return axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept, inner @ kept / 2
-
-
-def _turning(grad: Tensor, axes: Axes, batch: CentredBatch) -> Tensor:
+def _components_vjp(grad: Tensor, axes: Axes, batch: Batch) -> Tensor:
     """Return F such that the covariance's gradient is `V' F`, given the `grad` of components V."""
-    vectors, kept, resolution = axes.vectors, axes.components(), torch.finfo(batch.rows.dtype).eps
-    # pull[i, j] is what the loss gains as component i turns towards direction j.
-    pull = grad @ vectors.mT
-    outside = None if vectors.shape[-2] == vectors.shape[-1] else grad - pull @ vectors
-    among = pull.narrow(-1, 0, axes.k)
-    among.copy_(twist_of(among, (grad * grad) @ (kept * kept).mT, resolution))
-    factor = pull.div_(_gaps(axes, resolution)) @ vectors
-    return factor if outside is None else factor + _outwards(outside, axes, batch, resolution)
+    vectors, kept, eps = axes.vectors, axes.components(), torch.finfo(batch.dtype).eps
+    along = grad @ vectors.mT  # [i, j]: the loss's slope as component i rotates to direction j
+    outside = None if vectors.shape[-2] == vectors.shape[-1] else grad - along @ vectors
+    among = along.narrow(-1, 0, axes.k)
+    among.copy_(skew_part(among, (grad * grad) @ (kept * kept).mT, eps))
+    factor = along.div_(_gaps(axes, eps)) @ vectors
+    return factor if outside is None else factor + _outside_vjp(outside, axes, batch, eps)
 
 
-def twist_of(pulls: Tensor, sizes: Tensor, resolution: float) -> Tensor:
-    """Return the antisymmetric part of `pulls` (..., k, k), whose terms' squares sum to `sizes`.
+def skew_part(slopes: Tensor, squares: Tensor, eps: float) -> Tensor:
+    """Return the antisymmetric part of `slopes` (..., k, k), whose terms' squares sum to `squares`.
 
-    Two components turn together. If the loss depends only on their span the two pulls cancel, and
-    what rounding leaves of them must not be divided by a small gap.
+    If the loss depends only on the span of two components, their slopes cancel. What rounding
+    leaves of them is set to 0, as it would be divided by a small gap.
     """
-    twist, rounding = pulls - pulls.mT, (sizes + sizes.mT).mul_((4 * resolution) ** 2)
-    return twist.masked_fill_(twist * twist < rounding, 0.0).mul_(0.5)
+    skew, rounding = slopes - slopes.mT, (squares + squares.mT).mul_((4 * eps) ** 2)
+    return skew.masked_fill_(skew * skew < rounding, 0.0).mul_(0.5)
 
 
-def tie_width(resolution: float) -> float:
-    """Return the relative gap within which variances are tied, for input of this eps.
+def tie_width(eps: float) -> float:
+    """Return the relative gap within which variances are tied: 8 roundings, within limits.
 
-    That is 8 roundings, kept between chosen limits. Arithmetic breaks a float64 tie by many
-    roundings, while 16-bit roundings average out over the rows, and a tie as wide as one of them
-    would swallow real gaps.
+    Arithmetic breaks a float64 tie by many roundings. 16-bit roundings average out over the rows,
+    and a tie as wide as one of them would swallow real gaps.
     """
-    narrowest, widest = 1e-11, 5e-4
-    return min(max(8 * resolution, narrowest), widest)
+    return min(max(8 * eps, 1e-11), 5e-4)
 
 
-def _outwards(pulls: Tensor, axes: Axes, batch: CentredBatch, resolution: float) -> Tensor:
-    """Divide the components' `pulls` towards the directions outside the axes by the gaps."""
+def _outside_vjp(grad: Tensor, axes: Axes, batch: Batch, eps: float) -> Tensor:
+    """Divide the components' `grad` towards the directions outside the axes by the gaps."""
     inverses, gram, values = axes.gains().mT.square(), axes.gram, axes.values
     if gram is None:  # Those directions have no variance, so the gap is the component's own.
-        return inverses * pulls
-    pulls = pulls.detach().masked_fill(axes.noise.unsqueeze(-1), 0)
-    ties = values[..., :1] * eigh.solver_error(gram.shape[-1]) + tie_width(resolution) * values
-    if gram.shape[-1] == pulls.shape[-1]:
-        return over_gaps(gram, axes.vectors, values, ties, pulls, resolution)
+        return inverses * grad
+    grad = grad.detach().masked_fill(axes.noise.unsqueeze(-1), 0)
+    ties = values[..., :1] * solver_error(gram.shape[-1]) + tie_width(eps) * values
+    if gram.shape[-1] == grad.shape[-1]:
+        return shifted_solve(gram, axes.vectors, values, ties, grad, eps)
     # For wide rows Y, the inverse of `v - Y'Y` is `(I + Y' inverse(v - YY') Y) / v`.
     rows = batch.scaled()
     left = axes.gains().mT * (axes.vectors @ rows.mT)
-    inner = over_gaps(gram, left, values, ties, pulls @ rows.mT, resolution)
-    return inverses * (pulls + inner @ rows)
+    inner = shifted_solve(gram, left, values, ties, grad @ rows.mT, eps)
+    return inverses * (grad + inner @ rows)
 
 
-def _gaps(axes: Axes, resolution: float) -> Tensor:
+def _gaps(axes: Axes, eps: float) -> Tensor:
     """Return each kept variance less each other, or inf where rounding could explain the gap."""
     values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
-    error = values.narrow(-1, 0, 1) * eigh.solver_error(values.shape[-1])
-    tied = gaps.abs() <= error.add(kept, alpha=tie_width(resolution))
+    error = values.narrow(-1, 0, 1) * solver_error(values.shape[-1])
+    tied = gaps.abs() <= error.add(kept, alpha=tie_width(eps))
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 
-def _to_rows(
-    batch: CentredBatch, components: Tensor, factor: Tensor, grad_scores: Tensor
-) -> Tensor:
+def _to_rows(batch: Batch, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
     """Return `grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
-    (k, p), rows, times = components.shape[-2:], batch.weighted(batch.centred), batch.matmul
+    (k, p), rows = components.shape[-2:], batch.weighted(batch.centred)
     if 3 * k > p:
         grad_scatter = components.mT @ factor
-        return times(rows, grad_scatter + grad_scatter.mT, grad_scores, components)
-    left = times(torch.cat([factor, components], dim=-2), rows.mT)
+        return batch.matmul(rows, grad_scatter + grad_scatter.mT, grad_scores, components)
+    left = batch.matmul(torch.cat([factor, components], dim=-2), rows.mT)
     left.narrow(-2, 0, k).add_(grad_scores.mT)
-    return times(left.mT, torch.cat([components, factor], dim=-2))
+    return batch.matmul(left.mT, torch.cat([components, factor], dim=-2))

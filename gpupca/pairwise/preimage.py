@@ -17,6 +17,7 @@ from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
 from gpupca.pairwise.kernels import Kernel
 from gpupca.pairwise.pairs import Pairs
 from gpupca.pairwise.tiles import Tiles
+from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
 
 ITERATED_RESIDUAL = 1e-11  # Conjugate gradients aim for this, chosen to match a direct solve.
 WORST_RESIDUAL = 1e-5  # A larger residual is refused. This was chosen as `transform`'s accuracy.
@@ -75,17 +76,9 @@ def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
 
 def _iterated(tiles: Tiles, alpha: float, targets: Array) -> Array:
     """Solve each column by conjugate gradients, which need only products with the tiles."""
-    xp = tiles.backend.xp
-    solution, residual, direction = 0 * targets, targets, targets
-    squares = xp.sum(targets * targets, axis=0)
-    goal = ITERATED_RESIDUAL**2 * squares
-    for _ in range(MOST_STEPS):
-        live = squares > goal
-        if not bool(xp.any(live)):
-            break
-        image = tiles.times(direction) + alpha * direction
-        step = xp.where(live, squares / xp.sum(direction * image, axis=0), 0.0)
-        solution, residual = solution + step * direction, residual - step * image
-        before, squares = squares, xp.sum(residual * residual, axis=0)
-        direction = residual + xp.where(live, squares / before, 0.0) * direction
-    return solution
+
+    def multiply(vectors: Array, _: Array) -> Array:
+        return tiles.times(vectors.T).T + alpha * vectors
+
+    solution: Array = conjugate_gradients(multiply, targets.T, ITERATED_RESIDUAL, MOST_STEPS)
+    return solution.T

@@ -61,7 +61,7 @@ def test_one_pass_fits_every_layer_without_its_padding():
 @pytest.mark.parametrize(
     ("mask", "select"),
     [
-        ("keep", lambda batch: batch["keep"]),
+        ("attention_mask", lambda batch: batch["attention_mask"] > 0),
         (lambda batch: ~batch["keep"], lambda batch: ~batch["keep"]),
         (False, lambda batch: batch["attention_mask"] >= 0),
     ],
@@ -116,7 +116,12 @@ def test_the_model_is_left_as_it_was_even_by_a_failure():
         ({"heads": True}, TypeError, "integer"),
         ({"skip": -1}, ValueError, "number of tokens"),
         ({"skip": 7}, ValueError, "gave no rows"),
-        ({"skip": 1, "mask": False}, ValueError, "skip needs sequences"),
+        ({"skip": 1, "mask": False}, ValueError, "need sequences"),
+        ({"pool": "max"}, ValueError, "'last', 'mean'"),
+        ({"max_bytes": "8GB"}, ValueError, "number of bytes"),
+        ({"half_life": 9}, TypeError, "partial_fit"),
+        ({"layers": nn.Conv1d}, ValueError, r"Its types are \['Encoder', 'GRU', 'Tanh'\]"),
+        ({"mask": "keep"}, ValueError, "rows to keep or to leave out"),
         ({"inputs": "flat"}, TypeError, "True or False"),
         ({"batch_first": 1}, TypeError, "True or False"),
         ({"n_components": 6}, ValueError, "batch 0: n_components=6"),
@@ -144,8 +149,10 @@ class WholeDict(nn.Sequential):
         return super().forward(features["inputs"])
 
 
-@pytest.mark.parametrize("model", [Keywords, WholeDict])
-@pytest.mark.parametrize("key", ["attention_mask", "keep"])
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [(Keywords, "attention_mask"), (Keywords, "keep"), (WholeDict, "attention_mask")],
+)
 @pytest.mark.parametrize("paired", [False, True])
 def test_labels_and_the_mask_need_not_be_arguments(model, key, paired):
     inputs, mask = BATCHES[0]["inputs"], BATCHES[0]["attention_mask"]
@@ -284,11 +291,11 @@ INPUTS, MASK = BATCHES[0]["inputs"], BATCHES[0]["attention_mask"]
         (INPUTS, MASK.log()),
         (torch.arange(28).view(4, 7), MASK),
         {"inputs": INPUTS, "padding_mask": MASK == 0},
-        {"inputs": INPUTS, "attention_mask": MASK, "decoder_attention_mask": MASK.flip(0)},
+        (INPUTS, torch.arange(28).view(4, 7)),
     ],
 )
 def test_what_may_be_a_mask_is_not_ignored(batch):
-    with pytest.raises(ValueError, match=r"batch\[.*\] may be a mask"):
+    with pytest.raises(ValueError, match=r"Batch 0: the item .* may be a mask"):
         collect(nn.Identity(), "", [batch])
 
 
@@ -304,12 +311,62 @@ class Masked(nn.Module):
         (nn.Identity(), {"attention_mask": MASK}, None, MASK > 0),
         (nn.Identity(), MASK, lambda batch: batch[1], MASK > 0),
         (nn.Identity(), MASK, False, MASK >= 0),
-        (nn.Identity(), torch.arange(28).view(4, 7), None, MASK >= 0),
+        (nn.Identity(), INPUTS, None, MASK >= 0),
+        (nn.Identity(), torch.eye(4), None, MASK >= 0),
         (nn.Identity(), torch.tensor([0, 1, 1, 0]), None, MASK >= 0),
     ],
 )
 def test_a_tuple_may_hold_a_mask_or_labels(model, second, mask, kept):
     assert_fits(collect(model, "", [(INPUTS, second)], mask=mask, n_components=2)[""], INPUTS[kept])
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(3, 1, 8, batch_first=True, dtype=torch.float64)
+
+    def forward(self, src, src_key_padding_mask=None):
+        return self.layer(src, src_key_padding_mask=src_key_padding_mask)
+
+
+@pytest.mark.parametrize(
+    ("batch", "mask"),
+    [
+        ((INPUTS, MASK), lambda batch: batch[1]),
+        ((INPUTS, {"attention_mask": MASK}), None),
+        ({"src": INPUTS, "attention_mask": MASK}, None),
+    ],
+)
+def test_a_model_that_could_take_the_mask_never_runs_without_it(batch, mask):
+    with pytest.raises(ValueError, match=r"would run without the item .* as a dict"):
+        collect(Attending(), "", [batch], mask=mask)
+
+
+def test_a_mask_of_the_padding_is_refused_until_it_is_inverted():
+    model, batch = Attending().eval(), {"src": INPUTS, "src_key_padding_mask": MASK == 0}
+    for mask in (None, "src_key_padding_mask"):
+        with pytest.raises(ValueError, match="src_key_padding_mask"):
+            collect(model, "", [batch], mask=mask)
+    fit = collect(model, "", [batch], mask=lambda b: b["src_key_padding_mask"] == 0, n_components=2)
+    assert_fits(fit[""], model(**batch)[MASK > 0])
+
+
+def test_a_decoder_is_not_given_the_encoders_mask():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=30, decoder_start_token_id=0, **sizes)
+    model, ids = transformers.T5ForConditionalGeneration(config), torch.arange(28).view(4, 7)
+    batch = {"input_ids": ids, "attention_mask": MASK, "labels": ids.masked_fill(ids % 7 > 1, -100)}
+    with pytest.raises(ValueError, match="is the encoder's"):
+        collect(model, "decoder.block.0", [batch])
+    for layer, mask, rows in [
+        ("decoder.block.0", lambda batch: batch["labels"] != -100, 8),
+        ("encoder.block.0", "attention_mask", MASK.sum()),
+    ]:
+        assert collect(model, layer, [batch], mask=mask)[layer].n_samples_seen_ == rows
+    batch = {"inputs": INPUTS, "attention_mask": MASK, "decoder_attention_mask": MASK.flip(0)}
+    with pytest.raises(ValueError, match="is the encoder's"):
+        collect(WholeDict(nn.Identity()), "", [batch])
 
 
 def test_a_loader_of_lists_is_refused_until_collated():

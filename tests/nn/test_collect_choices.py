@@ -36,6 +36,8 @@ class Blocks(nn.Module):
         ("**.10", ["h.10"]),
         ("**.head", ["head"]),
         ("*", ["head"]),  # The others never run.
+        (nn.Linear, [*(f"h.{index}.0" for index in range(11)), "head"]),
+        (["head", Blocks], ["head", ""]),
         (["head", "h.2.*", "h.2.0"], ["head", "h.2.0", "h.2.1"]),
     ],
 )
@@ -50,7 +52,7 @@ def test_a_pattern_without_its_prefix_is_told_the_prefix():
 
 def test_heads_by_pattern_and_by_name():
     model, x = Blocks().double(), normal(3, 9, 4)
-    fits = collect(model, ["h.[01]", "head"], [x], heads={"h.1": 1, "h.*": 2})
+    fits = collect(model, ["h.[01]", "head"], [x], heads={"h.1": 1, "h.1*": 4, nn.Sequential: 2})
     for fit, rows in zip(fits["h.0"], model.h[0](x).chunk(2, -1), strict=True):
         assert_fits(fit, rows)
     assert [fit.n_features_in_ for fit in fits["h.1"]] == [4]
@@ -109,20 +111,17 @@ def kept(batches, skip=0):
 
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize("skip", [0, 2])
-@pytest.mark.parametrize(
-    ("shapes", "trials"), [([(7, 7), (5, 5)], 1), ([(4, 7), (5, 5)], 0), ([(2, 2), (4, 7)], 1)]
-)
-def test_the_mask_and_skip_follow_each_layers_order(shapes, trials, skip, left):
-    model, batches = Layouts(), [padded(*shape, left) for shape in shapes]
+def test_the_mask_and_skip_follow_each_layers_order(skip, left):
+    model, batches = Layouts(), [padded(4, 7, left), padded(5, 5, left)]
     fits = collect(model, ["plain", "turned", "pooled"], batches, skip=skip)
-    assert model.calls == len(batches) + trials
+    assert model.calls == len(batches)
     assert_fits(fits["plain"], kept(batches, skip))
     assert_fits(fits["turned"], kept(batches, skip))
     assert_fits(fits["pooled"], torch.cat([batch["x"][:, -1] for batch in batches]))
     assert_fits(collect(model, "flat", batches, skip=skip)["flat"], kept(batches, skip))
 
 
-@pytest.mark.parametrize("size", [1, 4, 7])
+@pytest.mark.parametrize("size", [1, 4])
 def test_skip_without_a_mask(size):
     x = normal(size, 7, 3)
     for fit in collect(Layouts(), ["plain", "turned"], [x], skip=1).values():
@@ -134,15 +133,12 @@ def test_flattened_tokens_beside_a_length_first_layer_need_their_order():
         collect(Layouts(), ["turned", "flat"], [padded(4, 7)] * 2)
 
 
-def test_a_model_that_cannot_run_fewer_sequences_needs_the_order():
-    class Fixed(nn.Module):
-        def forward(self, x, attention_mask):
-            return x.view(7, 7, 3).transpose(0, 1)
-
+@pytest.mark.parametrize(("layer", "batch_first"), [("plain", True), ("turned", False)])
+def test_a_square_first_batch_needs_the_order(layer, batch_first):
     batches = [padded(7, 7)]
     with pytest.raises(ValueError, match="batch_first"):
-        collect(Fixed(), "", batches)
-    assert_fits(collect(Fixed(), "", batches, batch_first=False)[""], kept(batches))
+        collect(Layouts(), layer, batches)
+    assert_fits(collect(Layouts(), layer, batches, batch_first=batch_first)[layer], kept(batches))
 
 
 @pytest.mark.parametrize(("size", "skip"), [(7, 0), (7, 1), (4, 1)])
@@ -163,25 +159,41 @@ def transposed_mask(batch):
     return batch["attention_mask"].T
 
 
-@pytest.mark.parametrize("layer", ["plain", "flat", "pooled"])
-@pytest.mark.parametrize("skip", [0, 1])
-@pytest.mark.parametrize("shapes", [[(4, 7)], [(5, 5), (7, 4)]])
-def test_a_transposed_mask_is_refused(layer, skip, shapes):
-    batches = [padded(*shape) for shape in shapes]
-    with pytest.raises(ValueError, match="the batch's transposed"):
-        collect(Layouts(), layer, batches, mask=transposed_mask, skip=skip)
-    batches = [batch | {"attention_mask": transposed_mask(batch)} for batch in batches]
-    with pytest.raises(ValueError, match="the batch's transposed"):
-        collect(Layouts(), layer, batches, skip=skip)
-
-
-@pytest.mark.parametrize("skip", [0, 1])
-def test_a_mask_may_be_transposed_for_a_length_first_layer(skip):
+@pytest.mark.parametrize("layer", ["plain", "turned", "flat", "pooled"])
+@pytest.mark.parametrize("options", [{}, {"skip": 1}, {"pool": "mean"}])
+def test_a_transposed_mask_is_refused_unless_the_shapes_place_it(layer, options):
     batches = [padded(4, 7), padded(5, 5)]
-    fit = collect(Layouts(), "turned", batches, mask=transposed_mask, skip=skip)["turned"]
-    assert_fits(fit, kept(batches, skip))
-    with pytest.raises(ValueError, match="batch_first"):  # A square mask may be in either order.
-        collect(Layouts(), "turned", batches[::-1], mask=transposed_mask, skip=skip)
+    if layer in ("plain", "turned") and not options:
+        assert_fits(collect(Layouts(), layer, batches, mask=transposed_mask)[layer], kept(batches))
+    else:
+        with pytest.raises(ValueError, match=r"must then be \(batch, length\)|the mask has shape"):
+            collect(Layouts(), layer, batches, mask=transposed_mask, **options)
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("skip", [0, 2])
+@pytest.mark.parametrize("layer", ["plain", "turned", "flat"])
+@pytest.mark.parametrize(
+    ("pool", "reduce"), [("last", lambda x: x[-1]), ("mean", lambda x: x.mean(0))]
+)
+def test_pool_gives_a_row_for_each_sequence_that_keeps_a_token(pool, reduce, layer, skip, left):
+    batches = [padded(4, 7, left), padded(6, 5, left)]
+    pairs = [pair for batch in batches for pair in zip(*batch.values(), strict=True)]
+    rows = torch.stack([reduce(x[mask][skip:]) for x, mask in pairs if mask.sum() > skip])
+    for batch in batches:
+        batch["x"][~batch["attention_mask"]] = torch.nan
+    assert_fits(collect(Layouts(), layer, batches, pool=pool, skip=skip)[layer], rows)
+
+
+def test_pool_without_a_mask_and_with_weights():
+    x, weights = normal(9, 4, 3).bfloat16(), torch.tensor([1, 0, 3, 4]).expand(9, 4)
+    last = collect(nn.Identity(), "", [x.double()], pool="last")[""]
+    assert_fits(last, x[:, -1])
+    mean = collect(nn.Identity(), "", [x], pool="mean", mask=lambda _: weights)[""]
+    rows = (x.double() * weights[..., None]).sum(1) / 8
+    assert_near(mean.explained_variance_, svd_pca(rows, 3)[2], 1e-6)
+    with pytest.raises(ValueError, match="at least 0"):
+        collect(nn.Identity(), "", [x], pool="mean", mask=lambda _: -weights)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")

@@ -86,8 +86,8 @@ def test_few_wide_rows_are_never_summarised(device):
     [
         (np.nan, 1, "batch {}: .*NaN or infinity"),
         (-np.inf, 1, "batch {}: .*NaN or infinity"),
-        (0, -1, "batch {}: .*negative"),
-        (0, np.nan, "batch {}: .*negative"),
+        (0, -1, "Batch {}: .*at least 0"),
+        (0, np.nan, "Batch {}: .*finite"),
         (None, 1, "Layer '': The variances overflow"),
     ],
 )
@@ -98,13 +98,9 @@ def test_a_bad_batch_ends_in_an_error(device, dtype, row, batch, value, weight, 
         fitted(rows, weights, device, heads=2)
 
 
-def test_padding_alone_and_a_likely_mask_are_refused(device):
+def test_padding_alone_is_refused(device):
     with pytest.raises(ValueError, match="gave no rows"):
         fitted(X, 0 * WEIGHTS, device)
-    x = torch.ones(4, 5, 3, device=device)
-    batches = [(x, x[..., 0]), (x, x[..., 0].tril())]
-    with pytest.raises(ValueError, match=r"Batch 1: batch\[1\] may be a mask"):
-        collect(nn.Identity(), "", batches)
 
 
 class Interrupted(Exception):
@@ -113,9 +109,17 @@ class Interrupted(Exception):
 
 @pytest.mark.parametrize("place", ["cpu", "meta"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("key", ["attention_mask", "labels"])
-@pytest.mark.parametrize("options", [{}, {"heads": 4, "skip": 1, "inputs": True}])
-def test_no_batch_waits_for_the_card(place, dtype, key, options, monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mask": False},
+        {"heads": 4, "skip": 1, "inputs": True},
+        {"pool": "last"},
+        {"pool": "mean"},
+    ],
+)
+def test_no_batch_waits_for_the_card(place, dtype, options, monkeypatch):
     """The `meta` device has no values, so there any read raises, whether it is counted or not."""
     card = simulated_card.Card(simulated_card.H100, device=place)
     monkeypatch.setattr(pytorch, "on_device", lambda _: card)
@@ -124,10 +128,9 @@ def test_no_batch_waits_for_the_card(place, dtype, key, options, monkeypatch):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(place, dtype)
 
     def batches():
-        for size in (3, 40, 20, 20, 70):  # The length is 40 too.
+        for size in (3, 1100, 40, 1100, 1100):  # The length is 40 too.
             x = torch.randn(size, 40, 8, device=place, dtype=dtype)
-            marks = (x[..., 0] > 0).long()
-            yield (x, {key: marks}) if key == "attention_mask" else (x, marks)
+            yield x, {"attention_mask": (x[..., 0] > 0).long()}
         raise Interrupted
 
     with Tally(card, monkeypatch) as tally, pytest.raises(Interrupted):

@@ -10,7 +10,7 @@ import torch
 
 from gpupca.backends import digits
 from gpupca.backends.checks import CHECKS
-from gpupca.nn import PCA, Whitening, products
+from gpupca.nn import PCA, Whitening, operators
 from gpupca.nn.functional import pca, svd, whiten
 from tests.nn.references import assert_near, gradient, normal, with_dead_features, with_spreads
 from tests.support import simulated_card
@@ -52,7 +52,7 @@ FUNCTIONS = {
 @pytest.fixture(params=["simulated-int8", "gpu-torch-int8"])
 def device(request, monkeypatch):
     LIBRARIES[request.param](request.param, monkeypatch)
-    monkeypatch.setattr(products, "LEAST_WORK", 0)
+    monkeypatch.setattr(operators, "LEAST_WORK", 0)
     monkeypatch.setattr(digits, "_split", Mock(wraps=digits._split))
     yield "cuda" if request.param.startswith("gpu") else "cpu"
     assert CHECKS.faults() == []
@@ -156,7 +156,7 @@ def test_placing_a_layer_runs_the_self_test_so_that_no_step_waits_for_it(place, 
 @pytest.mark.parametrize("device", ["gpu-torch-int8"], indirect=True)
 def test_a_capture_never_runs_the_self_test(device, monkeypatch):
     layer, x = Whitening(24, device=device), X.to(device)
-    monkeypatch.setattr(products, "_tested", set())
+    monkeypatch.setattr(operators, "_self_tested", set())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(digits, "serves", Mock(side_effect=AssertionError))
     assert_near(layer(x).cpu(), layer(x.double()).cpu(), 1e-6)

@@ -57,6 +57,22 @@ def test_every_scale_is_whitened_or_refused(name):
     assert refused == list(range(14, 24))
 
 
+@pytest.mark.parametrize(
+    "run", [whiten, lambda x: whiten(x, 0), Whitening(2), PCA(2, 2, whiten=True)]
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_two_close_features_are_whitened_or_refused(run, seed):
+    common, apart = normal(2, 1000, 1, seed=seed)
+    for power in range(1, 12):
+        x = torch.cat([10**power * common, 10**power * common + apart], 1)
+        if power < 7:
+            assert_near(run(x).T.cov(), torch.eye(2), 0.04)
+        elif power > 8:
+            with pytest.raises(ValueError, match="A combination of features"):
+                run(x)
+        assert run(x[:, [0, 0]]).var(0).sum().item() == pytest.approx(1, abs=0.04)
+
+
 @pytest.mark.parametrize("name", WHITENERS)
 def test_the_refusal_survives_compilation(name):
     torch.compiler.reset()

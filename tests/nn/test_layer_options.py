@@ -52,7 +52,7 @@ def test_a_layer_built_by_skip_init_loads_a_state():
 
 
 def test_affine_trains_as_that_of_batchnorm(device):
-    options = {"affine": True, "device": device, "dtype": torch.float64}
+    options = {"affine": True, "momentum": 1, "device": device, "dtype": torch.float64}
     # BatchNorm divides by n in training, and this layer by n - 1.
     layers = Whitening(6, group_size=1, **options), torch.nn.BatchNorm1d(6, **options)
     x, results = X.to(device), []

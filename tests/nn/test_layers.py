@@ -59,12 +59,35 @@ def test_training_uses_all_rows_of_the_batch(make):
     assert_near(layer(x.view(4, 5, 6)), expected_output(layer, x).view(4, 5, -1), 1e-10)
 
 
-def test_running_statistics_follow_batchnorm():
-    layer, norm = trained(Whitening(6, group_size=1)), trained(torch.nn.BatchNorm1d(6).double())
-    assert_near(layer.running_mean, norm.running_mean, 1e-12)
-    assert_near(layer.running_covariance.flatten(), norm.running_var, 1e-12)
-    assert layer.num_batches_tracked == norm.num_batches_tracked
-    assert_near(layer.eval()(BATCHES[0]), norm.eval()(BATCHES[0]), 1e-12)
+@pytest.mark.parametrize(
+    "make", [lambda m: Whitening(6, eps=0, momentum=m), lambda m: PCA(6, 3, momentum=m)]
+)
+@pytest.mark.parametrize("momentum", [0.01, 0.1, 1])
+@pytest.mark.parametrize("count", [1, 3])
+def test_running_statistics_average_the_batches_alone(make, momentum, count):
+    layer, batches = make(momentum), [1e-12 * batch for batch in BATCHES[:count]]
+    for batch in batches:
+        layer(batch)
+    weights = (1 - momentum) ** torch.arange(count, dtype=torch.float64).flip(0)
+    pairs = list(zip(weights / weights.sum(), batches, strict=True))
+    assert_near(layer.running_mean, sum(w * x.mean(0) for w, x in pairs), 1e-12)
+    assert_near(layer.running_covariance, sum(w * x.T.cov() for w, x in pairs), 1e-12)
+    assert layer.num_batches_tracked == count
+
+
+def test_a_momentum_of_zero_freezes_the_statistics():
+    layer = trained(Whitening(6))
+    before, layer.momentum = layer.running_covariance.clone(), 0
+    assert torch.equal(trained(layer).running_covariance, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"steady": False}, {"whiten": True}])
+def test_variances_show_a_collapse_from_the_first_batch(device, options):
+    layer = PCA(6, 4, device=device, dtype=torch.float16, **options)
+    for seed in range(2):
+        layer(with_spreads(50, [0.05, 0.04, 0, 0, 0, 0], seed=seed).float().to(device))
+        assert (layer.variances.dtype, layer.variances.device.type) == (torch.float32, device)
+        assert_near(layer.variances.cpu(), torch.tensor([0.05, 0.04, 0, 0]) ** 2, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:.*group_size")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck
 
+from gpupca.nn import Whitening
 from gpupca.nn.functional import pca, whiten
 from tests.nn.references import assert_near, gradient, normal, svd_pca, zca
 from tests.support.reference import reference
@@ -67,6 +68,15 @@ def test_too_few_rows_and_ignored_rows_spoil_nothing(name, p, dtype):
     assert not grad[~mask].any()
     expected = gradient(lambda x: loss(x, None), x[2, :5])
     assert_near(grad[2, :5], expected, max(torch.finfo(dtype).eps, 1e-9))
+
+
+@pytest.mark.filterwarnings("ignore:.*group_size")
+@pytest.mark.parametrize("total", [1e-6, 0.01, 1])
+def test_weights_that_total_at_most_one_give_the_weighted_mean_of_the_squares(total):
+    x, mask = normal(50, 4), torch.full((50,), total / 50, dtype=torch.float64)
+    for white in (whiten(x, 0, mask=mask), Whitening(4, eps=0)(x, mask)):
+        assert_near(white.T.cov(correction=0), torch.eye(4), 1e-10)
+    assert_near(pca(x, 2, mask=mask).variances, svd_pca(x, 2)[2] * 49 / 50, 1e-10)
 
 
 def test_a_wide_row_of_tiny_weight_is_whitened_by_the_others():

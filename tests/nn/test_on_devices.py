@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpupca import nn
-from gpupca.nn.layers import whitening
+from gpupca.nn import layers
 from tests.nn.references import (
     assert_near,
     central_differences,
@@ -84,7 +84,7 @@ def test_collect_fits_where_the_model_is(device):
 
 
 def test_a_default_device_moves_nothing(monkeypatch):
-    monkeypatch.setattr(whitening, "should_iterate", lambda device, size, eps: eps > 0)
+    monkeypatch.setattr(layers, "should_iterate", lambda device, size, eps: eps > 0)
     functions = scores, nn.PCA(6, 3, momentum=None), nn.Whitening(6), nn.Whitening(6, eps=0)
     mask = X[:, 0] > 0
     with torch.device("meta"):

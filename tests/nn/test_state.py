@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import pickletools
 
 import numpy as np
 import pytest
@@ -63,6 +64,49 @@ def test_eval_follows_an_uncounted_write_and_solves_once(make, write, compiled):
         for _ in range(3):
             assert_maps_as_fitted(layer, OTHER, run)
     assert sum(event.name == "aten::_linalg_eigh" for event in profile.events()) == 1
+
+
+@pytest.mark.parametrize("memory", [0.0, float("nan"), 1e-310, None])
+def test_uninitialised_buffers_are_refused_until_they_are_reset(make, memory):
+    layer = make().to("meta").to_empty(device="cpu")
+    for buffer in layer.buffers():
+        values = normal(buffer.numel()) if memory is None else torch.tensor(memory, dtype=X.dtype)
+        buffer.view(-1).view(X.dtype).copy_(values)
+    for training in (False, True):
+        with pytest.raises(ValueError, match="reset_parameters"):
+            layer.train(training)(X)
+    layer.reset_parameters()
+    assert_maps_as_fitted(layer, X)
+
+
+def test_from_pretrained_loads_a_saved_layer_and_refuses_a_new_one(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Plain(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.linear = torch.nn.Linear(4, 4)
+            self.white = Whitening(4) if config.whitens else None
+            self.post_init()
+
+    Plain(transformers.PretrainedConfig(whitens=False)).save_pretrained(tmp_path)
+    model = Plain.from_pretrained(tmp_path, whitens=True)
+    with pytest.raises(ValueError, match="reset_parameters"):
+        model.white(X)
+    model.white.reset_parameters()
+    trained(model.white.train())
+    model.save_pretrained(tmp_path)
+    assert_maps_as_fitted(Plain.from_pretrained(tmp_path).white, X)
+
+
+def test_a_pickle_names_only_the_public_class(make):
+    layer = trained(make()).eval()
+    data = pickle.dumps(layer, protocol=2)
+    names = {name for _, name, _ in pickletools.genops(data) if str(name).startswith("gpupca")}
+    assert names == {f"gpupca.nn {type(layer).__name__}"}
+    assert_maps_as_fitted(pickle.loads(data), X)
 
 
 def test_a_functional_call_leaves_the_statistics_alone(make):

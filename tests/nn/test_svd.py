@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.autograd import gradcheck
 
-from gpupca.nn import leading
 from gpupca.nn.functional import pca, svd
 from tests.nn.references import assert_near, central_differences, gradient, normal, weighted_sum
 from tests.support.hard_inputs import HARD_INPUTS
@@ -28,7 +27,7 @@ SHAPES = [(12, 8), (8, 12), (60, 24), (130, 100), (100, 130)]
 
 @pytest.fixture(autouse=True)
 def _small_matrices_take_the_top_k_route(monkeypatch):
-    monkeypatch.setattr(leading, "LEAST_SIZE", 96)
+    monkeypatch.setattr("gpupca.nn.spectrum.LEAST_SIZE", 96)
 
 
 def with_values(shape, spectrum):

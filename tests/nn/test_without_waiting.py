@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from gpupca.nn import Whitening
-from gpupca.nn.layers import whitening
+from gpupca.nn import Whitening, layers
 from gpupca.nn.zca import should_iterate
 from tests.nn.references import assert_near, gradient, normal, with_dead_features, with_spreads, zca
 
@@ -26,7 +25,7 @@ MASK = torch.arange(40) % 4
 @pytest.fixture(autouse=True)
 def _iterate_on_the_cpu_too(request, monkeypatch):
     if "device" in request.fixturenames and request.getfixturevalue("device") == "cpu":
-        monkeypatch.setattr(whitening, "should_iterate", lambda device, size, eps: eps > 0)
+        monkeypatch.setattr(layers, "should_iterate", lambda device, size, eps: eps > 0)
 
 
 class Operations(TorchDispatchMode):
