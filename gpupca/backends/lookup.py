@@ -1,7 +1,6 @@
-"""The search for the backend of an array, or of a device's name.
+"""The backend of an array, or of a device's name such as "cuda:1" or "auto".
 
-Each library has a module with `of_array` and `named`. It is loaded only when it is needed, as the
-library may be absent or broken.
+A library's backend module is imported on first use, as the library may be absent or slow to load.
 """
 
 import ctypes
@@ -12,21 +11,43 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
-if TYPE_CHECKING:
-    from gpupca.backends.base import Backend
+from gpupca.backends.base import Array, Backend
+from gpupca.backends.checks import is_out_of_memory
+from gpupca.backends.host import HOST
 
-GPU_LIBRARIES = {"torch": "pytorch", "cupy": "cupy_cuda"}
-_RECOGNISERS = {
-    "host": lambda array: isinstance(array, np.ndarray | np.generic),
+GPU_LIBRARIES = {"torch": "pytorch", "cupy": "cupy_cuda"}  # Each module has a function `named`.
+_MODULES = {
     "pytorch": compat.is_torch_array,
     "cupy_cuda": compat.is_cupy_array,
     "jax_arrays": compat.is_jax_array,
 }
+
+
+class _AnyLibrary(Backend):
+    """A library with no module of its own, used through the array API alone."""
+
+    @property
+    def f64(self) -> Backend:
+        return self if self.has_float64 else HOST
+
+
+_any_library = cache(_AnyLibrary)
+
+
+def backend_of(array: Array) -> Backend:
+    """Return the backend that holds an array."""
+    if isinstance(array, np.ndarray | np.generic):
+        return HOST
+    name = next((name for name, owns in _MODULES.items() if owns(array)), None)
+    if name is None:
+        return _any_library(compat.array_namespace(array), compat.device(array))
+    backend: Backend = _module(name).of_array(array)
+    return backend
 
 
 @cache
@@ -34,18 +55,9 @@ def _module(name: str) -> ModuleType:
     return import_module(f"gpupca.backends.{name}")
 
 
-def backend_of(array: Any) -> "Backend":
-    """Return the backend that an array lives in."""
-    for name, recognises in _RECOGNISERS.items():
-        if recognises(array):
-            return _module(name).of_array(array)  # type: ignore[no-any-return]
-    return _module("generic").of_array(array)  # type: ignore[no-any-return]
-
-
-def backend_on(device: Any, storage: "Backend | None" = None) -> "Backend":
+def backend_on(device: Any, storage: Backend | None = None) -> Backend:
     """Return the backend that the `device` parameter names, for rows that are in `storage`."""
-    host: Backend = _module("host").HOST
-    storage = storage or host
+    storage = storage or HOST
     if device is None:
         return storage
     name = str(device)
@@ -54,10 +66,10 @@ def backend_on(device: Any, storage: "Backend | None" = None) -> "Backend":
             f"device={name!r} is not known. Use None, 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
         )
     if name == "auto":
-        return storage if storage is not host else _any_gpu() or host
+        return storage if storage is not HOST else _any_gpu() or HOST
     if name in (storage.name, storage.name.partition(":")[0]):
         return storage
-    if found := host if name == "cpu" else _find(name):
+    if found := HOST if name == "cpu" else _find(name):
         return found
     causes = ", and ".join(f"{library} {_look_up(library, name)}" for library in GPU_LIBRARIES)
     raise ValueError(
@@ -66,24 +78,19 @@ def backend_on(device: Any, storage: "Backend | None" = None) -> "Backend":
     )
 
 
-def restore(namespace: str, name: str) -> "Backend":
+def restore(namespace: str, name: str) -> Backend:
     """Return a pickled backend, or the host where its library or device is absent."""
-    library, host = namespace.removeprefix("array_api_compat."), backend_on(None)
+    library = namespace.removeprefix("array_api_compat.")
     if library in GPU_LIBRARIES:
-        return _find(name, [library]) or _find("cpu", [library]) or host
+        return _find(name, [library]) or _find("cpu", [library]) or HOST
     if library == "numpy" or find_spec(library.partition(".")[0]) is None:
-        return host
+        return HOST
     xp = import_module(namespace)
     devices = (d for d in xp.__array_namespace_info__().devices() if str(d) == name)
-    return next((backend_of(xp.zeros((), device=device)) for device in devices), host)
+    return next((backend_of(xp.zeros((), device=device)) for device in devices), HOST)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Tell a lack of memory, which may pass, from a fault. torch and CuPy each have a class."""
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-
-
-def _any_gpu() -> "Backend | None":
+def _any_gpu() -> Backend | None:
     """Return a GPU that works. A library takes seconds to load, so none is loaded in vain."""
     loaded = [library for library in GPU_LIBRARIES if library in sys.modules]
     found = (_find(kind, None if _may_have(kind) else loaded) for kind in ("cuda", "mps"))
@@ -96,21 +103,21 @@ def _may_have(kind: str) -> bool:
     if kind == "mps" or sys.platform != "linux":
         return (kind == "mps") == (sys.platform == "darwin")
     try:
-        ctypes.CDLL("libcuda.so.1")  # This is NVIDIA's driver, which every CUDA library opens.
+        ctypes.CDLL("libcuda.so.1")  # NVIDIA's driver, which every CUDA library opens.
     except OSError:
-        # torch calls AMD's cards "cuda" too. They are reached through these, the second in WSL.
+        # torch calls AMD's GPUs "cuda" too. They are reached through these, the second in WSL.
         return os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
     return True
 
 
-def _find(name: str, libraries: list[str] | None = None) -> "Backend | None":
+def _find(name: str, libraries: list[str] | None = None) -> Backend | None:
     if libraries is None:  # A library that is already loaded starts sooner.
         libraries = sorted(GPU_LIBRARIES, key=lambda library: library not in sys.modules)
     results = (_look_up(library, name) for library in libraries)
     return next((result for result in results if not isinstance(result, str)), None)
 
 
-def _look_up(library: str, name: str) -> "Backend | str":
+def _look_up(library: str, name: str) -> Backend | str:
     """Return the backend of that device in `library`, or say why there is none."""
     module = _load(library)
     if isinstance(module, str):
@@ -133,7 +140,7 @@ def _load(library: str) -> ModuleType | str:
 
 
 @cache
-def _trial_failure(card: "Backend") -> str | None:
+def _trial_failure(card: Backend) -> str | None:
     """Say why the card cannot compute. cuBLAS and cuSOLVER load only when they are first used."""
     try:
         with card.scope():

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray
-from gpupca.backends.norms import unit_vectors
-from gpupca.data.batches import Batches, is_stream, refuse_weights
-from gpupca.data.inputs import as_matrix, is_dask
+from gpupca.backends.base import unit_vectors
+from gpupca.data.batches import Batches, check_no_weights
+from gpupca.data.inputs import as_matrix, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision
@@ -17,7 +17,7 @@ from gpupca.data.reservoir import Reservoir
 from gpupca.data.schema import Schema
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
-from gpupca.solvers.fit import fit_matrix
+from gpupca.solvers.fit import fit_pca
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Sample:
     def fit(self, center: bool, standardize: bool, most: int | None = None) -> Model:
         """Fit all the components of these rows, or the first `most`."""
         options = Options(most and min(most, len(self)), bool(center), bool(standardize))
-        return fit_matrix(Matrix.of(self.rows, self.backend, self.precision), options)
+        return fit_pca(Matrix.of(self.rows, self.backend, self.precision), options)
 
     @property
     def exact(self) -> Matrix:
@@ -96,15 +96,15 @@ def parts_of(
     X: Any, sample_weight: Any = None, device: Any = None
 ) -> Iterator[tuple[Matrix, Schema]]:
     """Yield an array as one matrix, or each batch or Dask chunk as one, with their columns."""
-    if is_dask(X):
+    if (kind := kind_of(X)) == "dask":
         from gpupca.distributed.dask_rows import DaskRows
 
         X = (chunk.compute() for chunk in DaskRows.of(X).array.to_delayed().flat)
-    if not is_stream(X):
+    elif kind != "batches":
         matrix = as_matrix(X, sample_weight, device=device)
         yield matrix, Schema.of(X, matrix)
         return
-    refuse_weights(sample_weight)
+    check_no_weights(sample_weight)
     for matrix in (batches := Batches(X, device, "the first batch")):
         assert batches.schema is not None
         yield matrix, batches.schema

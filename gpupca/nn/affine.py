@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.types import Device
 
-from gpupca.model.affine import Affine
 from gpupca.nn.buffers import Float64Buffers, _before_saving
 from gpupca.nn.moments import (
     Batch,
@@ -22,6 +21,7 @@ from gpupca.nn.moments import (
 )
 from gpupca.nn.operators import is_recomputing, matmul, operator
 from gpupca.nn.spectrum import INPUT_NOISE, InputNoise
+from gpupca.passes.affine import Affine
 
 _after_loading = _before_saving  # Layers that release 8121698 pickled name this hook.
 
@@ -255,7 +255,7 @@ class AffineLayer(Float64Buffers):
         """The running mean, under the name by which `gpupca.export` finds a dtype and a device."""
         return self._in_layer_dtype(self.running_mean)
 
-    def _affine(self, inverse: bool = False) -> Affine:
+    def affine_map(self, inverse: bool = False) -> Affine:
         """Return the map of eval, or its inverse, for `gpupca.export`."""
         self._undo_casts()
         if self.running_mean.is_meta or self._is_uninitialised() or not self.num_batches_tracked:

@@ -60,7 +60,7 @@ def _second_moment_root(fit: Any, width: int, rank: int, device: torch.device) -
 
     if not isinstance(fit, PCA | IncrementalPCA):
         raise TypeError(f"fit must be one PCA or IncrementalPCA, not {type(fit).__name__}.")
-    model = fit._model
+    model = fit.model_
     if (columns := model.columns).width != width:
         raise ValueError(
             f"The fit has {columns.width} features, but the layer takes {width}. Fit the layer's "

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupca.moments.centring import pooled
+from gpupca.moments.moments import pooled
 from gpupca.nn.operators import gram_of, matmul, operator
 from gpupca.nn.spectrum import INPUT_NOISE
 

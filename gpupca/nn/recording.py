@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
@@ -15,12 +15,13 @@ from torch.nn import Module
 from tqdm import tqdm
 
 from gpupca.backends import HOST, backend_of
+from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix
-from gpupca.estimators.incremental import IncrementalPCA
-from gpupca.moments.stream import Stream
-from gpupca.moments.unread import UnreadStream, worth_joining
+from gpupca.estimators.incremental import IncrementalPCA, add_stream
 from gpupca.nn.moments import BAD_MASK, are_valid
 from gpupca.nn.tokens import FeatureAxes, Tokens, first_item
+from gpupca.passes.stream import Stream
+from gpupca.passes.unread import UnreadStream, worth_joining
 
 _NEVER = torch.iinfo(torch.int64).max
 
@@ -208,7 +209,10 @@ class Recorder:
             )
         device, parts = self._options.get("device"), torch.split(rows, state.joined, -1)
         matrices = (as_matrix(part, weights, device=device) for part in parts)
-        return [s.with_batch(m) for s, m in zip(state.streams, matrices, strict=True)]
+        # Once woken, the BLAS's threads spin for 0.1 s on the model's cores. Less work spares them.
+        is_small = rows.is_cpu and max(rows.numel(), state.joined**2) * state.joined < 2**32
+        with single_threaded_blas() if is_small else nullcontext():
+            return [s.with_batch(m) for s, m in zip(state.streams, matrices, strict=True)]
 
     def _finish(self, to_host: bool) -> dict[str, list[IncrementalPCA]]:
         """Raise the first deferred error, or else give the streams to estimators."""
@@ -227,7 +231,7 @@ class Recorder:
             empty = state.empty.cpu() if to_host else state.empty
             fits[name] = [IncrementalPCA(**self._options) for _ in range(state.heads)]
             for fit, stream in zip(fits[name], done[state.version], strict=False):
-                fit.partial_fit(empty)._take_stream(stream, as_matrix(empty, device=fit.device))
+                add_stream(fit.partial_fit(empty), stream, as_matrix(empty, device=fit.device))
         return fits
 
 

@@ -11,7 +11,7 @@ from gpupca.nn.moments import FitFunction, gradients, restore, to_float64, to_in
 from gpupca.nn.operators import gram_of, matmul, operator
 from gpupca.nn.principal import skew_part, tie_width
 from gpupca.nn.spectrum import INPUT_NOISE, deflated, leading_pairs, shifted_solve, solver_error
-from gpupca.solvers.eigen.deflation import LAST_RATIO
+from gpupca.solvers.eigen.krylov import LAST_RATIO
 
 # On a CPU, going through the Gram matrix was faster from this many columns, for up to half of them.
 _LEAST_COLUMNS = 16

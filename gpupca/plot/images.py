@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
-from gpupca.backends.rows import ALL
-from gpupca.data.arguments import as_count
 from gpupca.data.inputs import as_matrix
+from gpupca.data.matrix import ALL
 from gpupca.data.schema import Schema
+from gpupca.data.validation import as_count
 from gpupca.plot.inputs import component_name, host_block, model_of
 from gpupca.plot.style import axes_for
 
@@ -50,7 +50,7 @@ def reconstructions(
     """
     fitted, matrix = model_of(model), as_matrix(X)
     fitted.refuse_rotated("Rebuilding from the first k components", "Pass the unrotated model.")
-    model._fitted_schema().check(Schema.of(X, matrix), type(model).__name__)
+    model.schema_.check(Schema.of(X, matrix), type(model).__name__)
     shape = image_shape(shape, matrix.width)
     if ks is None:
         ks = np.unique(np.geomspace(1, fitted.size or 1, 6).round().astype(int))

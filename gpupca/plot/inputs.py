@@ -8,11 +8,10 @@ import numpy as np
 
 from gpupca.backends import HOST, HostArray, Products
 from gpupca.compress.compressor import Compressor
-from gpupca.data.batches import is_stream
-from gpupca.data.inputs import as_matrix
+from gpupca.data.inputs import as_matrix, kind_of
 from gpupca.data.matrix import Matrix
-from gpupca.estimators.naming import described
-from gpupca.estimators.pca_base import PCABase
+from gpupca.estimators.base import described
+from gpupca.estimators.pca import PCABase
 from gpupca.model.fitted import Model
 
 
@@ -22,7 +21,7 @@ def model_of(estimator: Any) -> Model:
             f"Expected a fitted gpupca.PCA or IncrementalPCA, but got {described(estimator)}. "
             "Pass gpupca.PCA().fit(X)."
         )
-    return estimator._model
+    return estimator.model_
 
 
 def component_indices(components: Any, size: int) -> list[int]:
@@ -44,7 +43,7 @@ def component_name(index: int, estimator: Any = None) -> str:
     """
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
-    model = estimator._model
+    model = estimator.model_
     name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
     return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
 
@@ -72,11 +71,11 @@ def score_columns(source: Any, X: Any, components: Any) -> tuple[HostArray, list
         )
     if isinstance(source, Compressor):
         raise TypeError("A Compressor gives codes, which are not scores to draw. Pass its pca_.")
-    if isinstance(source, PCABase) and not source.normalize and source._model.rotation is None:
+    if isinstance(source, PCABase) and not source.normalize and source.model_.rotation is None:
         source = source.truncate(max(component_indices(components, source.n_components_)) + 1)
     scores = source if X is None else source.transform(X)
     parts = []
-    for batch in scores if is_stream(scores) else [scores]:
+    for batch in scores if kind_of(scores) == "batches" else [scores]:
         matrix = as_matrix(batch, name="scores")
         indices = component_indices(components, matrix.width)
         parts.append(host_block(matrix, matrix.rows, [slice(i, i + 1) for i in indices]))

@@ -24,7 +24,8 @@ _NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # R, spreadsheets and databases 
 
 @dataclass(frozen=True)
 class Outlier:
-    row: int  # This counts among the rows that were read.
+    file: str
+    index: str  # in that file
     distance: float
     kept: dict[str, Any]
 
@@ -43,7 +44,11 @@ class Ranking:
         kept = {name: column.tolist() for name, column in batch.take(furthest).kept.items()}
         for place, row in enumerate(furthest.tolist()):
             cells = {name: column[place] for name, column in kept.items()}
-            self.rows.append(Outlier(start + row, float(distances[row]), cells))
+            stored, inner = int(batch.rows[row]), batch.shard.inner_shape
+            index = [*map(int, np.unravel_index(stored, (stored + 1, *inner)))] if inner else stored
+            self.rows.append(
+                Outlier(str(batch.shard.path), str(index), float(distances[row]), cells)
+            )
         self.rows = sorted(self.rows, key=lambda outlier: -outlier.distance)[:OUTLIERS]
 
 
@@ -77,7 +82,7 @@ class Survey:
             inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept_model))
             outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept_model))
             drawn = np.flatnonzero(random.random(matrix.rows) < chance)
-            points.append(project(matrix, shown._affine(), shown.normalize)[drawn, :3])
+            points.append(project(matrix, shown.affine_map(), shown.normalize)[drawn, :3])
             if label is not None:
                 labels += batch.kept[label].take(drawn).tolist()
             if start < FIRST_ROWS:

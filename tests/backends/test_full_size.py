@@ -10,16 +10,16 @@ import pytest
 
 from gpupca import PCA
 from gpupca.backends.checks import CHECKS
-from gpupca.solvers import choose, krylov, outcome
-from gpupca.solvers.eigen.krylov import Eigenpairs
-from gpupca.solvers.survey import Spread, survey
+from gpupca.solvers import accuracy, krylov, plan
+from gpupca.solvers.eigen.subspace import Eigenpairs
+from gpupca.solvers.sample import sample_stats
 
 torch = pytest.importorskip("torch")
 
 from gpupca.backends import pytorch  # noqa: E402
 from tests.support import simulated_card  # noqa: E402
 from tests.support.simulated_card import GEFORCE, H100, Card  # noqa: E402
-from tests.support.tally import Tally  # noqa: E402
+from tests.support.tally import Tally, watch_reads  # noqa: E402
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -35,7 +35,7 @@ class ScriptedCard(Card):
     def number(self, scalar):
         return 1.0
 
-    def to_host(self, array):
+    def read(self, array):
         if array.ndim == 1:  # in a survey of masked rows, the totals of the mask come first
             totals = [self.rows, self.rows, 0, 1] if self.is_masked else []
             self.is_masked = False
@@ -43,7 +43,7 @@ class ScriptedCard(Card):
         if len(array) > 5:  # eigenvectors
             return np.eye(*array.shape)
         zeros, sizes = np.zeros(array.shape[1]), self.values.sum() / array.shape[1]
-        return np.array([zeros, zeros, zeros + sizes, zeros + sizes, zeros][-len(array) :])
+        return np.array([zeros, zeros, zeros + sizes, zeros + sizes, zeros][: len(array)])
 
     def pairs(self, size, count):
         asymmetry = np.zeros((count + 8, count + 8))
@@ -61,11 +61,12 @@ def fitted(monkeypatch):
 
         def surveyed(*arguments):
             deviations = 3.7 if shape[0] > shape[1] else 2.8  # the largest of 4,096 or 128 rows
-            spread = Spread(variances.sum(), deviations * np.sqrt(variances.sum() / shape[1]))
+            trace, peak = variances.sum(), deviations * np.sqrt(variances.sum() / shape[1])
             dropped = variances[k:].sum()
             return replace(
-                survey(*arguments), shift_square=1.0, heavy_rows=heavy_rows, light=spread,
-                every=spread, dropped=dropped, last=2.5 * dropped / (len(variances) - k),
+                sample_stats(*arguments), shift_square=1.0, heavy_rows=heavy_rows,
+                traces=(trace, trace), peaks=(peak, peak),
+                dropped=dropped, last=2.5 * dropped / (len(variances) - k),
             )  # fmt: skip
 
         def iterated(backend, apply, size, count, *_, block, **__):
@@ -73,11 +74,12 @@ def fitted(monkeypatch):
             return card.pairs(size, count)
 
         monkeypatch.setattr(pytorch, "on_device", lambda device: card)
+        watch_reads(monkeypatch, card.read)
         monkeypatch.setattr(CHECKS, "fault", lambda *_: "")
-        monkeypatch.setattr(choose, "survey", surveyed)
+        monkeypatch.setattr(plan, "sample_stats", surveyed)
         monkeypatch.setattr(krylov, "krylov_eigenpairs", iterated)
         monkeypatch.setattr(
-            outcome, "top_eigenpairs", lambda b, m, t, n, **_: card.pairs(len(m), n)
+            accuracy, "top_eigenpairs", lambda b, m, t, n, **_: card.pairs(len(m), n)
         )
         X = torch.empty(shape, dtype=dtype, device="meta")
         mask = torch.empty(shape[0], dtype=torch.bool, device="meta") if is_masked else None

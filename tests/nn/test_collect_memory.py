@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from gpupca.backends import pytorch
-from gpupca.moments import stream
 from gpupca.nn import collect
+from gpupca.passes import stream
 from tests.nn.references import assert_near, normal, svd_pca
 from tests.support import simulated_card
 from tests.support.tally import Tally
@@ -40,7 +40,7 @@ class Readers(nn.Module):
 
 
 def test_layers_that_get_one_tensor_share_a_summary_but_not_an_estimator(monkeypatch):
-    monkeypatch.setattr(stream, "summarise", summarise := Mock(wraps=stream.summarise))
+    monkeypatch.setattr(stream, "exact_moments", summarise := Mock(wraps=stream.exact_moments))
     fits = collect(Readers(), nn.Linear, BATCHES, inputs=True)
     assert summarise.call_count == len(BATCHES)
     assert_fits(fits["q"].partial_fit(3 * BATCHES[0]), [*BATCHES, 3 * BATCHES[0]])
