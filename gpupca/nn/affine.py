@@ -302,8 +302,9 @@ def track_batch(
         _, mean, covariance = old.pooled_with(stats)
     else:
         # As in Adam, the average is over the batches alone: the starting values get no weight.
-        earlier = (1 - momentum) * (1 - (1 - momentum) ** batches.double())
-        kept = earlier / (earlier + momentum) if momentum else torch.ones_like(earlier)
+        count: Any = batches.item() if batches.is_cpu else batches.double()
+        earlier = (1 - momentum) * (1 - (1 - momentum) ** count)
+        kept = earlier / (earlier + momentum) if momentum else 1.0
         mean, covariance = mean.lerp(old.mean, kept), covariance.lerp(old.covariance, kept)
     # A tensor made from a list would be sent from the host, which waits for the device.
     noise = torch.stack([rows.new_full((), float(level)) for level in INPUT_NOISE[dtype]])

@@ -93,16 +93,19 @@ def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | Non
     return _stacked([digits.matmul(gpu, a[i], b[i], DIGITS) for i in problems], a)
 
 
-@operator(fake=lambda rows, _: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
-def gram_of(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite."""
+@operator(fake=lambda rows, *_: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
+def gram_of(rows: Tensor, dtype: torch.dtype, by_numpy: bool = False) -> Tensor:
+    """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite.
+
+    NumPy's is twice as fast on a CPU, but its idle threads slow any torch work that follows.
+    """
     n, p = rows.shape[-2:]
     if dtype != torch.float64 and takes_digits(rows, p, n, p):
         gpu, problems = cast(Any, backend_of(rows)), np.ndindex(rows.shape[:-2])
         return _stacked([digits.gram(gpu, rows[i].mT, count=DIGITS) for i in problems], rows)
-    if not rows.is_cpu or min(n, p) < 512:
+    if not (by_numpy and rows.is_cpu and min(n, p) >= 512):
         return rows.mT @ rows
-    with np.errstate(all="ignore"):  # NumPy's symmetric product was twice as fast from that size.
+    with np.errstate(all="ignore"):
         return torch.from_numpy((array := rows.numpy(force=True)).mT @ array).contiguous()
 
 

@@ -5,6 +5,8 @@ cannot learn from that. So a layer aligns them with a slowly moving reference: b
 the nearest rotation (orthogonal Procrustes).
 """
 
+import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -95,7 +97,7 @@ def solve_leading_axes(batch: Batch, k: int) -> Axes:
     """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
     rows = batch.root_weighted()
     is_wide = rows.shape[-2] < rows.shape[-1]
-    gram = gram_of(rows.mT if is_wide else rows, batch.dtype).div_(batch.divisor)
+    gram = gram_of(rows.mT if is_wide else rows, batch.dtype, True).div_(batch.divisor)
     values, vectors = leading_pairs(gram, k)
     if is_wide:
         vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT
@@ -166,32 +168,39 @@ def track_alignment(
     `variances` are. A batch of one row or none leaves the reference alone. A pass that activation
     checkpointing repeats is found in `history` by its fingerprint, and gets the reference it had.
     """
-    is_finite = not variances[0].isnan()
+    is_finite = not math.isnan(variances.tolist()[0])
     is_tracked = is_finite and weight.item() > 1
     used = reference.clone() if reference.any() else components * sign_flips(xp, components)
-    # Any fixed direction serves, if real data is unlikely to be orthogonal to it.
-    probe = torch.arange(used.shape[1], dtype=used.dtype, device=used.device).square_().cos_()
-    fingerprint, numbers = (components @ probe).abs_().cpu(), history[:, 0, -1]
+    fingerprint = abs((components @ _probe(used.shape[1], used.device)).numpy(force=True))
+    past = history.numpy()
+    references, fingerprints, numbers = past[..., :-2], past[..., -2], past[:, 0, -1]
     if is_tracked and is_recomputing():
-        newest_first = numbers.argsort(descending=True)
-        distance, nearest = (history[newest_first, :, -2] - fingerprint).abs().amax(-1).min(0)
-        if not distance < _SAME_PASS:
+        distances = abs(fingerprints - fingerprint).max(-1)
+        if not distances.min() < _SAME_PASS:
             raise RuntimeError(
                 f"A checkpoint repeated a pass that is not among the last {len(history)} of this "
                 "gpupca.nn.PCA layer, so its gradient would be wrong. Call backward after fewer "
                 "passes, or leave the layer out of the checkpoint."
             )
-        used = history[newest_first[nearest], :, :-2].to(components.device, copy=True)
+        newest_of_nearest = (numbers * (distances == distances.min())).argmax()
+        used = used.new_tensor(references[newest_of_nearest])
     alignment = align(components, noise, used.contiguous(), rotate)
     if is_tracked and not is_recomputing():
-        entry = history[numbers.argmin()]
-        entry[:, :-2], entry[:, -2], entry[:, -1] = used.cpu(), fingerprint, numbers.max() + 1
+        oldest = numbers.argmin()
+        references[oldest], fingerprints[oldest] = used.numpy(force=True), fingerprint
+        numbers[oldest] = numbers.max() + 1
         rotation, start = alignment.rotation(), used if rotate else reference  # Signs start at 0.
         step = (components - rotation @ start).masked_fill_(noise[: len(used), None], 0)
         reference.copy_(start.addmm(rotation.mT, step, alpha=_FOLLOW_RATE))
     if not is_finite:
         alignment.left.fill_(torch.nan)
     return alignment
+
+
+@cache
+def _probe(width: int, device: torch.device) -> Tensor:
+    """Return a fixed direction for fingerprints, to which real data is hardly ever orthogonal."""
+    return torch.arange(width, dtype=torch.float64, device=device).square().cos()
 
 
 class Scores(FitFunction):

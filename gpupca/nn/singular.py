@@ -39,7 +39,7 @@ def truncated_svd(matrix: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     if matrix.shape[-1] < max(2 * k, _LEAST_COLUMNS):
         u, s, vh = _direct(problems, k)
     else:  # The squares give the right subspace, and the matrix within it gives the factors.
-        squares, basis = leading_pairs(gram_of(problems, dtype), k)
+        squares, basis = leading_pairs(gram_of(problems, dtype, True), k)
         u, s, rotation = _direct(matmul(dtype, problems, basis.mT), k)
         vh = rotation @ basis
         if dtype == torch.float64:  # The squares of narrower input always meet its contract.
@@ -132,6 +132,6 @@ def _vectors_vjp(
         rest = deflated(matrix, vh)
         targets = (s * grad_vh + left @ rest).masked_fill(is_noise, 0)
         values, widths = (s * s)[..., 0], (2 * s * ties)[..., 0]
-        outside = shifted_solve(gram_of(rest, dtype), vh, values, widths, targets, eps)
+        outside = shifted_solve(gram_of(rest, dtype, True), vh, values, widths, targets, eps)
         left, right = left + outside @ rest.mT, right + outside
     return left / s.masked_fill(is_noise, torch.inf), right
