@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from gpupca.nn import Whitening
-from gpupca.nn.layers import whitening
+from gpupca.nn import Whitening, layers
 from gpupca.nn.zca import should_iterate
 from tests.nn.references import assert_near, gradient, normal, with_dead_features, with_spreads, zca
 
@@ -26,7 +25,7 @@ MASK = torch.arange(40) % 4
 @pytest.fixture(autouse=True)
 def _iterate_on_the_cpu_too(request, monkeypatch):
     if "device" in request.fixturenames and request.getfixturevalue("device") == "cpu":
-        monkeypatch.setattr(whitening, "should_iterate", lambda device, size, eps: eps > 0)
+        monkeypatch.setattr(layers, "should_iterate", lambda device, size, eps: eps > 0)
 
 
 class Operations(TorchDispatchMode):
@@ -67,7 +66,7 @@ def test_a_step_reads_nothing_back_and_sends_nothing(options, masked):
 
 
 def test_the_same_trial_catches_the_read_of_a_step_without_eps():
-    with pytest.raises(RuntimeError, match="meta tensors"):
+    with pytest.raises(RuntimeError, match="meta tensor"):
         step_on_meta(Whitening(8, eps=0, device="meta"))
 
 
@@ -141,6 +140,11 @@ def test_features_of_different_scales_lose_no_digits(device, order):
     x = normal(99, 6) * torch.logspace(4, -2, 6)  # The reference needs the largest first.
     output = Whitening(6, device=device)(x[:, order].to(device))
     assert_near(output.cpu(), by_svd(x, 1e-5, x)[0][:, order], 1e-13)
+
+
+def test_many_copied_features_are_whitened(device):
+    x = 300 * normal(600, 256).repeat(1, 2)
+    assert_near(Whitening(512, device=device)(x.to(device)).cpu(), by_svd(x, 1e-5, x)[0], 1e-5)
 
 
 def test_constant_rows_whiten_to_zero(device):
