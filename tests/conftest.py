@@ -7,7 +7,7 @@ if shutil.which("nvidia-smi") is None:
 
 import pytest
 
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from tests.support.libraries import LIBRARIES
 
 
@@ -15,4 +15,4 @@ from tests.support.libraries import LIBRARIES
 def library(request, monkeypatch):
     """Each array library and device in turn. One that is absent skips, with the reason."""
     yield LIBRARIES[request.param](request.param, monkeypatch)
-    assert CHECKS.faults() == []  # a fit would go on without the kernel, and pass
+    assert SELF_TESTS.failures() == []  # a fit would go on without the kernel, and pass

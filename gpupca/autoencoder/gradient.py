@@ -16,12 +16,12 @@ from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import fits, norm, unit_vectors
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import FLOAT64, overflow
-from gpupca.moments.columns import Columns
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.columns import ColumnStats
+from gpupca.moments.r_factor import RFactor
 from gpupca.passes.dispatch import exact_passes
 from gpupca.solvers.eigen.subspace import orthonormalise
 
@@ -52,7 +52,7 @@ class Config:
         return self.tied or self.ordered
 
 
-def scale_of(columns: Columns) -> float:
+def scale_of(columns: ColumnStats) -> float:
     """Return the square root of the total variance, or 1 if there is none."""
     scale = norm(columns.deviation) or 1.0
     if not scale < MAX_SCALE:
@@ -76,7 +76,7 @@ class ScaledRows:
     centre_rest: HostArray | float = 0.0  # the low-order part, which float64 rounds off `centre`
 
     @classmethod
-    def of(cls, matrix: Matrix, columns: Columns) -> "ScaledRows":
+    def of(cls, matrix: Matrix, columns: ColumnStats) -> "ScaledRows":
         """Scale the rows so that `X.T @ X` estimates the covariance of the data of `columns`."""
         factor = 1 / np.sqrt(matrix.weight) / scale_of(columns)
         return cls(matrix, columns.mean, columns.deviation, factor, columns.mean_rest)
@@ -91,8 +91,8 @@ class ScaledRows:
         pays = 2 * width <= matrix.rows and width <= QR_COLUMNS_PER_CODE * max(codes, 8)
         if not (pays and fits(self.backend, 12 * width**2)):
             return self
-        triangle = Matrix.of(Triangle.of(matrix).root(center=True), self.backend, FLOAT64)
-        return replace(self, matrix=triangle, centre=np.zeros(width), centre_rest=0.0)
+        factor = Matrix.of(RFactor.of(matrix).root(center=True), self.backend, FLOAT64)
+        return replace(self, matrix=factor, centre=np.zeros(width), centre_rest=0.0)
 
     def batch(self, indices: HostArray) -> "ScaledRows":
         """Return these rows, scaled so that their `X.T @ X` estimates the whole one."""
@@ -106,7 +106,7 @@ class ScaledRows:
         # Sparse blocks stay sparse, so the rest of the centre is subtracted from the products.
         offset = passes.shift_for(self.centre, self.deviation)
         shift = offset if offset.any() else None
-        rest = self.backend.put(self.centre - offset + self.centre_rest)
+        rest = self.backend.asarray(self.centre - offset + self.centre_rest)
         products = passes.scatter_product(self.matrix, shift, None, basis, rest @ basis, True)
         cross, sums, squares = products
         return (cross - rest[:, None] * sums) * float(self.factor), squares
@@ -115,12 +115,12 @@ class ScaledRows:
         """Return the squared distance to an orthonormal basis that explains `kept` of `total`."""
         if total - kept >= CANCELLATION * total:
             return total - kept
-        matrix, xp, centre = self.matrix, self.backend.xp, self.backend.put(self.centre)
+        matrix, xp, centre = self.matrix, self.backend.xp, self.backend.asarray(self.centre)
         loss = self.backend.zeros(())
-        rest = self.backend.put(0 * self.centre + self.centre_rest)
-        for rows in matrix.dense_spans():
+        rest = self.backend.asarray(0 * self.centre + self.centre_rest)
+        for rows in matrix.dense_blocks():
             block = matrix.weighted_block(rows, centre)
-            roots = matrix.root_weights(rows, Products.DOUBLE)
+            roots = matrix.root_weights(rows, MatmulPrecision.FLOAT64)
             block = (block - (rest if roots is None else roots * rest)) * float(self.factor)
             loss = loss + xp.sum((block - block @ basis @ basis.T) ** 2)
         return float(loss)
@@ -148,7 +148,7 @@ def basis_of(backend: Backend, decoder: Array, spread: Array, config: Config) ->
     if config.ordered:
         return decoder
     basis = decoder if config.tied else orthonormalise(backend, decoder)
-    return basis @ backend.put(np.linalg.qr(backend.to_host(basis.T @ spread))[0])
+    return basis @ backend.asarray(np.linalg.qr(backend.to_host(basis.T @ spread))[0])
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Gradient:
         np.fill_diagonal(correlation, 1 + RIDGE)
         factor = np.linalg.cholesky(correlation)
         whitener = np.tril(np.linalg.inv(factor)).T / deviations[:, None]
-        return factor * deviations[:, None], self.backend.put(whitener)
+        return factor * deviations[:, None], self.backend.asarray(whitener)
 
     @cached_property
     def spread(self) -> Array:
@@ -189,8 +189,8 @@ class Gradient:
             return config.learning_rate * step
         # The rotation-augmented gradient of Bao et al. (2020): each code also rotates toward the
         # later ones that it is correlated with, which leaves the loss as it is.
-        rotation = self.basis @ self.backend.put(np.tril(factor, -1))
-        rates = self.backend.put(config.learning_rate / factor.diagonal())
+        rotation = self.basis @ self.backend.asarray(np.tril(factor, -1))
+        rates = self.backend.asarray(config.learning_rate / factor.diagonal())
         return (self._descent + rotation) * rates
 
     def has_converged(self, loss: float, config: Config, tol: float, excess: float) -> bool:

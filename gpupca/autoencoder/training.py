@@ -22,7 +22,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import coarser
 from gpupca.model.fitted import Model, sign_flips
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import pooled
 from gpupca.passes.affine import Affine
 from gpupca.passes.stream import exact_moments
@@ -45,7 +45,7 @@ RUNNING_RESOLUTION = 1e-9  # a running covariance keeps the rounding of its firs
 class Network:
     """A trained autoencoder, on the host in float64."""
 
-    columns: Columns
+    columns: ColumnStats
     encoder: HostArray  # (k, p)
     decoder: HostArray  # (p, k)
     spread: HostArray  # (p, k or more): `spread @ spread.T` is the covariance's leading part
@@ -53,7 +53,7 @@ class Network:
 
     @classmethod
     def of(
-        cls, columns: Columns, decoder: HostArray, spread: HostArray, config: Config
+        cls, columns: ColumnStats, decoder: HostArray, spread: HostArray, config: Config
     ) -> "Network":
         if config.ordered:
             decoder = decoder * sign_flips(np, decoder.T).T
@@ -82,28 +82,28 @@ class Network:
         resolution = np.asarray(total * (RUNNING_RESOLUTION if loss is None else RESOLUTION))
         components = (basis @ rotation).T
         model = Model.of(columns, components, values, resolution, float(dropped), "autoencoder")
-        model.refuse_overflow()
+        model.check_no_overflow()
         return model
 
 
-def _column_stats(matrix: Matrix) -> Columns:
+def _column_stats(matrix: Matrix) -> ColumnStats:
     """Return the column statistics at any scale of the data, and refuse NaN."""
     moments = exact_moments(matrix, diagonal=True)
     with suppress(AccuracyError):
         return checked_columns(matrix, moments, DDOF_0)
     columns, f64 = moments.columns(DDOF_0), matrix.backend.f64
-    mean = f64.put(columns.mean)
-    norms = (column_norms(matrix.weighted_block(rows, mean)) for rows in matrix.dense_spans())
+    mean = f64.asarray(columns.mean)
+    norms = (column_norms(matrix.weighted_block(rows, mean)) for rows in matrix.dense_blocks())
     return replace(columns, norms=reduce(np.hypot, norms))
 
 
-def _pooled_stats(first: Columns, second: Columns) -> tuple[Columns, HostArray]:
+def _pooled_stats(first: ColumnStats, second: ColumnStats) -> tuple[ColumnStats, HostArray]:
     """Return the statistics of both sets of rows, and the `pooled` term between their means."""
     step, between = pooled(first.weight, second.weight, second.mean_from(first))
     norms = np.hypot(np.hypot(first.norms, second.norms), between)
     weight, count = first.weight + second.weight, first.count + second.count
     offset, precision = first.mean_rest + step, coarser(first.precision, second.precision)
-    return Columns.of(first.mean, offset, norms, weight, count, precision, DDOF_0), between
+    return ColumnStats.of(first.mean, offset, norms, weight, count, precision, DDOF_0), between
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ class _Weights:
         start = random_columns(backend, width, config.codes, config.seed)
         return cls(normalised(backend, start, config), backend.zeros((width, config.codes)))
 
-    def network(self, columns: Columns, config: Config) -> Network:
-        spread = HOST.put(self.spread) * scale_of(columns)
-        return Network.of(columns, HOST.put(self.decoder), spread, config)
+    def network(self, columns: ColumnStats, config: Config) -> Network:
+        spread = HOST.asarray(self.spread) * scale_of(columns)
+        return Network.of(columns, HOST.asarray(self.decoder), spread, config)
 
 
 class _Descent:
@@ -267,8 +267,8 @@ def train_on_batch(
         if network is None:
             weights = _Weights.random(backend, matrix.width, config)
         else:
-            decoder = normalised(backend, backend.put(network.decoder), config)
-            weights = _Weights(decoder, backend.put(network.spread / scale))
+            decoder = normalised(backend, backend.asarray(network.decoder), config)
+            weights = _Weights(decoder, backend.asarray(network.spread / scale))
         weights, basis, kept = _batch_step(batch, weights, fraction, config)
         total = (norm(np.hypot(own.deviation, apart)) / scale) ** 2
         return weights.network(columns, config), batch.loss(basis, total, kept) * scale * scale

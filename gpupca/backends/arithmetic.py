@@ -7,20 +7,21 @@ UNIT = {"float32": 2.0**-24, "float64": 2.0**-53}  # the unit roundoff
 SMALLEST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 
 
-class Products(Enum):
+class MatmulPrecision(Enum):
     """The precision in which blocks are multiplied. Their products are summed in float64."""
 
     STORED = "16-bit as stored"
     ROUNDED = "rounded float16"  # one product, of stochastically rounded values
     SPLIT = "split float16"  # three products, of a high and a low part
-    SINGLE = "float32"
-    DOUBLE = "float64"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
 
     def __init__(self, label: str) -> None:
         self.dtype = "float64" if label == "float64" else "float32"  # of shifts and short sums
+        self.is_low = label != "float64"
 
 
-PACKED = Products.ROUNDED, Products.SPLIT  # These scale each column into float16's range.
+PACKED = MatmulPrecision.ROUNDED, MatmulPrecision.SPLIT  # Columns are scaled into float16's range.
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class ErrorBound:
 
 FLOAT64_BOUND = ErrorBound("float64", UNIT["float64"], of_value=128)
 # For R.T @ R. The factors are doubled, as R may itself be the Cholesky factor of such products.
-SQUARED_TRIANGLE_BOUND = ErrorBound(
-    "float64", UNIT["float64"], of_columns=256, of_value=256, of_trace=32
-)
+SQUARED_R_BOUND = ErrorBound("float64", UNIT["float64"], of_columns=256, of_value=256, of_trace=32)
 FLOAT32_BOUND = ErrorBound("float32", UNIT["float32"])
 # Tensor cores truncate as they add, so the errors of the diagonal all have the same sign.
 TENSOR_CORE_BOUND = ErrorBound("float32", UNIT["float32"], of_trace=64)

@@ -15,7 +15,7 @@ import array_api_compat as compat
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends.arithmetic import Products
+from gpupca.backends.arithmetic import MatmulPrecision
 from gpupca.backends.costs import CPU, Costs
 from gpupca.backends.host_memory import available_memory
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 # The error estimate in docs/accuracy.md holds only if no float32 accumulator runs over more rows
 # than these. Longer ones missed the contract unnoticed, by up to 9.7 and 8.6 times.
 SUM_ROWS, PRODUCT_ROWS = 128, 512
-NARROW_PRODUCT_COLUMNS = 16  # torch's float32 product on a CPU is strongly biased at 8 columns.
+LEAST_FLOAT32_COLUMNS = 16  # torch's float32 product on a CPU is strongly biased at 8 columns.
 
 # Tuning choices, not hard limits.
 MOST_SLICES, STACKED_ENTRIES = 128, 2**25  # per batched product
@@ -66,7 +66,7 @@ class Backend:
 
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768.
     dense_eigh_below = 512  # For smaller matrices, a dense eigensolve beats an iterative one.
-    is_card = False
+    is_gpu = False
     tile_side = 4096  # of an n x n matrix: enough work to hide a tile's launches
     is_mutable = True
     copy_traffic = 0  # Memory transfers for each converted entry. On a CPU it stays in cache.
@@ -92,18 +92,18 @@ class Backend:
     def costs(self) -> Costs:
         return CPU
 
-    def for_products(self, products: Products) -> "Backend":
-        return self.f64 if products is Products.DOUBLE else self
+    def for_matmul(self, matmul: MatmulPrecision) -> "Backend":
+        return self.f64 if matmul is MatmulPrecision.FLOAT64 else self
 
-    def narrow_products(self, stored: str) -> list[Products]:
+    def low_precisions(self, stored: str) -> list[MatmulPrecision]:
         """Return the precisions below float64 in which the library can multiply this dtype."""
-        return [Products.SINGLE]
+        return [MatmulPrecision.FLOAT32]
 
     def scope(self) -> AbstractContextManager[Any]:
         """Return a context with this device current, no TF32 or autocast, and no NumPy warnings."""
         return np.errstate(all="ignore")
 
-    def lasting(self) -> AbstractContextManager[bool]:
+    def cacheable(self) -> AbstractContextManager[bool]:
         """Return a context for making arrays to cache. It yields whether they may be kept."""
         return nullcontext(True)
 
@@ -112,7 +112,7 @@ class Backend:
         kept, key = self._cache.setdefault(owner, {}), (key, self.has_float64)
         found: T | None = kept.get(key)
         if found is None:
-            with self.lasting() as may_keep:
+            with self.cacheable() as may_keep:
                 found = make()
             if may_keep:
                 kept[key] = found
@@ -152,7 +152,7 @@ class Backend:
     def holds(self, array: Array) -> bool:
         return compat.array_namespace(array) is self.xp and compat.device(array) == self.device
 
-    def put(self, array: Array, dtype: str | None = None) -> Array:
+    def asarray(self, array: Array, dtype: str | None = None) -> Array:
         """Return an array of any backend on this one. It may share memory with the original."""
         if not self.holds(array):
             array = to_numpy(array)
@@ -168,7 +168,7 @@ class Backend:
         return self.xp.arange(stop, device=self.device)
 
     def take_rows(self, array: Array, indices: Array) -> Array:
-        return self.xp.take(array, self.put(indices), axis=0)
+        return self.xp.take(array, self.asarray(indices), axis=0)
 
     def smallest(self, block: Array, count: int) -> Array:
         """Return the column indices of each row's `count` smallest entries, in any order."""
@@ -179,7 +179,7 @@ class Backend:
         """Return the median of each column. The number of rows must be odd."""
         return self.xp.sort(block, axis=0, stable=False)[block.shape[0] // 2, :]
 
-    def peak(self, block: Array) -> Array:
+    def absmax(self, block: Array) -> Array:
         """Return the largest magnitude in a block of floats, or NaN. It stays on the device."""
         return self.xp.maximum(self.xp.max(block), -self.xp.min(block))
 
@@ -199,7 +199,7 @@ class Backend:
         xp, (rows, count) = self.xp, bits.shape
         padding = self.zeros((rows, -count % 8), "uint8")
         bits = xp.concat([xp.astype(bits, xp.uint8), padding], axis=1)
-        places = self.put(np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8))
+        places = self.asarray(np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8))
         octets = xp.reshape(bits, (rows, bits.shape[1] // 8, 8))
         return xp.sum(octets * places, axis=2, dtype=xp.uint8)
 
@@ -215,16 +215,16 @@ class Backend:
         most = 2 * LARGE_BLOCK if not is_thin and width > 16 * result_rows else LARGE_BLOCK
         return max(CACHED_BLOCK // width, min(wanted, most // width), 2 * result_rows)
 
-    def spans(
+    def row_blocks(
         self, rows: int, width: int, result_rows: int = 1, are_views: bool = False
     ) -> list[slice]:
         """Cut the rows into blocks, for a product whose result has shape (result_rows, width).
 
         Blocks that `are_views` take no memory of their own, and may be longer.
         """
-        return even_spans(rows, -(-rows // self._block_rows(rows, width, result_rows)))
+        return even_slices(rows, -(-rows // self._block_rows(rows, width, result_rows)))
 
-    def share_out(
+    def map_blocks(
         self, work: Callable[[Iterable[slice]], T], blocks: Sequence[slice], workspace: int = 0
     ) -> list[T]:
         """Return `work` of each thread's run of blocks. A thread needs `workspace` bytes."""
@@ -249,7 +249,7 @@ class Backend:
         xp, block = self.xp, block if factors is None else block * factors
         if self.dtype_name(block) == "float64":
             return xp.sum(block, axis=0)
-        stacks = slices(xp, block, SUM_ROWS, block.shape[0])
+        stacks = stacks_of(xp, block, SUM_ROWS, block.shape[0])
         partial = xp.concat([xp.sum(stack, axis=1, dtype=xp.float32) for stack in stacks])
         if self.has_float64:
             return xp.sum(partial, axis=0, dtype=xp.float64)
@@ -289,7 +289,7 @@ class Backend:
     def sliced_product(self, block: Array, rows: int) -> Array:
         """Return `block.T @ block`, with no accumulator running over more than `rows` rows."""
         most = min(MOST_SLICES, max(1, STACKED_ENTRIES // block.shape[1] ** 2))
-        products = map(self.stacked_product, slices(self.xp, block, rows, most))
+        products = map(self.stacked_product, stacks_of(self.xp, block, rows, most))
         total = next(products)
         for product in products:
             total = self.to_f64(total) + self.to_f64(product)
@@ -328,20 +328,20 @@ class Backend:
         _, values, rows = self.xp.linalg.svd(matrix, full_matrices=False)
         return self.to_host(values), rows.T
 
-    def triangle(self, matrix: Array) -> Array:
+    def r_factor(self, matrix: Array) -> Array:
         """Return the R of a QR decomposition."""
         return self.xp.linalg.qr(matrix)[1]
 
-    def joint_triangle(self, first: Array, second: Array) -> Array:
+    def joint_r_factor(self, first: Array, second: Array) -> Array:
         """Return the R of two such upper triangles, one above the other."""
-        return self.triangle(self.xp.concat([first, second]))
+        return self.r_factor(self.xp.concat([first, second]))
 
 
 def concat_blocks(
     backend: Backend, function: Callable[[slice], Array], blocks: Sequence[slice]
 ) -> Array:
     """Return `function` of each block, one under another."""
-    runs = backend.share_out(lambda run: list(map(function, run)), blocks)
+    runs = backend.map_blocks(lambda run: list(map(function, run)), blocks)
     return backend.xp.concat([result for run in runs for result in run])
 
 
@@ -349,7 +349,7 @@ def rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def even_spans(rows: int, count: int) -> list[slice]:
+def even_slices(rows: int, count: int) -> list[slice]:
     """Cut the rows into at most `count` nearly equal slices, aligned to the accumulators."""
     size = max(1, -(-rows // max(count, 1)))
     unit = PRODUCT_ROWS if size >= 16 * PRODUCT_ROWS else SUM_ROWS if size >= SUM_ROWS else 1
@@ -357,7 +357,7 @@ def even_spans(rows: int, count: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def slices(xp: Any, block: Array, rows: int, most: int) -> Iterable[Array]:
+def stacks_of(xp: Any, block: Array, rows: int, most: int) -> Iterable[Array]:
     """Yield the block as stacks of at most `most` slices of `rows` rows, and then the remainder."""
     length, width = block.shape
     whole = length - length % rows

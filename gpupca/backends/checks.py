@@ -25,14 +25,14 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
-class Checks:
+class SelfTests:
     """The result of each named self-test, for each device of this process."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._verdicts: dict[tuple[Backend, str], str] = {}
 
-    def fault(self, backend: Backend, name: str, check: Callable[[], object]) -> str:
+    def failure(self, backend: Backend, name: str, check: Callable[[], object]) -> str:
         """Run `check` once for this name, and return why it failed, or "" if it passed."""
         with self._lock:
             if (backend, name) not in self._verdicts:
@@ -40,29 +40,29 @@ class Checks:
                     with backend.scope():
                         check()
                 except Exception as error:  # A compiler may raise anything.
-                    self.condemn(backend, name, error)
+                    self.disable(backend, name, error)
                 else:
                     self._verdicts[backend, name] = ""
             return self._verdicts[backend, name]
 
-    def condemn(self, backend: Backend, name: str, error: Exception) -> str:
+    def disable(self, backend: Backend, name: str, error: Exception) -> str:
         """Disable the named code and return why. A lack of memory may pass, so it is raised."""
         if is_out_of_memory(error):
             raise error
         cause = str(error).strip().rpartition("\n")[2]
         if not isinstance(error, AccuracyError):
             cause = f"it raised {type(error).__name__}: {cause}"
-        self._verdicts[backend, name] = fault = f"{name} is not used on {backend.name}: {cause}"
-        return fault
+        self._verdicts[backend, name] = failure = f"{name} is not used on {backend.name}: {cause}"
+        return failure
 
-    def faults(self) -> list[str]:
-        return [fault for fault in list(self._verdicts.values()) if fault]
-
-
-CHECKS = Checks()
+    def failures(self) -> list[str]:
+        return [failure for failure in list(self._verdicts.values()) if failure]
 
 
-def trial_columns(rows: int, width: int) -> HostArray:
+SELF_TESTS = SelfTests()
+
+
+def self_test_columns(rows: int, width: int) -> HostArray:
     """Return random, constant and sign-valued columns. Random ones alone would hide a bias."""
     columns = np.random.default_rng(0).standard_normal((rows, width))
     columns[:, 1::3] = 1
@@ -95,10 +95,10 @@ def multiplies_well(backend: Backend, library: str, dtype: str, rows: int) -> bo
     """Tell whether the library's symmetric products in this dtype are within their error bound."""
 
     def check() -> None:
-        block = backend.put(trial_columns(rows, 192), dtype)
+        block = backend.asarray(self_test_columns(rows, 192), dtype)
         exact = backend.to_host(block).astype(np.float64)
         found = backend.to_host(backend.symmetric_product(block)).astype(np.float64)
         bound = FLOAT32_BOUND if dtype == "float32" else TENSOR_CORE_BOUND
         require_squares_within(found, exact.T @ exact, bound)
 
-    return not CHECKS.fault(backend, f"{library}'s {dtype} product", check)
+    return not SELF_TESTS.failure(backend, f"{library}'s {dtype} product", check)

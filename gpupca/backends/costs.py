@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpupca.backends.arithmetic import Products
+from gpupca.backends.arithmetic import MatmulPrecision
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Costs:
     wait: float  # reading a small result back
     eigh_terms: tuple[float, float, float]  # a dense eigensolve: factors of n, n**2 and n**3
 
-    def multiply_add(self, products: Products) -> float:
-        if products in (Products.SINGLE, Products.DOUBLE):
-            return self.single if products is Products.SINGLE else self.double
-        return self.half * (3 if products is Products.SPLIT else 1)
+    def multiply_add(self, matmul: MatmulPrecision) -> float:
+        if matmul in (MatmulPrecision.FLOAT32, MatmulPrecision.FLOAT64):
+            return self.single if matmul is MatmulPrecision.FLOAT32 else self.double
+        return self.half * (3 if matmul is MatmulPrecision.SPLIT else 1)
 
     def eigh(self, size: int) -> float:
         linear, square, cube = self.eigh_terms
@@ -37,7 +37,7 @@ CPU = Costs(
 
 
 def _card(half: float, single: float, double: float, bandwidth: float) -> Costs:
-    """Return the costs of a card that sustains these TFLOP/s and TB/s.
+    """Return the costs of a GPU that sustains these TFLOP/s and TB/s.
 
     The eigensolve follows the times that FlashLib 0.4 reports for cuSOLVER on an H200: 10 ms at
     n = 1,024 and 737 ms at 10,000. Where float64 is slow, its 4 n**3 operations take longer.
@@ -48,13 +48,13 @@ def _card(half: float, single: float, double: float, bandwidth: float) -> Costs:
     )  # fmt: skip
 
 
-# Not measured: 55% to 90% of the peaks in the cards' data sheets.
-DATA_CENTRE_CARDS = {
+# Not measured: 55% to 90% of the peaks in the GPUs' data sheets.
+DATA_CENTRE_GPUS = {
     (6, 0): _card(half=9, single=9, double=4.5, bandwidth=0.6),  # P100
     (7, 0): _card(half=80, single=14, double=7, bandwidth=0.8),  # V100
     (8, 0): _card(half=220, single=17, double=17, bandwidth=1.6),  # A100
     (9, 0): _card(half=550, single=50, double=50, bandwidth=3.0),  # H100 and H200
     (10, 0): _card(half=1200, single=60, double=32, bandwidth=6.5),  # B200
 }
-# Other cards run float64 at 1/64 of the speed of float32. These rates are a GeForce RTX 4080's.
-OTHER_CARDS = _card(half=80, single=35, double=0.65, bandwidth=0.6)
+# Other GPUs run float64 at 1/64 of the speed of float32. These rates are a GeForce RTX 4080's.
+OTHER_GPUS = _card(half=80, single=35, double=0.65, bandwidth=0.6)

@@ -1,13 +1,13 @@
-"""What the torch and CuPy backends share on NVIDIA cards: large blocks and suitable products."""
+"""What the torch and CuPy backends share on NVIDIA GPUs: large blocks and suitable products."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from gpupca.backends.arithmetic import Products
+from gpupca.backends.arithmetic import MatmulPrecision
 from gpupca.backends.base import LARGE_BLOCK, PRODUCT_ROWS, Array, Backend
 from gpupca.backends.checks import multiplies_well
-from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS, Costs
+from gpupca.backends.costs import DATA_CENTRE_GPUS, OTHER_GPUS, Costs
 
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
 # float16 products have more bits to lose than bfloat16 ones.
@@ -24,13 +24,13 @@ class Cuda(Backend, ABC):
     has_float64 = True
     largest_dense = 16_384  # cuSOLVER has refused, or given wrong values, from about 19,000.
     dense_eigh_below = 2048
-    is_card = True
+    is_gpu = True
     copy_traffic = 2
 
     @property
     @abstractmethod
     def capability(self) -> tuple[int, int]:
-        """The card's compute capability."""
+        """The GPU's compute capability."""
 
     @abstractmethod
     def panel_product(self, stack: Array, start: int, stop: int) -> Array:
@@ -39,11 +39,11 @@ class Cuda(Backend, ABC):
     @property
     @abstractmethod
     def processors(self) -> int:
-        """The number of the card's multiprocessors."""
+        """The number of the GPU's multiprocessors."""
 
     @property
     def costs(self) -> Costs:
-        return DATA_CENTRE_CARDS.get(self.capability, OTHER_CARDS)
+        return DATA_CENTRE_GPUS.get(self.capability, OTHER_GPUS)
 
     @abstractmethod
     def int8_product(self, left: Array, right: Array) -> Array:
@@ -53,7 +53,7 @@ class Cuda(Backend, ABC):
     def sliding_windows(self, vector: Array, length: int) -> Array:
         """Return a view whose row i is `vector[i : i + length]`."""
 
-    def row_peaks(self, block: Array) -> Array:
+    def row_absmax(self, block: Array) -> Array:
         """Return the largest magnitude in each row, or NaN."""
         return self.xp.maximum(self.xp.max(block, axis=1), -self.xp.min(block, axis=1))
 
@@ -74,20 +74,20 @@ class Cuda(Backend, ABC):
         return tensor
 
     def launching(self) -> AbstractContextManager[Any]:
-        """Return a context in which torch and Triton use this card and its computing stream."""
+        """Return a context in which torch and Triton use this GPU and its computing stream."""
         return nullcontext()
 
     def release_cached_memory(self) -> bool:
         """Free another library's memory pool for torch's kernels. Return False if there is none."""
         return False
 
-    def narrow_products(self, stored: str) -> list[Products]:
+    def low_precisions(self, stored: str) -> list[MatmulPrecision]:
         offered = []
-        oldest_card = OLDEST_TENSOR_CORES.get(stored)
-        if oldest_card and self.capability >= oldest_card and self.multiplies_well(stored):
-            offered.append(Products.STORED)
+        oldest = OLDEST_TENSOR_CORES.get(stored)
+        if oldest and self.capability >= oldest and self.multiplies_well(stored):
+            offered.append(MatmulPrecision.STORED)
         if self.costs.double > 2 * self.costs.single and self.multiplies_well("float32"):
-            offered.append(Products.SINGLE)
+            offered.append(MatmulPrecision.FLOAT32)
         return offered
 
     def multiplies_well(self, dtype: str) -> bool:

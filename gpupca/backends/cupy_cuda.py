@@ -119,9 +119,9 @@ class CuPy(Cuda):
                 queued.popleft()
             return uploaded
 
-    def put(self, array: Array, dtype: str | None = None) -> Array:
+    def asarray(self, array: Array, dtype: str | None = None) -> Array:
         with self._current():
-            return super().put(array, dtype)
+            return super().asarray(array, dtype)
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype == np.float32:
@@ -172,7 +172,7 @@ class CuPy(Cuda):
         return result
 
     def cholesky(self, matrix: Array) -> Array:
-        # To raise, CuPy would wait for the card. A failed factor shows in its diagonal instead.
+        # To raise, CuPy would wait for the GPU. A failed factor shows in its diagonal instead.
         with cupyx.errstate(linalg="ignore"):
             upper = cupy.linalg.cholesky(matrix).T
         error = abs((upper * upper).sum(axis=0) - matrix.diagonal())
@@ -182,7 +182,7 @@ class CuPy(Cuda):
     def inverse_of_upper(self, upper: Array) -> Array:
         return cupyx.scipy.linalg.solve_triangular(upper, cupy.eye(len(upper)))
 
-    def triangle(self, matrix: Array) -> Array:
+    def r_factor(self, matrix: Array) -> Array:
         return cupy.linalg.qr(matrix, mode="r")
 
 
@@ -198,7 +198,7 @@ def named(name: str) -> Backend | None:
     kind, _, number = name.partition(":")
     try:
         count = runtime.getDeviceCount() if kind == "cuda" else 0
-    except runtime.CUDARuntimeError:  # There is no driver, or no card.
+    except runtime.CUDARuntimeError:  # There is no driver, or no GPU.
         return None
     if int(number or 0) >= count:
         return None

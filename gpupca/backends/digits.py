@@ -9,8 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from gpupca.backends.base import Array, Backend, even_spans, rounded_up
-from gpupca.backends.checks import CHECKS, require_within, trial_columns
+from gpupca.backends.base import Array, Backend, even_slices, rounded_up
+from gpupca.backends.checks import SELF_TESTS, require_within, self_test_columns
 from gpupca.backends.cuda import Cuda
 
 MOMENT_DIGITS, MOST_DIGITS = 4, 6
@@ -27,7 +27,7 @@ def serves(gpu: Backend, rows: int, inner: int, columns: int) -> bool:
     """Tell whether digits beat float64 on a product of this shape, and pass their self-test."""
     if not (isinstance(gpu, Cuda) and _is_faster(gpu, rows, inner, columns)):
         return False
-    return not CHECKS.fault(gpu, "The int8 product", lambda: _self_test(gpu))
+    return not SELF_TESTS.failure(gpu, "The int8 product", lambda: _self_test(gpu))
 
 
 def _is_faster(gpu: Backend, rows: int, inner: int, columns: int) -> bool:
@@ -44,7 +44,7 @@ def seconds(gpu: Backend, rows: int, inner: int, columns: int) -> float:
 @cache
 def _dither(gpu: Cuda, length: int) -> Array:
     """Return `BIAS` with random values in the two bytes that four digits drop."""
-    return gpu.put(BIAS - 0x8080 + np.random.default_rng(0).integers(2**16, size=length))
+    return gpu.asarray(BIAS - 0x8080 + np.random.default_rng(0).integers(2**16, size=length))
 
 
 def _split(gpu: Cuda, parts: Sequence[Array], count: int) -> tuple[Array, Array]:
@@ -66,7 +66,7 @@ def _split(gpu: Cuda, parts: Sequence[Array], count: int) -> tuple[Array, Array]
     else:
         bias = xp.broadcast_to(gpu.zeros((1, 1)) + BIAS, (height, length))
     for part in parts:
-        rows, peaks = slice(start, start + len(part)), gpu.to_f64(gpu.row_peaks(part))
+        rows, peaks = slice(start, start + len(part)), gpu.to_f64(gpu.row_absmax(part))
         fixed = xp.empty(part.shape, dtype=xp.float64, device=gpu.device)
         gpu.multiply_add(part, (FULL_SCALE / (peaks + 1e-290))[:, None], bias[rows], out=fixed)
         used = fixed.view(xp.int8).reshape(len(part), length, 8)[:, :, MOST_DIGITS - count : 6]
@@ -79,8 +79,8 @@ def _split(gpu: Cuda, parts: Sequence[Array], count: int) -> tuple[Array, Array]
 def gram(gpu: Cuda, *parts: Array, count: int = MOMENT_DIGITS) -> Array:
     """Return the exact float64 `A @ A.T`, for stacked `parts` A rounded to `count` digits."""
     if (length := parts[0].shape[1]) > LONGEST_SUM:
-        spans = even_spans(length, -(-length // LONGEST_SUM))
-        return sum(gram(gpu, *(part[:, span] for part in parts), count=count) for span in spans)
+        slices = even_slices(length, -(-length // LONGEST_SUM))
+        return sum(gram(gpu, *(part[:, piece] for part in parts), count=count) for piece in slices)
     digits, units = _split(gpu, parts, count)
     size = len(units)
     half = gpu.zeros((size, size))
@@ -103,8 +103,8 @@ def matmul(gpu: Backend, left: Array, right: Array, count: int = MOST_DIGITS) ->
     if not (is_plain and serves(gpu, len(left), *right.shape)):
         return left @ right
     assert isinstance(gpu, Cuda)
-    spans = even_spans(len(right), -(-len(right) // LONGEST_JOINT_SUM))
-    first, *others = (_matmul(gpu, left[:, span], right[span].T, count) for span in spans)
+    slices = even_slices(len(right), -(-len(right) // LONGEST_JOINT_SUM))
+    first, *others = (_matmul(gpu, left[:, part], right[part].T, count) for part in slices)
     return sum(others, first)
 
 
@@ -124,8 +124,8 @@ def _matmul(gpu: Cuda, left: Array, right: Array, count: int) -> Array:
 def _self_test(gpu: Cuda) -> None:
     """Compare both products with float64, on a ragged shape and on the longest sum."""
     for rows, width in ((301, 141), (LONGEST_JOINT_SUM, 20)):
-        columns = trial_columns(rows, width)
-        expected, vectors = columns.T @ columns, gpu.put(columns).T
+        columns = self_test_columns(rows, width)
+        expected, vectors = columns.T @ columns, gpu.asarray(columns).T
         allowed = np.sqrt(rows) * np.outer(*[np.abs(columns).max(axis=0)] * 2)
         require_within(gpu.to_host(gram(gpu, vectors)), expected, 2.0**-27 * allowed)
         found = gpu.to_host(_matmul(gpu, vectors, vectors, MOST_DIGITS))

@@ -16,7 +16,7 @@ from gpupca.backends.base import (
     Backend,
     HostArray,
     concat_blocks,
-    even_spans,
+    even_slices,
     numpy_dtype,
     rounded_up,
     to_numpy,
@@ -63,12 +63,12 @@ class Host(Backend):
     def from_host(self, array: HostArray) -> Array:
         return array
 
-    def put(self, array: Array, dtype: str | None = None) -> Array:
+    def asarray(self, array: Array, dtype: str | None = None) -> Array:
         array = array if type(array) is np.ndarray else to_numpy(array)
         return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
 
     def take_rows(self, array: Array, indices: Array) -> Array:
-        return array[self.put(indices)]  # np.take would first copy an array that is not in C order.
+        return array[self.asarray(indices)]  # np.take would copy an array that is not in C order.
 
     def smallest(self, block: Array, count: int) -> Array:
         """Take the minimum of each group of columns, and partition only the best groups."""
@@ -90,15 +90,15 @@ class Host(Backend):
         columns.sort()
         return columns[:, len(block) // 2]
 
-    def peak(self, block: Array) -> Array:
-        # NumPy compares narrow floats several times more slowly than it converts them.
+    def absmax(self, block: Array) -> Array:
+        # NumPy compares 16-bit floats several times more slowly than it converts them.
         block = block.astype(np.float32) if block.itemsize <= 2 else block
         return abs(block).max() if block.size < CACHED else np.maximum(block.max(), -block.min())
 
     def packed_bits(self, bits: Array) -> Array:
         return np.packbits(bits, axis=1)
 
-    def spans(
+    def row_blocks(
         self, rows: int, width: int, result_rows: int = 1, are_views: bool = False
     ) -> list[slice]:
         count = -(-rows // self._block_rows(rows, width, result_rows))
@@ -107,13 +107,13 @@ class Host(Backend):
             count += -count % min(max(count, 2), limit)
             if are_views:
                 count = min(count, rounded_up(max(count // 4, -(-rows // LONGEST_VIEW)), limit))
-        return even_spans(rows, count)
+        return even_slices(rows, count)
 
-    def share_out(
+    def map_blocks(
         self, work: Callable[[Iterable[slice]], Any], blocks: Sequence[slice], workspace: int = 0
     ) -> list[Any]:
         workers = _workers(blocks, workspace)
-        return threads.run_shared(work, blocks, workers) if workers > 1 else [work(blocks)]
+        return threads.run_partitioned(work, blocks, workers) if workers > 1 else [work(blocks)]
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype in (dtype, np.float64):
@@ -176,7 +176,7 @@ class Host(Backend):
         workers = min(threads.borrowed(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
         if workers < 2:
             return matrix @ vectors
-        blocks = even_spans(len(matrix), workers)
+        blocks = even_slices(len(matrix), workers)
         return concat_blocks(self, lambda rows: self.product(matrix[rows], vectors), blocks)
 
     def symmetric_product(self, block: Array) -> Array:
@@ -208,15 +208,15 @@ class Host(Backend):
             return largest * values[::-1], vectors
         return super().eigh(matrix)
 
-    def triangle(self, matrix: Array) -> Array:
+    def r_factor(self, matrix: Array) -> Array:
         # LAPACK's recursive QR took half the time, but erred three times as much on repeated rows.
         return np.linalg.qr(matrix, mode="r")
 
-    def joint_triangle(self, first: Array, second: Array) -> Array:
+    def joint_r_factor(self, first: Array, second: Array) -> Array:
         """Skip the zeros of square triangles, which saves four fifths of the arithmetic."""
         side = first.shape[1]
         if first.size < CACHED or not len(first) == len(second) == side:
-            return super().joint_triangle(first, second)
+            return super().joint_r_factor(first, second)
         with _threads_for_scipy(side):
             return np.ascontiguousarray(lapack.dtpqrt(side, QR_PANEL, first, second)[0])
 

@@ -9,7 +9,7 @@ LOW_PART = 2**11  # Without its last 11 bits, every 64-bit integer is a float64.
 LEAST_RANGE = 2.0**-26
 
 
-def refuse_blurred(least: int, largest: int, place: str) -> None:
+def check_integer_range(least: int, largest: int, place: str) -> None:
     """Refuse integers with these extremes if converting them to float64 would blur them."""
     size = max(largest, -least)
     if size > LARGEST_EXACT and 0 < largest - least < LEAST_RANGE * size:

@@ -49,8 +49,8 @@ class Jax(Backend):
     def is_contiguous(self, array: Array) -> bool:
         return True
 
-    def peak(self, block: Array) -> Array:
-        return super().peak(block) + jnp.sum(0 * block)  # XLA's largest entry can pass over NaN.
+    def absmax(self, block: Array) -> Array:
+        return super().absmax(block) + jnp.sum(0 * block)  # XLA's largest entry can pass over NaN.
 
     def holds(self, array: Array) -> bool:
         return isinstance(array, jax.Array) and of_array(array) is self

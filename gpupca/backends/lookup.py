@@ -126,7 +126,7 @@ def _look_up(library: str, name: str) -> Backend | str:
         backend: Backend | None = module.named(name)
         if backend is None:
             return "has no such device"
-        return (_trial_failure(backend) if backend.is_card else None) or backend
+        return (_start_failure(backend) if backend.is_gpu else None) or backend
     except Exception as error:  # Each library has its own errors for a driver that fails.
         return _failure(error)
 
@@ -140,15 +140,15 @@ def _load(library: str) -> ModuleType | str:
 
 
 @cache
-def _trial_failure(card: Backend) -> str | None:
-    """Say why the card cannot compute. cuBLAS and cuSOLVER load only when they are first used."""
+def _start_failure(gpu: Backend) -> str | None:
+    """Say why the GPU cannot compute. cuBLAS and cuSOLVER load only when they are first used."""
     try:
-        with card.scope():
-            matrix = card.from_host(np.eye(2))
-            card.number(card.xp.linalg.eigh(matrix @ matrix + 1)[0][0])
+        with gpu.scope():
+            matrix = gpu.from_host(np.eye(2))
+            gpu.number(gpu.xp.linalg.eigh(matrix @ matrix + 1)[0][0])
     except Exception as error:
         if is_out_of_memory(error):
-            raise  # The card may have room later, so this verdict is not kept.
+            raise  # The GPU may have room later, so this verdict is not kept.
         return _failure(error)
     return None
 

@@ -11,8 +11,8 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 
-from gpupca.backends.arithmetic import Products
-from gpupca.backends.base import FOREIGN_FLOATS, Array, Backend, HostArray, even_spans
+from gpupca.backends.arithmetic import MatmulPrecision
+from gpupca.backends.base import FOREIGN_FLOATS, Array, Backend, HostArray, even_slices
 from gpupca.backends.checks import multiplies_well
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
 from gpupca.backends.host import HOST
@@ -96,7 +96,7 @@ class Torch(Backend):
         return not _carries_derivative(array)  # Each assignment would copy a whole gradient.
 
     @contextmanager
-    def lasting(self) -> Iterator[bool]:
+    def cacheable(self) -> Iterator[bool]:
         with torch.inference_mode(False):  # A graph cannot save a tensor from inference mode.
             probe = torch.empty(0)
             yield torch.func.debug_unwrap(probe) is probe  # torch.func's tensors do not outlive it.
@@ -117,9 +117,9 @@ class Torch(Backend):
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)
 
-    def put(self, array: Array, dtype: str | None = None) -> Array:
+    def asarray(self, array: Array, dtype: str | None = None) -> Array:
         if not isinstance(array, torch.Tensor):
-            return super().put(array, dtype)
+            return super().asarray(array, dtype)
         # Staying in torch keeps the gradient. Convert on whichever side has float64.
         target = self.dtype(dtype or self.dtype_name(array))
         if target.itemsize == 1 and target.is_floating_point and array.dtype != target:
@@ -133,15 +133,15 @@ class Torch(Backend):
         is_as_given = (first.device, first.dtype) == (second.device, second.dtype)
         return is_as_given and not torch.equal(first, second)
 
-    def peak(self, block: Array) -> Array:
-        return super().peak(_widened(block))
+    def absmax(self, block: Array) -> Array:
+        return super().absmax(_widened(block))
 
     def smallest(self, block: Array, count: int) -> Array:
         # array-api-extra's partition makes its indices on the CPU, whatever the tensor's device.
         return torch.topk(block, count, dim=1, largest=False, sorted=False).indices
 
     def take_rows(self, array: Array, indices: Array) -> Array:
-        return torch.index_select(array, 0, self.put(indices))  # xp.take would be four operations.
+        return torch.index_select(array, 0, self.asarray(indices))  # xp.take is four operations.
 
     def add_scaled(self, total: Array, term: Array, factor: float) -> Array:
         return total.add_(term, alpha=factor)
@@ -154,7 +154,7 @@ class Torch(Backend):
         identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
         return torch.linalg.solve_triangular(upper, identity, upper=True)
 
-    def triangle(self, matrix: Array) -> Array:
+    def r_factor(self, matrix: Array) -> Array:
         return torch.linalg.qr(matrix, mode="r").R
 
 
@@ -178,10 +178,10 @@ class TorchCuda(Cuda, Torch):
             return False
         return True
 
-    def peak(self, block: Array) -> Array:
+    def absmax(self, block: Array) -> Array:
         return torch.linalg.vector_norm(_widened(block), torch.inf)  # one launch
 
-    def row_peaks(self, block: Array) -> Array:
+    def row_absmax(self, block: Array) -> Array:
         return torch.linalg.vector_norm(block, torch.inf, dim=1)
 
     def multiply_add(self, block: Array, factors: Array, addend: Array, out: Array) -> None:
@@ -191,7 +191,7 @@ class TorchCuda(Cuda, Torch):
         return vector.unfold(0, length, 1)
 
     def int8_product(self, left: Array, right: Array) -> Array:
-        return torch._int_mm(left, right.T)  # Other layouts fail on some cards (pytorch#169961).
+        return torch._int_mm(left, right.T)  # Other layouts fail on some GPUs (pytorch#169961).
 
     def launching(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)
@@ -238,13 +238,13 @@ class TorchCuda(Cuda, Torch):
 
 
 class TorchMps(Torch):
-    def narrow_products(self, stored: str) -> list[Products]:
-        return [Products.SINGLE] if multiplies_well(self, "MPS", "float32", 2048) else []
+    def low_precisions(self, stored: str) -> list[MatmulPrecision]:
+        return [MatmulPrecision.FLOAT32] if multiplies_well(self, "MPS", "float32", 2048) else []
 
     def product(self, block: Array, vectors: Array) -> Array:
         """Split the inner axis: from 32,767, M1 and M2 sum past the operands (pytorch#195163)."""
-        spans = even_spans(len(vectors), -(-len(vectors) // 2**14))
-        first, *others = (block[:, span] @ vectors[span] for span in spans)
+        slices = even_slices(len(vectors), -(-len(vectors) // 2**14))
+        first, *others = (block[:, part] @ vectors[part] for part in slices)
         return sum(others, first)
 
 

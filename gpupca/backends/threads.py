@@ -122,14 +122,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_shared(
-    work: Callable[[Iterable[slice]], Any], spans: Sequence[slice], workers: int
+def run_partitioned(
+    work: Callable[[Iterable[slice]], Any], slices: Sequence[slice], workers: int
 ) -> list[Any]:
     """Run `work` on fixed partitions, so that rounding does not depend on the threads' timing."""
     abandoned = threading.Event()
 
     def run(worker: int) -> Any:
-        own = spans[len(spans) * worker // workers : len(spans) * (worker + 1) // workers]
+        own = slices[len(slices) * worker // workers : len(slices) * (worker + 1) // workers]
         with np.errstate(all="ignore"), _single_threaded(per_thread=True):
             return work(takewhile(lambda _: not abandoned.is_set(), own))
 

@@ -53,7 +53,7 @@ class Weights:
         return np.asarray(both[4:])
 
     def to(self, backend: Backend) -> "Weights":
-        return Weights(backend.put(self.values), backend, self._totals)
+        return Weights(backend.asarray(self.values), backend, self._totals)
 
     def take(self, indices: Array) -> "Weights":
         return Weights(self.backend.take_rows(self.values, indices), self.backend)

@@ -99,8 +99,8 @@ class Outputs:
                     f"{paths[0]} would lie in the input folder {folder}, and be read as rows. "
                     f"Write it elsewhere, or write a subfolder, as with -o {folder / 'scores'}/."
                 )
-        for home in set(map(scores_folder, {path.parent for path in paths})) - {None, real}:
-            raise ValueError(f"{home} holds one model's scores. Write elsewhere, or to {home}/.")
+        for taken in set(map(scores_folder, {path.parent for path in paths})) - {None, real}:
+            raise ValueError(f"{taken} holds one model's scores. Write elsewhere, or to {taken}/.")
         others = set(list_folder(output)[0] if output.is_dir() else ()) - set(paths)
         if others and not (output / MANIFEST).exists():
             held = f"{output} holds {listing(sorted(others), 4)}"

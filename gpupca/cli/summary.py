@@ -72,7 +72,7 @@ def describe_fit(model: Any, dataset: Dataset, earlier: int = 0) -> Lines:
         causes = {"a null or NaN": dataset.options.skip_missing, "weight 0": dataset.is_weighted}
         cause = " or ".join(text for text, applies in causes.items() if applies)
         lines.append(("left out", f"{left_out} of {total} rows, for {cause}"))
-    attempts = [("route", line) for line in model.explain().splitlines()]
+    attempts = [("solver", line) for line in model.explain().splitlines()]
     return [*lines, *attempts, ("device", model.device_)]
 
 

@@ -144,7 +144,7 @@ def _stream_from(summary: dict[str, Any], model: Fittable) -> IncrementalPCA:
 def _as_pca(stream: IncrementalPCA, like: PCA) -> Any:
     pca = stream.to_pca().set_params(**like.get_params())
     if pca.whiten:
-        pca.model_.refuse_hidden_column()
+        pca.model_.check_no_hidden_column()
     return pca
 
 

@@ -68,7 +68,7 @@ def learn(metric: str, scores: Array, spec: CodeSpec) -> Codec:
             steps = int(ITQ_STEPS * min(1, _FULL_ITQ_BITS / spec.size) ** 3) * spec.is_variant
             return itq(backend, scores, steps=steps), quantizer
         rotation = random_rotation(scores.shape[1])  # It evens the variances, for one scale.
-        rotated = scores @ backend.put(rotation, backend.dtype_name(scores))
+        rotated = scores @ backend.asarray(rotation, backend.dtype_name(scores))
         return rotation, quantizer.fitted(backend, rotated, rotation[-1].copy())
 
 
@@ -80,7 +80,7 @@ def _leading(backend: Backend, scores: Array, size: int, normalize: bool) -> Arr
 def _ranker(learned: Callable[[CodeSpec], Codec], spec: CodeSpec, queries: Array) -> Ranker:
     """Return the distances that a user's search of these codes would compute."""
     backend, (rotation, quantizer) = backend_of(queries), learned(spec)
-    turn = None if rotation is None else backend.put(rotation, backend.dtype_name(queries))
+    turn = None if rotation is None else backend.asarray(rotation, backend.dtype_name(queries))
 
     def projected(scores: Array) -> Array:
         scores = _leading(backend, scores, spec.size, quantizer.normalize)
@@ -102,11 +102,11 @@ class Chooser:
     def __init__(self, search: Search, model: Model, rescore: int | None) -> None:
         with search.sample.backend.scope(), reserve_threads(search.backend):
             scores = project(search.training(TRAINING_ROWS).matrix, model.affine())
-            self._overflows = "float16" if backend_of(scores).peak(scores) > 2**15 else ""
+            self._overflows = "float16" if backend_of(scores).absmax(scores) > 2**15 else ""
         self.search, self.learned = search, cache(partial(learn, search.metric, scores))
         self.recalls = Recalls[CodeSpec](search, model, partial(_ranker, self.learned), rescore)
         # Between nearly parallel rows, the dropped part matters, and the scores' length tells it.
-        self._is_parallel = search.metric == "cosine" and model.shares[0] > _NEARLY_PARALLEL
+        self._is_parallel = search.metric == "cosine" and model.ratios[0] > _NEARLY_PARALLEL
 
     def variants(self, spec: CodeSpec) -> list[CodeSpec]:
         """Return the plain spec, and its variant where that may do better."""

@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, Products
+from gpupca.backends import Array, Backend, MatmulPrecision
 from gpupca.backends.base import concat_blocks
 from gpupca.compress.choice import TRAINING_ROWS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.spans import in_spans
+from gpupca.data.spans import in_blocks
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (
     Estimator,
@@ -128,7 +128,7 @@ class Compressor(Estimator):
         sampler = Sampler(X, sample_weight, device=self.device, unit_length=self.metric == "cosine")
         first = sampler.first
         check_y_is_not_mask(y, first)
-        dtypes = self._dtypes(first.home)
+        dtypes = self._dtypes(first.output_backend)
         allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
         size = max(ladder[-1].size for ladder in allowed(first.width))
         is_cut = not sampler.is_batched and size < min(first.count, first.width)
@@ -138,12 +138,12 @@ class Compressor(Estimator):
         spec, codec, recall = self._choose(sampler, model, allowed(model.size), queries)
         self._model = replace(model.truncate(spec.size), rotation=codec[0])
         self._quantizer, self._recall = codec[1], recall
-        self._record(sampler.schema, first.home, first.backend.name)
+        self._record(sampler.schema, first.output_backend, first.backend.name)
         return self
 
-    def _dtypes(self, home: Backend) -> list[str]:
+    def _dtypes(self, output: Backend) -> list[str]:
         if self.dtype is None:
-            usual = [name for name in USUAL_DTYPES if name == "binary" or hasattr(home.xp, name)]
+            usual = [name for name in USUAL_DTYPES if name == "binary" or hasattr(output.xp, name)]
             return usual if self.recall or self.max_bytes else ["float32"]
         dtypes = [self.dtype] if isinstance(self.dtype, str) else list(self.dtype)
         if not dtypes or not all(isinstance(name, str) and name in BITS for name in dtypes):
@@ -291,33 +291,35 @@ def _is_vector(X: Any) -> bool:
 
 def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
     """Join `function` of each row block, so that the scores of all the rows are never held."""
-    home = matrix.home
-    with matrix.scope(), home.scope():
+    output = matrix.output_backend
+    with matrix.scope(), output.scope():
         try:
-            first, *rest = map(function, in_spans(matrix, _BLOCK_ENTRIES))
+            first, *rest = map(function, in_blocks(matrix, _BLOCK_ENTRIES))
         except ValueError:
-            matrix.refuse_non_finite()  # A block would number its rows from 0.
+            matrix.check_finite()  # A block would number its rows from 0.
             raise
-        joined = home.xp.concat([first, *rest]) if rest else first
-        return home.xp.reshape(joined, (*matrix.shape[:-1], joined.shape[1]))
+        joined = output.xp.concat([first, *rest]) if rest else first
+        return output.xp.reshape(joined, (*matrix.shape[:-1], joined.shape[1]))
 
 
 def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
     if quantizer.metric == "cosine" and not quantizer.normalize:
         matrix = unit_rows(matrix)
-    home, scores = matrix.home, project(matrix, model.affine(), quantizer.normalize)
-    scores, encode = quantizer.with_zeros_moved(home, scores), partial(quantizer.encode, home)
-    spans = home.spans(matrix.rows, model.size) or [slice(0, 0)]  # Rounding is quicker in cache.
-    return concat_blocks(home, lambda s: encode(scores[s, :]), spans) if is_rounded else scores
+    output, scores = matrix.output_backend, project(matrix, model.affine(), quantizer.normalize)
+    scores, encode = quantizer.with_zeros_moved(output, scores), partial(quantizer.encode, output)
+    slices = output.row_blocks(matrix.rows, model.size) or [slice(0, 0)]  # They stay in cache.
+    return concat_blocks(output, lambda s: encode(scores[s, :]), slices) if is_rounded else scores
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
-    columns, products = model.columns, Products(model.columns.precision.result)
-    backend = matrix.backend.for_products(products)
+    columns, products = model.columns, MatmulPrecision(model.columns.precision.result)
+    backend = matrix.backend.for_matmul(products)
     scores = quantizer.decode(backend, matrix.block(slice(0, matrix.rows), products), model.size)
     if quantizer.dtype == "binary":  # A sign stands for the mean magnitude of a normal score.
         mean = model.rotated(model.components @ (columns.mean - columns.centre))
         spread = np.sqrt(2 / np.pi * model.of_each_score(model.variances))
-        scores = scores * backend.put(np.maximum(spread, abs(mean)), products.dtype)
-    decoded = replace(Matrix.of(scores, backend, columns.precision), home=matrix.home)
+        scores = scores * backend.asarray(np.maximum(spread, abs(mean)), products.dtype)
+    decoded = replace(
+        Matrix.of(scores, backend, columns.precision), output_backend=matrix.output_backend
+    )
     return project(decoded, model.affine(inverse=True), quantizer.metric == "cosine")

@@ -51,7 +51,7 @@ class Quantizer:
         So it goes to the last principal axis, which is nearly orthogonal to every row.
         """
         xp, zero = backend.xp, last_axis if self.normalize else None
-        peaks = HOST.put(xp.max(xp.abs(scores), axis=1), "float64")
+        peaks = HOST.asarray(xp.max(xp.abs(scores), axis=1), "float64")
         if not peaks.any():
             return self
         high = np.quantile(peaks[peaks > 0], 0.99, method="lower")
@@ -61,7 +61,7 @@ class Quantizer:
         usual = backend.take_rows(scores, np.flatnonzero((peaks > 0) & (peaks <= limit))) / limit
         mean = xp.mean(usual, axis=0)
         step = _STEPS[self.dtype] * limit * (backend.number(xp.std(usual - mean)) or 1.0)
-        offset = limit * HOST.put(mean, "float64") + step / 2  # Half the levels lie on each side.
+        offset = limit * HOST.asarray(mean, "float64") + step / 2  # Levels are even about it.
         return replace(self, scale=1 / step, offset=offset, zero=zero)
 
     def with_zeros_moved(self, backend: Backend, scores: Array) -> Array:
@@ -133,4 +133,4 @@ class Quantizer:
 
 
 def _like(backend: Backend, values: HostArray, array: Array) -> Array:
-    return backend.put(values, backend.dtype_name(array))
+    return backend.asarray(values, backend.dtype_name(array))

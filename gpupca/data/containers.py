@@ -64,9 +64,7 @@ def container_matrix(X: Any, name: str, is_weighted: bool) -> Matrix:
 
 def _as_matrix(reader: SlicedReader, labels: Sequence[Any] | None = None) -> Matrix:
     name, shape, precision = reader.name, reader.shape, precision_of(reader.dtype, reader.name)
-    return Matrix(
-        reader, shape, HOST, HOST, precision=precision, home=HOST, labels=labels, name=name
-    )
+    return Matrix(reader, shape, HOST, HOST, precision, HOST, labels=labels, name=name)
 
 
 def _is_store(X: Any) -> bool:
@@ -136,7 +134,7 @@ def _frame_matrix(frame: Any, name: str) -> Matrix:
         matrix = replace(matrix, precision=replace(matrix.precision, long_integers=is_long))
     if 0 < prod(shape) <= CONVERTED_AT_ONCE:
         values = convert(frame)
-        if not any(is_long) or HOST.peak(values) < LARGEST_EXACT:
+        if not any(is_long) or HOST.absmax(values) < LARGEST_EXACT:
             return replace(matrix, reader=ArrayReader(values, HOST))
     for index in np.flatnonzero(is_long).tolist():
         column = cells[:, index].fillna(0) if is_pandas else cells[:, index].fill_null(0)
@@ -314,7 +312,7 @@ def _as_numbers(cell: Any) -> Any:
     if type(cell) is not np.ndarray:
         if np.ma.is_masked(cell):
             return cell.astype(np.float64).filled(np.nan)
-        cell = np.asarray(HOST.put(cell) if compat.is_array_api_obj(cell) else cell)
+        cell = np.asarray(HOST.asarray(cell) if compat.is_array_api_obj(cell) else cell)
     if cell.dtype.kind == "O":  # Arrow's lists of lists reach pandas as arrays of arrays.
         if cell.ndim == 0:
             return np.asarray(np.nan if _is_null(cell.item()) else float(cell.item()))

@@ -107,20 +107,20 @@ def batches_error(X: Any) -> TypeError:
 
 
 def _array_matrix(X: Any, differentiable: bool, name: str) -> Matrix:
-    home = backend_of(X)
-    X = np.asarray(X) if home is HOST else X
+    output = backend_of(X)
+    X = np.asarray(X) if output is HOST else X
     shape = tuple(X.shape)
     if len(shape) < 2 or shape[-1] == 0:
         validation.check_shape(shape, name)
-    if home is HOST and X.dtype.kind in "OUS":
+    if output is HOST and X.dtype.kind in "OUS":
         X = validation.as_floats(X, name)
-    precision = precision_of(home.dtype_name(X), name)
-    storage, array = home.view(X, differentiable)
+    precision = precision_of(output.dtype_name(X), name)
+    storage, array = output.view(X, differentiable)
     if array.ndim > 2 and storage.is_contiguous(array):
         with storage.scope():
             array = storage.xp.reshape(array, (-1, shape[-1]))
     reader = ArrayReader(array, storage)
-    return Matrix(reader, shape, storage, storage, precision=precision, home=home, name=name)
+    return Matrix(reader, shape, storage, storage, precision, output, name=name)
 
 
 def _other_matrix(X: Any, kind: Kind, differentiable: bool, name: str, is_weighted: bool) -> Matrix:
@@ -140,9 +140,9 @@ def _other_matrix(X: Any, kind: Kind, differentiable: bool, name: str, is_weight
             "Whitening take one Dask array, so join several with dask.array.concatenate. For "
             "anything else, call .compute() on data that fits in memory."
         )
-    home = backend_of(first) if is_array(first) else HOST
-    if home is not HOST and (kind == "sequence" or home.name != "cpu"):  # Rows stay on a device.
-        return _array_matrix(_stacked(list(X), home, name), differentiable, name)
+    output = backend_of(first) if is_array(first) else HOST
+    if output is not HOST and (kind == "sequence" or output.name != "cpu"):  # Stack on the device.
+        return _array_matrix(_stacked(list(X), output, name), differentiable, name)
     if kind == "container":
         return container_matrix(X, name, is_weighted)
     matrix = _array_matrix(_from_sequence(X, first, name), differentiable, name)
@@ -195,10 +195,10 @@ class _Float8Reader(Reader):
     dtype = "float32"
 
     def read(self, rows: slice, columns: slice) -> Array:
-        return self.backend.put(self.reader.read(rows, columns), self.dtype)
+        return self.backend.asarray(self.reader.read(rows, columns), self.dtype)
 
     def take(self, indices: Array) -> Array:
-        return self.backend.put(self.reader.take(indices), self.dtype)
+        return self.backend.asarray(self.reader.take(indices), self.dtype)
 
 
 def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
@@ -217,7 +217,7 @@ def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:
     if origin is f64 and origin is not HOST:
         origin, values = origin.view(sample_weight, differentiable=False)
     else:
-        given = HOST.put(sample_weight) if is_array(sample_weight) else sample_weight
+        given = HOST.asarray(sample_weight) if is_array(sample_weight) else sample_weight
         origin, values = HOST, np.asarray(given)
     dtype = origin.dtype_name(values)
     if dtype.startswith(("complex", "str", "bytes")):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products, backend_of
+from gpupca.backends import Array, Backend, HostArray, MatmulPrecision, backend_of
 from gpupca.backends.integers import LONG_INTEGERS, rounded_off
 from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.precision import Precision
@@ -37,7 +37,7 @@ class Reader:
             return None
         block = self.read(rows, columns)
         f64 = backend_of(block).f64
-        return rounded_off(f64, f64.put(block))
+        return rounded_off(f64, f64.asarray(block))
 
 
 class ArrayReader(Reader):
@@ -72,7 +72,7 @@ class ArrayReader(Reader):
         backend, shape = self.backend, self.array.shape
         if len(shape) == 2:
             return backend.take_rows(self.array, indices)
-        column = backend.put(indices)[:, None]
+        column = backend.asarray(indices)[:, None]
         places = [column // prod(shape[axis + 1 : -1]) % n for axis, n in enumerate(shape[:-1])]
         return self.array[(*places, backend.arange(shape[-1])[None, :])]
 
@@ -102,7 +102,7 @@ class Matrix:
     storage: Backend  # holds the arrays that `reader` returns
     backend: Backend  # computes
     precision: Precision
-    home: Backend  # receives the results: the caller's library and device
+    output_backend: Backend  # receives the results: the caller's library and device
     weights: Weights | None = None  # on `storage.f64`
     labels: Sequence[Any] | None = None
     name: str = "X"
@@ -114,7 +114,7 @@ class Matrix:
     def of(cls, array: Array, backend: Backend, precision: Precision) -> "Matrix":
         """Wrap an array that is known to be valid."""
         reader, shape = ArrayReader(array, backend), tuple(array.shape)
-        return cls(reader, shape, backend, backend, precision=precision, home=backend)
+        return cls(reader, shape, backend, backend, precision, backend)
 
     @property
     def rows(self) -> int:
@@ -128,7 +128,7 @@ class Matrix:
     def is_sent(self) -> bool:
         """Whether each block travels to another device before it is multiplied."""
         return self.storage is not self.backend and (
-            self.backend.is_card or self.storage.name != self.backend.name
+            self.backend.is_gpu or self.storage.name != self.backend.name
         )
 
     @property
@@ -181,38 +181,38 @@ class Matrix:
     def chosen(self, indices: Array) -> Self:
         """Return the rows at these indices, with their weights."""
         f64 = self.storage.f64
-        indices = f64.put(indices)
+        indices = f64.asarray(indices)
         reader, weights = SubsetReader(self.reader, indices, f64), self.weights
         shape = (indices.shape[0], self.width)
         return replace(self, reader=reader, shape=shape, weights=weights and weights.take(indices))
 
     def block(
-        self, rows: slice, products: Products, shift: Array | None = None, columns: slice = ALL
+        self, rows: slice, matmul: MatmulPrecision, shift: Array | None = None, columns: slice = ALL
     ) -> Array:
         """Return these rows less `shift`, in the dtype of `products`. Never write into them."""
-        backend = self.backend.for_products(products)
-        block = backend.put(self.reader.read(rows, columns))
-        if products is Products.STORED:
+        backend = self.backend.for_matmul(matmul)
+        block = backend.asarray(self.reader.read(rows, columns))
+        if matmul is MatmulPrecision.STORED:
             return block
-        block = backend.subtract(block, shift, products.dtype)
+        block = backend.subtract(block, shift, matmul.dtype)
         rest = None if shift is None else self.reader.rounded_off(rows, columns)
-        return block if rest is None else block + backend.put(rest)
+        return block if rest is None else block + backend.asarray(rest)
 
-    def root_weights(self, rows: slice, products: Products) -> Array | None:
+    def root_weights(self, rows: slice, matmul: MatmulPrecision) -> Array | None:
         """Return the square roots of these rows' weights as a column, or None without weights."""
-        backend = self.backend.for_products(products)
-        return self.weights and backend.put(self.weights.roots[rows][:, None], products.dtype)
+        backend = self.backend.for_matmul(matmul)
+        return self.weights and backend.asarray(self.weights.roots[rows][:, None], matmul.dtype)
 
     def weighted_block(self, rows: slice, shift: Array | None, columns: slice = ALL) -> Array:
         """Return a float64 block whose rows are multiplied by the square roots of their weights."""
-        block = self.block(rows, Products.DOUBLE, shift, columns)
-        roots = self.root_weights(rows, Products.DOUBLE)
+        block = self.block(rows, MatmulPrecision.FLOAT64, shift, columns)
+        roots = self.root_weights(rows, MatmulPrecision.FLOAT64)
         return block if roots is None else self.backend.f64.scale(block, roots)
 
-    def dense_spans(self, transposed: bool = False) -> list[slice]:
+    def dense_blocks(self, transposed: bool = False) -> list[slice]:
         """Cut the rows, or the columns, into blocks that are small enough to hold in float64."""
         length, width = (self.width, self.rows) if transposed else (self.rows, self.width)
-        return self.backend.f64.spans(length, width, min(length, width))
+        return self.backend.f64.row_blocks(length, width, min(length, width))
 
     def rows_at(self, indices: Array) -> "Matrix":
         """Return this matrix with a copy of those rows to read. Its shape is left to the caller."""
@@ -232,24 +232,24 @@ class Matrix:
             return (positions * self.rows).astype(np.int64)
         f64, sums = self.weights.backend, self.weights.running_sums
         # Leaving out the last sum keeps every index in range, even for invalid weights.
-        return f64.xp.searchsorted(sums[:-1], f64.put(positions) * sums[-1], side="right")
+        return f64.xp.searchsorted(sums[:-1], f64.asarray(positions) * sums[-1], side="right")
 
-    def peak(self) -> float:
+    def absmax(self) -> float:
         """Return the largest magnitude in any row, whatever its weight, or NaN. Integers give 0."""
         storage = self.storage
-        is_view = storage.is_card and self.reader.whole is not None  # Blocks would save no memory.
-        spans = [ALL] if is_view else storage.spans(self.rows, self.width)
-        blocks = (self.reader.read(rows, ALL) for rows in spans)
-        peaks = [storage.peak(block) for block in blocks if "float" in self.reader.dtype]
+        is_view = storage.is_gpu and self.reader.whole is not None  # Blocks would save no memory.
+        slices = [ALL] if is_view else storage.row_blocks(self.rows, self.width)
+        blocks = (self.reader.read(rows, ALL) for rows in slices)
+        peaks = [storage.absmax(block) for block in blocks if "float" in self.reader.dtype]
         return storage.number(storage.largest(peaks)) if peaks else 0.0
 
     def is_exact_as_floats(self) -> bool:
         if not any(self.precision.long_integers):
             return True
-        spans = self.storage.spans(self.rows, self.width)
-        return all(self.reader.rounded_off(rows, ALL) is None for rows in spans)
+        slices = self.storage.row_blocks(self.rows, self.width)
+        return all(self.reader.rounded_off(rows, ALL) is None for rows in slices)
 
-    def refuse_non_finite(self) -> None:
+    def check_finite(self) -> None:
         """Raise, naming the first NaN or infinity in a row that carries weight."""
         weights = None
         for bad_rows, bad_columns in self._non_finite():
@@ -265,7 +265,7 @@ class Matrix:
 
     def _non_finite(self) -> Iterator[tuple[HostArray, HostArray]]:
         """Yield the rows and columns of NaN and infinite entries, in order."""
-        for rows in self.storage.spans(self.rows, self.width):
+        for rows in self.storage.row_blocks(self.rows, self.width):
             if (found := self.storage.non_finite(self.reader.read(rows, ALL))) is not None:
                 yield rows.start + found[0], found[1]
 

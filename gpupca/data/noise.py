@@ -13,8 +13,8 @@ LEAST_SPREAD = 1e-150  # 1 / spread**2 must fit in float64.
 SMALLEST_FLOAT = 5e-324
 # Thresholds chosen by judgement.
 CLEARLY_RESOLVED = 16  # A column is resolved if its spread is 16 times its noise: four bits.
-LOST_SHARE = 0.04  # A column is lost if whitening would erase this fraction of its variance.
-SAVING_SHARE = 1e-4  # Components that hold this fraction of a lost column are then kept.
+LOST_FRACTION = 0.04  # A column is lost if whitening would erase this fraction of its variance.
+SAVING_FRACTION = 1e-4  # Components that hold this fraction of a lost column are then kept.
 
 
 class NoiseLevels(NamedTuple):
@@ -52,7 +52,7 @@ def is_resolved(spreads: Any, noise: Any, clearly: float = CLEARLY_RESOLVED) -> 
     return spreads > clearly * noise
 
 
-def share_factors(xp: Any, of_columns: Any, noise: Any, clearly: float) -> Any:
+def inverse_variances(xp: Any, of_columns: Any, noise: Any, clearly: float) -> Any:
     """Return 1 / variance for each column, or 0 where the column is not resolved."""
     resolved = xp.where(is_resolved(of_columns, noise, clearly), of_columns, xp.inf)
     return resolved.clip(min=LEAST_SPREAD) ** -2
@@ -74,7 +74,7 @@ def is_noise(
     """
     is_small = spreads <= noise_along(directions, noise, rows)
     squares = directions * directions
-    factors = share_factors(xp, of_columns, noise, clearly)[..., None]
+    factors = inverse_variances(xp, of_columns, noise, clearly)[..., None]
     erased = (spreads * spreads * is_small)[..., None]
-    is_lost = (squares.mT @ erased) * factors > LOST_SHARE
-    return is_small & (erased * (squares @ (factors * is_lost)) <= SAVING_SHARE)[..., 0]
+    is_lost = (squares.mT @ erased) * factors > LOST_FRACTION
+    return is_small & (erased * (squares @ (factors * is_lost)) <= SAVING_FRACTION)[..., 0]

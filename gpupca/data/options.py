@@ -14,7 +14,7 @@ class Options:
     center: bool = True
     standardize: bool = False
     ddof: float = 1
-    route: str = "auto"
+    solver: str = "auto"
     tol: float = 0.0  # the variances' relative error, where that is above the contract's
     passes: int | None = None  # a fixed number of Krylov passes, in place of the contract
     oversamples: int = 10

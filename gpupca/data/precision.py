@@ -45,22 +45,23 @@ class Precision:
         return {"precision": self.name, **exact}
 
     @property
-    def is_narrow(self) -> bool:
+    def is_low(self) -> bool:
+        """Whether it is float32 or less, which the contract holds to float32's tolerances."""
         return self.name != "float64"
 
     @property
     def result(self) -> str:
         """The dtype of results."""
-        return "float32" if self.is_narrow else "float64"
+        return "float32" if self.is_low else "float64"
 
     @property
     def rtol(self) -> float:
         """The relative tolerance: a singular value is within `rtol * s[i] + atol * s[0]`."""
-        return 5e-5 if self.is_narrow else 5e-10
+        return 5e-5 if self.is_low else 5e-10
 
     @property
     def atol(self) -> float:
-        return 1e-7 if self.is_narrow else 1e-13
+        return 1e-7 if self.is_low else 1e-13
 
 
 FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.0, 4.0)

@@ -32,7 +32,7 @@ class SparseMatrix(Matrix):
     def rows_at(self, indices: Array) -> "SparseMatrix":
         return replace(self, reader=SparseReader(sparse_array(self)[indices], HOST))
 
-    def peak(self) -> float:
+    def absmax(self) -> float:
         return float(np.abs(sparse_array(self).data).max(initial=0))
 
     def is_exact_as_floats(self) -> bool:
@@ -64,4 +64,4 @@ def sparse_matrix(X: Array, name: str) -> Matrix:
         X = X.copy()
         X.sum_duplicates()  # SciPy adds repeats in their own dtype, where True and True make True.
     reader = SparseReader(X, HOST)
-    return SparseMatrix(reader, X.shape, HOST, HOST, precision=precision, home=HOST, name=name)
+    return SparseMatrix(reader, X.shape, HOST, HOST, precision, HOST, name=name)

@@ -34,7 +34,7 @@ class SparseTensorReader(Reader):
         return self._dense(torch.arange(start, stop, device=self.values.device), columns)
 
     def take(self, indices: Array) -> Array:
-        return self._dense(self.backend.put(indices), ALL)
+        return self._dense(self.backend.asarray(indices), ALL)
 
     def _dense(self, rows: Tensor, columns: slice) -> Tensor:
         firsts = self.starts[rows].long()
@@ -54,19 +54,21 @@ class SparseTensorReader(Reader):
 
 
 def sparse_tensor_matrix(X: Tensor, differentiable: bool, name: str) -> Matrix:
-    home, shape = backend_of(X), tuple(X.shape)
-    precision = precision_of(home.dtype_name(X), name)
+    output, shape = backend_of(X), tuple(X.shape)
+    precision = precision_of(output.dtype_name(X), name)
     X = X if differentiable else X.detach()
-    if precision.is_narrow:  # SciPy has no narrower floats, and torch cannot sort 8-bit ones.
+    if precision.is_low:  # SciPy has no 16-bit floats, and torch cannot sort 8-bit ones.
         X = X.float()
     starts, columns, values = _compressed_rows(X)
-    storage, values = home.view(values, differentiable)
+    storage, values = output.view(values, differentiable)
     if storage is HOST:
-        parts = values, HOST.put(columns), HOST.put(starts)
+        parts = values, HOST.asarray(columns), HOST.asarray(starts)
         matrix = sparse_matrix(scipy.sparse.csr_array(parts, (len(starts) - 1, shape[-1])), name)
-        return replace(matrix, shape=shape, precision=precision, home=home)
-    reader = SparseTensorReader(starts, columns, values, shape[-1], home.dtype_name(values), home)
-    return Matrix(reader, shape, home, home, precision=precision, home=home, name=name)
+        return replace(matrix, shape=shape, precision=precision, output_backend=output)
+    reader = SparseTensorReader(
+        starts, columns, values, shape[-1], output.dtype_name(values), output
+    )
+    return Matrix(reader, shape, output, output, precision, output, name=name)
 
 
 def _compressed_rows(X: Tensor) -> tuple[Tensor, Tensor, Any]:

@@ -10,7 +10,7 @@ import array_api_compat as compat
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.backends.integers import LARGEST_EXACT, refuse_blurred
+from gpupca.backends.integers import LARGEST_EXACT, check_integer_range
 
 _ANY_INPUT = "Pass an array, a DataFrame, a column of vectors or an iterable of batches."
 _FILES = "For files, pass gpupca.read(X). Text must be embedded first."
@@ -156,7 +156,7 @@ def check_long_integers(rows: Callable[[], Iterable[Any]], first: HostArray, nam
     for index in np.flatnonzero(np.abs(first) > LARGEST_EXACT):
         if all(isinstance(row[index], int | np.integer) for row in rows()):
             column = [int(row[index]) for row in rows()]
-            refuse_blurred(min(column), max(column), f"Column {index} of {name}")
+            check_integer_range(min(column), max(column), f"Column {index} of {name}")
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:

@@ -16,15 +16,15 @@ from gpupca.data.matrix import Matrix
 class _OneThread(Host):
     """The host on one thread. Dask fills the cores, and rounding must not vary between workers."""
 
-    spans = Backend.spans
-    share_out = Backend.share_out
+    row_blocks = Backend.row_blocks
+    map_blocks = Backend.map_blocks
 
 
 _ONE_THREAD = _OneThread()
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkLayout:
     """What a task needs to know about the whole array, to name the place of a bad value."""
 
     starts: Sequence[Sequence[float]]  # the chunks' offsets on each leading axis, or NaN if unknown

@@ -46,7 +46,7 @@ class ChunkParts:
 
 def _of_chunk(function: Callable[[Matrix], Any], is_checked: bool, chunk: Matrix) -> Any:
     if not is_checked:  # The client cannot search the chunks for the place of a NaN.
-        chunk.refuse_non_finite()
+        chunk.check_finite()
     result = function(chunk)
     return result.to(HOST) if isinstance(result, Summary) else result
 

@@ -13,12 +13,12 @@ import numpy as np
 from dask.delayed import delayed
 
 from gpupca.backends import Array
-from gpupca.backends.integers import refuse_blurred
+from gpupca.backends.integers import check_integer_range
 from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.validation import check_weight_shape
-from gpupca.distributed.chunk import Layout
+from gpupca.distributed.chunk import ChunkLayout
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class DaskRows:
         """Return `function` as a task of its own, so that a worker receives a model once."""
         starts = [[0, *accumulate(sizes)] for sizes in self.array.chunks[:-1]]
         labels = None if self.frame is None else list(self.frame.columns)
-        work = partial(Layout(starts, labels, self.device).apply, function)
+        work = partial(ChunkLayout(starts, labels, self.device).apply, function)
         return delayed(work, pure=False, traverse=False)
 
     def map(self, function: Callable[[Matrix], Array]) -> Any:
@@ -149,7 +149,7 @@ def _as_one_dtype(part: Any) -> Any:
     dtype = _common_dtype(part)
     for label, column in part.items():
         if dtype == "float64" and column.dtype.kind in "iu" and column.count():
-            refuse_blurred(int(column.min()), int(column.max()), f"Column {label!r} of X")
+            check_integer_range(int(column.min()), int(column.max()), f"Column {label!r} of X")
     return part.astype(dtype)
 
 

@@ -72,7 +72,7 @@ def _watch(estimator: Any, name: str, value: Array) -> Array:
     if backend is HOST or not backend.is_mutable:
         return value
     local = local_state(estimator)
-    with local.lock, backend.scope(), backend.lasting():
+    with local.lock, backend.scope(), backend.cacheable():
         if name not in local.watched or _differ(local.watched[name][1], value):
             local.watched[name] = backend.xp.asarray(value, copy=True), value
         return local.watched[name][0]
@@ -91,13 +91,13 @@ def apply_edits(estimator: Any, local: LocalState) -> None:
         for name in list(local.watched):
             array, snapshot = local.watched.pop(name)
             if _differ(array, snapshot):
-                after = HOST.put(array).copy()
-                if not estimator._accept_edit(name, HOST.put(snapshot), after):
+                after = HOST.asarray(array).copy()
+                if not estimator._accept_edit(name, HOST.asarray(snapshot), after):
                     raise ValueError(
                         f"{name} was changed in place, which cannot change the model. It is as it "
                         f"was fitted. {REMEDY}"
                     )
-                snapshot = backend_of(snapshot).put(after)
+                snapshot = backend_of(snapshot).asarray(after)
             # The array survives the loss of our reference only if the caller can still edit it.
             reference = weakref.ref(array)
             del array

@@ -136,7 +136,7 @@ class LinearAutoencoder(Estimator):
                 ConvergenceWarning,
             )
         self._model, self._losses, self._steps = network, losses, len(losses) - 1
-        self._record(schema, matrix.home)
+        self._record(schema, matrix.output_backend)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -177,7 +177,7 @@ class LinearAutoencoder(Estimator):
             self._losses, self._steps = [], 0
         self._losses.append(loss)
         self._steps += 1
-        self._record(self._fit_schema or schema, matrix.home)
+        self._record(self._fit_schema or schema, matrix.output_backend)
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self.model_.columns.precision.result)
@@ -240,7 +240,7 @@ class LinearAutoencoder(Estimator):
         PCA(k, ddof=ddof)._options().check_size(columns.weight, columns.count, columns.width)
         model = self.model_.to_model(float(ddof))
         pca = pca_from(model, self, n_components=k, ddof=ddof, device=self.device)
-        pca._device_name = backend_on(self.device, self._home).name
+        pca._device_name = backend_on(self.device, self._output_backend).name
         return pca
 
     def _stored(self) -> Stored:

@@ -24,7 +24,7 @@ from sklearn.utils._param_validation import validate_parameter_constraints
 
 import gpupca
 from gpupca.backends import HOST, Array, Backend, HostArray
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.data.batches import can_read_again, mapped
 from gpupca.data.inputs import as_matrix, is_dask, kind_of
 from gpupca.data.matrix import Matrix
@@ -55,13 +55,13 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     """
 
     # Every attribute that a fit sets. A pickle holds `_pickled()` in their place.
-    _fit_attributes: ClassVar[tuple[str, ...]] = ("_model", "_fit_schema", "_home", "_device_name")
+    _fit_attributes: tuple[str, ...] = ("_model", "_fit_schema", "_output_backend", "_device_name")
     _defaults: ClassVar[dict[str, Any]] = {}  # of the public class's parameters
 
     device: Any = None
     _model: Any
     _fit_schema: Schema | None = None
-    _home: Backend = HOST  # the library and device of fitted attributes
+    _output_backend: Backend = HOST  # the library and device of fitted attributes
     _device_name = "cpu"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -199,11 +199,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self.__dict__ = before
             raise
 
-    def _record(self, schema: Schema, home: Backend, device_name: str = "cpu") -> None:
+    def _record(self, schema: Schema, output: Backend, device_name: str = "cpu") -> None:
         """Finish a fit. Attributes that were read before it are no longer watched."""
         if local := LOCAL_STATES.get(self):
             local.watched.clear()
-        self._fit_schema, self._home, self._device_name = schema, home, device_name
+        self._fit_schema, self._output_backend, self._device_name = schema, output, device_name
 
     def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
         """Check that X has the fitted columns, and return it as a differentiable matrix."""
@@ -261,11 +261,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _expose(self, values: HostArray, dtype: str) -> Array:
         """Return values in the data's library and device: read-only in NumPy, and else a copy."""
-        shown = dtype if self._home.has_float64 else "float32"
+        shown = dtype if self._output_backend.has_float64 else "float32"
         if shown.startswith("float") and np.abs(values).max(initial=0) > np.finfo(shown).max:
             raise overflow("The fitted values", shown)
-        if self._home is not HOST:
-            return self._home.put(np.array(values, dtype), dtype)
+        if self._output_backend is not HOST:
+            return self._output_backend.asarray(np.array(values, dtype), dtype)
         view = values.astype(dtype, copy=False).view()
         view.flags.writeable = False
         return view
@@ -298,7 +298,7 @@ class ExplainMixin:
         attempts = self._attempts
         lines = [str(attempt) for attempt in attempts] or ["How this was fitted is not recorded."]
         shown = {attempt.failure for attempt in attempts}
-        return Printable("\n".join([*lines, *(f for f in CHECKS.faults() if f not in shown)]))
+        return Printable("\n".join([*lines, *(f for f in SELF_TESTS.failures() if f not in shown)]))
 
 
 @lru_cache(maxsize=256, typed=True)  # Uncached, this adds half to a small partial_fit.
@@ -323,7 +323,7 @@ def _supporting_frames(transform: Callable[..., Any]) -> Callable[..., Any]:
                 f"A {container} table of scores would compute lazy data whole. Use "
                 "set_output(transform='default'), and convert each batch or the Dask result."
             )
-        return HOST.put(transform(self, X, *args, **kwargs))
+        return HOST.asarray(transform(self, X, *args, **kwargs))
 
     return wrapped
 

@@ -22,7 +22,7 @@ from gpupca.estimators.base import POSITIVE_INT, Interval, Stored
 from gpupca.estimators.pca import PCA, PCABase, pca_from
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.passes.stream import Stream, exact_moments, summarise
 from gpupca.solvers.fit import solve_stream
 from gpupca.solvers.stream import can_hold, decay_after, extended
@@ -107,12 +107,12 @@ class IncrementalPCA(PCABase):
             stream = stream.with_batch(matrix) if is_held else extended(stream, matrix, options)
         model = solve_stream(stream, options)
         if self.whiten:
-            model.refuse_hidden_column()
+            model.check_no_hidden_column()
         model.warn_if_tied()
         with (local := local_state(self)).lock:
             tracked = TrackedStream().with_own(stream, local.number_rows(stream.count))
             assert schema is not None
-            self._set_stream(tracked, schema, matrix.home, matrix.backend.f64.name)
+            self._set_stream(tracked, schema, matrix.output_backend, matrix.backend.f64.name)
             self._set_model(model)
         return self
 
@@ -150,7 +150,7 @@ class IncrementalPCA(PCABase):
         decay = decay_after(summary.weight if summary else 0.0, self.half_life)
         self._add(lambda stream: stream.with_summary(summary, decay), schema, rows.empty)
         if summary is not None:
-            self._home, self._device_name = HOST, chunks.device_name
+            self._output_backend, self._device_name = HOST, chunks.device_name
         return self
 
     def _add(self, extend: Callable[[Stream], Stream], schema: Schema, batch: Matrix) -> None:
@@ -162,9 +162,9 @@ class IncrementalPCA(PCABase):
             own = extend(stream.own)
             stream = stream.with_own(own, local.number_rows(own.count - stream.own.count))
             if batch.count or self._fit_schema is None:
-                self._set_stream(stream, schema, batch.home, batch.backend.f64.name)
+                self._set_stream(stream, schema, batch.output_backend, batch.backend.f64.name)
             else:
-                self._set_stream(stream, schema, self._home, self._device_name)
+                self._set_stream(stream, schema, self._output_backend, self._device_name)
 
     def merge(self, other: "IncrementalPCA") -> Self:
         """Add the rows that another model has seen and this one has not. The other is unchanged.
@@ -184,8 +184,8 @@ class IncrementalPCA(PCABase):
         with local_state(self).lock:
             schema = self._checked_schema(other._fit_schema, "The other model")
             first = self if self._stream.count else other
-            stream = self._stream.merged(other._stream, first._home.f64)
-            self._set_stream(stream, schema, first._home, first._device_name)
+            stream = self._stream.merged(other._stream, first._output_backend.f64)
+            self._set_stream(stream, schema, first._output_backend, first._device_name)
         return self
 
     def all_reduce(self, group: Any = None) -> Self:
@@ -199,17 +199,17 @@ class IncrementalPCA(PCABase):
         ranks = Ranks.of(group, self._device_name)
         if ranks is None:
             return self
-        library = self._home.xp.__name__, self._home.name.partition(":")[0]
+        library = self._output_backend.xp.__name__, self._output_backend.name.partition(":")[0]
         with ranks.scope(), local_state(self).lock:
             own = self._fit_schema, library if self._stream.count else None, self.half_life
             schemas, libraries, half_lives = zip(*ranks.gather(own), strict=True)
             _check_no_half_life(half_lives)
-            schema, home = common_schema(schemas), self._home
+            schema, output = common_schema(schemas), self._output_backend
             stream, solved = all_reduce(ranks, self._stream, self._options)
             if stream.count and self._fit_schema is None:
-                home = restore(*next(filter(None, libraries)))
+                output = restore(*next(filter(None, libraries)))
             if schema is not None:
-                self._set_stream(stream, schema, home, self._device_name)
+                self._set_stream(stream, schema, output, self._device_name)
                 self._solved = solved
         return self
 
@@ -234,11 +234,11 @@ class IncrementalPCA(PCABase):
         return self._fit_schema or schema
 
     def _set_stream(
-        self, stream: TrackedStream, schema: Schema, home: Backend, device: str
+        self, stream: TrackedStream, schema: Schema, output: Backend, device: str
     ) -> None:
         # In this order, a concurrent copy never pairs the old solution with the new rows.
         self._solved, self._stream = {}, stream
-        self._record(schema, home, device)
+        self._record(schema, output, device)
 
     @property
     def model_(self) -> Model:  # type: ignore[override]
@@ -263,7 +263,7 @@ class IncrementalPCA(PCABase):
     def _set_model(self, model: Model) -> None:
         self._solved = {self._options(): model}
 
-    def _columns(self) -> Columns:
+    def _columns(self) -> ColumnStats:
         self._check_fitted()
         rows = self._stream.all_rows()
         summary = self._stream.summary() if rows is None else exact_moments(rows, diagonal=True)

@@ -30,8 +30,8 @@ from gpupca.model.attempts import Attempt
 from gpupca.model.fitted import warn_of_tie
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.functions import Kernel, Metric
-from gpupca.pairwise.kernel_pca import KernelModel, Wanted, fit_kernel
-from gpupca.pairwise.mds import Scaling, fit_scaling
+from gpupca.pairwise.kernel_pca import KernelModel, KernelOptions, fit_kernel
+from gpupca.pairwise.mds import MdsModel, fit_mds
 from gpupca.pairwise.pairs import KeptRows
 from gpupca.pairwise.precomputed import require_square
 from gpupca.pairwise.preimage import PreImage, fit_preimage
@@ -47,7 +47,7 @@ def _check_finite_first(matrix: Matrix, width: int) -> None:
     """Report a NaN before a wrong shape, which is the order that scikit-learn's checks expect."""
     if matrix.width != width:
         with matrix.scope():
-            matrix.refuse_non_finite()
+            matrix.check_finite()
 
 
 class Embedder(ExplainMixin, Estimator):
@@ -90,7 +90,7 @@ class Embedder(ExplainMixin, Estimator):
         if getattr(X, "requires_grad", False):
             return self._place(self._read(X))
         scores = embedding.scores.reshape(*matrix.shape[:-1], embedding.size)
-        return matrix.home.put(scores, embedding.precision.result)
+        return matrix.output_backend.asarray(scores, embedding.precision.result)
 
     def transform(self, X: Any) -> Any:
         """Return the coordinates of new rows, (..., k), in their library and on their device.
@@ -233,7 +233,7 @@ class KernelPCA(Embedder):
     def _options(self) -> Options:
         stops = self.eigen_solver == "randomized" and self.iterated_power != "auto"
         return Options(
-            route=EIGEN_SOLVERS[self.eigen_solver],
+            solver=EIGEN_SOLVERS[self.eigen_solver],
             tol=float(self.tol),
             passes=int(self.iterated_power) + 2 if stops else None,
             seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
@@ -258,7 +258,7 @@ class KernelPCA(Embedder):
         matrix, schema = self._read_training_data(X)
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
-        wanted = Wanted(count, matrix.precision, self._options(), self.max_iter)
+        wanted = KernelOptions(count, matrix.precision, self._options(), self.max_iter)
         model = fit_kernel(matrix, rows, kernel, wanted)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
@@ -267,7 +267,7 @@ class KernelPCA(Embedder):
         inverts = self.fit_inverse_transform
         self._preimage = fit_preimage(matrix, model, float(self.alpha)) if inverts else None
         self._model = model
-        self._record(schema, matrix.home)
+        self._record(schema, matrix.output_backend)
         return matrix
 
     @property
@@ -308,7 +308,7 @@ class KernelPCA(Embedder):
     @fitted
     def X_fit_(self) -> Array:
         """The fitted rows."""
-        return self.model_.rows.exposed(self._home)
+        return self.model_.rows.exposed(self._output_backend)
 
     @fitted
     def X_transformed_fit_(self) -> Array:
@@ -372,7 +372,7 @@ class ClassicalMDS(Embedder):
     }
     _fit_attributes = (*Embedder._fit_attributes, "_measures")
     _measures: dict[str, float]  # a cache for `_measured`
-    model_: Scaling
+    model_: MdsModel
 
     def __init__(
         self,
@@ -413,17 +413,17 @@ class ClassicalMDS(Embedder):
                 )
         matrix, schema = self._read_training_data(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
-        scaling, lowest = fit_scaling(matrix, metric, int(self.n_components))
+        model, lowest = fit_mds(matrix, metric, int(self.n_components))
         if lowest < -CLEARLY_NEGATIVE:
             warn_user(
                 "The distances are not Euclidean: they give a negative eigenvalue of at least "
                 f"{-lowest:.1%} of the largest, so no coordinates can match them exactly. See "
                 "min_eigenvalue_ and stress_.",
             )
-        if scaling.embedding.is_tied:
-            warn_of_tie(scaling.embedding.size, scaling.embedding.values[-1])
-        self._model, self._measures = scaling, {}
-        self._record(schema, matrix.home)
+        if model.embedding.is_tied:
+            warn_of_tie(model.embedding.size, model.embedding.values[-1])
+        self._model, self._measures = model, {}
+        self._record(schema, matrix.output_backend)
         return matrix
 
     @property
@@ -435,10 +435,10 @@ class ClassicalMDS(Embedder):
             _check_dense(matrix.is_sparse)
         return self.model_.place(matrix)
 
-    def _measured(self, measure: Callable[[Scaling, Any], float]) -> float:
-        scaling, name = self.model_, measure.__name__
+    def _measured(self, measure: Callable[[MdsModel, Any], float]) -> float:
+        model, name = self.model_, measure.__name__
         if name not in self._measures:
-            self._measures[name] = float(measure(scaling, self.device))
+            self._measures[name] = float(measure(model, self.device))
         return self._measures[name]
 
     @fitted
@@ -449,28 +449,28 @@ class ClassicalMDS(Embedder):
     @property
     def dissimilarity_matrix_(self) -> Array:
         """The n x n distances. From points, they are computed each time that this is read."""
-        return self.model_.distances(self.device).exposed(self._home)
+        return self.model_.distances(self.device).exposed(self._output_backend)
 
     @fitted
     def min_eigenvalue_(self) -> float:
         """The most negative eigenvalue, or 0 if the distances are Euclidean to their rounding."""
-        return self._measured(Scaling.lowest_value)
+        return self._measured(MdsModel.lowest_value)
 
     @fitted
     def strain_(self) -> float:
         """`norm(B - Z @ Z.T) / norm(B)`, for the centred Gram matrix B and coordinates Z."""
-        return self._measured(Scaling.strain)
+        return self._measured(MdsModel.strain)
 
     @fitted
     def stress_(self) -> float:
         """`norm(D - E) / norm(D)`, for D the given distances and E those of the coordinates."""
-        return self._measured(Scaling.stress)
+        return self._measured(MdsModel.stress)
 
     def _stored(self) -> Stored:
         return self.model_.stored()
 
     def _restore(self, stored: Stored) -> None:
-        self._model, self._measures = Scaling.restored(stored), {}
+        self._model, self._measures = MdsModel.restored(stored), {}
 
 
 def _check_dense(is_sparse: bool) -> None:

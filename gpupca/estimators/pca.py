@@ -101,24 +101,25 @@ class PCABase(ExplainMixin, Estimator):
     @fitted
     def components_(self) -> Array:
         """The principal directions, k x p, orthonormal and ordered by variance, or rotated."""
-        model, home = self.model_, self._home
+        model, output = self.model_, self._output_backend
         self._check_orthogonal("components_")
-        if home is HOST or backend_of(model.directions) is not home or model.rotation is not None:
+        is_on_device = output is not HOST and backend_of(model.directions) is output
+        if not is_on_device or model.rotation is not None:
             return self._result(model.rotated(model.components))
-        dtype = home.dtype(model.columns.precision.result)
-        with home.scope():
-            return home.xp.astype(model.directions, dtype, copy=True)
+        dtype = output.dtype(model.columns.precision.result)
+        with output.scope():
+            return output.xp.astype(model.directions, dtype, copy=True)
 
     def _check_orthogonal(self, what: str) -> None:
         """Raise if the model both whitens and rotates, as its directions are then oblique."""
         if self.whiten:
             remedy = "After whitening their directions are not orthogonal: see loadings_."
-            self.model_.refuse_rotated(what, remedy)
+            self.model_.check_not_rotated(what, remedy)
 
     @fitted
     def singular_values_(self) -> Array:
         """The singular values of the centred, scaled and weighted rows."""
-        self.model_.refuse_rotated("singular_values_", "See explained_variance_.")
+        self.model_.check_not_rotated("singular_values_", "See explained_variance_.")
         return self._result(self.model_.singular_values)
 
     @fitted
@@ -129,7 +130,7 @@ class PCABase(ExplainMixin, Estimator):
     @fitted
     def explained_variance_ratio_(self) -> Array:
         """Each variance as a fraction of the total variance."""
-        return self._result(self.model_.of_each_score(self.model_.shares))
+        return self._result(self.model_.of_each_score(self.model_.ratios))
 
     @fitted
     def loadings_(self) -> Array:
@@ -173,7 +174,7 @@ class PCABase(ExplainMixin, Estimator):
     @fitted
     def solver_(self) -> str:
         """The last solver: "covariance", "gram", "krylov", "qr" or "autoencoder"."""
-        return self.model_.route
+        return self.model_.solver
 
     @fitted
     def attempts_(self) -> tuple[Attempt, ...]:
@@ -235,7 +236,7 @@ class PCABase(ExplainMixin, Estimator):
         """Return X without the components at these indices, with its mean and dtype kept."""
         model, size = self.model_, self.n_components_
         self._check_orthogonal("remove")
-        indices = np.atleast_1d(HOST.put(components) if is_array(components) else components)
+        indices = np.atleast_1d(HOST.asarray(components) if is_array(components) else components)
         if indices.size and (indices.dtype.kind not in "iu" or indices.ndim > 1):
             raise TypeError(f"components={components!r} are not indices. Pass, say, [0, 1].")
         if ((indices < -size) | (indices >= size)).any():
@@ -280,13 +281,13 @@ class PCABase(ExplainMixin, Estimator):
         return self._covariance(inverse=True)
 
     def _covariance(self, inverse: bool) -> Array:
-        model, home = self.model_, self._home
-        with home.scope():
-            result = diagnostics.model_covariance(model, home.f64, inverse)
-            result = home.put(result, model.columns.precision.result)
+        model, output = self.model_, self._output_backend
+        with output.scope():
+            result = diagnostics.model_covariance(model, output.f64, inverse)
+            result = output.asarray(result, model.columns.precision.result)
             # The largest entry of a positive semi-definite matrix is on its diagonal.
-            if home.non_finite(home.xp.linalg.diagonal(result)[None, :]) is not None:
-                raise overflow("The entries", home.dtype_name(result))
+            if output.non_finite(output.xp.linalg.diagonal(result)[None, :]) is not None:
+                raise overflow("The entries", output.dtype_name(result))
         return result
 
     def truncate(self, k: int) -> Self:
@@ -401,7 +402,7 @@ class PCA(PCABase):
     def _options(self) -> Options:
         return replace(
             super()._options(),
-            route=SOLVERS[self.svd_solver],
+            solver=SOLVERS[self.svd_solver],
             tol=float(self.tol),
             passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
             oversamples=int(self.n_oversamples),
@@ -443,18 +444,18 @@ class PCA(PCABase):
         else:
             data, schema = self._read_to_fit(X, y, sample_weight)
         model = fit_pca(data, options)
-        home = data.home if isinstance(data, Matrix) else data.head.home
+        output = data.output_backend if isinstance(data, Matrix) else data.head.output_backend
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
-        return self._accept(model, schema, home, data.device_name)
+        return self._accept(model, schema, output, data.device_name)
 
-    def _accept(self, model: Model, schema: Schema, home: Backend, device_name: str) -> Self:
+    def _accept(self, model: Model, schema: Schema, output: Backend, device_name: str) -> Self:
         """Check a model that has just been solved, and make it this estimator's fit."""
         if self.whiten:
-            model.refuse_hidden_column()
+            model.check_no_hidden_column()
         model.warn_if_tied()
         self._model = model
-        self._record(schema, home, device_name)
+        self._record(schema, output, device_name)
         return self
 
     def rotate(self, method: str, X: Any = None) -> Self:
@@ -543,5 +544,5 @@ def pca_from(model: Model, source: Estimator, **parameters: Any) -> PCA:
     """Return a `PCA` that holds `model`, with the columns, library and device of `source`'s fit."""
     pca = PCA(**parameters)
     pca._model = model
-    pca._record(source.schema_, source._home, source._device_name)
+    pca._record(source.schema_, source._output_backend, source._device_name)
     return pca

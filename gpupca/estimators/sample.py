@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 from scipy.spatial.distance import cdist
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import concat_blocks, require, unit_vectors
 from gpupca.backends.host import reserve_threads
 from gpupca.data.batches import Batches, can_read_again, check_no_weights, no_batches
@@ -64,13 +64,13 @@ class Sample:
     def nonzero(self) -> HostArray:
         """Return the indices of the rows that are not all zero."""
         with self.backend.scope():
-            return np.flatnonzero(HOST.put(self.backend.xp.any(self.rows != 0, axis=1)))
+            return np.flatnonzero(HOST.asarray(self.backend.xp.any(self.rows != 0, axis=1)))
 
     def widened(self) -> "Sample":
         """Return the rows in float64, on the host if their device has none."""
         f64 = self.backend.f64
         with f64.scope():
-            return replace(self, rows=f64.put(self.rows, "float64"), backend=f64)
+            return replace(self, rows=f64.asarray(self.rows, "float64"), backend=f64)
 
     @property
     def matrix(self) -> Matrix:
@@ -121,7 +121,7 @@ class Sampler:
         self.size = usual if max_rows is None else as_count(max_rows, "max_rows")
         self._random = np.random.default_rng(as_count(seed, "seed", least=0))
         self._precision, self._total, self._is_started = self.first.precision, 0, False
-        self._backend = self.first.backend if self._precision.is_narrow else self.first.backend.f64
+        self._backend = self.first.backend if self._precision.is_low else self.first.backend.f64
         self._blocks: list[tuple[HostArray, Array]] = []  # (keys, rows), up to 2 * size rows
         self._held, self._threshold = 0, np.inf  # Only a key under the threshold can still win.
 
@@ -177,10 +177,10 @@ class Sampler:
         entries = _COPIES * min(self._held, self.size) * matrix.width
         require(self._backend, entries, "The sample", "Pass a smaller max_rows.")
         taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
-        block = taken.block(slice(0, len(chosen)), Products(matrix.precision.result))
-        block = self._backend.put(block)
+        block = taken.block(slice(0, len(chosen)), MatmulPrecision(matrix.precision.result))
+        block = self._backend.asarray(block)
         if self._backend.non_finite(block) is not None:
-            matrix.refuse_non_finite()
+            matrix.check_finite()
         self._precision = coarser(self._precision, matrix.precision)
         self._blocks.append((keys[chosen], block))
         if self._held > 2 * self.size:
@@ -227,7 +227,7 @@ def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArra
     """
     mixing = np.random.default_rng(0).standard_normal((rows.shape[1], _SKETCH_COLUMNS), np.float32)
     with reserve_threads(backend):
-        sketch = HOST.put(rows @ backend.put(mixing, backend.dtype_name(rows)), "float64")
+        sketch = HOST.asarray(rows @ backend.asarray(mixing, backend.dtype_name(rows)), "float64")
     unit, lengths = unit_vectors(np, sketch, 1)
     is_probed = (lengths > 0) | ~lengths.any()
     sketch = unit if by_angle else sketch / (np.median(lengths[is_probed]) or 1.0)
@@ -247,23 +247,23 @@ def unit_rows(matrix: Matrix) -> Matrix:
     storage, dtype = matrix.storage, matrix.precision.result
     with matrix.scope():
         if matrix.is_sparse:
-            matrix.refuse_non_finite()
+            matrix.check_finite()
             rows = sparse_array(matrix).astype(np.float64)
             squares = rows.multiply(rows).sum(axis=1)
             scaling = scipy.sparse.diags_array(np.where(squares > 0, squares, 1.0) ** -0.5)
             return replace(matrix, reader=SparseReader((scaling @ rows).tocsr(), HOST))
-        xp, spans = storage.xp, storage.spans(matrix.rows, matrix.width)
+        xp, slices = storage.xp, storage.row_blocks(matrix.rows, matrix.width)
 
-        def block(span: slice) -> Array:
-            return storage.put(matrix.reader.read(span, ALL), dtype)
+        def block(part: slice) -> Array:
+            return storage.asarray(matrix.reader.read(part, ALL), dtype)
 
-        lengths = concat_blocks(storage, lambda span: storage.row_norms(block(span)), spans)
+        lengths = concat_blocks(storage, lambda part: storage.row_norms(block(part)), slices)
         if storage.number(xp.max(xp.abs(lengths - 1))) <= _UNIT_TOLERANCE * np.finfo(dtype).eps:
             return matrix
         # Plain squares may overflow or vanish, so these lengths are found with scaling.
-        lengths = concat_blocks(storage, lambda span: unit_vectors(xp, block(span), 1)[1], spans)
+        lengths = concat_blocks(storage, lambda part: unit_vectors(xp, block(part), 1)[1], slices)
         if storage.non_finite(lengths[:, None]) is not None:
-            matrix.refuse_non_finite()
+            matrix.check_finite()
         divisors = xp.where(lengths > 0, lengths, 1.0)[:, None]
     return replace(matrix, reader=_DividedRows(matrix.reader, divisors, storage))
 
@@ -276,9 +276,9 @@ class _DividedRows(Reader):
         self.dtype = backend.dtype_name(divisors)
 
     def read(self, rows: slice, columns: slice) -> Array:
-        block = self._backend.put(self._reader.read(rows, columns), self.dtype)
+        block = self._backend.asarray(self._reader.read(rows, columns), self.dtype)
         return block / self._divisors[rows, :]
 
     def take(self, indices: Array) -> Array:
-        block = self._backend.put(self._reader.take(indices), self.dtype)
+        block = self._backend.asarray(self._reader.take(indices), self.dtype)
         return block / self._backend.take_rows(self._divisors, indices)

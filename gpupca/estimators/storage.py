@@ -19,9 +19,12 @@ def save(estimator: Any, path: str | os.PathLike[str], extra: dict[str, Any] | N
     # A user's subclass is saved as the public class that it extends.
     cls: Any = next(c for c in type(estimator).__mro__ if c.__module__ == "gpupca")
     arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
+    parameters = {name: _to_json(name, getattr(estimator, name)) for name in cls._defaults}
+    if parameters.get("half_life") is None:  # Only a file that uses it needs format version 3.
+        parameters.pop("half_life", None)
     description = {
         "class": cls.__name__,
-        "parameters": {name: _to_json(name, getattr(estimator, name)) for name in cls._defaults},
+        "parameters": parameters,
         "columns": asdict(schema),
         "output": getattr(estimator, "_sklearn_output_config", {}),
         "values": {name: _to_json(name, stored[name]) for name in stored.keys() - arrays.keys()},
@@ -73,7 +76,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def pickle_fit(estimator: Any, schema: Schema) -> dict[str, Any]:
     """Return the fit as built-in values and NumPy arrays, apart from a user's callables."""
-    backend = estimator._home
+    backend = estimator._output_backend
     return {
         "version": model_file.VERSION,
         "columns": asdict(schema),
@@ -90,16 +93,16 @@ def unpickle_fit(estimator: Any, fit: dict[str, Any]) -> None:
             f"This pickle has format version {fit['version']}, and this gpupca reads up to "
             f"{model_file.VERSION}. Upgrade gpupca to load it."
         )
-    home = restore(fit["library"], fit["array_device"])
-    _restore(estimator, fit["values"], fit["columns"], home, fit["fit_device"])
+    output = restore(fit["library"], fit["array_device"])
+    _restore(estimator, fit["values"], fit["columns"], output, fit["fit_device"])
 
 
 def _restore(
-    estimator: Any, values: dict[str, Any], columns: dict[str, Any], home: Backend, device: str
+    estimator: Any, values: dict[str, Any], columns: dict[str, Any], output: Backend, device: str
 ) -> None:
     estimator._restore(values)
     names, labels = (columns[key] and tuple(columns[key]) for key in ("names", "labels"))
-    estimator._record(Schema(columns["width"], names, labels), home, device)
+    estimator._record(Schema(columns["width"], names, labels), output, device)
     try:
         backend_on(None if estimator.device == "auto" else estimator.device)
     except ValueError:  # A model that was fitted on a GPU must work on a machine without one.

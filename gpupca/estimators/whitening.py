@@ -86,7 +86,7 @@ class Whitening(ExplainMixin, Estimator):
         # Find no more components than there are rows, whatever their weights.
         pca._fit(X, y, sample_weight, replace(pca._options(), counts_repeats=False))
         self._model = Whitener(pca.model_, self.method, float(self.shrinkage))
-        self._record(pca.schema_, pca._home)
+        self._record(pca.schema_, pca._output_backend)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:

@@ -24,7 +24,7 @@ def to_affine(model: Any, *, inverse: bool = False) -> tuple[HostArray, HostArra
     With `inverse=True` the map is `inverse_transform`. A model with `normalize=True` is refused.
     """
     exported = Exported.of(model, inverse)
-    exported.refuse_normalising(
+    exported.check_not_normalising(
         "a matrix and bias",
         "Export copy.copy(model).set_params(normalize=False), and divide each row of results by "
         "its length.",
@@ -71,7 +71,7 @@ def to_sentence_transformers(model: Any, encoder: Any = None) -> Any:
             )
         if encoder is None:
             remedy = "Pass the encoder too: to_sentence_transformers(model, encoder)."
-            exported.refuse_normalising("one Dense module", remedy)
+            exported.check_not_normalising("one Dense module", remedy)
             return dense
         if encoder.truncate_dim is not None:
             raise ValueError(
@@ -132,7 +132,7 @@ class Exported:
         bias = self.affine.bias * self.gain - linear @ self.affine.centre
         return narrowed(linear, dtype), narrowed(bias, dtype)
 
-    def refuse_normalising(self, target: str, remedy: str) -> None:
+    def check_not_normalising(self, target: str, remedy: str) -> None:
         if self.normalize:
             raise ValueError(f"The model has normalize=True, which {target} cannot do. {remedy}")
 

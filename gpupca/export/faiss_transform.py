@@ -54,7 +54,7 @@ def to_faiss(model: Any, index: Any = None) -> Any:
     )
     if index is None:
         remedy = f"Pass the index too: to_faiss(model, faiss.IndexFlatIP({size}))."
-        exported.refuse_normalising("a faiss LinearTransform", remedy)
+        exported.check_not_normalising("a faiss LinearTransform", remedy)
         return _linear(faiss, matrix, bias, can_undo)
     if index.d != size:
         raise ValueError(

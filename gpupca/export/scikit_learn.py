@@ -42,7 +42,7 @@ def _pca_steps(model: Model, whiten: bool, exported: Exported) -> Steps:
         "mean_": columns.centre / columns.scale,
         "singular_values_": model.singular_values,
         "explained_variance_": model.variances,
-        "explained_variance_ratio_": model.shares,
+        "explained_variance_ratio_": model.ratios,
     }
     pca = _fitted(
         PCA(model.size),

@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     separator: str
     width: int
     titles: list[Row]
@@ -61,12 +61,12 @@ def vector_length(cell: str) -> int:
     return cell.count(",") + 1 if "," in cell else len(cell.strip()[1:-1].split())
 
 
-def find_layout(path: Path, options: ReadOptions) -> Layout:
+def find_layout(path: Path, options: ReadOptions) -> CsvLayout:
     with open_text(path, options) as file:
         lines = [*islice(file, 8), *file.readlines(_HEAD_CHARACTERS)]
         separator, head = _split_head(lines, bool(file.read(1)), options)
     if not head:
-        return Layout(separator, 0, [], None, [], len(lines) + 1, False, ".")
+        return CsvLayout(separator, 0, [], None, [], len(lines) + 1, False, ".")
     width, count = _usual_width(head), 0
     while count < len(head) - 1 and _is_title(head[count:], width, options):
         count += 1
@@ -88,7 +88,7 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
     padded = (cell for cell in raw if cell.startswith(" "))
     is_padded = separator == " " or any(is_number(c) or re.match(r' +"?[\[{]', c) for c in padded)
     decimal = options.decimal or _decimal_mark(rows, separator, names or [], options)
-    return Layout(separator, width, titles, names, rows, start, is_padded, decimal)
+    return CsvLayout(separator, width, titles, names, rows, start, is_padded, decimal)
 
 
 def _split_head(lines: list[str], is_cut: bool, options: ReadOptions) -> tuple[str, list[Row]]:

@@ -19,7 +19,7 @@ VERSION = 3
 # A reader of version 1 would ignore these arrays and give wrong scores. A file without them is
 # written as version 1, which earlier releases open.
 NEW_IN_VERSION_2 = {"scale", "rotation"}
-NEW_IN_VERSION_3 = {"Compressor"}  # A reader of version 2 lacks its newer codes and parameters.
+NEW_IN_VERSION_3 = {"Compressor", "half_life"}  # Version 2 lacks the newer codes and parameters.
 FINGERPRINT_KEY = "gpupca.model"  # in the metadata of a file of scores
 # A model has 16 bytes of arrays or more for each column, so its names have room at any width.
 _BASE_BYTES, _BYTES_PER_ARRAY_BYTE, _FORMAT_LIMIT = 2**26, 16, 100_000_000
@@ -64,7 +64,7 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
         name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         for name, array in arrays.items()
     }
-    names = {*arrays, description.get("class")}
+    names = {*arrays, description.get("class"), *description.get("parameters", ())}
     version = 3 if NEW_IN_VERSION_3 & names else 2 if NEW_IN_VERSION_2 & names else 1
     metadata = {"format": FORMAT, "version": str(version), "description": text}
     with atomic_path(path) as temporary:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpupca.backends.integers import refuse_blurred
+from gpupca.backends.integers import check_integer_range
 from gpupca.data.arrow import LISTS, index_columns, number_dtype, vector_dtype, vectors_to_numpy
 from gpupca.io.model_file import FINGERPRINT_KEY
 from gpupca.io.shard import Batch, Shard, repeated
@@ -101,7 +101,9 @@ class Table(Shard):
             yield Batch(values, kept, None if mask is None else self._mask(records[mask], start))
             start += len(records)
         for name in filter(extremes.get, extremes):
-            refuse_blurred(extremes[name][0], extremes[name][-1], f"{self.path}, column {name!r}")
+            check_integer_range(
+                extremes[name][0], extremes[name][-1], f"{self.path}, column {name!r}"
+            )
 
     def _records(self, names: list[str], size: int) -> Iterator[Any]:
         stored, start = set(self.stored_names), 0

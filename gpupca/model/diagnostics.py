@@ -20,7 +20,7 @@ def _squared_distance(
     has_rest, has_inside = columns.centre_rest.any(), inside.any() or not outside
     with matrix.scope():
         parts = columns.centre, columns.centre_rest, columns.scale, model.components, inside
-        centre, rest, scale, components, factors = map(f64.put, parts)
+        centre, rest, scale, components, factors = map(f64.asarray, parts)
 
         def distance(block: Array) -> Array:
             block = block - rest if has_rest else block
@@ -66,14 +66,14 @@ def log_likelihood(matrix: Matrix, model: Model) -> Array:
     log_volume = np.log(along).sum() + outside * np.log(across) + np.log(model.columns.scale).sum()
     constant = float(width * np.log(2 * np.pi) + 2 * log_volume)
     squares = _squared_distance(matrix, model, 1 / along, (outside > 0) / across, constant)
-    with matrix.home.scope():
+    with matrix.output_backend.scope():
         return -0.5 * squares
 
 
 def mean_log_likelihood(matrix: Matrix, model: Model) -> float:
     if matrix.count == 0:
         raise ValueError("There is no row with a non-zero weight to score. Pass at least one.")
-    each = matrix.home.to_host(log_likelihood(matrix, model)).reshape(-1)
+    each = matrix.output_backend.to_host(log_likelihood(matrix, model)).reshape(-1)
     return float(np.average(each.astype(np.float64), weights=matrix.host_weights()))
 
 
@@ -89,16 +89,16 @@ def model_covariance(model: Model, backend: Backend, inverse: bool = False) -> A
     # The inverse subtracts from its diagonal, which would cancel in float32.
     dtype = "float64" if inverse else model.columns.precision.result
     gains = along**2 - rest
-    roots = backend.put(model.components * scale * np.sqrt(np.abs(gains))[:, None], dtype)
-    inside = (roots.T * backend.put(np.sign(gains), dtype)) @ roots
-    return backend.plus_diagonal(inside, backend.put(rest * scale**2, dtype))
+    roots = backend.asarray(model.components * scale * np.sqrt(np.abs(gains))[:, None], dtype)
+    inside = (roots.T * backend.asarray(np.sign(gains), dtype)) @ roots
+    return backend.plus_diagonal(inside, backend.asarray(rest * scale**2, dtype))
 
 
 def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> Array:
     with matrix.scope():
         chosen, columns = model.rotated(model.components)[list(indices)], model.columns
         parts = columns.centre, chosen / columns.scale, chosen * columns.scale
-        centre, encoder, decoder = (matrix.backend.f64.put(part) for part in parts)
+        centre, encoder, decoder = (matrix.backend.f64.asarray(part) for part in parts)
 
         def without(block: Array) -> Array:
             return block - ((block - centre) @ encoder.T) @ decoder

@@ -10,12 +10,12 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
 from gpupca.backends.base import norm, unit_vectors
-from gpupca.data.noise import LOST_SHARE, is_noise, share_factors
+from gpupca.data.noise import LOST_FRACTION, inverse_variances, is_noise
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, overflow
 from gpupca.data.warning import warn_user
 from gpupca.model.attempts import Attempt
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.passes.affine import Affine
 
 FURTHEST_DEVIATIONS = 4.5  # The furthest of 100,000 normal values is about this far out.
@@ -30,12 +30,12 @@ class RotatedError(ValueError, AttributeError):
 class Model:
     """A fitted PCA. It is on the host, but large directions stay on their device until needed."""
 
-    columns: Columns
+    columns: ColumnStats
     directions: Array  # (k, p), with orthonormal rows
     singular_values: HostArray
     is_signal: HostArray  # False where a component's spread is only rounding noise
     dropped_norm: float  # the Euclidean norm of the dropped singular values
-    route: str
+    solver: str
     first_dropped: float = 0.0  # the next singular value, if the solver found it
     attempts: tuple[Attempt, ...] = ()
     hidden_column: int | None = None  # one that the input resolves and the solver could not
@@ -44,12 +44,12 @@ class Model:
     @classmethod
     def of(
         cls,
-        columns: Columns,
+        columns: ColumnStats,
         components: Array,
         singular_values: HostArray,
         resolution: HostArray,
         dropped_norm: float,
-        route: str,
+        solver: str,
         noise: HostArray | None = None,
     ) -> "Model":
         """Build a model from a solver's result, and apply the rules for signs and noise.
@@ -64,11 +64,13 @@ class Model:
         noise = columns.noise_along(components) if noise is None else noise
         is_signal, hidden = singular_values > np.maximum(noise, resolution), None
         if not is_signal[: columns.rank_bound].all():
-            is_signal, hidden = _signal(columns, HOST.put(components), singular_values, resolution)
+            is_signal, hidden = _signal(
+                columns, HOST.asarray(components), singular_values, resolution
+            )
         components = np.ascontiguousarray(components) if backend is HOST else components
         components = components * sign_flips(backend.xp, components)
         dropped_norm = dropped_norm if kept < columns.rank_bound else 0.0
-        fit = components, singular_values, is_signal, dropped_norm, route, first_dropped
+        fit = components, singular_values, is_signal, dropped_norm, solver, first_dropped
         return cls(columns, *fit, hidden_column=hidden)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +84,7 @@ class Model:
     @cached_property
     def components(self) -> HostArray:
         """The directions, on the host."""
-        return np.ascontiguousarray(HOST.put(self.directions))
+        return np.ascontiguousarray(HOST.asarray(self.directions))
 
     @property
     def size(self) -> int:
@@ -97,7 +99,7 @@ class Model:
         return self.deviations**2
 
     @property
-    def shares(self) -> HostArray:
+    def ratios(self) -> HostArray:
         return variance_ratios(self.singular_values, self.columns)
 
     def rotated(self, rows: HostArray) -> HostArray:
@@ -124,7 +126,7 @@ class Model:
     @cached_property
     def whitening(self) -> HostArray:
         """The factor by which whitening multiplies each score. It is 0 for noise."""
-        self.refuse_hidden_column()
+        self.check_no_hidden_column()
         return np.asarray(self.is_signal / np.where(self.is_signal, self.deviations, 1.0))
 
     @property
@@ -156,7 +158,7 @@ class Model:
         return {}
 
     def truncate(self, size: int) -> "Model":
-        self.refuse_rotated("Truncating", "Truncate the model first, and then rotate it.")
+        self.check_not_rotated("Truncating", "Truncate the model first, and then rotate it.")
         return replace(
             self,
             directions=self.components[:size].copy(),
@@ -166,19 +168,19 @@ class Model:
             dropped_norm=norm(np.append(self.singular_values[size:], self.dropped_norm)),
         )
 
-    def refuse_rotated(self, what: str, remedy: str) -> None:
+    def check_not_rotated(self, what: str, remedy: str) -> None:
         if self.rotation is not None:
             raise RotatedError(
                 f"{what} has no meaning for this rotated model, each of whose scores mixes all "
                 f"the principal components. {remedy}"
             )
 
-    def refuse_hidden_column(self) -> None:
+    def check_no_hidden_column(self) -> None:
         """Refuse to whiten where that would erase a column which the input resolves."""
         if self.hidden_column is not None and not self.is_signal.all():
             raise ValueError(
-                f"Column {self.hidden_column} is too small beside the others for the {self.route} "
-                "route to resolve, so whitening would erase it. Pass standardize=True."
+                f"Column {self.hidden_column} is too small beside the others for the {self.solver} "
+                "solver to resolve, so whitening would erase it. Pass standardize=True."
             )
 
     def warn_if_tied(self) -> None:
@@ -186,7 +188,7 @@ class Model:
         if last and are_tied(last, self.first_dropped, self.columns.precision):
             warn_of_tie(self.size, self.variances[-1])
 
-    def refuse_overflow(self) -> None:
+    def check_no_overflow(self) -> None:
         dtype = self.columns.precision.result
         largest = float(np.finfo(dtype).max)
         first = float(self.singular_values[0]) if self.size else 0.0
@@ -197,7 +199,7 @@ class Model:
 
 
 def _signal(
-    columns: Columns, components: HostArray, values: HostArray, resolution: HostArray
+    columns: ColumnStats, components: HostArray, values: HostArray, resolution: HostArray
 ) -> tuple[HostArray, int | None]:
     """Return which components are more than noise, and any column that the solver's error hides."""
     unit = columns.total_norm or 1.0  # In this unit, no square overflows.
@@ -206,11 +208,11 @@ def _signal(
     count, clearly = columns.count, columns.precision.clearly_resolved
     is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, count, clearly)
     is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
-    shares = components**2 * share_factors(np, *of_columns, clearly)
-    lost = (is_hidden * resolution / unit) ** 2 @ shares
-    held = (is_signal * values / unit) ** 2 @ shares
+    ratios = components**2 * inverse_variances(np, *of_columns, clearly)
+    lost = (is_hidden * resolution / unit) ** 2 @ ratios
+    held = (is_signal * values / unit) ** 2 @ ratios
     # A column that the other components explain has lost nothing.
-    lost[(lost <= LOST_SHARE) | (np.abs(held - 1) < LOST_SHARE)] = 0
+    lost[(lost <= LOST_FRACTION) | (np.abs(held - 1) < LOST_FRACTION)] = 0
     return is_signal, int(lost.argmax()) if lost.any() else None
 
 
@@ -226,11 +228,11 @@ def sign_flips(xp: Any, components: Any) -> Any:
     return 1 - 2 * xp.astype(leading < 0, components.dtype)
 
 
-def variance_ratios(singular_values: HostArray, columns: Columns) -> HostArray:
+def variance_ratios(singular_values: HostArray, columns: ColumnStats) -> HostArray:
     return np.asarray((singular_values / (columns.total_norm or 1.0)) ** 2)
 
 
-def count_to_keep(singular_values: HostArray, columns: Columns, options: Options) -> int:
+def count_to_keep(singular_values: HostArray, columns: ColumnStats, options: Options) -> int:
     """Return how many components to keep. For "mle" it is all, which `most_likely_count` needs."""
     most = options.most_components(columns.weight, columns.count, columns.width)
     if not isinstance(options.n_components, float):
@@ -268,11 +270,11 @@ class SummaryTable(Printable):
     @classmethod
     def of(cls, model: Model) -> "SummaryTable":
         lines = ["component   deviation    variance    share cumulative"]
-        shares, is_rotated = model.of_each_score(model.shares), model.rotation is not None
+        ratios, is_rotated = model.of_each_score(model.ratios), model.rotation is not None
         deviations = model.of_each_score(model.variances) ** 0.5 if is_rotated else model.deviations
-        rows = zip(deviations, shares, accumulate(shares), strict=True)
-        for index, (deviation, share, reached) in enumerate(rows):
+        rows = zip(deviations, ratios, accumulate(ratios), strict=True)
+        for index, (deviation, ratio, cumulative) in enumerate(rows):
             note = "" if model.is_signal[index] or is_rotated else "  rounding noise"
             spread = f"{deviation:11.4g} {deviation**2:11.4g}"
-            lines.append(f"{index:9} {spread} {share:8.2%} {reached:10.2%}{note}")
+            lines.append(f"{index:9} {spread} {ratio:8.2%} {cumulative:10.2%}{note}")
         return cls("\n".join(lines))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import isfinite
 
-from gpupca.backends import Array, Products
+from gpupca.backends import Array, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND
 from gpupca.backends.base import THIN
 from gpupca.backends.checks import AccuracyError
@@ -26,10 +26,10 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
     with matrix.scope():
         for passes in _cheapest_first(matrix, affine):
             try:
-                key = passes.library, passes.products, matrix.is_sparse
+                key = passes.library, passes.matmul, matrix.is_sparse
                 prepared = passes.backend.cached(affine, key, partial(passes.prepare, affine))
                 if not prepared.gain:
-                    matrix.refuse_non_finite()  # A product with zeros may hide NaN.
+                    matrix.check_finite()  # A product with zeros may hide NaN.
                 result, error = passes.project(matrix, prepared, normalize, dtype)
             except AccuracyError:  # A kernel failed its self-test.
                 continue
@@ -41,16 +41,16 @@ def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
 
 def _cheapest_first(matrix: Matrix, affine: Affine) -> Iterator[Passes]:
     backend = matrix.backend
-    if matrix.precision.is_narrow and not matrix.is_sparse and matrix.rows and affine.linear.size:
-        single, size = Passes(backend, Products.SINGLE), len(affine.linear)
-        if backend.is_card:  # The last kernel passes are the split ones.
+    if matrix.precision.is_low and not matrix.is_sparse and matrix.rows and affine.linear.size:
+        single, size = Passes(backend, MatmulPrecision.FLOAT32), len(affine.linear)
+        if backend.is_gpu:  # The last kernel passes are the split ones.
             yield from kernel_passes(matrix, 3 * size, single.seconds(matrix, size))[-1:]
         # On small input, float32 saves less than its error bound costs.
         is_worthwhile = not (matrix.is_small and backend.has_float64)
-        is_worthwhile &= backend.is_card or affine.magnification < MOST_MAGNIFICATION
-        if is_worthwhile and Products.SINGLE in backend.narrow_products("float32"):
+        is_worthwhile &= backend.is_gpu or affine.magnification < MOST_MAGNIFICATION
+        if is_worthwhile and MatmulPrecision.FLOAT32 in backend.low_precisions("float32"):
             yield single
-    yield (SparsePasses if matrix.is_sparse else Passes)(backend, Products.DOUBLE)
+    yield (SparsePasses if matrix.is_sparse else Passes)(backend, MatmulPrecision.FLOAT64)
 
 
 def map_rows(
@@ -64,15 +64,15 @@ def map_rows(
 
     Call it inside `matrix.scope()`. A result that is not finite is refused, with its cause.
     """
-    f64 = matrix.backend.f64
+    f64, exact = matrix.backend.f64, MatmulPrecision.FLOAT64
 
     def of_rows(rows: slice) -> tuple[Array, None]:
-        result = function(matrix.block(rows, Products.DOUBLE, shift))
-        return zero_ignored(matrix, rows, result, Products.DOUBLE, matrix.precision.result)[0], None
+        result = function(matrix.block(rows, exact, shift))
+        return zero_ignored(matrix, rows, result, exact, matrix.precision.result)[0], None
 
-    spans = f64.spans(matrix.rows, max(matrix.width, width), THIN)
+    slices = f64.row_blocks(matrix.rows, max(matrix.width, width), THIN)
     dtype = dtype or matrix.precision.result
-    result, check = assemble(matrix, of_rows, spans, width, f64, dtype)
+    result, check = assemble(matrix, of_rows, slices, width, f64, dtype)
     if not isfinite(check):
         raise _non_finite_error(matrix, dtype)
     return _returned(matrix, result)
@@ -80,13 +80,13 @@ def map_rows(
 
 def _returned(matrix: Matrix, result: Array) -> Array:
     """Return the result in the caller's library, with the caller's leading axes."""
-    result = matrix.home.put(result)
+    result = matrix.output_backend.asarray(result)
     if len(matrix.shape) == 2:
         return result
-    return matrix.home.xp.reshape(result, (*matrix.shape[:-1], result.shape[1]))
+    return matrix.output_backend.xp.reshape(result, (*matrix.shape[:-1], result.shape[1]))
 
 
 def _non_finite_error(matrix: Matrix, dtype: str) -> ValueError:
-    matrix.refuse_non_finite()
-    is_narrowed = dtype == "float64" and not matrix.home.has_float64
-    return overflow("The results", "float32" if is_narrowed else dtype)
+    matrix.check_finite()
+    is_rounded = dtype == "float64" and not matrix.output_backend.has_float64
+    return overflow("The results", "float32" if is_rounded else dtype)

@@ -13,7 +13,7 @@ ITQ_STEPS = 25
 # A mean that holds over this share of the squared length gets an axis of its own. That changed
 # nothing at MiniLM's 0.08, and raised recall from 0.39 to 0.64 at distilgpt2's 0.67.
 _LARGE_MEAN = 0.1
-_LEAST_SHARE = 1e-10  # leaves an alignment about six digits in any direction
+_LEAST_FRACTION = 1e-10  # leaves an alignment about six digits in any direction
 _VARIMAX_STEPS, _VARIMAX_TOLERANCE = 1000, 1e-13  # They settle about six digits.
 
 
@@ -48,12 +48,12 @@ def itq(backend: Backend, scores: Array, seed: int = 0, steps: int = ITQ_STEPS) 
     apart = int(size > 1 and rows * (mean @ mean) > _LARGE_MEAN)
     basis = np.linalg.qr(mean[:, None], mode="complete")[0] if apart else np.eye(size)
     # Only the signs of the products matter, so float32 is enough.
-    rest = backend.put(
-        scores @ backend.put(basis[:, apart:], backend.dtype_name(scores)), "float32"
+    rest = backend.asarray(
+        scores @ backend.asarray(basis[:, apart:], backend.dtype_name(scores)), "float32"
     )
     rotation = random_rotation(size - apart, seed)
     for _ in range(steps):
-        signs = xp.sign(rest @ backend.put(rotation, "float32"))
+        signs = xp.sign(rest @ backend.asarray(rotation, "float32"))
         rotation = nearest_orthogonal(backend.to_host(rest.T @ signs))
     if rotation.dtype != np.float64:
         rotation = nearest_orthogonal(rotation.astype(np.float64))
@@ -102,7 +102,7 @@ def alignment(model: Model, whiten: bool, reference: Affine) -> HostArray:
     unit = model.singular_values[0] or 1.0  # In this unit, no square overflows.
     along = model.components @ (reference.linear * columns.scale).T
     # The rows say nothing of a component without variance, so a floor aligns it by its direction.
-    products = np.maximum((model.singular_values / unit)[:, None] ** 2, _LEAST_SHARE) * along
+    products = np.maximum((model.singular_values / unit)[:, None] ** 2, _LEAST_FRACTION) * along
     if not columns.center:  # Then the scores have a mean, and the reference's bias bears on it.
         mean = model.components @ (columns.mean / columns.scale)
         bias = reference.bias - reference.linear @ reference.centre

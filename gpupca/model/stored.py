@@ -11,34 +11,34 @@ from gpupca.data.matrix import ALL
 from gpupca.data.precision import precision_from
 from gpupca.model.attempts import attempts_from, stored_attempts
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.r_factor import RFactor
 from gpupca.passes.stream import Stream, Summary, summarise
 
 _STATISTICS = ("mean", "norms", "weight", "count")
 _SETTINGS = ("center", "standardize", "ddof")
-_MODEL = ("singular_values", "is_signal", "dropped_norm", "route")
+_MODEL = ("singular_values", "is_signal", "dropped_norm")
 _MOMENTS = ("weight", "count", "shift", "sums", "squares")
-_TRIANGLE = ("weight", "count", "shift", "factor")
+_R_FACTOR = ("weight", "count", "shift", "factor")
 
 
 def _fields(holder: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(holder, name) for name in names}
 
 
-def stored_statistics(columns: Columns) -> dict[str, Any]:
+def stored_statistics(columns: ColumnStats) -> dict[str, Any]:
     rest = {"mean_rest": columns.mean_rest} if np.any(columns.mean_rest) else {}
     return {**columns.precision.stored(), **_fields(columns, _STATISTICS), **rest}
 
 
-def statistics_from(stored: dict[str, Any], **settings: Any) -> Columns:
+def statistics_from(stored: dict[str, Any], **settings: Any) -> ColumnStats:
     statistics = {name: stored[name] for name in _STATISTICS}
     rest = stored.get("mean_rest", 0.0)
-    return Columns(precision=precision_from(stored), mean_rest=rest, **statistics, **settings)
+    return ColumnStats(precision=precision_from(stored), mean_rest=rest, **statistics, **settings)
 
 
-def _implied_scale(columns: Columns) -> HostArray:
+def _implied_scale(columns: ColumnStats) -> HostArray:
     """Return the scale that version 1 implies, for a standardised model whose file stores none."""
     size = np.maximum(np.abs(columns.mean), columns.precision.smallest_normal)
     return columns.scale_above(columns.precision.eps / 2 * size)
@@ -46,7 +46,7 @@ def _implied_scale(columns: Columns) -> HostArray:
 
 def stored_model(model: Model) -> dict[str, Any]:
     columns = model.columns
-    stored = stored_statistics(columns) | _fields(columns, _SETTINGS)
+    stored = stored_statistics(columns) | _fields(columns, _SETTINGS) | {"route": model.solver}
     stored |= _fields(model, ("components", *_MODEL)) | stored_attempts(model.attempts)
     if columns.standardize and not np.array_equal(columns.scale, _implied_scale(columns)):
         stored["scale"] = columns.scale
@@ -61,7 +61,7 @@ def model_from(stored: dict[str, Any]) -> Model:
     columns = statistics_from(stored, **{name: stored[name] for name in _SETTINGS})
     if columns.standardize:
         columns = replace(columns, stored_scale=stored.get("scale", _implied_scale(columns)))
-    fit = {name: stored[name] for name in _MODEL}
+    fit = {name: stored[name] for name in _MODEL} | {"solver": stored["route"]}
     model = Model(columns, stored["components"], **fit, attempts=attempts_from(stored))
     return replace(
         model, hidden_column=stored.get("hidden_column"), rotation=stored.get("rotation")
@@ -69,16 +69,16 @@ def model_from(stored: dict[str, Any]) -> Model:
 
 
 def stored_summary(summary: Summary) -> dict[str, Any]:
-    names = _TRIANGLE if isinstance(summary, Triangle) else _MOMENTS
+    names = _R_FACTOR if isinstance(summary, RFactor) else _MOMENTS
     stored = {**summary.precision.stored(), **_fields(summary.to(HOST), names)}
-    is_plain = isinstance(summary, Triangle) or summary.arithmetic == "float64"
+    is_plain = isinstance(summary, RFactor) or summary.arithmetic == "float64"
     return stored if is_plain else stored | _fields(summary, ("arithmetic",))
 
 
 def summary_from(stored: dict[str, Any]) -> Summary:
     precision = precision_from(stored)
     if "factor" in stored:
-        return Triangle(HOST, precision, **{name: stored[name] for name in _TRIANGLE})
+        return RFactor(HOST, precision, **{name: stored[name] for name in _R_FACTOR})
     fields = {name: stored[name] for name in _MOMENTS}
     return Moments(HOST, precision, **fields, arithmetic=stored.get("arithmetic", "float64"))
 
@@ -88,7 +88,8 @@ def stored_stream(stream: Stream) -> dict[str, Any] | None:
     if (matrix := stream.all_rows()) is None:
         summary = stream.summary()
         return None if summary is None else stored_summary(summary)
-    rows, weights = HOST.put(matrix.reader.read(ALL, ALL)), matrix.weights and matrix.host_weights()
+    rows = HOST.asarray(matrix.reader.read(ALL, ALL))
+    weights = matrix.weights and matrix.host_weights()
     return {**matrix.precision.stored(), "rows": rows, "weights": weights}
 
 

@@ -56,8 +56,8 @@ class Whitener:
     def _floor(self) -> float:
         """The deviation that shrinkage gives a direction in which the rows did not vary."""
         columns = self.model.columns
-        share = self.shrinkage * self.model.is_signal.any() / (columns.width * columns.divisor)
-        return float(np.sqrt(share) * columns.total_norm)
+        fraction = self.shrinkage * self.model.is_signal.any() / (columns.width * columns.divisor)
+        return float(np.sqrt(fraction) * columns.total_norm)
 
     @cached_property
     def _spectrum(self) -> tuple[HostArray, HostArray]:
@@ -109,7 +109,7 @@ class Whitener:
         factors = factored.diagonal, factored.left, factored.right
         parts = columns.centre, columns.centre_rest, *factors
         with matrix.scope():
-            sent = f64.cached(self, inverse, lambda: [f64.put(part) for part in parts])
+            sent = f64.cached(self, inverse, lambda: [f64.asarray(part) for part in parts])
             centre, rest, diagonal, left, right = sent
 
             def mapped(block: Array) -> Array:

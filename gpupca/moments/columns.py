@@ -15,12 +15,12 @@ from gpupca.data.precision import INTEGER_NOISE, Precision
 def along(components: Array, sizes: HostArray) -> HostArray:
     """Return `sqrt(components**2 @ sizes**2)`: independent column errors, along each component."""
     backend, largest = backend_of(components), sizes.max() or 1.0
-    squares = backend.to_host(components**2 @ backend.put((sizes / largest) ** 2))
+    squares = backend.to_host(components**2 @ backend.asarray((sizes / largest) ** 2))
     return np.asarray(largest * np.sqrt(squares))
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnStats:
     """Host float64 statistics of the fitted rows."""
 
     mean: HostArray
@@ -44,7 +44,7 @@ class Columns:
         count: int,
         precision: Precision,
         options: Options,
-    ) -> "Columns":
+    ) -> "ColumnStats":
         """Return the columns whose mean is `shift + offset`."""
         mean = shift + offset
         rest: HostArray | float = 0.0
@@ -75,7 +75,7 @@ class Columns:
         """What is still to be subtracted from rows after `centre`."""
         return np.zeros_like(self.mean) + self.center * self.mean_rest
 
-    def mean_from(self, other: "Columns") -> HostArray:
+    def mean_from(self, other: "ColumnStats") -> HostArray:
         """Return this mean less the other's."""
         return np.asarray((self.mean - other.mean) + (self.mean_rest - other.mean_rest))
 
@@ -138,5 +138,5 @@ class Columns:
     def noise_along(self, components: Array) -> HostArray:
         """Return the largest singular value that the input's rounding gives each direction."""
         backend, largest = backend_of(components), float(self.noise.max()) or 1.0
-        noise = noise_along(components, backend.put(self.noise / largest), self.count)
+        noise = noise_along(components, backend.asarray(self.noise / largest), self.count)
         return np.asarray(largest * backend.to_host(noise))

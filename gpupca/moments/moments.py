@@ -11,7 +11,7 @@ from gpupca.backends.arithmetic import FLOAT64_BOUND, ErrorBound
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 
 # The error estimate was fitted with medians of 255 rows. The other limits keep the sorting cheap.
 LEAST_SAMPLED, MOST_SAMPLED = 15, 255
@@ -29,8 +29,8 @@ def typical_row(matrix: Matrix) -> Array:
     size = max(size, LEAST_SAMPLED) | 1  # The median of an odd number of values is one of them.
     storage, f64 = matrix.storage, matrix.storage.f64
     rows = matrix.sample_rows(size)
-    sorter = storage if matrix.precision.is_narrow else f64
-    return f64.put(sorter.medians(sorter.put(rows, matrix.precision.result)), "float64")
+    sorter = storage if matrix.precision.is_low else f64
+    return f64.asarray(sorter.medians(sorter.asarray(rows, matrix.precision.result)), "float64")
 
 
 class HostVectors(NamedTuple):
@@ -79,11 +79,13 @@ class Moments:
         noise = np.zeros(len(sums)) if self.noise is None else given[1]
         return HostVectors(shift, sums, diagonal, given[0] if given else diagonal, noise)
 
-    def columns(self, options: Options) -> Columns:
+    def columns(self, options: Options) -> ColumnStats:
         shift, sums, diagonal, _, _ = self.on_host
         offset = sums / self.weight
         norms = np.sqrt(np.maximum(diagonal - sums * offset, 0))
-        return Columns.of(shift, offset, norms, self.weight, self.count, self.precision, options)
+        return ColumnStats.of(
+            shift, offset, norms, self.weight, self.count, self.precision, options
+        )
 
     def scatter(self, center: bool) -> Array:
         """Return the summed outer products about the mean, or about the origin."""
@@ -99,7 +101,9 @@ class Moments:
         if backend is self.backend:
             return self
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        moved = {name: backend.put(array) for name, array in arrays.items() if array is not None}
+        moved = {
+            name: backend.asarray(array) for name, array in arrays.items() if array is not None
+        }
         return replace(self, backend=backend, **moved)
 
     def part(self, columns: slice) -> "Moments":
@@ -149,7 +153,7 @@ class Moments:
         rows = [own[None, :] if part.offsets is None else part.offsets for part, own in parts]
         offsets = self.backend.xp.concat(rows)
         if offsets.shape[0] > 2 * offsets.shape[1]:  # Only `offsets.T @ offsets` matters.
-            offsets = self.backend.triangle(offsets)
+            offsets = self.backend.r_factor(offsets)
         return replace(self, bound=bound, sizes=sizes, offsets=offsets)
 
     def _plus_outer_squares(self, added: list[Array], removed: list[Array]) -> Array:
@@ -175,8 +179,8 @@ def pooled(first_weight: Any, second_weight: Any, apart: Any) -> tuple[Any, Any]
     The joint mean is the first's plus the first result. The joint scatter matrix is the sum of
     both sets' own, plus the outer square of the second result (Chan, Golub and LeVeque 1979).
     """
-    share = second_weight / divisor(first_weight + second_weight)
-    return apart * share, apart * (first_weight * share) ** 0.5
+    fraction = second_weight / divisor(first_weight + second_weight)
+    return apart * fraction, apart * (first_weight * fraction) ** 0.5
 
 
 def double_centred(xp: Any, matrix: Any, direction: Any) -> Any:

@@ -117,8 +117,8 @@ def _balanced(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, Tensor]:
     peaks = torch.linalg.vector_norm(right, torch.inf, -1, keepdim=True).clamp_(min=1e-290)
     left, start = right.new_empty(*lefts[0].shape[:-1], right.shape[-2]), 0
     for part in lefts:
-        span = slice(start, start := start + part.shape[-1])
-        torch.mul(part, peaks.mT[..., span], out=left[..., span])
+        piece = slice(start, start := start + part.shape[-1])
+        torch.mul(part, peaks.mT[..., piece], out=left[..., piece])
     return left, right / peaks
 
 

@@ -20,8 +20,8 @@ from gpupca.data.inputs import as_matrix
 from gpupca.estimators.incremental import IncrementalPCA, add_stream
 from gpupca.nn.moments import BAD_MASK, are_valid
 from gpupca.nn.tokens import FeatureAxes, Tokens, first_item
+from gpupca.passes.async_stream import AsyncStream, worth_joining
 from gpupca.passes.stream import Stream
-from gpupca.passes.unread import UnreadStream, worth_joining
 
 _NEVER = torch.iinfo(torch.int64).max
 
@@ -101,7 +101,7 @@ class Recorder:
 
     def _refuse_if(self, is_faulty: Tensor, layer: str | None, message: str) -> None:
         """Raise at once if that needs no wait, and otherwise after the last batch."""
-        if backend_of(is_faulty).is_card:
+        if backend_of(is_faulty).is_gpu:
             batch = torch.where(is_faulty, self.batch, _NEVER)
             self._deferred[layer, message] = self._deferred.get((layer, message), batch).minimum(
                 batch
@@ -166,10 +166,10 @@ class Recorder:
         fit = IncrementalPCA(**self._options).partial_fit(empty)  # Bad options are refused here.
         matrix, kind, joined = as_matrix(empty, device=fit.device), Stream, width
         backend = matrix.backend.f64
-        if matrix.storage.is_card and not matrix.is_sent:
-            kind, joined = UnreadStream, width * min(worth_joining(backend) // width or 1, heads)
+        if matrix.storage.is_gpu and not matrix.is_sent:
+            kind, joined = AsyncStream, width * min(worth_joining(backend) // width or 1, heads)
         if self._budget is None:
-            self._budget = backend.free_memory() / 3 if backend.is_card else inf
+            self._budget = backend.free_memory() / 3 if backend.is_gpu else inf
         # A stream holds a float64 square and gathered rows. Adding rows copies both a few times.
         gathered = kind()._limit(replace(matrix, shape=(0, joined)))
         size = features * (8 * joined + max(rows.itemsize, 4) * gathered)
@@ -199,7 +199,7 @@ class Recorder:
                 f"it has {rows.shape[-1]} features, where it had {expected} before. Pass as axis "
                 "the axis that holds its features."
             )
-        if isinstance(state.streams[0], UnreadStream) and rows.is_floating_point():
+        if isinstance(state.streams[0], AsyncStream) and rows.is_floating_point():
             is_bad = ~(torch.linalg.vector_norm(rows, torch.inf, dim=-1) < torch.inf)
             self._refuse_if(
                 (is_bad if weights is None else is_bad & (weights != 0)).any(),
@@ -238,7 +238,7 @@ class Recorder:
 def _of_each_head(state: _State, to_host: bool) -> Iterator[Stream]:
     for joint in state.streams:
         for stream in (
-            joint.read(state.empty.shape[-1]) if isinstance(joint, UnreadStream) else [joint]
+            joint.read(state.empty.shape[-1]) if isinstance(joint, AsyncStream) else [joint]
         ):
             summary = stream.summary() if to_host else None
             yield stream if summary is None else Stream.of(summary.to(HOST))

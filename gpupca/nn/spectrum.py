@@ -122,7 +122,7 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
         with backend.scope():
             pairs = top_eigenpairs(backend, array, 1.0, k, _tolerance)
         values[index] = torch.from_numpy(pairs.values[:k].clip(min=0) * trace)
-        vectors[index] = backend_of(matrix).put(pairs.vectors[:, :k].T)
+        vectors[index] = backend_of(matrix).asarray(pairs.vectors[:, :k].T)
     return values, vectors
 
 

@@ -283,5 +283,5 @@ def _pooled(values: Tensor, mask: Tensor, pool: str) -> tuple[Tensor, Tensor]:
         last = is_kept.cumsum(1).argmax(1)  # The first maximum is at the last kept token.
         return values.take_along_dim(last[:, None, None], 1)[:, 0], is_kept.any(1)
     weights = mask.to(torch.promote_types(values.dtype, torch.float32))
-    shares = (weights / weights.sum(1, keepdim=True)).unsqueeze(-1)
-    return torch.where(is_kept.unsqueeze(-1), values * shares, 0).sum(1), is_kept.any(1)
+    ratios = (weights / weights.sum(1, keepdim=True)).unsqueeze(-1)
+    return torch.where(is_kept.unsqueeze(-1), values * ratios, 0).sum(1), is_kept.any(1)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.backends.costs import DATA_CENTRE_CARDS, OTHER_CARDS
-from gpupca.data.noise import CLEARLY_RESOLVED, LOST_SHARE, is_resolved
+from gpupca.backends.costs import DATA_CENTRE_GPUS, OTHER_GPUS
+from gpupca.data.noise import CLEARLY_RESOLVED, LOST_FRACTION, is_resolved
 from gpupca.nn.moments import (
     Batch,
     FitFunction,
@@ -127,12 +127,12 @@ def should_iterate(device: torch.device, size: int, eps: float) -> bool:
     """
     if eps == 0 or device.type == "cpu":
         return False
-    costs = DATA_CENTRE_CARDS[9, 0]  # A device of unknown speed counts as an H100.
+    costs = DATA_CENTRE_GPUS[9, 0]  # A device of unknown speed counts as an H100.
     if device.type == "cuda":
         if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
             return True  # A CUDA graph cannot hold `eigh`.
         gpu = torch.cuda.get_device_properties(device)
-        costs = DATA_CENTRE_CARDS.get((gpu.major, gpu.minor), OTHER_CARDS)
+        costs = DATA_CENTRE_GPUS.get((gpu.major, gpu.minor), OTHER_GPUS)
     return _PRODUCTS * size**3 * costs.double <= costs.eigh(size)
 
 
@@ -148,7 +148,7 @@ def iterate_zca(batch: Batch, stats: Statistics, eps: float) -> IteratedRoot:
         # If all directions that the rows span come out white, no other can hide anything.
         rank = (n if weights is None else (weights != 0).sum(-2, keepdim=True)) - 1
         squares = batch.weighted(_applied(root.matrix, batch).square())
-        is_white = squares.sum((-2, -1), keepdim=True) / batch.divisor > rank - LOST_SHARE
+        is_white = squares.sum((-2, -1), keepdim=True) / batch.divisor > rank - LOST_FRACTION
         is_refused = is_refused & ~is_white
     return root._replace(matrix=root.matrix.masked_fill(is_refused, torch.nan))
 
@@ -220,8 +220,8 @@ def _norm(matrix: Tensor) -> Tensor:
 
 
 def _resolution(variances: Tensor) -> float:
-    """Return the fraction of the largest variance under which the solver can be LOST_SHARE off."""
-    return solver_error(variances.shape[-1]) / LOST_SHARE
+    """Return the fraction of the largest variance under which errors reach LOST_FRACTION."""
+    return solver_error(variances.shape[-1]) / LOST_FRACTION
 
 
 def _is_hidden(
@@ -277,8 +277,8 @@ def whitening_check(
     error = solver_error(variances.shape[-1]) * largest
     leak = error * (error / values.masked_fill(unresolved, torch.inf).amin(-1, keepdim=True))
     is_real = measured > rounding.square().sum(-1, keepdim=True) + leak
-    is_off = is_real & ((white - measured / (measured + eps)).abs() > LOST_SHARE)
-    wrong = unresolved & (is_off | (white > 1 + LOST_SHARE))
+    is_off = is_real & ((white - measured / (measured + eps)).abs() > LOST_FRACTION)
+    wrong = unresolved & (is_off | (white > 1 + LOST_FRACTION))
     for faults, sizes, subject, remedy in (
         (hidden, variances, "Feature {}", "Standardise the features first, as BatchNorm does"),
         (wrong, measured, "A combination of features", "Use gpupca.Whitening, or a larger eps"),

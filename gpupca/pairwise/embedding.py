@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, HostArray, Products
+from gpupca.backends import HOST, Array, HostArray, MatmulPrecision
 from gpupca.backends.base import column_norms, norm
 from gpupca.backends.integers import LARGEST_EXACT
 from gpupca.data.matrix import Matrix
@@ -142,10 +142,10 @@ def project_pairs(
     """Map each row's `function` with the kept rows by `affine`, one tile at a time."""
     f64 = matrix.backend.f64
     with matrix.scope():
-        matrix.refuse_non_finite()  # a kernel can turn infinity into a number
+        matrix.check_finite()  # a kernel can turn infinity into a number
         pairs = Pairs(f64, kept.checked(), function, origin)
-        weights = f64.put(np.ascontiguousarray(affine.linear.T))
-        bias = f64.put(affine.linear @ affine.centre)
+        weights = f64.asarray(np.ascontiguousarray(affine.linear.T))
+        bias = f64.asarray(affine.linear @ affine.centre)
         return map_rows(
             matrix, lambda block: pairs.times(block, weights) - bias, len(affine.linear)
         )
@@ -160,14 +160,14 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     if embedding.size == 0:
         return embedding.is_signal
     f64, levels, sample = pairs.backend, matrix.precision.noise, matrix.sample(MOVED_ROWS)
-    rows = HOST.put(sample.block(slice(0, MOVED_ROWS), Products.DOUBLE))
+    rows = HOST.asarray(sample.block(slice(0, MOVED_ROWS), MatmulPrecision.FLOAT64))
     deviations = column_norms(rows - rows.mean(axis=0)) / MOVED_ROWS**0.5
     noise = column_noise(np, levels, rows, deviations)
     # Rounding moves a zero or a small entry less than the others, and a cosine would show that.
     noise = np.minimum(noise, (levels.of_mean + levels.of_spread) * np.abs(rows))
     moved = rows + noise * np.random.default_rng(0).choice([-1.0, 1.0], rows.shape)
-    weights = f64.put(np.ascontiguousarray(embedding.linear.T))
-    scores = f64.to_host(pairs.times(f64.put(np.vstack([rows, moved])), weights))
+    weights = f64.asarray(np.ascontiguousarray(embedding.linear.T))
+    scores = f64.to_host(pairs.times(f64.asarray(np.vstack([rows, moved])), weights))
     moves = np.nan_to_num(scores[:MOVED_ROWS] - scores[MOVED_ROWS:])
     # The top singular value of n x p noise is `sqrt(n) + sqrt(p)` deviations, as in `noise_along`.
     sizes = noise.max(axis=0)
@@ -175,7 +175,7 @@ def signal_of_points(matrix: Matrix, pairs: Pairs, embedding: Embedding) -> Host
     return np.asarray(embedding.roots > edge * column_norms(moves) / MOVED_ROWS**0.5)
 
 
-def refuse_rounded_integers(matrix: Matrix) -> None:
+def check_exact_integers(matrix: Matrix) -> None:
     """Refuse integers whose differences float64 would blur, since pairs are computed in it."""
     if not any(matrix.precision.long_integers):
         return

@@ -57,7 +57,7 @@ class Kernel:
             extra = self.parameters or {}
             with OUTSIDE_CODE:
                 values = pairwise_kernels(rows, others, self.name, n_jobs=self.jobs, **extra)
-            return left.backend.put(values, "float64")
+            return left.backend.asarray(values, "float64")
         if self.name == "linear":
             return products(left, right)
         if self.name == "cosine":
@@ -135,7 +135,7 @@ class Metric:
                 f"The {getattr(self.name, '__name__', self.name)} distance is undefined between "
                 f"some rows of X. {cause}: leave those out, or choose another metric."
             )
-        return backend.put(distances)
+        return backend.asarray(distances)
 
 
 def _cosine(left: Points, right: Points) -> Array:
@@ -145,4 +145,4 @@ def _cosine(left: Points, right: Points) -> Array:
     distances = squared_distances(ours, theirs) / 2
     # A zero row is at distance 1 from any row that has a direction.
     ours_zero, theirs_zero = (one.squared_lengths(one.rows) == 0 for one in (ours, theirs))
-    return backend.put(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))
+    return backend.asarray(xp.where(ours_zero[:, None] != theirs_zero, 1.0, distances))

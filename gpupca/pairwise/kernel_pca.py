@@ -16,8 +16,8 @@ from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
 from gpupca.pairwise.embedding import (
     Embedding,
+    check_exact_integers,
     project_pairs,
-    refuse_rounded_integers,
     signal_of_points,
 )
 from gpupca.pairwise.functions import Kernel
@@ -51,10 +51,10 @@ class KernelModel:
         """The cosine kernel is linear in the rows' directions, so no entry of it is needed."""
         f64, affine = matrix.backend.f64, self.embedding.affine
         with matrix.scope():
-            matrix.refuse_non_finite()
+            matrix.check_finite()
             pairs = Pairs(f64, self.rows.checked(), self.kernel, self.origin)
-            linear = pairs.mixed_directions(f64.put(np.ascontiguousarray(affine.linear.T)))
-            bias = f64.put(affine.linear @ affine.centre)
+            linear = pairs.mixed_directions(f64.asarray(np.ascontiguousarray(affine.linear.T)))
+            bias = f64.asarray(affine.linear @ affine.centre)
 
             def placed(block: Array) -> Array:
                 return Points(f64, block, pairs.origin).directions.shifted @ linear - bias
@@ -75,7 +75,7 @@ class KernelModel:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class KernelOptions:
     """What a fit asks for: up to `count` components of rows that have this precision."""
 
     count: int
@@ -89,14 +89,16 @@ class Wanted:
         )
 
 
-def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: Wanted) -> KernelModel:
+def fit_kernel(
+    matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: KernelOptions
+) -> KernelModel:
     """Fit `matrix`, whose kept copy is `rows`. The caller still has to finish the embedding."""
     # The components of wide sparse rows would be dense, and far larger than their kernel.
     if kernel.name == "linear" and not (rows.is_sparse and rows.width > rows.count):
         embedding = spectral.linear_embedding(matrix, wanted.count, wanted.options)
         return KernelModel(embedding, rows, kernel)
     with matrix.scope():
-        matrix.refuse_non_finite()
+        matrix.check_finite()
         if kernel.name == "precomputed":
             tiles, means, norm = kernel_tiles(matrix.backend.f64, rows, matrix)
             require_finite_kernel(norm)
@@ -104,32 +106,32 @@ def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: Wanted) -
             embedding = _solved(spectral.prepared(tiles, wanted.count), means, norm, noise, wanted)
             embedding = embedding.with_signal(embedding.values > noise, erases_noise=True)
             return KernelModel(embedding, rows, kernel)
-        refuse_rounded_integers(matrix)
+        check_exact_integers(matrix)
         origin = kernel.origin(matrix)
         pairs = Pairs(matrix.backend.f64, rows, kernel, origin)
-        narrow, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, wanted)
-        embedding = narrow or _in_float64(pairs, wanted)
+        cheap, failed = (None, []) if callable(kernel.name) else _in_float32(pairs, wanted)
+        embedding = cheap or _in_float64(pairs, wanted)
         embedding = replace(embedding, attempts=(*failed, *embedding.attempts))
         if not callable(kernel.name):  # A callable may not be smooth, as the noise rule needs.
             embedding = embedding.with_signal(signal_of_points(matrix, pairs, embedding))
     return KernelModel(embedding, rows, kernel, origin)
 
 
-def _in_float64(pairs: Pairs, wanted: Wanted) -> Embedding:
+def _in_float64(pairs: Pairs, wanted: KernelOptions) -> Embedding:
     tiles = spectral.prepared(pairs.tiles(), wanted.count)
     require_finite_kernel(tiles.norm)
     return _solved(tiles, tiles.means, tiles.norm, spectral.ARITHMETIC_NOISE * tiles.norm, wanted)
 
 
-def _in_float32(pairs: Pairs, wanted: Wanted) -> tuple[Embedding | None, list[Attempt]]:
+def _in_float32(pairs: Pairs, wanted: KernelOptions) -> tuple[Embedding | None, list[Attempt]]:
     """Solve with tiles rounded to float32. Return the embedding, or None and what was attempted."""
     f64, precision, size = pairs.backend, wanted.precision, pairs.kept.count
     exact = pairs.tiles()
     is_short = f64.tile_side <= PRODUCT_ROWS  # A longer float32 sum would err by more.
-    suits = precision.is_narrow and is_short and wanted.count <= MOST_IN_FLOAT32
+    suits = precision.is_low and is_short and wanted.count <= MOST_IN_FLOAT32
     if not (suits and spectral.prefers_krylov(exact, wanted.count, wanted.options)):
         return None, []
-    level = float(np.mean(pairs.tile(exact.spans[0], exact.spans[-1])))
+    level = float(np.mean(pairs.tile(exact.slices[0], exact.slices[-1])))
 
     def tile(rows: slice, columns: slice) -> Array:
         entries = pairs.tile(rows, columns)
@@ -148,12 +150,14 @@ def _in_float32(pairs: Pairs, wanted: Wanted) -> tuple[Embedding | None, list[At
     return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
 
 
-def _solved(tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: Wanted) -> Embedding:
+def _solved(
+    tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: KernelOptions
+) -> Embedding:
     """Embed a kernel that had this `norm`, and refuse a negative eigenvalue beyond `noise`."""
     resolution = spectral.ARITHMETIC_NOISE * norm
     values, vectors, attempts = wanted.pairs(tiles, resolution)
     kept = values[: wanted.count]
-    significant = 5e-3 if wanted.precision.is_narrow else 1e-5  # as in scikit-learn
+    significant = 5e-3 if wanted.precision.is_low else 1e-5  # as in scikit-learn
     if kept[-1] < -max(noise, significant * kept[0]):
         raise ValueError(
             f"There are significant negative eigenvalues among the {len(kept)} largest, down to "

@@ -15,8 +15,8 @@ from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
 from gpupca.pairwise.embedding import (
     Embedding,
+    check_exact_integers,
     project_pairs,
-    refuse_rounded_integers,
     signal_of_points,
 )
 from gpupca.pairwise.functions import DISCRETE, Metric
@@ -27,7 +27,7 @@ from gpupca.solvers.fit import fit_pca
 
 
 @dataclass(frozen=True)
-class Scaling:
+class MdsModel:
     """A fit of MDS. It keeps its input, so that n x n measures are computed only when read."""
 
     embedding: Embedding
@@ -45,7 +45,7 @@ class Scaling:
             return project_pairs(matrix, self.rows, self._entries, None, affine)
         with matrix.scope():
             largest_distance(matrix)  # It refuses invalid distances.
-            centre, linear = f64.put(affine.centre), f64.put(affine.linear)
+            centre, linear = f64.asarray(affine.centre), f64.asarray(affine.linear)
 
             def scores(block: Array) -> Array:
                 return (-0.5 * (block / self.unit) ** 2 - centre) @ linear.T
@@ -62,7 +62,7 @@ class Scaling:
     def _pairs(self, matrix: Matrix, function: Pairwise) -> Tiles:
         if self.metric.is_euclidean and self.unit < SAFE_NORM:
             raise ValueError("The squared distances vanish in float64. Scale the points toward 1.")
-        refuse_rounded_integers(matrix)
+        check_exact_integers(matrix)
         origin = origin_of(matrix) if self.metric.is_euclidean else None
         return Pairs(matrix.backend.f64, self.rows, function, origin).tiles()
 
@@ -94,14 +94,14 @@ class Scaling:
         matrix = self.rows.matrix(device)
         f64 = matrix.backend.f64
         if self.metric.is_euclidean and matrix.rows > matrix.width:
-            refuse_rounded_integers(matrix)
+            check_exact_integers(matrix)
             roots = fit_pca(matrix, Options(ddof=0)).singular_values / self.unit
             dropped = roots[np.count_nonzero(self.embedding.roots) :]
             return norm(dropped**2) / (norm(roots**2) or 1.0)
         with matrix.scope():
             tiles = self._tiles(matrix)
-            scores = f64.put(self.embedding.scores / self.unit)
-            halves = f64.put(tiles.means - tiles.means.mean() / 2)
+            scores = f64.asarray(self.embedding.scores / self.unit)
+            halves = f64.asarray(tiles.means - tiles.means.mean() / 2)
 
             def centred(rows: slice, columns: slice, tile: Array) -> Array:
                 return tile - halves[rows][:, None] - halves[columns]
@@ -115,7 +115,7 @@ class Scaling:
         matrix = self.rows.matrix(device)
         f64, xp = matrix.backend.f64, matrix.backend.f64.xp
         with matrix.scope():
-            tiles, scores = self._tiles(matrix), f64.put(self.embedding.scores / self.unit)
+            tiles, scores = self._tiles(matrix), f64.asarray(self.embedding.scores / self.unit)
 
             def missed(rows: slice, columns: slice, tile: Array) -> Array:
                 ends = Points(f64, scores[rows, :]), Points(f64, scores[columns, :])
@@ -130,7 +130,7 @@ class Scaling:
         return {**self.embedding.stored(), **self.rows.stored("rows"), **metric, **sizes}
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Scaling":
+    def restored(cls, stored: dict[str, Any]) -> "MdsModel":
         parts = Embedding.restored(stored), KeptRows.restored(stored, "rows")
         metric = Metric(stored["metric"], stored["metric_params"])
         return cls(*parts, metric, stored["unit"], stored["noise"])
@@ -141,38 +141,38 @@ def _require_distances(backend: Backend, size: int) -> None:
     require(backend, size**2, what, "Fit a sample of them, and place the rest with transform.")
 
 
-def fit_scaling(matrix: Matrix, metric: Metric, count: int) -> tuple[Scaling, float]:
+def fit_mds(matrix: Matrix, metric: Metric, count: int) -> tuple[MdsModel, float]:
     """Return the fit, and an upper bound on its lowest eigenvalue as a fraction of the largest."""
     if metric.is_euclidean:
         embedding = spectral.linear_embedding(matrix, count, Options()).finished(count)
-        return Scaling(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
+        return MdsModel(embedding, KeptRows.of(matrix), metric, unit_near(embedding.roots[0])), 0.0
     with matrix.scope():
         if metric.name == "precomputed":
-            scaling, lowest = _fit_distances(matrix, KeptRows.of(matrix), metric, count)
-            is_signal = (scaling.embedding.roots / scaling.unit) ** 2 > scaling.noise
-            embedding = scaling.embedding.with_signal(is_signal, erases_noise=True)
-            return replace(scaling, embedding=embedding.finished(count)), lowest
-        matrix.refuse_non_finite()
-        refuse_rounded_integers(matrix)
+            model, lowest = _fit_distances(matrix, KeptRows.of(matrix), metric, count)
+            is_signal = (model.embedding.roots / model.unit) ** 2 > model.noise
+            embedding = model.embedding.with_signal(is_signal, erases_noise=True)
+            return replace(model, embedding=embedding.finished(count)), lowest
+        matrix.check_finite()
+        check_exact_integers(matrix)
         points, f64 = KeptRows.of(matrix), matrix.backend.f64
         _require_distances(f64, matrix.rows)
         dense = Pairs(f64, points, metric.measured_on(points), None).tiles().dense()
         name = f"the matrix of {getattr(metric.name, '__name__', metric.name)} distances"
         distances = replace(Matrix.of(dense, f64, matrix.precision), name=name)
-        scaling, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
-        scaling = replace(scaling, rows=points)
-        embedding = scaling.embedding
+        model, lowest = _fit_distances(distances, KeptRows(dense, FLOAT64), metric, count)
+        model = replace(model, rows=points)
+        embedding = model.embedding
         # The noise rule needs a smooth metric, and a callable or a discrete one may not be.
         if not (callable(metric.name) or metric.name in DISCRETE):
-            pairs = Pairs(f64, points, scaling._entries, None)
+            pairs = Pairs(f64, points, model._entries, None)
             embedding = embedding.with_signal(signal_of_points(matrix, pairs, embedding))
-    return replace(scaling, embedding=embedding.finished(count)), lowest
+    return replace(model, embedding=embedding.finished(count)), lowest
 
 
 def _fit_distances(
     matrix: Matrix, distances: KeptRows, metric: Metric, count: int
-) -> tuple[Scaling, float]:
-    """Return what `fit_scaling` does, before the noise rule, the signs and the padding."""
+) -> tuple[MdsModel, float]:
+    """Return what `fit_mds` does, before the noise rule, the signs and the padding."""
     wanted, precision = min(count, matrix.rows), matrix.precision
     unit = unit_near(largest_distance(matrix))
     tiles = spectral.prepared(distance_tiles(matrix.backend.f64, distances, unit, matrix), wanted)
@@ -185,5 +185,5 @@ def _fit_distances(
     embedding = Embedding.of_pairs(precision, values, vectors, resolution, tiles.means, attempts)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
     lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
-    share = lowest / values[0] if lowest < -noise else 0.0
-    return Scaling(embedding, distances, metric, unit, noise), share
+    fraction = lowest / values[0] if lowest < -noise else 0.0
+    return MdsModel(embedding, distances, metric, unit, noise), fraction

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.preprocessing import normalize
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products, backend_of
+from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision, backend_of
 from gpupca.backends.base import concat_blocks, fits, unit_vectors
 from gpupca.backends.digits import matmul
 from gpupca.data.inputs import as_matrix
@@ -19,7 +19,7 @@ from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.precision import PRECISIONS, Precision
 from gpupca.data.sparse import sparse_array
 from gpupca.moments.moments import typical_row
-from gpupca.pairwise.tiles import Tiles, tile_spans
+from gpupca.pairwise.tiles import Tiles, tile_slices
 from gpupca.passes.sparse import shifted
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
@@ -37,9 +37,9 @@ def _checksum(matrix: Matrix) -> HostArray:
     f64 = matrix.backend.f64
     with matrix.scope():
         total = f64.zeros((matrix.width,))
-        for rows in f64.spans(matrix.rows, matrix.width):
-            block = matrix.block(rows, Products.DOUBLE)
-            total += f64.put(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)
+        for rows in f64.row_blocks(matrix.rows, matrix.width):
+            block = matrix.block(rows, MatmulPrecision.FLOAT64)
+            total += f64.asarray(np.arange(rows.start, rows.stop) + 1.0) @ (abs(block) + block / 2)
         return f64.to_host(total)
 
 
@@ -75,9 +75,6 @@ class KeptRows:
                 )
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KeptRows, (self.checked().on_host(), self.precision)
-
     @property
     def count(self) -> int:
         return int(self.array.shape[0])
@@ -97,19 +94,19 @@ class KeptRows:
     def block(self, backend: Backend, rows: slice, columns: slice = ALL) -> Array:
         """Return a dense float64 block. It may be a view, so never write into it."""
         block = self.array[rows, columns]
-        block = backend.put(block.toarray() if self.is_sparse else block)
+        block = backend.asarray(block.toarray() if self.is_sparse else block)
         return backend.subtract(block, None, "float64")
 
     def on_host(self) -> Array:
         return self.array if self.is_sparse else backend_of(self.array).to_host(self.array)
 
-    def exposed(self, home: Backend) -> Array:
+    def exposed(self, output: Backend) -> Array:
         """Return the rows in a form through which the caller cannot change the model."""
         if self.checked().is_sparse:
             return self.array.copy()
-        if home is not HOST:
-            with home.scope():
-                return home.xp.asarray(home.put(self.array), copy=True)
+        if output is not HOST:
+            with output.scope():
+                return output.xp.asarray(output.asarray(self.array), copy=True)
         view = self.on_host().view()
         view.flags.writeable = False
         return view
@@ -139,10 +136,10 @@ class Points:
     backend: Backend
     rows: Array
     origin: Array | None = None
-    is_narrow: bool = False  # The rows were float32 or narrower, so int8 digits may multiply them.
+    allows_digits: bool = False  # The rows were float32 or less, so int8 digits may multiply them.
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return self.dense(matmul(self.backend, left, right) if self.is_narrow else left @ right)
+        return self.dense(matmul(self.backend, left, right) if self.allows_digits else left @ right)
 
     @cached_property
     def shifted(self) -> Array:
@@ -231,22 +228,22 @@ class Pairs:
         self, backend: Backend, kept: KeptRows, function: Pairwise, origin: HostArray | None
     ) -> None:
         self.backend, self.kept, self.function = backend, kept, function
-        self.origin = None if origin is None else backend.put(origin)
+        self.origin = None if origin is None else backend.asarray(origin)
         self.is_sparse = kept.is_sparse and backend.xp is np
         self.width = 1 if self.is_sparse else kept.width
         self._points: dict[tuple[int, int], Points] = {}
 
-    def points(self, span: slice) -> Points:
-        if (found := self._points.get((span.start, span.stop))) is not None:
+    def points(self, part: slice) -> Points:
+        if (found := self._points.get((part.start, part.stop))) is not None:
             return found
         points: Points
         if self.is_sparse:
-            points = SparsePoints(HOST, self.kept.array[span].astype(np.float64), self.origin)
+            points = SparsePoints(HOST, self.kept.array[part].astype(np.float64), self.origin)
         else:
-            block = self.kept.block(self.backend, span)
-            points = Points(self.backend, block, self.origin, self.kept.precision.is_narrow)
+            block = self.kept.block(self.backend, part)
+            points = Points(self.backend, block, self.origin, self.kept.precision.is_low)
         if self.kept.count * self.width <= MOST_KEPT_ENTRIES:
-            self._points[span.start, span.stop] = points
+            self._points[part.start, part.stop] = points
         return points
 
     def tile(self, rows: slice, columns: slice) -> Array:
@@ -258,19 +255,21 @@ class Pairs:
 
     def mixed_directions(self, weights: Array) -> Array:
         """Return `D.T @ weights`, where D has the kept rows' directions about the origin."""
-        spans = tile_spans(self.backend, self.kept.count, self.width)
-        parts = (self.points(span).directions.shifted.T @ weights[span, :] for span in spans)
+        slices = tile_slices(self.backend, self.kept.count, self.width)
+        parts = (self.points(part).directions.shifted.T @ weights[part, :] for part in slices)
         return sum(parts, next(parts))
 
     def times(self, block: Array, weights: Array) -> Array:
         """Return `function(block, kept) @ weights` for a dense block, one tile at a time."""
-        backend, spans = self.backend, tile_spans(self.backend, self.kept.count, self.width)
+        backend, slices = self.backend, tile_slices(self.backend, self.kept.count, self.width)
 
         def of_rows(rows: slice) -> Array:
             left = Points(backend, block[rows, :], self.origin)
             if self.is_sparse:
-                left = SparsePoints(HOST, scipy.sparse.csr_array(HOST.put(left.rows)), self.origin)
-            parts = (self.function(left, self.points(span)) @ weights[span, :] for span in spans)
+                left = SparsePoints(
+                    HOST, scipy.sparse.csr_array(HOST.asarray(left.rows)), self.origin
+                )
+            parts = (self.function(left, self.points(part)) @ weights[part, :] for part in slices)
             return sum(parts, next(parts))
 
-        return concat_blocks(backend, of_rows, tile_spans(backend, block.shape[0], self.width))
+        return concat_blocks(backend, of_rows, tile_slices(backend, block.shape[0], self.width))

@@ -6,7 +6,7 @@ from typing import Any
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import norm, require
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
@@ -39,19 +39,19 @@ def _first(backend: Backend, flags: Array, rows: slice, columns: slice) -> tuple
 def largest_distance(matrix: Matrix) -> float:
     """Return the largest entry, and refuse non-finite or negative ones. Call it in the scope."""
     storage, xp, every = matrix.storage, matrix.storage.xp, slice(0, matrix.width)
-    spans, extremes = storage.f64.spans(matrix.rows, matrix.width), [np.zeros(2)]
+    slices, extremes = storage.f64.row_blocks(matrix.rows, matrix.width), [np.zeros(2)]
 
     def read(rows: slice) -> Array:
         return storage.subtract(matrix.reader.read(rows, every), None, matrix.precision.result)
 
-    for block in map(read, spans):
+    for block in map(read, slices):
         extremes.append(storage.to_host(xp.stack([xp.min(block), xp.max(block)])))
     lows, highs = np.array(extremes, np.float64).T
     if not np.isfinite([lows, highs]).all():
-        matrix.refuse_non_finite()
+        matrix.check_finite()
     least = -max(MOST_NEGATIVE, 8 * matrix.precision.eps) * float(highs.max())
     if lows.min() < least:
-        rows = spans[int(np.argmax(lows < least)) - 1]
+        rows = slices[int(np.argmax(lows < least)) - 1]
         place = matrix.place(*_first(storage, read(rows) < least, rows, every))
         raise ValueError(
             f"Negative values in data: {matrix.name} has a negative distance at {place}. "
@@ -111,7 +111,7 @@ def kernel_tiles(
     xp, size = backend.xp, kept.count
     total = peak = 0.0
     of_rows, of_columns = backend.zeros((size,)), backend.zeros((size,))
-    for rows in backend.spans(size, size):
+    for rows in backend.row_blocks(size, size):
         block = kept.block(backend, rows)
         of_rows = xpx.at(of_rows)[rows].set(xp.mean(block, axis=1))
         of_columns += xp.sum(block, axis=0) / size
@@ -158,12 +158,12 @@ def double_center(M: Any) -> Array:
     size, f64 = matrix.width, matrix.backend.f64
     require(f64, 3 * size**2, f"Centring a {size:,} x {size:,} matrix", "Pass a smaller one.")
     with matrix.scope():
-        values = matrix.block(slice(0, size), Products.DOUBLE)
+        values = matrix.block(slice(0, size), MatmulPrecision.FLOAT64)
         direction = f64.zeros((size,)) + size**-0.5
         # Centring removes any constant, and rounds less once a large one has gone.
         centred = double_centred(f64.xp, values - values[0, 0], direction)
-        result = matrix.home.put(centred, matrix.precision.result)
-        if matrix.home.non_finite(result) is not None:
-            matrix.refuse_non_finite()
+        result = matrix.output_backend.asarray(centred, matrix.precision.result)
+        if matrix.output_backend.non_finite(result) is not None:
+            matrix.check_finite()
             raise overflow("The centred entries", matrix.precision.result)
     return result

@@ -44,7 +44,7 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
         )
     require(f64, 8 * size * matrix.width, "Learning pre-images", remedy)
     with matrix.scope():
-        tiles = Pairs(f64, KeptRows(f64.put(scores), FLOAT64), model.kernel, None).tiles()
+        tiles = Pairs(f64, KeptRows(f64.asarray(scores), FLOAT64), model.kernel, None).tiles()
         require_finite_kernel(tiles.keep(8 * size * matrix.width).norm)
         targets = model.rows.block(f64, slice(0, size))
         is_dense = size <= f64.largest_dense and fits(f64, 3 * size**2)
@@ -60,10 +60,10 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
 
 def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
     backend, system = tiles.backend, tiles.dense()
-    for span in tiles.spans:
-        side = span.stop - span.start
+    for part in tiles.slices:
+        side = part.stop - part.start
         ridge = alpha * backend.xp.eye(side, dtype=system.dtype, device=backend.device)
-        system = xpx.at(system)[span, span].add(ridge)
+        system = xpx.at(system)[part, part].add(ridge)
     try:
         return backend.xp.linalg.solve(system, targets)
     except (np.linalg.LinAlgError, RuntimeError) as error:

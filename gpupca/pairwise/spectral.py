@@ -73,7 +73,7 @@ def prepared(tiles: Tiles, count: int) -> Tiles:
 
 def prefers_krylov(tiles: Tiles, count: int, options: Options) -> bool:
     least = max(tiles.backend.dense_eigh_below, 20 * block_size(count, tiles.size))
-    return options.route == "krylov" or (options.route == "auto" and tiles.size >= least)
+    return options.solver == "krylov" or (options.solver == "auto" and tiles.size >= least)
 
 
 def largest_pairs(
@@ -87,7 +87,7 @@ def largest_pairs(
     """Return `count` eigenvalues, their vectors, and the record of how they were found.
 
     The values end with a lower bound on the next one, if there is one. An eigenvalue under
-    `resolution` cannot be told from 0. `options.route` is "auto", "krylov" or "dense", and each
+    `resolution` cannot be told from 0. `options.solver` is "auto", "krylov" or "dense", and each
     solver falls back to the other where it must.
     """
     backend, size = tiles.backend, tiles.size
@@ -104,8 +104,8 @@ def largest_pairs(
         return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
 
     iterates = not has_dense or prefers_krylov(tiles, count, options)
-    is_free = options.route == "auto" and not (options.passes or most_passes)
-    if iterates and is_free and backend.is_card:
+    is_free = options.solver == "auto" and not (options.passes or most_passes)
+    if iterates and is_free and backend.is_gpu:
         pairs = _filtered(tiles, count, tolerance)
         failure = "" if pairs else "negative or nearly tied eigenvalues stopped the iteration"
         attempts.append(Attempt("subspace", passes=tiles.passes - passes_before, failure=failure))
@@ -174,8 +174,8 @@ def lowest_value(tiles: Tiles, largest: float) -> float:
 def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Embedding:
     """Find the linear kernel's eigenpairs by a PCA of the rows, with no n x n matrix."""
     most = min(matrix.rows, matrix.width)
-    route = "auto" if options.passes is None else "krylov"
-    options = replace(options, n_components=min(count or most, most), ddof=0, route=route)
+    solver = "auto" if options.passes is None else "krylov"
+    options = replace(options, n_components=min(count or most, most), ddof=0, solver=solver)
     model = fit_pca(matrix, options)
     # Below the contract's absolute term, noise scores are too inexact to normalise.
     floor = matrix.precision.atol / 2 * model.singular_values[0]
@@ -189,7 +189,7 @@ def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Emb
     if count_kept:  # These scores must not be rounded to the input's dtype.
         f64 = matrix.backend.f64
         storage = matrix.storage if matrix.storage.has_float64 else f64
-        exact = replace(matrix, precision=FLOAT64, home=f64, storage=storage)
+        exact = replace(matrix, precision=FLOAT64, output_backend=f64, storage=storage)
         scores = f64.to_host(project(exact, affine)).reshape(scores.shape)
     vectors = unit_vectors(np, scores, 0)[0]
     placing = affine.linear, affine.centre, affine.deviation

@@ -16,7 +16,7 @@ MOST_ROW_ENTRIES = 2**24  # The rows behind one side of a tile take at most 128 
 Tile = Callable[[slice, slice], Array]
 
 
-def tile_spans(backend: Backend, size: int, width: int = 1) -> list[slice]:
+def tile_slices(backend: Backend, size: int, width: int = 1) -> list[slice]:
     side = min(backend.tile_side, max(MOST_ROW_ENTRIES // width, 16))
     if size > side:  # Equal sides waste no storage, and matrix kernels prefer multiples of 8.
         side = -(-size // (-(-size // side) * 8)) * 8
@@ -30,8 +30,8 @@ class Tiles:
         self, backend: Backend, size: int, tile: Tile, width: int = 1, dtype: str = "float64"
     ) -> None:
         self.backend, self.size, self._tile, self.dtype = backend, size, tile, dtype
-        self.width, self.spans = width, tile_spans(backend, size, width)
-        self._places = list(combinations_with_replacement(range(len(self.spans)), 2))
+        self.width, self.slices = width, tile_slices(backend, size, width)
+        self._places = list(combinations_with_replacement(range(len(self.slices)), 2))
         self._kept: dict[int, Array] = {}
         self._store = backend.zeros((0, 0, 0))
         self.passes = 0  # over all the tiles
@@ -39,7 +39,7 @@ class Tiles:
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
-        side = self.spans[0].stop
+        side = self.slices[0].stop
         count = min(max(entries, base.ALWAYS_FITS // 8) // side**2, len(self._places))
         # On a CPU, one allocation gets large pages, where many small ones would fault page by page.
         # Elsewhere the tiles are kept as they were made.
@@ -51,8 +51,8 @@ class Tiles:
         """Return the same matrix in float32."""
 
         def tile(rows: slice, columns: slice) -> Array:
-            number = self._places.index((self.spans.index(rows), self.spans.index(columns)))
-            return self.backend.put(self._at(number), "float32")
+            number = self._places.index((self.slices.index(rows), self.slices.index(columns)))
+            return self.backend.asarray(self._at(number), "float32")
 
         return Tiles(self.backend, self.size, tile, self.width, "float32").keep()
 
@@ -60,7 +60,7 @@ class Tiles:
         tile = self._kept.get(number)
         if tile is None:
             row, column = self._places[number]
-            tile = self._tile(self.spans[row], self.spans[column])
+            tile = self._tile(self.slices[row], self.slices[column])
             if number < self._store.shape[0] and self.backend is not HOST:
                 self._kept[number] = tile
             elif number < self._store.shape[0]:
@@ -69,19 +69,19 @@ class Tiles:
                 self._kept[number] = self._store[place]
         return tile
 
-    def _shared(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
+    def _map_tiles(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
         """Run `work` on each thread's run of tiles, given as (row, column, tile)."""
 
-        def of_share(share: Iterable[slice]) -> Any:
-            return work((*self._places[one.start], self._at(one.start)) for one in share)
+        def of_run(run: Iterable[slice]) -> Any:
+            return work((*self._places[one.start], self._at(one.start)) for one in run)
 
         self.passes += 1
         ones = [slice(number, number + 1) for number in range(len(self._places))]
-        return self.backend.share_out(of_share, ones, 0)
+        return self.backend.map_blocks(of_run, ones, 0)
 
     def times(self, vectors: Array) -> Array:
-        """Return the product in float64. A sum in a narrower dtype runs over only one tile."""
-        pieces = [self.backend.put(vectors[span, :], self.dtype) for span in self.spans]
+        """Return the product in float64. A sum in lower precision runs over only one tile."""
+        pieces = [self.backend.asarray(vectors[part, :], self.dtype) for part in self.slices]
 
         def multiply(tiles: Iterable[tuple[int, int, Array]]) -> Array:
             sums = [self.backend.zeros(piece.shape) for piece in pieces]
@@ -91,20 +91,20 @@ class Tiles:
                     sums[column] += tile.T @ pieces[row]
             return self.backend.xp.concat(sums)
 
-        first, *others = self._shared(multiply)
+        first, *others = self._map_tiles(multiply)
         return sum(others, first)
 
     def norm_of(self, function: Callable[[slice, slice, Array], Array]) -> float:
         """Return the Frobenius norm of the symmetric matrix that `function` makes of the tiles."""
 
-        def of_share(tiles: Iterable[tuple[int, int, Array]]) -> float:
+        def of_run(tiles: Iterable[tuple[int, int, Array]]) -> float:
             total = 0.0
             for row, column, tile in tiles:
-                part = base.norm(function(self.spans[row], self.spans[column], tile))
+                part = base.norm(function(self.slices[row], self.slices[column], tile))
                 total = hypot(total, part, part if row != column else 0.0)
             return total
 
-        return hypot(*self._shared(of_share))
+        return hypot(*self._map_tiles(of_run))
 
     @cached_property
     def norm(self) -> float:
@@ -119,7 +119,7 @@ class Tiles:
     def dense(self, dtype: str = "float64") -> Array:
         matrix = self.backend.zeros((self.size, self.size), dtype)
         for number, (row, column) in enumerate(self._places):
-            tile = self.backend.put(self._at(number), dtype)
-            matrix = xpx.at(matrix)[self.spans[column], self.spans[row]].set(tile.T)
-            matrix = xpx.at(matrix)[self.spans[row], self.spans[column]].set(tile)
+            tile = self.backend.asarray(self._at(number), dtype)
+            matrix = xpx.at(matrix)[self.slices[column], self.slices[row]].set(tile.T)
+            matrix = xpx.at(matrix)[self.slices[row], self.slices[column]].set(tile)
         return matrix

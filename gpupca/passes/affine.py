@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, HostArray
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 
-WHITE_PEAK = 5.5  # about the largest of many standard normal scores
+WHITE_ABSMAX = 5.5  # about the largest of many standard normal scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Affine:
     gain: float = 0.0
 
     @classmethod
-    def about(cls, columns: Columns, linear: HostArray, longest_row: float = 0.0) -> "Affine":
+    def about(cls, columns: ColumnStats, linear: HostArray, longest_row: float = 0.0) -> "Affine":
         """Return the map that subtracts the centre of these columns and applies `linear`.
 
         `longest_row` is given for a map that whitens.
@@ -38,7 +38,9 @@ class Affine:
         rest = columns.centre_rest
         bias = -linear @ rest if rest.any() else 0.0
         gain = longest_row and float(HOST.row_squares(linear).max(initial=0)) ** 0.5
-        return cls(linear, columns.centre, columns.deviation, bias, longest_row * gain / WHITE_PEAK)
+        return cls(
+            linear, columns.centre, columns.deviation, bias, longest_row * gain / WHITE_ABSMAX
+        )
 
     @classmethod
     def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, Products
+from gpupca.backends import Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND, FLOAT64_BOUND, TENSOR_CORE_BOUND
-from gpupca.backends.base import THIN, concat_blocks, even_spans, unit_vectors
+from gpupca.backends.base import THIN, concat_blocks, even_slices, unit_vectors
 from gpupca.backends.host import reserve_threads
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.moments.moments import Moments
@@ -26,21 +26,21 @@ BLOCK_LAUNCHES = 8  # array operations for each block
 # A centre within this many deviations of zero goes into the bias, which saves a copy of the rows
 # and at most doubles their norms. A map of larger `magnification` cannot afford that.
 SMALL_CENTRE, MILD_MAGNIFICATION = 2, 4
-_BOUNDS = {Products.STORED: TENSOR_CORE_BOUND, Products.DOUBLE: FLOAT64_BOUND}
+_BOUNDS = {MatmulPrecision.STORED: TENSOR_CORE_BOUND, MatmulPrecision.FLOAT64: FLOAT64_BOUND}
 
 
 class Passes:
     """The passes of one backend in one precision. Vectors may come from any backend."""
 
-    def __init__(self, backend: Backend, products: Products) -> None:
-        self.backend, self.products = backend.for_products(products), products
-        self.bound = _BOUNDS.get(products, FLOAT32_BOUND)
-        self.arithmetic = products.value  # `explain()`'s name for the symmetric products
-        self.library = "cuBLAS" if backend.is_card else ""  # and for what makes them
+    def __init__(self, backend: Backend, matmul: MatmulPrecision) -> None:
+        self.backend, self.matmul = backend.for_matmul(matmul), matmul
+        self.bound = _BOUNDS.get(matmul, FLOAT32_BOUND)
+        self.arithmetic = matmul.value  # `explain()`'s name for the symmetric products
+        self.library = "cuBLAS" if backend.is_gpu else ""  # and for what makes them
 
     def vector(self, values: Array | None) -> Any:
         """Return values from any backend on this one, in the dtype of the blocks."""
-        return None if values is None else self.backend.put(values, self.products.dtype)
+        return None if values is None else self.backend.asarray(values, self.matmul.dtype)
 
     def shift_for(self, mean: HostArray, deviation: HostArray) -> HostArray:
         """Return how much of this mean to subtract from the blocks themselves."""
@@ -81,10 +81,10 @@ class Passes:
     def row_norms(self, matrix: Matrix, shift: Array | None) -> Array:
         """Return the norm of each shifted row, without its weight."""
         backend, shift = self.backend, self.vector(shift)
-        blocks = backend.spans(matrix.rows, matrix.width)
+        blocks = backend.row_blocks(matrix.rows, matrix.width)
         return concat_blocks(
             backend,
-            lambda rows: backend.row_norms(matrix.block(rows, self.products, shift)),
+            lambda rows: backend.row_norms(matrix.block(rows, self.matmul, shift)),
             blocks,
         )
 
@@ -94,7 +94,7 @@ class Passes:
         """Wrap a pass's results. Without `sums`, they are a Gram matrix, summed over columns."""
         f64, count = self.backend.f64, matrix.width if sums is None else matrix.count
         sums = f64.zeros(squares.shape[:1]) if sums is None else sums
-        shift = f64.zeros(squares.shape[:1]) if shift is None else f64.put(shift)
+        shift = f64.zeros(squares.shape[:1]) if shift is None else f64.asarray(shift)
         totals = matrix.precision, matrix.weight, count
         made = self.arithmetic, self.library, self.bound
         return Moments(f64, *totals, shift, sums, squares, *made)
@@ -127,12 +127,12 @@ class Passes:
         """
         backend = self.backend
         if factors is not None:
-            factors = backend.f64.put(factors)[:, None]
-            vectors = backend.f64.put(vectors) * factors
+            factors = backend.f64.asarray(factors)[:, None]
+            vectors = backend.f64.asarray(vectors) * factors
         shift, vectors, offsets = map(self.vector, (shift, vectors, offsets))
 
         def of_block(rows: slice) -> list[Array]:
-            block, roots = self._read(matrix, rows, shift), matrix.root_weights(rows, self.products)
+            block, roots = self._read(matrix, rows, shift), matrix.root_weights(rows, self.matmul)
             block = block if roots is None else self._scaled(block, roots)
             scores = backend.product(block, vectors)
             scores -= offsets if roots is None else roots * offsets
@@ -147,10 +147,10 @@ class Passes:
 
     def prepare(self, affine: Affine) -> Affine:
         """Return the map on this device, as `(x - centre) @ linear + bias`, where None means 0."""
-        shift = self.shift_for(affine.centre, affine.deviation).astype(self.products.dtype)
+        shift = self.shift_for(affine.centre, affine.deviation).astype(self.matmul.dtype)
         is_small = np.linalg.norm(shift) <= SMALL_CENTRE * np.linalg.norm(affine.deviation)
         is_small &= affine.magnification < MILD_MAGNIFICATION
-        if is_small and self.products is not Products.DOUBLE:
+        if is_small and self.matmul.is_low:
             shift = np.zeros_like(shift)
         linear = affine.linear
         bias = linear @ (shift - affine.centre) + affine.bias
@@ -165,7 +165,7 @@ class Passes:
         )
 
     def _prepared_linear(self, linear: HostArray) -> Any:
-        return self.backend.put(np.ascontiguousarray(linear.T), self.products.dtype)
+        return self.backend.asarray(np.ascontiguousarray(linear.T), self.matmul.dtype)
 
     def project(
         self, matrix: Matrix, prepared: Affine, normalize: bool, dtype: str
@@ -175,11 +175,11 @@ class Passes:
         The bound is relative to the largest result. It is 0 for float64 products, and it is not
         finite if a result is not.
         """
-        xp, is_low = self.backend.xp, self.products is not Products.DOUBLE
+        xp, is_low = self.backend.xp, self.matmul.is_low
 
         def mapped(rows: slice) -> tuple[Array, Array | None]:
             scores, norms = self._scores(matrix, rows, prepared)
-            scores, is_ignored = zero_ignored(matrix, rows, scores, self.products, dtype)
+            scores, is_ignored = zero_ignored(matrix, rows, scores, self.matmul, dtype)
             if normalize and prepared.size:
                 scores, of_scores = unit_vectors(xp, scores, 1)
                 norms = norms / xp.where(of_scores > 0, of_scores, 1.0) if is_low else None
@@ -195,18 +195,14 @@ class Passes:
         return norm_ratio and self.bound.of_scores * self.bound.unit * prepared.gain * norm_ratio
 
     def _projection_blocks(self, matrix: Matrix, size: int) -> list[slice]:
-        return self.backend.spans(matrix.rows, max(matrix.width, size), THIN)
+        return self.backend.row_blocks(matrix.rows, max(matrix.width, size), THIN)
 
     def _scores(self, matrix: Matrix, rows: slice, prepared: Affine) -> tuple[Array, Any]:
         """Return the mapped rows and, below float64, the norms of the shifted rows."""
-        backend, linear, is_low = (
-            self.backend,
-            prepared.linear,
-            self.products is not Products.DOUBLE,
-        )
+        backend, linear, is_low = self.backend, prepared.linear, self.matmul.is_low
         block = self._read(matrix, rows, prepared.centre)
         if is_low and matrix.width > SCORE_COLUMNS:
-            parts = even_spans(matrix.width, -(-matrix.width // SCORE_COLUMNS))
+            parts = even_slices(matrix.width, -(-matrix.width // SCORE_COLUMNS))
             scores = sum(backend.to_f64(block[:, part] @ linear[part, :]) for part in parts)
         else:
             scores = backend.product(block, linear)
@@ -223,14 +219,14 @@ class Passes:
         length, width = (matrix.width, matrix.rows) if transposed else (matrix.rows, matrix.width)
         if matrix.is_one_block:
             return [slice(0, length)], 0
-        blocks = self.backend.spans(length, width, result_rows, are_views)
+        blocks = self.backend.row_blocks(length, width, result_rows, are_views)
         copied = 0 if are_views or not blocks else blocks[0].stop
         return blocks, 8 * width * (copied + 2 * result_rows)
 
     def _read(
         self, matrix: Matrix, rows: slice, shift: Array | None, columns: slice = ALL
     ) -> Array:
-        return matrix.block(rows, self.products, shift, columns)
+        return matrix.block(rows, self.matmul, shift, columns)
 
     def _scaled(self, block: Array, factors: Array) -> Array:
         return self.backend.scale(block, factors)
@@ -242,7 +238,7 @@ class Passes:
         self, matrix: Matrix, rows: slice, shift: Array | None, diagonal: bool
     ) -> list[Array]:
         backend, block = self.backend, self._read(matrix, rows, shift)
-        if (roots := matrix.root_weights(rows, self.products)) is not None:
+        if (roots := matrix.root_weights(rows, self.matmul)) is not None:
             block, roots = backend.weighted(block, roots)
         square = backend.column_squares if diagonal else backend.symmetric_product
         return [backend.column_sums(block, roots), square(block)]
@@ -253,7 +249,7 @@ class Passes:
         """Return these whole columns of Y."""
         rows = slice(0, matrix.rows)
         block = self._read(matrix, rows, None if shift is None else shift[columns], columns)
-        if (roots := matrix.root_weights(rows, self.products)) is not None:
+        if (roots := matrix.root_weights(rows, self.matmul)) is not None:
             block = self._scaled(block, roots)
         return block if factors is None else self._scaled(block, factors[columns])
 
@@ -261,7 +257,7 @@ class Passes:
         """Tell whether an unshifted block can be multiplied without a copy."""
         whole = matrix.reader.whole
         is_here = whole is not None and matrix.storage is self.backend
-        is_plain = matrix.weights is None and matrix.reader.dtype == self.products.dtype
+        is_plain = matrix.weights is None and matrix.reader.dtype == self.matmul.dtype
         return is_here and is_plain and self.backend.is_contiguous(whole)
 
     def _sum_blocks(
@@ -270,19 +266,19 @@ class Passes:
         """Return the float64 sum, on `backend.f64`, of each array that `function` gives a block."""
         f64 = self.backend.f64
         if len(blocks) == 1:
-            return [f64.put(term, "float64") for term in function(blocks[0])]
+            return [f64.asarray(term, "float64") for term in function(blocks[0])]
 
         def total(results: Iterable[list[Array]]) -> list[Array]:
             sums: list[Array] = []
             for terms in results:
                 for index in range(len(sums)):
-                    sums[index] += f64.put(terms[index])
-                sums = sums or [f64.put(term, "float64") for term in terms]
+                    sums[index] += f64.asarray(terms[index])
+                sums = sums or [f64.asarray(term, "float64") for term in terms]
                 del terms  # Free them before the next block is read.
             return sums
 
         return total(
-            self.backend.share_out(lambda run: total(map(function, run)), blocks, workspace)
+            self.backend.map_blocks(lambda run: total(map(function, run)), blocks, workspace)
         )
 
     def reserve_threads(
@@ -297,7 +293,7 @@ class Passes:
     def seconds(self, matrix: Matrix, multiply_adds: float) -> float:
         """Estimate a pass that spends this many multiply-adds on each entry."""
         costs = self.backend.costs
-        of_entry = multiply_adds * costs.multiply_add(self.products)
+        of_entry = multiply_adds * costs.multiply_add(self.matmul)
         of_entry += self._bytes_moved(matrix) * costs.byte + matrix.is_sent * 4 * costs.sent_byte
         return matrix.rows * matrix.width * of_entry + costs.overhead(self._launches(matrix), 0)
 
@@ -307,13 +303,13 @@ class Passes:
 
     def _launches(self, matrix: Matrix) -> int:
         side, length = sorted((matrix.rows, matrix.width))
-        return BLOCK_LAUNCHES * len(Backend.spans(self.backend, length, side, side))
+        return BLOCK_LAUNCHES * len(Backend.row_blocks(self.backend, length, side, side))
 
     def _bytes_moved(self, matrix: Matrix) -> float:
         """Return the memory traffic for each entry, which is read and usually copied too."""
-        if self.products is Products.STORED:
+        if self.matmul is MatmulPrecision.STORED:
             return 4
-        return 4 + self.backend.copy_traffic * (8 if self.products is Products.DOUBLE else 4)
+        return 4 + self.backend.copy_traffic * (8 if self.matmul is MatmulPrecision.FLOAT64 else 4)
 
 
 def assemble(
@@ -335,11 +331,11 @@ def assemble(
 
     def computed(rows: slice) -> Array:
         block, norms = function(rows)
-        block = storage.put(block, dtype)
+        block = storage.asarray(block, dtype)
         if width:
-            peaks.append(storage.peak(block))
+            peaks.append(storage.absmax(block))
         if norms is not None:
-            longest.append(backend.peak(norms))
+            longest.append(backend.absmax(norms))
         return block
 
     def fill(run: Iterable[slice]) -> None:
@@ -352,24 +348,24 @@ def assemble(
         result = storage.xp.concat([computed(rows) for rows in blocks])
     else:
         result = storage.zeros((matrix.rows, width), dtype)
-        backend.share_out(fill, blocks)
+        backend.map_blocks(fill, blocks)
     if not peaks:
         return result, 0.0
     peak = storage.largest(peaks)
     if not longest:
         return result, 0.0 if isfinite(storage.number(peak)) else inf
-    length = storage.put(backend.largest(longest))
+    length = storage.asarray(backend.largest(longest))
     return result, storage.number((length + 0 * peak) / peak)  # An infinite peak gives NaN.
 
 
 def zero_ignored(
-    matrix: Matrix, rows: slice, result: Array, products: Products, dtype: str
+    matrix: Matrix, rows: slice, result: Array, matmul: MatmulPrecision, dtype: str
 ) -> tuple[Array, Array | None]:
     """Zero the non-finite results of rows whose weight is 0. Also return which rows those are."""
-    roots = matrix.root_weights(rows, products)
+    roots = matrix.root_weights(rows, matmul)
     if roots is None:
         return result, None
-    xp = matrix.backend.for_products(products).xp
+    xp = matrix.backend.for_matmul(matmul).xp
     is_finite = xp.abs(result) <= float(np.finfo(dtype).max)
     is_ignored = (roots == 0) & ~xp.all(is_finite, axis=1, keepdims=True)
     return xp.where(is_ignored, 0.0, result), is_ignored[:, 0]

@@ -6,9 +6,9 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from gpupca.backends import Array, Products, digits
-from gpupca.backends.base import LARGE_BLOCK, even_spans
-from gpupca.backends.checks import CHECKS
+from gpupca.backends import Array, MatmulPrecision, digits
+from gpupca.backends.base import LARGE_BLOCK, even_slices
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.backends.cuda import Cuda
 from gpupca.data.matrix import Matrix
 from gpupca.passes.blocks import Passes
@@ -24,11 +24,11 @@ def exact_passes(matrix: Matrix) -> Passes:
     """Return the fastest passes that have float64's accuracy on this matrix."""
     backend, (side, length) = matrix.backend, sorted((matrix.rows, matrix.width))
     if matrix.is_sparse:
-        return SparsePasses(backend, Products.DOUBLE)
-    may_take_digits = isinstance(backend, Cuda) and matrix.precision.is_narrow
+        return SparsePasses(backend, MatmulPrecision.FLOAT64)
+    may_take_digits = isinstance(backend, Cuda) and matrix.precision.is_low
     if may_take_digits and digits.serves(backend, side, length, side):
-        return DigitPasses(backend, Products.DOUBLE)
-    return Passes(backend, Products.DOUBLE)
+        return DigitPasses(backend, MatmulPrecision.FLOAT64)
+    return Passes(backend, MatmulPrecision.FLOAT64)
 
 
 def low_precision_passes(matrix: Matrix) -> list[Passes]:
@@ -36,8 +36,8 @@ def low_precision_passes(matrix: Matrix) -> list[Passes]:
     backend = matrix.backend
     if matrix.is_sparse:
         return []
-    offered = [Passes(backend, each) for each in backend.narrow_products(matrix.reader.dtype)]
-    if not backend.is_card:
+    offered = [Passes(backend, each) for each in backend.low_precisions(matrix.reader.dtype)]
+    if not backend.is_gpu:
         return offered
     seconds = min(passes.square_seconds(matrix) for passes in [*offered, exact_passes(matrix)])
     return [*kernel_passes(matrix, min(matrix.rows, matrix.width) / 2, seconds), *offered]
@@ -76,16 +76,16 @@ def load_kernels(gpu: Cuda) -> Any:
             gpu.as_tensor(gpu.zeros((1,))).add(1)
         return Kernels(gpu)
 
-    return None if CHECKS.fault(gpu, "Triton", load) else load()
+    return None if SELF_TESTS.failure(gpu, "Triton", load) else load()
 
 
 class DigitPasses(Passes):
-    """The float64 passes over float32 and narrower rows, with symmetric products from digits."""
+    """The float64 passes over low-precision rows, with symmetric products from digits."""
 
     backend: Cuda
 
-    def __init__(self, gpu: Any, products: Products) -> None:
-        super().__init__(gpu, products)
+    def __init__(self, gpu: Any, matmul: MatmulPrecision) -> None:
+        super().__init__(gpu, matmul)
         self.arithmetic = "int8 digits"
 
     def square_seconds(self, matrix: Matrix) -> float:
@@ -100,20 +100,20 @@ class DigitPasses(Passes):
         blocks, _ = super()._blocks(matrix, result_rows, are_views, transposed)
         count = -(-matrix.rows * matrix.width // (4 * LARGE_BLOCK))
         is_symmetric = result_rows == (matrix.rows if transposed else matrix.width)
-        return even_spans(blocks[-1].stop, count) if is_symmetric and count < len(
-            blocks
-        ) else blocks, 0
+        if is_symmetric and count < len(blocks):
+            blocks = even_slices(blocks[-1].stop, count)
+        return blocks, 0
 
     def _block_moments(
         self, matrix: Matrix, rows: slice, shift: Array | None, diagonal: bool
     ) -> list[Array]:
         """Take the sums from the rounded rows too, or centring would leave a false component."""
-        gpu, roots = self.backend, matrix.root_weights(rows, Products.DOUBLE)
+        gpu, roots = self.backend, matrix.root_weights(rows, MatmulPrecision.FLOAT64)
         if diagonal:
             return super()._block_moments(matrix, rows, shift, diagonal)
         if roots is None and matrix.reader.dtype != "float64":  # The shift holds float32 values.
-            single = None if shift is None else gpu.put(shift, "float32")
-            block = matrix.block(rows, Products.SINGLE, single)
+            single = None if shift is None else gpu.asarray(shift, "float32")
+            block = matrix.block(rows, MatmulPrecision.FLOAT32, single)
         else:
             block = matrix.weighted_block(rows, shift)
         last = gpu.zeros((1, len(block))) + 1 if roots is None else roots.T

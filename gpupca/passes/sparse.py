@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, Array, HostArray, threads
-from gpupca.backends.base import PRODUCT_ROWS, even_spans, fits, rounded_up
+from gpupca.backends.base import PRODUCT_ROWS, even_slices, fits, rounded_up
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.sparse import sparse_array, sparse_matrix, sparse_rounded_off
 from gpupca.passes.blocks import Passes
@@ -29,8 +29,8 @@ class SparsePasses(Passes):
     """The generic loops, over sparse blocks. They are bound by memory, so float32 gains little."""
 
     def seconds(self, matrix: Matrix, multiply_adds: float) -> float:
-        price = COST_WITH_DENSE * self.backend.costs.single
-        return float(price * sparse_array(matrix).nnz * multiply_adds)
+        cost = COST_WITH_DENSE * self.backend.costs.single
+        return float(cost * sparse_array(matrix).nnz * multiply_adds)
 
     def square_seconds(self, matrix: Matrix) -> float:
         side, other = sorted((matrix.rows, matrix.width))
@@ -50,7 +50,7 @@ class SparsePasses(Passes):
         count = min(MOST_BLOCKS, -(-entries // ENTRIES_PER_BLOCK)) or 1
         count = rounded_up(count, min(limit, entries // ENTRIES_PER_THREAD) or 1)
         needed = RESULT_COPIES * result_rows * width
-        return even_spans(length, count), 0 if fits(HOST, limit * needed) else 8 * needed
+        return even_slices(length, count), 0 if fits(HOST, limit * needed) else 8 * needed
 
     def transposed(self, matrix: Matrix, shift: Array | None, factors: Array | None) -> Matrix:
         """Return Y.T as a sparse matrix of its own."""
@@ -60,9 +60,9 @@ class SparsePasses(Passes):
         return self._blocks(matrix, 1)[0]
 
     def _read(
-        self, matrix: Matrix, span: slice, shift: Array | None, columns: slice = ALL
+        self, matrix: Matrix, part: slice, shift: Array | None, columns: slice = ALL
     ) -> Array:
-        block = row_span(sparse_array(matrix), span)
+        block = row_slice(sparse_array(matrix), part)
         return shifted(block if columns is ALL else block[:, columns], shift)
 
     def _scaled(self, block: Array, factors: Array) -> Array:
@@ -72,13 +72,13 @@ class SparsePasses(Passes):
         return diagonal @ block if factors.ndim == 2 else block @ diagonal
 
     def _block_moments(
-        self, matrix: Matrix, span: slice, shift: Array | None, diagonal: bool
+        self, matrix: Matrix, part: slice, shift: Array | None, diagonal: bool
     ) -> list[Array]:
-        block, roots = self._read(matrix, span, shift), matrix.root_weights(span, self.products)
+        block, roots = self._read(matrix, part, shift), matrix.root_weights(part, self.matmul)
         block = block if roots is None else self._scaled(block, roots)
         roots = np.ones(block.shape[0]) if roots is None else roots[:, 0]
         runs = list(short_columns(block))
-        sums = sum(roots[span] @ run for span, run in runs)
+        sums = sum(roots[part] @ run for part, run in runs)
         if diagonal:
             return [sums, sum(run.multiply(run).sum(axis=0) for _, run in runs)]
         return [sums, symmetric_product(block)]
@@ -103,9 +103,9 @@ def has_even_columns(matrix: Matrix, count: int) -> bool:
     return bool(counts[:count].mean() < EVEN_RATIO * counts[: 8 * count].mean())
 
 
-def row_span(block: Array, span: slice) -> Array:
+def row_slice(block: Array, part: slice) -> Array:
     """Return these rows. Unlike SciPy's slice, those of a CSR array share its entries."""
-    start, stop, _ = span.indices(block.shape[0])
+    start, stop, _ = part.indices(block.shape[0])
     if stop - start == block.shape[0]:
         return block
     if block.format != "csr":
@@ -135,8 +135,8 @@ def short_columns(block: Array, start: int = 0) -> Iterator[tuple[slice, Array]]
         return
     # A little room makes it likely that no run has to be cut again.
     block, count = block.tocsr(), -(-longest * 5 // (4 * PRODUCT_ROWS))
-    for rows in even_spans(block.shape[0], count):
-        yield from short_columns(row_span(block, rows), start + rows.start)
+    for rows in even_slices(block.shape[0], count):
+        yield from short_columns(row_slice(block, rows), start + rows.start)
 
 
 def column_counts(block: Array) -> HostArray:
@@ -155,33 +155,33 @@ def symmetric_product(block: Array) -> HostArray:
         rest = with_values(block, np.where(is_full[block.indices], 0, block.data)).copy()
         rest.eliminate_zeros()
     panels = isqrt(min(rest.nnz // max(rows, 1), rest.nnz // ENTRIES_PER_PANEL))
-    spans = even_spans(width, max(panels, 1))
+    slices = even_slices(width, max(panels, 1))
     total, with_full = np.zeros((width, width)), np.zeros((width, len(full_places)))
     for run_rows, run in short_columns(rest):
-        _add_upper(total, run, spans)
-        _add_products(with_full, run, row_span(full, run_rows), full_places)
-    for span in spans:
-        total[span.stop :, span] = total[span, span.stop :].T
+        _add_upper(total, run, slices)
+        _add_products(with_full, run, row_slice(full, run_rows), full_places)
+    for part in slices:
+        total[part.stop :, part] = total[part, part.stop :].T
     total[:, full_places], total[full_places] = with_full, with_full.T
     return total
 
 
-def _add_upper(total: HostArray, run: Array, spans: list[slice]) -> None:
+def _add_upper(total: HostArray, run: Array, slices: list[slice]) -> None:
     """Add each panel of rows of `run.T @ run`, from the diagonal rightwards."""
     columns = run.T.tocsr()
-    for span in spans:
-        product, panel = row_span(columns, span) @ run, total[span, span.start :]
+    for part in slices:
+        product, panel = row_slice(columns, part) @ run, total[part, part.start :]
         if 24 * product.nnz > panel.size:  # Adding by index costs about 24 times as much an entry.
             panel += product.toarray()
         else:
             entries = product.tocoo()
             panel[entries.coords] += entries.data
-        run = run[:, span.stop - span.start :]
+        run = run[:, part.stop - part.start :]
 
 
 def _add_products(total: HostArray, run: Array, full: Array, places: HostArray) -> None:
     """Add the products of every column with the full ones, which are at these places."""
-    for span in HOST.spans(run.shape[0], len(places), len(places)) if len(places) else ():
-        dense = row_span(full, span).toarray()
-        total += row_span(run, span).T @ dense
+    for part in HOST.row_blocks(run.shape[0], len(places), len(places)) if len(places) else ():
+        dense = row_slice(full, part).toarray()
+        total += row_slice(run, part).T @ dense
         total[places] += HOST.symmetric_product(dense)

@@ -14,10 +14,10 @@ from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser, overflow
 from gpupca.moments.moments import Moments, typical_row
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.r_factor import RFactor
 from gpupca.passes.dispatch import exact_passes
 
-Summary: TypeAlias = Moments | Triangle
+Summary: TypeAlias = Moments | RFactor
 
 # Small batches are buffered until their products outweigh the fixed costs of a summary.
 LEAST_SUMMARISED = 1024  # rows: on a CPU, those costs equal the products of a few hundred
@@ -37,12 +37,12 @@ def exact_moments(matrix: Matrix, diagonal: bool = False) -> Moments:
 def summarise(matrix: Matrix) -> Summary:
     """Summarise the rows accurately enough for any components, so that one pass is enough."""
     with matrix.scope():
-        if matrix.precision.is_narrow:
+        if matrix.precision.is_low:
             return exact_moments(matrix)
         # Products are several times as fast as QR, but checking them would make a GPU wait.
-        may_serve = not matrix.backend.is_card and matrix.count > matrix.width
-        found = Triangle.of_moments(exact_moments(matrix), matrix) if may_serve else None
-        return found or Triangle.of(matrix)
+        may_serve = not matrix.backend.is_gpu and matrix.count > matrix.width
+        found = RFactor.of_moments(exact_moments(matrix), matrix) if may_serve else None
+        return found or RFactor.of(matrix)
 
 
 def merge(first: Summary | None, second: Summary | None) -> Summary | None:
@@ -51,9 +51,9 @@ def merge(first: Summary | None, second: Summary | None) -> Summary | None:
         return first or second
     with first.backend.scope():
         second = second.to(first.backend)
-        if isinstance(first, Triangle) and isinstance(second, Triangle):
+        if isinstance(first, RFactor) and isinstance(second, RFactor):
             return first.merge(second)
-        left, right = (s.moments() if isinstance(s, Triangle) else s for s in (first, second))
+        left, right = (s.moments() if isinstance(s, RFactor) else s for s in (first, second))
         return left.merge(right)
 
 
@@ -100,7 +100,7 @@ class Stream:
             limit = self._limit(matrix)
             is_large = is_summarised_at_once(matrix, limit)
             # Checking rows before they are sent to a device avoids a wait for their summary.
-            is_safe = (matrix.is_sent or not is_large) and matrix.peak() < SAFE_VALUE
+            is_safe = (matrix.is_sent or not is_large) and matrix.absmax() < SAFE_VALUE
             if is_large or not is_safe:
                 stream = self._summarising(matrix, decay)
                 return stream if is_safe else stream.checked(matrix)
@@ -135,7 +135,7 @@ class Stream:
         if self._pending is None:
             return self
         matrix, decay = self._buffered()
-        summary = self.summarise(replace(matrix, is_one_block=matrix.backend.is_card))
+        summary = self.summarise(replace(matrix, is_one_block=matrix.backend.is_gpu))
         joint = merge(summary, _decayed(self._summary, decay))
         return replace(self, _summary=joint, _pending=None, _pending_rows=0)
 
@@ -147,14 +147,14 @@ class Stream:
         variance = columns.deviation.max() ** 2
         if not (variance < np.finfo(dtype).max and norm(columns.norms) < LARGEST_NORM):
             if latest is not None:
-                latest.refuse_non_finite()
+                latest.check_finite()
             raise overflow("The variances", dtype)
         return self
 
     def _limit(self, matrix: Matrix) -> int:
         """Return how many rows like these are worth a summary. Fewer are buffered."""
         f64, width, pending = matrix.backend.f64, matrix.width, self._pending
-        if not f64.is_card:
+        if not f64.is_gpu:
             return max(LEAST_SUMMARISED, width)
         if pending is not None and pending.backend is f64:
             return pending.limit
@@ -168,10 +168,10 @@ class Stream:
     def _gathering(self, matrix: Matrix, limit: int, decay: float = 1.0) -> Self:
         f64 = matrix.backend.f64
         with matrix.scope():
-            rows = f64.put(matrix.reader.read(slice(0, matrix.rows), ALL))
+            rows = f64.asarray(matrix.reader.read(slice(0, matrix.rows), ALL))
             # The rows are copied because the caller may reuse its buffer.
             rows = f64.xp.astype(rows, f64.dtype(matrix.precision.result), copy=True)
-            weights = matrix.weights and f64.put(matrix.weights.values)
+            weights = matrix.weights and f64.asarray(matrix.weights.values)
         stream = self.flushed() if self._pending and self._pending.backend is not f64 else self
         kept = rows, weights, matrix.weight, matrix.precision, f64
         pending = _Pending(*kept, stream._pending, limit, decay)
@@ -201,7 +201,7 @@ class Stream:
             given = (ones[: b.rows.shape[0]] if b.weights is None else b.weights for b in batches)
             values = backend.xp.concat(list(given))
             if factors[-1] != 1:
-                values = values * backend.put(np.repeat(factors, sizes))
+                values = values * backend.asarray(np.repeat(factors, sizes))
         # Each batch's totals are known already, so reading the sum would be a needless wait.
         weight = sum(batch.weight * factor for batch, factor in zip(batches, factors, strict=True))
         count = self.count - (self._summary.count if self._summary else 0)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 
-from gpupca.backends import HOST, HostArray, Products
+from gpupca.backends import HOST, HostArray, MatmulPrecision
 from gpupca.data.matrix import Matrix
 from gpupca.estimators.pca import PCABase
 
@@ -68,19 +68,22 @@ def component_name(index: int, estimator: Any = None) -> str:
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
     model = estimator.model_
-    name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.shares)[index]
+    name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.ratios)[index]
     return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
 
 
-def host_block(matrix: Matrix, count: int, spans: Sequence[slice]) -> HostArray:
+def host_block(matrix: Matrix, count: int, slices: Sequence[slice]) -> HostArray:
     """Return these spans of columns of the first `count` rows, side by side in float64."""
     if matrix.rows == 0:
-        return np.empty((0, len(spans)))
+        return np.empty((0, len(slices)))
     with matrix.scope():
         rows = slice(0, min(count, matrix.rows))
         values = np.hstack(
-            [HOST.put(matrix.block(rows, Products.DOUBLE, columns=span)) for span in spans]
+            [
+                HOST.asarray(matrix.block(rows, MatmulPrecision.FLOAT64, columns=part))
+                for part in slices
+            ]
         )
         if not np.isfinite(values).all():
-            matrix.refuse_non_finite()
+            matrix.check_finite()
     return values

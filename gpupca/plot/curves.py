@@ -26,31 +26,31 @@ def scree(
     `k` marks a cut. `log` puts the shares on a logarithmic axis.
     """
     spectrum = Spectrum.of(variances)
-    shares, numbers = spectrum.shares, np.arange(1, len(spectrum.shares) + 1)
-    if k is not None and as_count(k, "k") > len(shares):
-        raise ValueError(f"k={k} is more than the {len(shares)} components. Mark one of them.")
+    ratios, numbers = spectrum.ratios, np.arange(1, len(spectrum.ratios) + 1)
+    if k is not None and as_count(k, "k") > len(ratios):
+        raise ValueError(f"k={k} is more than the {len(ratios)} components. Mark one of them.")
     axes: Axes = axes_for(ax)
-    few = len(shares) <= _MOST_BARS
+    few = len(ratios) <= _MOST_BARS
     blue, orange = PALETTE[:2]
     if few:
-        axes.bar(numbers, shares, color=blue, alpha=0.7)
+        axes.bar(numbers, ratios, color=blue, alpha=0.7)
     else:
-        edges = np.arange(len(shares) + 1) + 0.5
-        axes.stairs(shares, edges, color=blue, alpha=0.7, fill=True)
-        axes.plot(numbers[:5], shares[:5], ".", color=blue)  # A lone tall bar is too thin to see.
+        edges = np.arange(len(ratios) + 1) + 0.5
+        axes.stairs(ratios, edges, color=blue, alpha=0.7, fill=True)
+        axes.plot(numbers[:5], ratios[:5], ".", color=blue)  # A lone tall bar is too thin to see.
     axes.set_xlabel("Component")
     whole = "the variance" if spectrum.unlisted is not None else "the kept eigenvalues"
     axes.set_ylabel(f"Share of {whole}", color=blue)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    margin = max(0.6, len(shares) / 60)
-    axes.set_xlim(1 - margin, len(shares) + margin)
-    if log and shares[0] > 0:
+    margin = max(0.6, len(ratios) / 60)
+    axes.set_xlim(1 - margin, len(ratios) + margin)
+    if log and ratios[0] > 0:
         axes.set_yscale("log")
-    elif shares[0] > 0.4:
+    elif ratios[0] > 0.4:
         axes.set_ylim(0, 1.04)  # This matches the scale of the cumulative axis.
     axes.yaxis.set_major_formatter(_percent)
 
-    right, reached = axes.twinx(), np.cumsum(shares)
+    right, reached = axes.twinx(), np.cumsum(ratios)
     right.plot(numbers, reached, color=orange, marker="o" if few else None, markersize=4)
     right.set_ylim(0, 1.04)
     right.set_ylabel("Cumulative share", color=orange)

@@ -164,7 +164,7 @@ def _colours(labels: Any, rows: int) -> tuple[HostArray, dict[str, Any] | Scalar
     """Return (n, 3) colours and their key: classes for text and a few integers, or a scale."""
     if labels is None:
         return np.broadcast_to(PALETTE[0][:3], (rows, 3)), {}
-    values = np.asarray(HOST.put(labels) if is_array(labels) else labels).reshape(-1)
+    values = np.asarray(HOST.asarray(labels) if is_array(labels) else labels).reshape(-1)
     if len(values) != rows:
         raise ValueError(f"There are {len(values)} labels for {rows} rows. Pass one a row.")
     if values.dtype.kind == "O":  # Numbers with missing values arrive as objects.

@@ -34,8 +34,8 @@ def _svg(draw: Callable[..., Any], solid: bool = False) -> str:
 
 
 def curves(study: Study) -> Iterator[Picture]:
-    shares = study.model.shares
-    log = bool(shares[0] > 30 * shares[min(9, study.pca.rank_ - 1)] and len(shares) > 10)
+    ratios = study.model.ratios
+    log = bool(ratios[0] > 30 * ratios[min(9, study.pca.rank_ - 1)] and len(ratios) > 10)
     caption = "Each component's share of the variance" + ", on a log scale" * log + "."
     yield "Scree", caption, _svg(partial(plot.scree, study.pca, k=study.k, log=log))
     if study.curves:

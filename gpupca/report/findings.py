@@ -12,7 +12,7 @@ from gpupca.select.spectrum import Spectrum
 # (fraction of the rows, suspect share of a component). Normal scores have (1%, 8%) and (5%, 28%).
 _CONCENTRATED = ((0.01, 0.5), (0.05, 0.75))
 # Up to 3 columns dominate if they hold 80% of the variance, each with 5 times the median deviation.
-_DOMINANT_SHARE, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
+_DOMINANT_FRACTION, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
 _NOTABLE_RECALL = 0.02  # twice the standard error of a recall
 
 
@@ -61,7 +61,7 @@ def _units_dominate(study: Study) -> Finding | None:
     for count in range(1, min(_MOST_DOMINANT, len(order) // 2) + 1):
         share = variances[:count].sum() / variances.sum()
         typical = np.median(variances[count:])
-        if share >= _DOMINANT_SHARE and variances[count - 1] >= _DOMINANT_RATIO * typical:
+        if share >= _DOMINANT_FRACTION and variances[count - 1] >= _DOMINANT_RATIO * typical:
             whose = ("One column's", "Two columns'", "Three columns'")[count - 1]
             names = _column_names(study, order[:count].tolist())
             return Finding(

@@ -155,7 +155,7 @@ class Study:
 
     def share(self, k: int) -> float:
         """Return the share of the variance in the first k components."""
-        return min(float(self.model.shares[:k].sum()), 1.0)
+        return min(float(self.model.ratios[:k].sum()), 1.0)
 
 
 def _typed(labels: list[Any]) -> Any:

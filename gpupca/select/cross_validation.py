@@ -110,7 +110,7 @@ class _Fold:
         rounding = (norm(columns.noise) / total) ** 2 / columns.width or columns.precision.eps**2
         outside = reconstruction_error(held.exact, model)[:, None] / unit / unit
         log_unit = np.log(unit) + np.log(columns.scale).mean()
-        return cls(model.shares, rounding, (held.scores(model) / unit) ** 2, outside, log_unit)
+        return cls(model.ratios, rounding, (held.scores(model) / unit) ** 2, outside, log_unit)
 
     def log_likelihoods(self, most: int, dimension: int, backend: Backend) -> Array:
         """Return each row's log-likelihood at every k from 0 to `most`: (n, most + 1)."""
@@ -120,12 +120,12 @@ class _Fold:
         log_volume = np.cumsum(np.log(np.append(1.0, self.variances)))[ks]
         log_volume += (dimension - ks) * np.log(noise)
         log_volume += dimension * (np.log(2 * np.pi) + 2 * self.log_unit)
-        whitened = self.squares / backend.put(self.variances)
+        whitened = self.squares / backend.asarray(self.variances)
         inside = xp.cumulative_sum(whitened, axis=1, include_initial=True)
         backwards = xp.concat([self.outside, xp.flip(self.squares, axis=1)], axis=1)
         rest = xp.flip(xp.cumulative_sum(backwards, axis=1), axis=1)
-        distances = inside[:, : most + 1] + rest[:, : most + 1] / backend.put(noise)
-        return -0.5 * (distances + backend.put(log_volume))
+        distances = inside[:, : most + 1] + rest[:, : most + 1] / backend.asarray(noise)
+        return -0.5 * (distances + backend.asarray(log_volume))
 
 
 def _choose(folds: list[_Fold], dimension: int, backend: Backend) -> tuple[int, HostArray]:

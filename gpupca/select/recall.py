@@ -147,7 +147,7 @@ class Reduction:
 
 def _ranker(factors: HostArray | None, spec: tuple[str, int], queries: Array) -> Ranker:
     backend, k = backend_of(queries), spec[1]
-    gains = None if factors is None else backend.put(factors[:k], backend.dtype_name(queries))
+    gains = None if factors is None else backend.asarray(factors[:k], backend.dtype_name(queries))
     distances = Distances(backend, queries[:, :k] * (1.0 if gains is None else gains), "cosine")
     return lambda scores: distances(scores[:, :k] if gains is None else scores[:, :k] * gains)
 

@@ -9,7 +9,7 @@ import array_api_extra as xpx
 import numpy as np
 from scipy.sparse import issparse
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import unit_vectors
 from gpupca.backends.host import reserve_threads
 from gpupca.data.matrix import Matrix
@@ -52,7 +52,7 @@ class Distances:
 
     def __init__(self, backend: Backend, queries: Array, metric: str) -> None:
         self._backend, self._metric, is_cosine = backend, metric, metric == "cosine"
-        exponent = frexp(backend.number(backend.peak(queries)))[1]
+        exponent = frexp(backend.number(backend.absmax(queries)))[1]
         self._unit = 2.0**exponent if abs(exponent) > 20 else 1.0  # keeps the squares in range
         queries = unit_vectors(backend.xp, queries, 1)[0] if is_cosine else queries / self._unit
         self._doubled = -2 * queries
@@ -100,7 +100,9 @@ class Search:
                 columns = sample.fit(center, True, 1).columns
                 self.origin, self.scale = columns.centre, columns.scale
             elif metric == "euclidean":  # Squares about a distant origin would cancel.
-                self.origin = np.median(HOST.put(sample.rows[: min(len(sample), 31), :]), axis=0)
+                self.origin = np.median(
+                    HOST.asarray(sample.rows[: min(len(sample), 31), :]), axis=0
+                )
             rows = self.read(sample.matrix, slice(0, len(sample)))
             groups, self.radius, closest = copy_groups(self.backend, rows, metric == "cosine")
             if closest < _RESOLVED:
@@ -153,12 +155,12 @@ class Search:
             f"{max(least, LEAST_ROWS, 2 * self.neighbors + 4):,} or more that differ."
         )
 
-    def read(self, matrix: Matrix, span: slice) -> Array:
+    def read(self, matrix: Matrix, part: slice) -> Array:
         """Return `(rows - origin) / scale`, but leave sparse rows sparse if that is the same."""
-        put = partial(self.backend.put, dtype=self.dtype)
+        put = partial(self.backend.asarray, dtype=self.dtype)
         if matrix.is_sparse and not (self.origin.any() or self.standardize):
-            return sparse_array(matrix)[span].astype(self.dtype)
-        rows = put(matrix.block(span, Products(self.dtype)))
+            return sparse_array(matrix)[part].astype(self.dtype)
+        rows = put(matrix.block(part, MatmulPrecision(self.dtype)))
         rows = rows - put(self.origin) if self.origin.any() else rows
         return rows / put(self.scale) if self.standardize else rows
 
@@ -178,7 +180,7 @@ class Recalls(Generic[Spec]):
         rescore: int | None = None,
     ) -> None:
         self.search, self._ranker, self._count = search, ranker, max(rescore or 0, search.neighbors)
-        linear, put = model.affine().linear, partial(search.backend.put, dtype=search.dtype)
+        linear, put = model.affine().linear, partial(search.backend.asarray, dtype=search.dtype)
         with search.backend.scope():
             self._linear = put((linear * search.scale).T)
             self._bias = put(linear @ (search.origin - model.columns.centre))
@@ -243,23 +245,23 @@ class Recalls(Generic[Spec]):
         """Return (specs, queries): the true neighbours found among all rows, or those `kept`."""
         search, backend, xp = self.search, self.search.backend, self.search.backend.xp
 
-        def block_of(matrix: Matrix, span: slice, weights: HostArray | None) -> Any:
-            rows = search.read(matrix, span)
+        def block_of(matrix: Matrix, part: slice, weights: HostArray | None) -> Any:
+            rows = search.read(matrix, part)
             if weights is not None:
-                rows = backend.take_rows(rows, np.flatnonzero(weights[span]))
+                rows = backend.take_rows(rows, np.flatnonzero(weights[part]))
             true = truth(rows)
             copies = (true + truth.squares(rows) if search.metric == "dot" else true) <= copy_limit
             true = xpx.at(true, copies).set(inf)
             return rows @ self._linear + self._bias, copies, true, self._top(true, true)
 
-        def scan(matrix: Matrix, weights: HostArray | None, spans: Iterable[slice]) -> Top:
+        def scan(matrix: Matrix, weights: HostArray | None, slices: Iterable[slice]) -> Top:
             """Return the best of the true search, and under them those of each reduced one."""
             best = empty
-            for span in spans:
-                block = (kept or {}).get((span.start, span.stop)) or block_of(matrix, span, weights)
+            for part in slices:
+                block = (kept or {}).get((part.start, part.stop)) or block_of(matrix, part, weights)
                 scores, copies, true, nearest = block
                 if kept is not None:
-                    kept[span.start, span.stop] = block
+                    kept[part.start, part.stop] = block
                 tops = [self._top(xpx.at(rank(scores), copies).set(inf), true) for rank in rankers]
                 best = merged(best, [xp.concat(each) for each in zip(nearest, *tops, strict=True)])
             return best
@@ -281,16 +283,16 @@ class Recalls(Generic[Spec]):
                 total += matrix.count
                 work = partial(scan, matrix, matrix.host_weights() if matrix.weights else None)
                 with matrix.scope():
-                    spans = backend.spans(matrix.rows, max(matrix.width, count), count)
-                    best = reduce(merged, backend.share_out(work, spans), best)
+                    slices = backend.row_blocks(matrix.rows, max(matrix.width, count), count)
+                    best = reduce(merged, backend.map_blocks(work, slices), best)
             if kept is None and total != search.sample.total:
                 raise NoRecall(
                     f"Recall is checked against all {search.sample.total:,} rows, and a second "
                     f"reading gave {total:,}. Pass an array, or batches that can be read again, "
                     "such as a list or gpupca.read(files)."
                 )
-            true = HOST.put(best[1]).reshape(len(specs) + 1, count, -1)
-            offsets = HOST.put(truth.offsets)
+            true = HOST.asarray(best[1]).reshape(len(specs) + 1, count, -1)
+            offsets = HOST.asarray(truth.offsets)
         last = np.sort(true[0])[:, search.neighbors - 1, None]
         limit = last + _TIE * abs(last + offsets * (search.metric != "dot")) + rounding * offsets
         return np.asarray(np.count_nonzero(true[1:] <= limit, axis=2).clip(max=search.neighbors))

@@ -94,7 +94,7 @@ class Spectrum:
         return np.cumsum(np.append(self.variances, self.unlisted or 0.0)[::-1])[::-1]
 
     @property
-    def shares(self) -> HostArray:
+    def ratios(self) -> HostArray:
         return np.asarray(self.variances / (self.dropped[0] or 1.0))
 
     def is_tied_after(self, k: int) -> bool:
@@ -112,7 +112,7 @@ class Spectrum:
 
 
 def _on_host(values: Any) -> HostArray:
-    return np.asarray(HOST.put(values) if is_array(values) else values)
+    return np.asarray(HOST.asarray(values) if is_array(values) else values)
 
 
 def by_error(variances: Any, budget: float) -> int:
@@ -186,8 +186,8 @@ def effective_rank(variances: Any) -> float:
             f"The effective rank depends on every variance, and the model kept "
             f"{len(spectrum.variances)}. Fit all its components, with n_components=None."
         )
-    shares = spectrum.shares[spectrum.shares > 0]
-    return float(np.exp(-shares @ np.log(shares))) if len(shares) else 0.0
+    ratios = spectrum.ratios[spectrum.ratios > 0]
+    return float(np.exp(-ratios @ np.log(ratios))) if len(ratios) else 0.0
 
 
 def _with_at_least(count: int, variances: Any, what: str) -> Spectrum:

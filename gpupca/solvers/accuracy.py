@@ -16,7 +16,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import PRECISIONS
 from gpupca.model.fitted import Model, count_to_keep
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import Moments
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.subspace import Eigenpairs, Tolerance
@@ -37,7 +37,7 @@ UNRESOLVED = "the dropped variance, or the smallest kept one, was too near the r
 SLOW = "the iteration had cost as much as the next solver"
 
 
-def checked_columns(data: object, moments: Moments, options: Options) -> Columns:
+def checked_columns(data: object, moments: Moments, options: Options) -> ColumnStats:
     """Return the column statistics. Refuse NaN in a `Matrix`, and squares that left their range."""
     _, sums, diagonal, _, _ = moments.on_host
     columns = moments.columns(options)
@@ -45,13 +45,13 @@ def checked_columns(data: object, moments: Moments, options: Options) -> Columns
         return columns
     has_finite_sums, was_packed = np.isfinite(sums).all(), moments.noise is not None
     if not has_finite_sums and isinstance(data, Matrix):
-        data.refuse_non_finite()
+        data.check_finite()
     overflowed = was_packed and has_finite_sums and not np.isfinite(diagonal).all()
     raise AccuracyError(FLOAT16_RANGE if overflowed else RANGE)
 
 
 def in_range(
-    sums: HostArray, diagonal: HostArray, dtype: str, columns: Columns, options: Options
+    sums: HostArray, diagonal: HostArray, dtype: str, columns: ColumnStats, options: Options
 ) -> bool:
     """Tell whether squares in that dtype neither overflowed nor vanished where it matters.
 
@@ -61,7 +61,7 @@ def in_range(
     if not isfinite(sums.sum() + diagonal.sum() + columns.total_norm * columns.total_norm):
         return False
     is_low = dtype != "float64"
-    if columns.precision.is_narrow and not is_low:
+    if columns.precision.is_low and not is_low:
         return True
     vanished = diagonal < columns.count * SMALLEST_NORMAL[dtype] / UNIT[dtype]
     if is_low and columns.standardize:
@@ -77,7 +77,7 @@ def checked_model(
     pairs: Eigenpairs,
     kept: int,
     moments: Moments,
-    columns: Columns,
+    columns: ColumnStats,
     options: Options,
     solver: str,
     components_of: Callable[[], Array] | None = None,
@@ -87,12 +87,12 @@ def checked_model(
     The eigenvectors are the components. For a Gram matrix, `components_of` computes them instead.
     """
     values = np.maximum(pairs.values[: 2 * kept + EXTRA_CHECKED], 0)
-    vectors = HOST.put(pairs.vectors[:, : len(values)])
+    vectors = HOST.asarray(pairs.vectors[:, : len(values)])
     scale = columns.scale if columns.standardize and components_of is None else 1.0
     of_products, of_noise = eigenvalue_errors(moments, scale, values, vectors, kept)
     errors = of_products + of_noise
-    # Float64 products of narrower input are accepted, though QR may still be asked to do better.
-    always_enough = moments.bound.dtype == "float64" and columns.precision.is_narrow
+    # Float64 products of low-precision input always meet the contract.
+    always_enough = moments.bound.dtype == "float64" and columns.precision.is_low
     if not (always_enough or meets_contract(values, errors, kept, columns, options)):
         is_noise = meets_contract(values, of_products, kept, columns, options)
         raise AccuracyError(NOISE if is_noise else ROUNDING)
@@ -123,7 +123,7 @@ def checked_model(
 
 
 def meets_contract(
-    values: HostArray, errors: HostArray, kept: int, columns: Columns, options: Options
+    values: HostArray, errors: HostArray, kept: int, columns: ColumnStats, options: Options
 ) -> bool:
     """Tell whether each kept eigenvalue is accurate, and no dropped one could displace it."""
     if columns.width - columns.rank_bound > 1:  # Any directions serve for tied zeros.
@@ -160,7 +160,7 @@ def is_complete(model: Model, error: float, options: Options) -> bool:
 def _offsets(moments: Moments) -> HostArray:
     """Return rows whose outer squares were in the products, and were removed by centring."""
     if moments.offsets is not None:
-        return HOST.put(moments.offsets)  # type: ignore[no-any-return]
+        return HOST.asarray(moments.offsets)  # type: ignore[no-any-return]
     return np.asarray(moments.on_host.sums[None, :] / moments.weight**0.5)
 
 
@@ -241,7 +241,7 @@ def dropped_tolerance(options: Options) -> float:
     return max(2 * PRECISIONS["float32"].rtol, options.tol)
 
 
-def allowed_errors(singular_values: HostArray, columns: Columns, options: Options) -> HostArray:
+def allowed_errors(singular_values: HostArray, columns: ColumnStats, options: Options) -> HostArray:
     """Return the error that the contract allows in each singular value."""
     precision = columns.precision
     return np.asarray(
@@ -253,7 +253,7 @@ def singular_values(values: HostArray) -> HostArray:
     return np.asarray(np.sqrt(np.maximum(values, 0)))
 
 
-def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
+def contract_tolerance(columns: ColumnStats, options: Options) -> Tolerance:
     """Allow an iteration half of the contract's error, which leaves half for rounding."""
 
     def tolerance(values: HostArray) -> HostArray:
@@ -264,7 +264,11 @@ def contract_tolerance(columns: Columns, options: Options) -> Tolerance:
 
 
 def enough_pairs(
-    solve: Callable[[int], Eigenpairs], size: int, at_once: bool, columns: Columns, options: Options
+    solve: Callable[[int], Eigenpairs],
+    size: int,
+    at_once: bool,
+    columns: ColumnStats,
+    options: Options,
 ) -> tuple[Eigenpairs, int]:
     """Return enough eigenpairs from `solve`, and how many of them to keep.
 
@@ -285,7 +289,7 @@ def enough_pairs(
 
 
 def pairs_of_matrix(
-    backend: Backend, matrix: Array, columns: Columns, options: Options
+    backend: Backend, matrix: Array, columns: ColumnStats, options: Options
 ) -> tuple[Eigenpairs, int]:
     """Return `enough_pairs` of a scatter or Gram matrix that has been formed."""
     size, tolerance = matrix.shape[0], contract_tolerance(columns, options)

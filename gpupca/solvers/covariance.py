@@ -5,12 +5,12 @@ from dataclasses import replace
 from gpupca.backends.checks import AccuracyError
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.r_factor import RFactor
 from gpupca.solvers.accuracy import checked_columns, checked_model, pairs_of_matrix
 from gpupca.solvers.plan import solver_fits
-from gpupca.solvers.qr import solve_triangle
+from gpupca.solvers.qr import solve_r_factor
 from gpupca.solvers.step import Scan
 
 
@@ -23,16 +23,16 @@ def fit_covariance(scan: Scan, options: Options) -> Model:
         # Columns in very different units defeat `eigh`, though their float64 products may be right.
         if scan.step.passes or not solver_fits(moments.backend, "qr", *[columns.width] * 3):
             raise
-        if (factor := Triangle.of_moments(moments, scan.matrix)) is None:
+        if (factor := RFactor.of_moments(moments, scan.matrix)) is None:
             raise
-    return replace(solve_triangle(factor, options), route="covariance")
+    return replace(solve_r_factor(factor, options), solver="covariance")
 
 
-def solve_moments(moments: Moments, columns: Columns, options: Options) -> Model:
+def solve_moments(moments: Moments, columns: ColumnStats, options: Options) -> Model:
     """Centre and scale the products, find their top eigenpairs in float64, and check those."""
     scatter = moments.scatter(options.center)
     if options.standardize:
-        scale = moments.backend.put(columns.scale)
+        scale = moments.backend.asarray(columns.scale)
         scatter = scatter / scale / scale[:, None]
     pairs, kept = pairs_of_matrix(moments.backend, scatter, columns, options)
     return checked_model(pairs, kept, moments, columns, options, "covariance")

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpupca.backends import Products
 from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import THIN
 from gpupca.backends.checks import AccuracyError
@@ -63,15 +62,15 @@ def _may_do_better(step: Step, failed: Scan, reason: str) -> bool:
     if reason == accuracy.SLOW:
         return step.solver != "krylov"
     # QR and the exact stream never square float64 data, and Krylov can deflate it.
-    can_deflate = step.solver == "krylov" and not failed.matrix.precision.is_narrow
+    can_deflate = step.solver == "krylov" and not failed.matrix.precision.is_low
     if can_deflate or step.solver == "qr" or not isinstance(failed.data, Matrix):
         return True
     if reason == accuracy.FLOAT16_RANGE:
-        return step.products not in PACKED
+        return step.matmul not in PACKED
     if reason == accuracy.NOISE:
-        return step.products is not failed.step.products
+        return step.matmul is not failed.step.matmul
     if reason in (accuracy.RANGE, accuracy.ROUNDING, accuracy.UNRESOLVED):
-        return step.products is Products.DOUBLE is not failed.step.products
+        return failed.step.matmul.is_low and not step.matmul.is_low
     return True  # A kernel failed its self-test, which says nothing of the others.
 
 
@@ -100,11 +99,11 @@ def _finished(model: Model, options: Options, attempts: Sequence[Attempt]) -> Mo
     if options.n_components == "mle":
         spectrum = np.where(model.is_signal, model.singular_values, 0.0)
         model = model.truncate(most_likely_count(spectrum, model.columns.samples))
-    model.refuse_overflow()
+    model.check_no_overflow()
     return model
 
 
-class Seen(Protocol):
+class StreamState(Protocol):
     """The state of a stream: its few rows themselves, or else their summary."""
 
     def all_rows(self) -> Matrix | None: ...
@@ -112,7 +111,7 @@ class Seen(Protocol):
     def summary(self) -> Summary | None: ...
 
 
-def solve_stream(stream: Seen, options: Options) -> Model:
+def solve_stream(stream: StreamState, options: Options) -> Model:
     """Solve a stream. Rows that it still holds are fitted as one matrix, which needs no p x p."""
     if (rows := stream.all_rows()) is not None:
         return fit_pca(rows, options)

@@ -10,7 +10,7 @@ from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import double_centred
 from gpupca.solvers.accuracy import RANGE, checked_columns, checked_model, pairs_of_matrix
 from gpupca.solvers.eigen.subspace import orthonormalise, random_columns
@@ -20,7 +20,7 @@ from gpupca.solvers.step import Scan
 class Standardised:
     """A matrix with the shift and the factors by which its passes centre and scale it."""
 
-    def __init__(self, scan: Scan, columns: Columns) -> None:
+    def __init__(self, scan: Scan, columns: ColumnStats) -> None:
         self.scan, self.columns, passes = scan, columns, scan.passes
         offset = passes.shift_for(columns.centre, columns.deviation)
         self.shift = passes.vector(offset if columns.center else None)
@@ -39,7 +39,7 @@ class Standardised:
         else:
             if self.shift is not None:  # Cancel whatever the shift left of the mean.
                 left = centred(left, mean_direction(matrix))
-            right = f64.put(
+            right = f64.asarray(
                 passes.transposed_product(matrix, self.shift, self.factors, left), "float64"
             )
             right /= self.columns.total_norm or 1.0
@@ -55,7 +55,7 @@ class Standardised:
 def mean_direction(matrix: Matrix) -> Array:
     """Return the unit vector (n,) that centring removes from the weighted rows."""
     f64, weights = matrix.backend.f64, matrix.weights
-    roots = f64.zeros((matrix.rows,)) + 1 if weights is None else f64.put(weights.roots)
+    roots = f64.zeros((matrix.rows,)) + 1 if weights is None else f64.asarray(weights.roots)
     return roots / matrix.weight**0.5
 
 

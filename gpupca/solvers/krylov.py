@@ -14,7 +14,7 @@ from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import Columns
+from gpupca.moments.columns import ColumnStats
 from gpupca.moments.moments import Moments
 from gpupca.passes.blocks import Passes
 from gpupca.passes.sparse import SparsePasses
@@ -52,8 +52,8 @@ class Scatter:
     factors: Array | None
 
     @classmethod
-    def of(cls, passes: Passes, moments: Moments, columns: Columns) -> "Scatter":
-        put, (typical, sums, *_) = moments.backend.put, moments.on_host
+    def of(cls, passes: Passes, moments: Moments, columns: ColumnStats) -> "Scatter":
+        put, (typical, sums, *_) = moments.backend.asarray, moments.on_host
         # Merged batches are shifted to their mean, which would fill a sparse block.
         shift = passes.shift_for(typical, columns.deviation) * columns.center
         rest = (typical - shift + sums / moments.weight) * columns.center / columns.scale
@@ -76,7 +76,7 @@ class Scatter:
     def _of_part(self, vectors: Array, centres: bool, rows: Matrix, passes: Passes) -> Array:
         offsets = self.rest @ vectors * float(centres)
         found = passes.scatter_product(rows, self.shift, self.factors, vectors, offsets)
-        images, sums = map(self.backend.put, found)
+        images, sums = map(self.backend.asarray, found)
         return images - self.rest[:, None] * sums if centres else images
 
 
@@ -119,7 +119,9 @@ def _iterate(
     )  # fmt: skip
 
 
-def _solve_by_columns(scan: Scan, moments: Moments, columns: Columns, options: Options) -> Model:
+def _solve_by_columns(
+    scan: Scan, moments: Moments, columns: ColumnStats, options: Options
+) -> Model:
     """Iterate on `Y.T @ Y`, whose eigenvectors are the components."""
     backend, width = moments.backend, columns.width
     scatter = Scatter.of(scan.passes, moments, columns)
@@ -133,7 +135,7 @@ def _solve_by_columns(scan: Scan, moments: Moments, columns: Columns, options: O
     try:
         return checked_model(pairs, kept, moments, columns, options, "krylov")
     except AccuracyError as error:
-        if error.model or columns.precision.is_narrow:
+        if error.model or columns.precision.is_low:
             raise
 
     # Float64 components that span many orders of magnitude are found again, in stages.
@@ -150,7 +152,9 @@ def _solve_by_columns(scan: Scan, moments: Moments, columns: Columns, options: O
     return model
 
 
-def _solve_by_rows(scan: Scan, passes: SparsePasses, columns: Columns, options: Options) -> Model:
+def _solve_by_rows(
+    scan: Scan, passes: SparsePasses, columns: ColumnStats, options: Options
+) -> Model:
     """Iterate on `Y @ Y.T`. For wide sparse rows, the shorter basis saves most of the time."""
     matrix, rows = scan.matrix, Standardised(scan, columns)
     transposed = passes.transposed(matrix, rows.shift, rows.factors)
@@ -185,7 +189,7 @@ def _guess(scan: Scan, scatter: Scatter, options: Options, count: int, block: in
     ).vectors  # fmt: skip
 
 
-def _symmetric_enough(pairs: Eigenpairs, kept: int, columns: Columns, options: Options) -> bool:
+def _symmetric_enough(pairs: Eigenpairs, kept: int, columns: ColumnStats, options: Options) -> bool:
     """Tell whether the products' asymmetry, which is all rounding, is within the contract."""
     roots = singular_values(pairs.values)
     assert pairs.asymmetry is not None

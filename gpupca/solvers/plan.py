@@ -6,7 +6,7 @@ from functools import cache
 
 from gpupca.backends import Backend
 from gpupca.backends.arithmetic import PACKED
-from gpupca.backends.base import NARROW_PRODUCT_COLUMNS, fits, too_large
+from gpupca.backends.base import LEAST_FLOAT32_COLUMNS, fits, too_large
 from gpupca.backends.host import reserve_threads
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
@@ -50,8 +50,8 @@ def plan(data: Matrix | Parts, options: Options) -> list[Step]:
     kept = options.most_components(data.weight, data.count, width)
     square = "covariance" if rows >= width else "gram"
     if data.is_small and kept <= rows and not data.is_sparse:
-        prefers_qr = options.route == "qr" or min(rows, width) < LEAST_SQUARED
-        is_qr_only = prefers_qr and not data.precision.is_narrow
+        prefers_qr = options.solver == "qr" or min(rows, width) < LEAST_SQUARED
+        is_qr_only = prefers_qr and not data.precision.is_low
         return [Step("qr")] if is_qr_only else [Step(square), Step("qr")]
 
     is_fraction = isinstance(options.n_components, float)
@@ -63,8 +63,8 @@ def plan(data: Matrix | Parts, options: Options) -> list[Step]:
         usual = FLAT_PASSES if has_even_columns(data, least) else TEXT_PASSES
         affordable = max(affordable, TEXT_ALLOWANCE) if affordable >= usual else affordable
     solvers = [square, "qr"]
-    if options.route != "auto":
-        solvers.insert(0, options.route)
+    if options.solver != "auto":
+        solvers.insert(0, options.solver)
         affordable = max(affordable, NAMED_PASSES)
     elif affordable >= (FRACTION_PASSES if is_fraction else usual):
         solvers.insert(0, "krylov")
@@ -96,11 +96,11 @@ def _plan_parts(data: Parts, options: Options) -> list[Step]:
         krylov = Step("krylov", max_passes=MOST_PASSES, is_last=True)
         return [krylov] if data.is_distributed else [Step("held rows"), krylov]
     steps = [Step("exact stream")]
-    if data.is_stored and head.precision.is_narrow:
+    if data.is_stored and head.precision.is_low:
         steps.insert(0, Step("stream"))
     is_few = isinstance(count, int) and COLUMNS_PER_COMPONENT * count <= head.width
-    is_too_wide = options.route == "auto" and is_few and head.width > WIDEST_CHEAP_SUMMARY
-    if data.is_distributed and (is_too_wide or options.route == "krylov"):
+    is_too_wide = options.solver == "auto" and is_few and head.width > WIDEST_CHEAP_SUMMARY
+    if data.is_distributed and (is_too_wide or options.solver == "krylov"):
         steps.insert(0, Step("krylov", max_passes=NAMED_PASSES))
     return steps
 
@@ -111,7 +111,7 @@ def steps_by_solver(matrix: Matrix, options: Options) -> Callable[[str], list[St
     Those are in the low precisions that are predicted to do, cheapest first, and then in float64.
     """
     side = min(matrix.rows, matrix.width)
-    if matrix.is_small or side < NARROW_PRODUCT_COLUMNS or not matrix.precision.is_narrow:
+    if matrix.is_small or side < LEAST_FLOAT32_COLUMNS or not matrix.precision.is_low:
         return lambda solver: [Step(solver)]
     budget = exact_passes(matrix).square_seconds(matrix) - sample_seconds(matrix, options)
     seconds = {passes: passes.square_seconds(matrix) for passes in low_precision_passes(matrix)}
@@ -119,7 +119,7 @@ def steps_by_solver(matrix: Matrix, options: Options) -> Callable[[str], list[St
     if not offered:
         return lambda solver: [Step(solver)]
     with reserve_threads(matrix.storage):
-        stats = sample_stats(matrix, options, any(each.products in PACKED for each in offered))
+        stats = sample_stats(matrix, options, any(each.matmul in PACKED for each in offered))
 
     @cache
     def steps_of(solver: str) -> list[Step]:
@@ -140,7 +140,7 @@ def _affordable_passes(
     square += min(eigen_seconds(f64, side, count).values())
     one_pass += krylov_step_seconds(f64.costs, matrix.width, block)
     size, of_squares = 4 * side * other, 3 * 8 * side**2  # bytes
-    if f64.is_card and size >= LARGE_BYTES and of_squares > MEMORY_RATIO * size:
+    if f64.is_gpu and size >= LARGE_BYTES and of_squares > MEMORY_RATIO * size:
         square *= MEMORY_PREMIUM
     return int(square / one_pass)
 
@@ -169,7 +169,7 @@ def solver_fits(backend: Backend, solver: str, rows: int, width: int, kept: int)
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:
     """Return the error for rows like these if one pass cannot summarise them, and else None."""
-    solver = "covariance" if matrix.precision.is_narrow else "qr"
+    solver = "covariance" if matrix.precision.is_low else "qr"
     f64, width = matrix.backend.f64, matrix.width
     kept = options.most_components(width, width, width)
     if solver_fits(f64, solver, width, width, kept):

@@ -3,15 +3,15 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from gpupca.backends import HOST, Array, Backend, HostArray, Products
+from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import column_norms, fits, norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, overflow
 from gpupca.model.fitted import Model, count_to_keep
-from gpupca.moments.columns import Columns, along
+from gpupca.moments.columns import ColumnStats, along
 from gpupca.moments.moments import Moments
-from gpupca.moments.triangle import Triangle, update_factor
+from gpupca.moments.r_factor import RFactor, update_factor
 from gpupca.solvers.gram import Standardised, centred, mean_direction
 from gpupca.solvers.step import Scan
 
@@ -31,28 +31,29 @@ def fit_qr(scan: Scan, options: Options) -> Model:
     if matrix.rows < matrix.width and not matrix.is_small:
         return _fit_wide(scan, options)
     scan.count += 1
-    return solve_triangle(Triangle.of(matrix), options, matrix)
+    return solve_r_factor(RFactor.of(matrix), options, matrix)
 
 
-def solve_triangle(triangle: Triangle, options: Options, matrix: Matrix | None = None) -> Model:
-    backend, columns = triangle.backend, triangle.columns(options)
+def solve_r_factor(factor: RFactor, options: Options, matrix: Matrix | None = None) -> Model:
+    backend, columns = factor.backend, factor.columns(options)
     _require_finite(columns, matrix)
-    root = triangle.root(options.center)
-    root = root / backend.put(columns.scale) if options.standardize else root
+    root = factor.root(options.center)
+    root = root / backend.asarray(columns.scale) if options.standardize else root
     return _solve_root(backend, root, columns, options, _qr_error(columns), "qr")
 
 
-def solve_graded_moments(moments: Moments, columns: Columns, options: Options) -> Model:
+def solve_graded_moments(moments: Moments, columns: ColumnStats, options: Options) -> Model:
     """Solve moments through a root of their correlations, which keeps small columns' digits."""
     backend, norms = moments.backend, columns.fitted_norms
-    sizes = backend.put(np.where(norms > 0, norms, 1.0) * columns.scale)
+    sizes = backend.asarray(np.where(norms > 0, norms, 1.0) * columns.scale)
     values, vectors = backend.eigh(moments.scatter(options.center) / sizes / sizes[:, None])
-    root = vectors.T * backend.put(np.sqrt(np.maximum(values, 0)))[:, None] * backend.put(norms)
+    roots = backend.asarray(np.sqrt(np.maximum(values, 0)))
+    root = vectors.T * roots[:, None] * backend.asarray(norms)
     error = 2 * np.sqrt(moments.bound.unit * (2 * moments.bound.of_columns + 4 * values[0]))
     return _solve_root(backend, root, columns, options, error, "covariance")
 
 
-def has_small_columns(columns: Columns, values: HostArray, kept: int, ratio: float) -> bool:
+def has_small_columns(columns: ColumnStats, values: HostArray, kept: int, ratio: float) -> bool:
     """Tell whether a kept component and a resolved column are under `ratio` of the largest."""
     last = values[: min(kept, columns.rank_bound)].min(initial=np.inf)
     limit = ratio * values.max(initial=0)
@@ -60,7 +61,7 @@ def has_small_columns(columns: Columns, values: HostArray, kept: int, ratio: flo
 
 
 def _solve_root(
-    backend: Backend, root: Array, columns: Columns, options: Options, error: float, route: str
+    backend: Backend, root: Array, columns: ColumnStats, options: Options, error: float, solver: str
 ) -> Model:
     """Solve a matrix that has the rows' SVD, and whose columns have this relative `error`."""
     missing = options.most_components(columns.weight, columns.count, columns.width) - root.shape[0]
@@ -69,81 +70,81 @@ def _solve_root(
     values, vectors = backend.svd(root)
     kept, of_whole = count_to_keep(values, columns, options), _svd_error(columns, values)
     if has_small_columns(columns, values, kept, SMALL_FOR_SVD):
-        (values, vectors), of_whole = graded_svd(HOST.put(root)), 0.0
-    return _model(columns, HOST.put(vectors[:, :kept]).T, values, error, of_whole, route)
+        (values, vectors), of_whole = graded_svd(HOST.asarray(root)), 0.0
+    return _model(columns, HOST.asarray(vectors[:, :kept]).T, values, error, of_whole, solver)
 
 
 def _fit_wide(scan: Scan, options: Options) -> Model:
     """Fit wide rows by the R factor of their transpose, which gives the left singular vectors."""
     matrix = scan.matrix
     scan.count += 2
-    f64, spans = matrix.backend.f64, matrix.dense_spans(transposed=True)
-    columns = _wide_columns(matrix, options, spans)
+    f64, slices = matrix.backend.f64, matrix.dense_blocks(transposed=True)
+    columns = _wide_columns(matrix, options, slices)
     _require_finite(columns, matrix)
     fitted, direction = Standardised(scan, columns), mean_direction(matrix)
-    triangle, centre, scale = None, f64.put(columns.centre), f64.put(columns.scale)
-    for span in spans:
-        block = matrix.weighted_block(slice(0, matrix.rows), centre[span], span) / scale[span]
+    factor, centre, scale = None, f64.asarray(columns.centre), f64.asarray(columns.scale)
+    for part in slices:
+        block = matrix.weighted_block(slice(0, matrix.rows), centre[part], part) / scale[part]
         block = centred(block, direction) if options.center else block
-        triangle = update_factor(f64, triangle, block.T)
-    values, left = f64.svd(triangle)
+        factor = update_factor(f64, factor, block.T)
+    values, left = f64.svd(factor)
     kept = count_to_keep(values, columns, options)
     # The transpose's factor mixes small columns with large ones, and the rows' own does not.
     is_graded = has_small_columns(columns, values, kept, SMALL_FOR_SVD)
     if is_graded and fits(f64, DENSE_COPIES * matrix.rows * matrix.width):
         scan.count += 1
-        return solve_triangle(Triangle.of(matrix), options, matrix)
+        return solve_r_factor(RFactor.of(matrix), options, matrix)
     components = fitted.components(left, kept)
     errors = _qr_error(columns), _svd_error(columns, values)
     return _model(columns, components, values, *errors, "qr")
 
 
-def _wide_columns(matrix: Matrix, options: Options, spans: list[slice]) -> Columns:
+def _wide_columns(matrix: Matrix, options: Options, slices: list[slice]) -> ColumnStats:
     """Find the means and norms from whole columns, with no square that could overflow or vanish."""
     f64 = matrix.backend.f64
     direction, rows = mean_direction(matrix), slice(0, matrix.rows)
     weights = matrix.weights
     heaviest = 0 if weights is None else int(weights.backend.xp.argmax(weights.values))
-    shift = matrix.block(slice(heaviest, heaviest + 1), Products.DOUBLE)[0, :]
+    shift = matrix.block(slice(heaviest, heaviest + 1), MatmulPrecision.FLOAT64)[0, :]
     offsets, norms = [], []
-    for span in spans:
-        block = matrix.weighted_block(rows, shift[span], span)
+    for part in slices:
+        block = matrix.weighted_block(rows, shift[part], part)
         offsets.append(f64.to_host(direction @ block / matrix.weight**0.5))
         norms.append(column_norms(centred(block, direction)))
     totals = matrix.weight, matrix.count, matrix.precision
     offset = np.concatenate(offsets)
-    return Columns.of(f64.to_host(shift), offset, np.concatenate(norms), *totals, options)
+    return ColumnStats.of(f64.to_host(shift), offset, np.concatenate(norms), *totals, options)
 
 
-def _require_finite(columns: Columns, matrix: Matrix | None) -> None:
+def _require_finite(columns: ColumnStats, matrix: Matrix | None) -> None:
     if not np.isfinite(columns.fitted_norms).all():
         if matrix is not None:
-            matrix.refuse_non_finite()
+            matrix.check_finite()
         raise overflow("The variances", "float64")
 
 
-def _qr_error(columns: Columns) -> float:
+def _qr_error(columns: ColumnStats) -> float:
     return float(QR_ERROR * np.sqrt(columns.count) * FLOAT64.eps)
 
 
-def _svd_error(columns: Columns, values: HostArray) -> float:
+def _svd_error(columns: ColumnStats, values: HostArray) -> float:
     is_wide = columns.count < columns.width
     growth = max(SVD_ERROR, SVD_ERROR_PER_ROOT_COLUMN * np.sqrt(columns.width) * is_wide)
     return float(growth * FLOAT64.eps * values[0])
 
 
 def _model(
-    columns: Columns,
+    columns: ColumnStats,
     components: Array,
     values: HostArray,
     of_columns: float,
     of_whole: float,
-    route: str,
+    solver: str,
 ) -> Model:
     """Make the model. A value errs by `of_columns` times its columns' norm, plus `of_whole`."""
     resolution = along(components, of_columns * columns.fitted_norms) + of_whole
     dropped_norm = norm(values[components.shape[0] :])
-    return Model.of(columns, components, values, resolution, dropped_norm, route)
+    return Model.of(columns, components, values, resolution, dropped_norm, solver)
 
 
 def graded_svd(matrix: HostArray) -> tuple[HostArray, HostArray]:

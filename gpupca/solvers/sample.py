@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, Products
+from gpupca.backends import Array, Backend, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND, PACKED, ROUNDING_NOISE
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
@@ -40,7 +40,7 @@ LEAST_RESOLVED = FLOAT32_BOUND.of_columns * FLOAT32_BOUND.unit / 1e-4
 # Fitted to the error estimate's verdicts. A wrong value costs time, never accuracy.
 SMALL_MEAN = 6.0  # A mean whose square is within 6 total variances need not be subtracted.
 MEAN_ALIGNMENT = 6  # Some component has 6 times the average part of such a mean.
-PEAK_GROWTH = 1.35  # all rows' maximum over the sample's: 5 deviations over 3.7
+ABSMAX_GROWTH = 1.35  # all rows' maximum over the sample's: 5 deviations over 3.7
 ANGLE_DEVIATIONS = 11  # of a column's stochastic rounding, which the estimate charges for angles
 OVERSTATED = 2  # the most that a sample overstates the dropped variance, unless there is a cliff
 
@@ -66,26 +66,26 @@ def predict_step(
     matrix: Matrix, options: Options, stats: SampleStats, solver: str, passes: Passes
 ) -> Step | None:
     """Return the step that runs the solver on these passes, or None if it is expected to fail."""
-    products, heavy_rows = passes.products, 0 if solver == "gram" else stats.heavy_rows
+    matmul, heavy_rows = passes.matmul, 0 if solver == "gram" else stats.heavy_rows
     is_plain = solver == "covariance" and matrix.weights is None and not heavy_rows
-    if products is Products.STORED and not is_plain:
+    if matmul is MatmulPrecision.STORED and not is_plain:
         return None
     # Stochastic rounding blurs the norm of a rare column, which standardising would divide by.
-    if products is Products.ROUNDED and (solver == "krylov" or options.standardize):
+    if matmul is MatmulPrecision.ROUNDED and (solver == "krylov" or options.standardize):
         return None
     # A shift costs block loops a copy, and makes 16-bit values inexact in float16. It is always
     # needed for the column norms that give the scale or the Gram trace, which nothing checks.
-    gains_unshifted = matrix.precision.name != "float32" or products not in PACKED
+    gains_unshifted = matrix.precision.name != "float32" or matmul not in PACKED
     may_skip = gains_unshifted and solver != "gram" and not options.standardize
     has_small_mean = stats.shift_square <= SMALL_MEAN * stats.traces[heavy_rows > 0]
     choices = [False] if may_skip and has_small_mean else []
-    for is_shifted in choices if products is Products.STORED else [*choices, True]:
+    for is_shifted in choices if matmul is MatmulPrecision.STORED else [*choices, True]:
         # The other solvers subtract the exact mean, or nothing if the rows are not centred.
         keeps_mean = not (is_shifted if solver == "covariance" else options.center)
         if _is_enough(matrix, options, stats, passes, heavy_rows > 0, keeps_mean):
             absmax = None
-            if solver == "covariance" and products in PACKED:
-                mean = 0.0 if is_shifted else abs(matrix.storage.put(stats.shift, "float32"))
+            if solver == "covariance" and matmul in PACKED:
+                mean = 0.0 if is_shifted else abs(matrix.storage.asarray(stats.shift, "float32"))
                 absmax = (stats.absmax + mean) * _largest_root(matrix)  # type: ignore[operator]
             return Step(solver, passes, stats.shift if is_shifted else None, absmax, heavy_rows)
     return None
@@ -107,8 +107,8 @@ def _is_enough(
     # Float16 holds unshifted 16-bit values exactly, if each weight is 0 or 1.
     is_mask = root == 1 and matrix.weight == matrix.count
     is_exact = matrix.precision.name != "float32" and keeps_mean and is_mask
-    if passes.products is Products.ROUNDED and not is_exact:
-        peak = stats.peaks[without_heavy] * PEAK_GROWTH + np.sqrt(mean_square / matrix.width)
+    if passes.matmul is MatmulPrecision.ROUNDED and not is_exact:
+        peak = stats.peaks[without_heavy] * ABSMAX_GROWTH + np.sqrt(mean_square / matrix.width)
         noise = ANGLE_DEVIATIONS * ROUNDING_NOISE * peak * root
         error += 2 * noise * np.sqrt(stats.last / matrix.weight)
     allowed = min(2 * options.rtol(matrix.precision), 1 / CLEAR_OF_ERROR) * stats.last
@@ -143,7 +143,7 @@ def sample_stats(matrix: Matrix, options: Options, for_float16: bool) -> SampleS
 
     # Measure the sample on its device.
     shift = typical_row(matrix)
-    centre = storage.put(shift, "float32")[::stride]
+    centre = storage.asarray(shift, "float32")[::stride]
     rows = matrix.sample_rows(size)[:, ::stride]
     rows, scale = storage.subtract(rows, centre, "float32"), 1.0
     if options.standardize:
@@ -160,7 +160,7 @@ def sample_stats(matrix: Matrix, options: Options, for_float16: bool) -> SampleS
         spectrum = _resolves_every_direction(storage, rows * light[:, None])
     else:
         spectrum = _residual_variance(storage, rows, kept, side)
-    found = f64.xp.concat([spectrum, f64.put(xp.stack(sums), "float64")])
+    found = f64.xp.concat([spectrum, f64.asarray(xp.stack(sums), "float64")])
     spectrum, light_rows, light_trace, trace, shift_square, *peaks = matrix.read_back(found)
 
     # Scale the measures up to all the rows and columns, on the host.
@@ -194,7 +194,7 @@ def _kept(matrix: Matrix, options: Options) -> int:
 def _factor_diagonal(backend: Backend, rows: Array, ridge: float) -> Array:
     """Multiply the diagonal of `rows @ rows.T` by `1 + ridge`, and return its Cholesky pivots."""
     f64 = backend.f64
-    gram, places = f64.put(rows @ rows.T, "float64"), f64.arange(rows.shape[0])
+    gram, places = f64.asarray(rows @ rows.T, "float64"), f64.arange(rows.shape[0])
     gram = f64.xp.where(places[:, None] == places, gram * (1 + ridge), gram)
     return f64.xp.linalg.diagonal(f64.cholesky(gram))
 

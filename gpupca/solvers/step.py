@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Protocol, TypeVar
 
-from gpupca.backends import Array, Products
+from gpupca.backends import Array, MatmulPrecision
 from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import Matrix
 from gpupca.model.attempts import Attempt
@@ -46,8 +46,8 @@ class Step:
     is_last: bool = False  # No other solver follows Krylov, so failing to converge is an error.
 
     @property
-    def products(self) -> Products:
-        return Products.DOUBLE if self.passes is None else self.passes.products
+    def matmul(self) -> MatmulPrecision:
+        return MatmulPrecision.FLOAT64 if self.passes is None else self.passes.matmul
 
 
 class Scan:
@@ -62,7 +62,7 @@ class Scan:
         is_symmetric = step.solver in ("covariance", "gram")
         self.labels = (
             step.solver,
-            (self.passes.arithmetic if is_symmetric else step.products.value),
+            (self.passes.arithmetic if is_symmetric else step.matmul.value),
             self.passes.library,
         )
 
@@ -102,8 +102,10 @@ class Scan:
         matrix, passes, count = self.matrix, self.passes, self.step.heavy_rows
         f64, xp, weights = matrix.storage.f64, matrix.storage.f64.xp, matrix.weights
         # Rows on the host are measured there, so that they are not sent twice.
-        passes = Passes(matrix.storage, Products.SINGLE) if matrix.is_sent else passes
-        norms = f64.put(passes.row_norms(replace(matrix, backend=passes.backend), self.step.shift))
+        passes = Passes(matrix.storage, MatmulPrecision.FLOAT32) if matrix.is_sent else passes
+        norms = f64.asarray(
+            passes.row_norms(replace(matrix, backend=passes.backend), self.step.shift)
+        )
         self.count += 1
         if weights is not None:
             norms = xp.where(weights.values > 0, norms, -1.0)

@@ -7,20 +7,20 @@ from functools import partial, reduce
 from itertools import chain
 from typing import TypeVar
 
-from gpupca.backends import Products
-from gpupca.backends.arithmetic import SQUARED_TRIANGLE_BOUND
+from gpupca.backends import MatmulPrecision
+from gpupca.backends.arithmetic import SQUARED_R_BOUND
 from gpupca.backends.base import fits
 from gpupca.backends.checks import AccuracyError
 from gpupca.data.batches import Batches, no_batches
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.r_factor import RFactor
 from gpupca.passes.stream import Stream, Summary, summarise
 from gpupca.solvers.accuracy import checked_columns, in_range
 from gpupca.solvers.covariance import solve_moments
 from gpupca.solvers.plan import LEAST_SQUARED, one_pass_refusal, solver_fits, steps_by_solver
-from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_triangle
+from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_r_factor
 from gpupca.solvers.step import Scan
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class BatchParts:
     def _checked(self, matrix: Matrix) -> Matrix:
         if self._first_rows is None:
             with matrix.scope():
-                matrix.refuse_non_finite()
+                matrix.check_finite()
         return matrix
 
     def stream(self, summarise: Callable[[Matrix], Summary]) -> Stream:
@@ -81,7 +81,7 @@ def stream_of(scan: Scan, options: Options) -> Stream:
     """Make the pass of a "stream", "exact stream" or "held rows" step."""
     data, solver = scan.data, scan.step.solver
     assert not isinstance(data, Matrix)
-    scan.labels = "covariance" if data.head.precision.is_narrow else "qr", *scan.labels[1:]
+    scan.labels = "covariance" if data.head.precision.is_low else "qr", *scan.labels[1:]
     if solver == "held rows":
         assert isinstance(data, BatchParts)
         stream = Stream()
@@ -99,7 +99,7 @@ def _summarise_cheaply(options: Options, matrix: Matrix) -> Summary:
     with matrix.scope():
         for step in steps_by_solver(matrix, options)("covariance")[:-1]:
             # Stochastic rounding depends on a row's index, so its errors would repeat in each part.
-            if step.products is not Products.ROUNDED:
+            if step.matmul is not MatmulPrecision.ROUNDED:
                 with suppress(AccuracyError):
                     moments = Scan(matrix, step).moments()
                     checked_columns(matrix, moments, options)
@@ -113,8 +113,8 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
         raise ValueError("Found 0 sample(s): no batch had a row with a non-zero weight. Pass rows.")
     options.check_size(summary.weight, summary.count, summary.shift.shape[0])
     with summary.backend.scope():
-        if isinstance(summary, Triangle):
-            return _solve_squared(summary, options) or solve_triangle(summary, options)
+        if isinstance(summary, RFactor):
+            return _solve_squared(summary, options) or solve_r_factor(summary, options)
         columns = summary.columns(options)
         if summary.bound.dtype != "float64":
             return solve_moments(summary, columns, options)
@@ -128,17 +128,17 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
         return model
 
 
-def _solve_squared(factor: Triangle, options: Options) -> Model | None:
+def _solve_squared(factor: RFactor, options: Options) -> Model | None:
     """Return a few components from `R.T @ R`, in a fifth of an SVD's time, if accurate."""
     width = factor.shift.shape[0]
     kept = options.most_components(factor.weight, factor.count, width)
     if width < LEAST_SQUARED or 2 * kept > min(width, factor.count):
         return None
-    moments = replace(factor.moments(), bound=SQUARED_TRIANGLE_BOUND)
+    moments = replace(factor.moments(), bound=SQUARED_R_BOUND)
     columns, host = factor.columns(options), moments.on_host
     if in_range(host.sums, host.diagonal, "float64", columns, options):
         with suppress(AccuracyError):
-            return replace(solve_moments(moments, columns, options), route="qr")
+            return replace(solve_moments(moments, columns, options), solver="qr")
     return None
 
 

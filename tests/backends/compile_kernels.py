@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from gpupca.backends import Products, pytorch
+from gpupca.backends import MatmulPrecision, pytorch
 from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
@@ -85,8 +85,8 @@ def launch_usual_cases(card, is_thorough):
         prepared = split.prepare(Affine(np.ones((count, rows.width)), vector, 0 * vector))
         split.project(rows, prepared, False, "float32")
 
-    tiers = Products.STORED, Products.ROUNDED, Products.SPLIT
-    stored, rounded, split = (KernelPasses(card, tier, on_trial=True) for tier in tiers)
+    tiers = MatmulPrecision.STORED, MatmulPrecision.ROUNDED, MatmulPrecision.SPLIT
+    stored, rounded, split = (KernelPasses(card, tier, is_self_test=True) for tier in tiers)
     stored.moments(rows((8192, 1024), torch.bfloat16), None)
     rounded.moments(rows((8192, 768), torch.bfloat16, is_weighted=True), None, np.ones(768))
     every_pass(rows((8192, 768), torch.float32), None)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpupca import PCA
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from tests.support import tensor_cores
 from tests.support.reference import assert_contract, with_deviations
 
@@ -22,7 +22,7 @@ SIGNS = (np.sign(with_deviations(40_000, np.geomspace(1, 0.2, 32))) * 0.177).ast
 
 @pytest.fixture(autouse=True)
 def no_verdicts(monkeypatch):
-    monkeypatch.setattr(CHECKS, "_verdicts", {})
+    monkeypatch.setattr(SELF_TESTS, "_verdicts", {})
 
 
 @pytest.fixture

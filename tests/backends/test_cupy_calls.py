@@ -13,8 +13,8 @@ import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
 
-from gpupca.backends import Products, digits
-from gpupca.backends.checks import CHECKS
+from gpupca.backends import MatmulPrecision, digits
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
 from gpupca.passes.affine import Affine
@@ -115,7 +115,7 @@ def backend(monkeypatch):
     spec = find_spec("gpupca.backends.cupy_cuda")
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
-    monkeypatch.setattr(CHECKS, "_verdicts", {})
+    monkeypatch.setattr(SELF_TESTS, "_verdicts", {})
     return module.CuPy(0)
 
 
@@ -136,9 +136,9 @@ def test_products_from_int8_digits(backend):
 
 
 def test_cupy_tf32_rules_out_float32_products(backend, monkeypatch):
-    assert backend.narrow_products("float16") == [Products.STORED, Products.SINGLE]
+    assert backend.low_precisions("float16") == [MatmulPrecision.STORED, MatmulPrecision.FLOAT32]
     monkeypatch.setenv("CUPY_TF32", "1")
-    assert backend.narrow_products("float32") == []
+    assert backend.low_precisions("float32") == []
 
 
 def test_a_failed_cholesky_shows_without_an_error(backend):
@@ -183,5 +183,8 @@ def test_cublas_serves_where_torch_cannot_reach_the_card(backend, monkeypatch):
         pytest.skip("torch has CUDA here")
     rows = np.ones((64, 32), np.float16).view(DeviceArray)
     offered = low_precision_passes(Matrix.of(rows, backend, PRECISIONS["float16"]))
-    assert [passes.products for passes in offered] == [Products.STORED, Products.SINGLE]
+    assert [passes.matmul for passes in offered] == [
+        MatmulPrecision.STORED,
+        MatmulPrecision.FLOAT32,
+    ]
     assert load_kernels(backend) is None

@@ -7,7 +7,7 @@ from sklearn import decomposition
 
 from gpupca import PCA, ClassicalMDS, IncrementalPCA, KernelPCA, Whitening
 from gpupca.backends import backend_of, digits
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from tests.contract import search
 from tests.support.libraries import LIBRARIES, with_digits
 from tests.support.reference import assert_contract, with_deviations
@@ -23,7 +23,7 @@ STEEP = (with_deviations(9000, np.geomspace(1, 1e-4, 45)) + 3).astype(np.float32
 @pytest.fixture(params=[name for name in LIBRARIES if name.endswith("int8")])
 def library(request, monkeypatch):
     yield LIBRARIES[request.param](request.param, monkeypatch)
-    assert CHECKS.faults() == []
+    assert SELF_TESTS.failures() == []
 
 
 @pytest.mark.parametrize("count", [5, 6])
@@ -112,7 +112,7 @@ def test_kernel_pca_and_mds(library, monkeypatch):
 
 
 def test_a_wrong_int8_product_is_found_before_it_is_used(monkeypatch):
-    monkeypatch.setattr(CHECKS, "_verdicts", {})
+    monkeypatch.setattr(SELF_TESTS, "_verdicts", {})
     card = simulated_card.install(simulated_card.GEFORCE, monkeypatch, fresh=True)
     with_digits(None, monkeypatch)
     exact = card.int8_product

@@ -5,7 +5,7 @@ import pytest
 
 import gpupca
 from gpupca import PCA
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.data.matrix import ArrayReader
 from gpupca.passes import dispatch
 from tests.support.reference import assert_contract, with_deviations
@@ -20,7 +20,7 @@ LIBRARY, KERNELS = "float64 by cuBLAS", "split float16 by Triton"
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr(CHECKS, "_verdicts", {})
+    monkeypatch.setattr(SELF_TESTS, "_verdicts", {})
     return simulated_card.install(simulated_card.H100, monkeypatch, has_triton=True, fresh=True)
 
 
@@ -89,4 +89,4 @@ def test_memory_that_another_library_has_cached_is_no_lack_of_memory(card, monke
 def test_the_long_self_test_takes_two_turns_of_the_outer_loop(card):
     from gpupca.passes.kernels import operand, symmetric, trials
 
-    assert trials.LONG[0] > symmetric.FLOAT32_TERMS * operand.LARGE_CARDS.depth
+    assert trials.LONG[0] > symmetric.FLOAT32_TERMS * operand.LARGE_GPUS.depth

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpupca import PCA
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.solvers import accuracy, krylov, plan
 from gpupca.solvers.eigen.subspace import Eigenpairs
 from gpupca.solvers.sample import sample_stats
@@ -75,7 +75,7 @@ def fitted(monkeypatch):
 
         monkeypatch.setattr(pytorch, "on_device", lambda device: card)
         watch_reads(monkeypatch, card.read)
-        monkeypatch.setattr(CHECKS, "fault", lambda *_: "")
+        monkeypatch.setattr(SELF_TESTS, "fault", lambda *_: "")
         monkeypatch.setattr(plan, "sample_stats", surveyed)
         monkeypatch.setattr(krylov, "krylov_eigenpairs", iterated)
         monkeypatch.setattr(

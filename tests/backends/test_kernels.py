@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, ClassicalMDS, Whitening, backends, select
-from gpupca.backends.checks import CHECKS
-from gpupca.backends.costs import OTHER_CARDS
+from gpupca.backends.checks import SELF_TESTS
+from gpupca.backends.costs import OTHER_GPUS
 from gpupca.cli import main
 from gpupca.passes.dispatch import load_kernels
 from tests.support import tensor_cores
@@ -40,7 +40,7 @@ def card(request, monkeypatch):
         card = backends.backend_of(library.array(X[:1]))
     monkeypatch.setattr(card, "array", library.array, raising=False)
     yield card
-    assert CHECKS.faults() == []
+    assert SELF_TESTS.failures() == []
 
 
 def host(tensor):
@@ -211,7 +211,7 @@ def test_whitening_mds_and_select_take_the_kernels(card, monkeypatch):
 
     passes, tiers = type(load_kernels(card).split), []
     moments = passes.moments
-    monkeypatch.setattr(passes, "moments", lambda p, *a: tiers.append(p.products) or moments(p, *a))
+    monkeypatch.setattr(passes, "moments", lambda p, *a: tiers.append(p.matmul) or moments(p, *a))
     chosen = select.by_recall(card.array(values), 0.6)
     assert tiers
     monkeypatch.undo()
@@ -222,7 +222,7 @@ def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_p
     sample = next(files("gpupca").rglob("*.npy"))
     monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: card)
     # For so few rows, an H100 would take float64, and another GPU int8 digits.
-    monkeypatch.setattr(type(card), "costs", OTHER_CARDS)
+    monkeypatch.setattr(type(card), "costs", OTHER_GPUS)
     monkeypatch.setattr("gpupca.backends.digits._is_faster", lambda *_: False)
     command = ["reduce", str(sample), "-k128", "-o", str(tmp_path / "out.npy"), "--device=cuda"]
     assert main([*command, "--dtype=float32"]) == 0
@@ -240,4 +240,4 @@ def test_the_real_tile_shapes_under_the_harshest_truncation(monkeypatch, capabil
     card = simulated_card.install(capability, monkeypatch, True, core, real_shapes=True)
     monkeypatch.setattr(card, "array", pytorch("", "cpu").array, raising=False)
     assert_fit(card, np.abs(X[:2500]), 4, SPLIT, svd_solver="covariance")
-    assert CHECKS.faults() == []
+    assert SELF_TESTS.failures() == []

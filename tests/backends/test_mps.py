@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from gpupca import PCA, IncrementalPCA
 from gpupca.backends import HOST
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
@@ -22,7 +22,7 @@ class Mac(TorchMps):
     has_float64, name = False, "mps:0"
 
 
-class Products(TorchDispatchMode):
+class MatmulPrecision(TorchDispatchMode):
     """Records the inner size of each of torch's products."""
 
     def __init__(self):
@@ -38,7 +38,7 @@ class Products(TorchDispatchMode):
 @pytest.fixture
 def mac(monkeypatch):
     backend = Mac(torch.device("cpu"))
-    monkeypatch.setattr(CHECKS, "_verdicts", {})
+    monkeypatch.setattr(SELF_TESTS, "_verdicts", {})
     monkeypatch.setattr("gpupca.backends.lookup._find", lambda *_: backend)
     monkeypatch.setattr("gpupca.backends.pytorch.on_device", lambda _: backend)
     return backend
@@ -46,7 +46,7 @@ def mac(monkeypatch):
 
 @pytest.mark.parametrize("device", ["mps", "auto"])
 def test_numpy_multiplies_a_stream(mac, device):
-    with Products() as products:
+    with MatmulPrecision() as products:
         models = [
             IncrementalPCA(3, device=device).partial_fit(X),
             IncrementalPCA(3, device=device).fit(X),
@@ -61,7 +61,7 @@ def test_numpy_multiplies_a_stream(mac, device):
 def test_no_inner_size_reaches_32767(mac):
     wide = np.random.default_rng(0).normal(size=(200, 40_000)) / np.sqrt(np.arange(1, 201))[:, None]
     wide = wide.astype(np.float32)
-    with Products() as products:
+    with MatmulPrecision() as products:
         pca = PCA(2, device="mps", svd_solver="krylov").fit(wide)
     assert pca.attempts_[0].arithmetic == "float32"
     assert 10_000 < max(products.inner) < 32_767
@@ -80,5 +80,5 @@ def test_float64_work_stays_in_torch_only_for_a_gradient(mac, monkeypatch):
     rows = torch.ones(2, 2, requires_grad=True)
     assert mac.f64 is HOST
     backend = mac.view(rows, differentiable=True)[0]
-    backend.f64.put(rows, "float64").sum().backward()
+    backend.f64.asarray(rows, "float64").sum().backward()
     assert_allclose(rows.grad, 1)

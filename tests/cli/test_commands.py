@@ -20,7 +20,7 @@ def test_reduce_writes_exact_scores_and_a_summary(run):
     assert np.load("r.npy").dtype == np.float32
     assert_scores(np.load("r.npy"), expected_scores(ROWS, 3))
     share = expected_scores(ROWS, 3).var(axis=0).sum() / ROWS.var(axis=0, dtype=float).sum()
-    for line in ("240 x 8", "240 x 3", f"{share:.2%}", r"route +\w", r"device +\w", r"time +\d"):
+    for line in ("240 x 8", "240 x 3", f"{share:.2%}", r"solver +\w", r"device +\w", r"time +\d"):
         assert re.search(line, out)
     np.save("query.npy", ROWS[:1])
     run("transform m.safetensors query.npy -o q.npy")
@@ -95,7 +95,7 @@ def test_narrow_input(run, dtype):
 def test_wide_input_takes_the_gram_route(run):
     wide = np.random.default_rng(0).standard_normal((20, 3000)).astype("f4")
     write_shards(wide, 2)
-    assert re.search("route +gram", run("reduce in -k 3 -o r.npy").out)
+    assert re.search("solver +gram", run("reduce in -k 3 -o r.npy").out)
     assert_scores(np.load("r.npy"), expected_scores(wide, 3), 1e-3)
 
 

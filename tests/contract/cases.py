@@ -16,7 +16,7 @@ class Case:
     is_sparse: bool
 
     @property
-    def is_narrow(self):
+    def is_low_precision(self):
         return self.X.dtype.name in ("float16", "bfloat16", "float32")
 
 

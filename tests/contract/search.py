@@ -83,7 +83,7 @@ def of_model(pca, case):
     expected = expected_of(case, pca.center, pca.standardize)
     if expected is None or not expected.singular_values.any():
         return np.inf if pca.singular_values_.any() else 0.0
-    worst = excess(expected, pca.singular_values_, pca.components_, case.is_narrow)
+    worst = excess(expected, pca.singular_values_, pca.components_, case.is_low_precision)
     rows = (about_first_row(case.X) if pca.center else case.X).astype(np.float64)
     scores = (rows - expected.mean - expected.mean_rest) / expected.scale @ pca.model_.components.T
     # The model holds the mean of floats to float64's precision.
@@ -124,12 +124,12 @@ def check_whitening(rng):
         return np.inf if white.any() else 0.0
     weights = np.ones(len(white)) if case.weights is None else case.weights.astype(np.float64)
     roots = np.sqrt(model.explained_variance_.astype(np.float64) * (weights.sum() - 1))
-    worst = excess(expected, roots, model.components_, case.is_narrow)
+    worst = excess(expected, roots, model.components_, case.is_low_precision)
 
     shares = (weights / (weights.sum() - 1))[:, None]
     white = white[:, : model.rank_] - np.average(white[:, : model.rank_], 0, weights)
     # A score's variance is as accurate as that of its component, and no less than the transform.
-    relative, absolute = (5e-5, 1e-7) if case.is_narrow else (5e-10, 1e-13)
+    relative, absolute = (5e-5, 1e-7) if case.is_low_precision else (5e-10, 1e-13)
     values = np.maximum(roots[model.model_.model.is_signal], 1e-300)
     allowed = 2 * np.minimum(relative + absolute * roots[0] / values, 0.25)
     allowed += 2e-5 * np.abs(white[weights > 0]).max(initial=0)
@@ -152,18 +152,18 @@ def of_points(model, case):
     """Euclidean distances and the linear kernel have PCA's own contract."""
     expected, count = expected_of(case), len(model.fit(given(case)).eigenvalues_)
     roots = np.append(expected.singular_values if expected else 0, np.zeros(count))[:count]
-    relative, absolute = (5e-5, 1e-7) if case.is_narrow else (5e-10, 1e-13)
+    relative, absolute = (5e-5, 1e-7) if case.is_low_precision else (5e-10, 1e-13)
     errors = np.abs(np.sqrt(model.eigenvalues_.astype(np.float64)) - roots)
     return (errors / (relative * roots + absolute * roots[0] + 1e-300)).max()
 
 
-def of_matrix(model, matrix, is_narrow, of_entries=0):
+def of_matrix(model, matrix, is_low_precision, of_entries=0):
     centred = matrix - matrix.mean(axis=0)
     centred -= centred.mean(axis=1, keepdims=True)
     found = model.eigenvalues_.astype(np.float64)
     values = np.append(np.linalg.eigvalsh(centred)[::-1], np.zeros(len(found)))
     values = np.maximum(values[: len(found)], 0)
-    relative, absolute = (5e-5, 1e-7) if is_narrow else (5e-10, 1e-13)
+    relative, absolute = (5e-5, 1e-7) if is_low_precision else (5e-10, 1e-13)
     allowed = 2 * np.sqrt(values) * (relative * np.sqrt(values) + absolute * np.sqrt(values[0]))
     allowed += MATRIX_ROUNDING * np.linalg.norm(matrix) + np.finfo(model.eigenvalues_.dtype).tiny
     return (np.abs(found - values) / (allowed + of_entries)).max()
@@ -175,14 +175,14 @@ def moderate_case(rng):
     peak = np.abs(case.X.astype(np.float64)).max()
     if peak > 2**53:
         case.X = about_first_row(case.X)
-    elif peak > 1e5 and case.is_narrow:
+    elif peak > 1e5 and case.is_low_precision:
         case.X = (case.X / 2.0 ** np.ceil(np.log2(peak / 1e5))).astype(case.X.dtype)
     return case, case.X.astype(np.float64)
 
 
 def as_given(matrix, case):
     """A precomputed matrix in the case's float dtype, scaled into its range."""
-    dtype = case.X.dtype if case.is_narrow else np.float64
+    dtype = case.X.dtype if case.is_low_precision else np.float64
     return (matrix / (np.abs(matrix).max() or 1.0)).astype(dtype)
 
 
@@ -208,7 +208,9 @@ def check_mds(rng):
     model.fit(distances if metric == "precomputed" else given(case))
     # Rounding two directions to float64 moves the angle between them by about eps.
     of_angles = 8e-16 * len(A) * distances.max() ** 1.5 if metric == "cosine" else 0
-    return of_matrix(model, -(distances.astype(np.float64) ** 2) / 2, case.is_narrow, of_angles)
+    return of_matrix(
+        model, -(distances.astype(np.float64) ** 2) / 2, case.is_low_precision, of_angles
+    )
 
 
 def check_kernel_pca(rng):
@@ -229,15 +231,15 @@ def check_kernel_pca(rng):
     if kernel == "precomputed":
         matrix = as_given(matrix, case)
     model.fit(matrix if kernel == "precomputed" else given(case))
-    return of_matrix(model, matrix.astype(np.float64), case.is_narrow)
+    return of_matrix(model, matrix.astype(np.float64), case.is_low_precision)
 
 
-CHECKS = [check_pca, check_pca, check_incremental, check_whitening, check_mds, check_kernel_pca]
+SELF_TESTS = [check_pca, check_pca, check_incremental, check_whitening, check_mds, check_kernel_pca]
 
 
 def run(seed):
     """The name of the seed's check, and its result."""
-    check = CHECKS[seed % len(CHECKS)]
+    check = SELF_TESTS[seed % len(SELF_TESTS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of ties, and of distances that are not flat
         return check.__name__.removeprefix("check_"), float(check(np.random.default_rng(seed)))
@@ -246,7 +248,7 @@ def run(seed):
 def send_to_int8(monkeypatch, draw_any=draw):
     def draw_low_precision(rng, **options):
         cases = iter(lambda: draw_any(rng, **options), None)
-        return next(case for case in cases if case.is_narrow)
+        return next(case for case in cases if case.is_low_precision)
 
     monkeypatch.setitem(globals(), "draw", draw_low_precision)
     card = LIBRARIES["simulated-int8"]("", monkeypatch).array(np.zeros(1))

@@ -74,9 +74,9 @@ def test_every_dtype(dense, dtype):
     values = X != 0 if dtype == "bool" else X
     weights = np.arange(80) % 3
     pca = PCA(3).fit(sparse, sample_weight=weights)
-    is_narrow = dtype not in ("float64", "int64", "bool")
-    assert_contract(pca, values.astype("f4" if is_narrow else "f8"), weights, host)
-    assert pca.components_.dtype == (torch.float32 if is_narrow else torch.float64)
+    is_low_precision = dtype not in ("float64", "int64", "bool")
+    assert_contract(pca, values.astype("f4" if is_low_precision else "f8"), weights, host)
+    assert pca.components_.dtype == (torch.float32 if is_low_precision else torch.float64)
 
 
 def test_other_estimators_and_errors(dense):

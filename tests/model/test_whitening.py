@@ -173,7 +173,7 @@ def test_no_float32_pass_is_spent_where_whitening_would_spoil_it(monkeypatch, le
     model, tried, project = Whitening().fit(X), [], Passes.project
 
     def recorded(passes, *arguments):
-        tried.append(passes.products.value)
+        tried.append(passes.matmul.value)
         return project(passes, *arguments)
 
     monkeypatch.setattr(Passes, "project", recorded)

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from safetensors import safe_open
 
 import gpupca
 from gpupca import IncrementalPCA
@@ -90,3 +91,13 @@ def test_a_gpu_is_waited_for_no_more_often(monkeypatch):
         for batch in batches:
             model.partial_fit(batch)
     assert tally.reads == len(batches)
+
+
+@pytest.mark.parametrize(("half_life", "version"), [(None, "1"), (50.0, "3")])
+def test_only_a_file_with_a_half_life_needs_format_version_3(half_life, version, tmp_path):
+    path = tmp_path / "model.safetensors"
+    gpupca.IncrementalPCA(1, half_life=half_life).fit([[0, 0], [3, 4], [1, 1]]).save(path)
+    with safe_open(path, "numpy") as file:
+        assert file.metadata()["version"] == version
+        assert ("half_life" in file.metadata()["description"]) == (half_life is not None)
+    assert gpupca.load(path).half_life == half_life

@@ -98,8 +98,8 @@ def test_a_collinear_column_is_noise_in_a_long_stream():
 
 
 def test_it_solves_only_when_a_result_is_read(monkeypatch):
-    solves, solve = [], streamed.solve_triangle
-    monkeypatch.setattr(streamed, "solve_triangle", lambda *a: solves.append(a) or solve(*a))
+    solves, solve = [], streamed.solve_r_factor
+    monkeypatch.setattr(streamed, "solve_r_factor", lambda *a: solves.append(a) or solve(*a))
     X, pca = with_deviations(4000, [3, 2, 1]), IncrementalPCA(2)
     for batch in np.split(X, 4):
         pca.partial_fit(batch).merge(IncrementalPCA())

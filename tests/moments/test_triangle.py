@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from gpupca import PCA, IncrementalPCA, Whitening
 from gpupca.backends import HOST
 from gpupca.data.inputs import as_matrix
-from gpupca.moments.triangle import Triangle
+from gpupca.moments.r_factor import RFactor
 from gpupca.passes.stream import exact_moments
 from tests.support.reference import assert_contract, with_deviations
 
@@ -15,7 +15,7 @@ from tests.support.reference import assert_contract, with_deviations
 def from_products(X):
     matrix = as_matrix(X)
     with matrix.scope():
-        return Triangle.of_moments(exact_moments(matrix), matrix)
+        return RFactor.of_moments(exact_moments(matrix), matrix)
 
 
 def streamed(X, k=None, **options):
@@ -54,6 +54,6 @@ def test_a_column_too_small_to_square_is_not_taken_for_a_constant():
 @pytest.mark.parametrize("rows", [(1, 1), (90, 150), (150, 150)])
 def test_the_joint_triangle_has_the_products_of_both(rows):
     first, second = (with_deviations(count, np.linspace(1, 9, 100), seed=count) for count in rows)
-    joint = HOST.joint_triangle(HOST.triangle(first), HOST.triangle(second))
+    joint = HOST.joint_r_factor(HOST.r_factor(first), HOST.r_factor(second))
     assert not np.tril(joint, -1).any()
     assert_allclose(joint.T @ joint, first.T @ first + second.T @ second, atol=1e-9)

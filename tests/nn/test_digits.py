@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpupca.backends import digits
-from gpupca.backends.checks import CHECKS
+from gpupca.backends.checks import SELF_TESTS
 from gpupca.nn import PCA, Whitening, operators
 from gpupca.nn.functional import pca, svd, whiten
 from tests.nn.references import assert_near, gradient, normal, with_dead_features, with_spreads
@@ -55,7 +55,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(operators, "LEAST_WORK", 0)
     monkeypatch.setattr(digits, "_split", Mock(wraps=digits._split))
     yield "cuda" if request.param.startswith("gpu") else "cpu"
-    assert CHECKS.faults() == []
+    assert SELF_TESTS.failures() == []
 
 
 def with_gradient(function, x):

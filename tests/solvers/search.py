@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gpupca.backends import Products
+from gpupca.backends import MatmulPrecision
 from gpupca.backends.checks import AccuracyError
 from gpupca.data.inputs import as_matrix
 from gpupca.data.options import Options
@@ -28,10 +28,10 @@ from tests.support.libraries import pytorch
 from tests.support.reference import excess, reference
 
 ROUTES = {
-    Products.STORED: ["covariance"],
-    Products.ROUNDED: ["covariance"] * 3 + ["gram"],
-    Products.SPLIT: ["covariance"] * 7 + ["gram"] * 2 + ["krylov"],
-    Products.SINGLE: ["covariance"] * 7 + ["gram"] * 2 + ["krylov"],
+    MatmulPrecision.STORED: ["covariance"],
+    MatmulPrecision.ROUNDED: ["covariance"] * 3 + ["gram"],
+    MatmulPrecision.SPLIT: ["covariance"] * 7 + ["gram"] * 2 + ["krylov"],
+    MatmulPrecision.FLOAT32: ["covariance"] * 7 + ["gram"] * 2 + ["krylov"],
 }
 
 
@@ -72,10 +72,12 @@ def random_rows(rng, length, width):
 
 
 def random_problem(seed, products):
-    rng = np.random.default_rng([seed, list(Products).index(products)])
-    route, is_stored = rng.choice(ROUTES[products]), products is Products.STORED
+    rng = np.random.default_rng([seed, list(MatmulPrecision).index(products)])
+    route, is_stored = rng.choice(ROUTES[products]), products is MatmulPrecision.STORED
     width = int(rng.choice([16, 32, 48] if is_stored else [16, 20, 28, 40]))
-    longest = {Products.ROUNDED: 40_000, Products.SINGLE: 100_000}.get(products, 10_000)
+    longest = {MatmulPrecision.ROUNDED: 40_000, MatmulPrecision.FLOAT32: 100_000}.get(
+        products, 10_000
+    )
     length = int(np.exp(rng.uniform(np.log(longest / 10), np.log(longest))))
     X = random_rows(rng, length // 4 if route == "krylov" else length, width)
     X = np.ascontiguousarray(X.T) if route == "gram" else X
@@ -90,11 +92,15 @@ def random_problem(seed, products):
     if not is_stored and rng.random() < 0.3:
         weights = rng.random(len(X)) < 0.8 if rng.random() < 0.5 else rng.lognormal(0, 1, len(X))
     options = Options(
-        n_components=int(rng.integers(1, width // (4 if products is Products.ROUNDED else 2) + 1)),
+        n_components=int(
+            rng.integers(1, width // (4 if products is MatmulPrecision.ROUNDED else 2) + 1)
+        ),
         center=rng.random() < 0.8,
-        standardize=rng.random() < 0.2 and products is not Products.ROUNDED and dtype == np.float32,
+        standardize=rng.random() < 0.2
+        and products is not MatmulPrecision.ROUNDED
+        and dtype == np.float32,
         # A looser contract brings more of these short inputs to the edge of what is accepted.
-        tol=rng.choice([0, 5e-4]) if products is Products.ROUNDED else 0.0,
+        tol=rng.choice([0, 5e-4]) if products is MatmulPrecision.ROUNDED else 0.0,
     )
     return X.astype(dtype), weights, options, route
 
@@ -111,7 +117,7 @@ class Finding:
 def examine(seed, products, monkeypatch):
     """What that arithmetic makes of one input, or None where it does not apply."""
     X, weights, options, route = random_problem(seed, products)
-    if products is Products.SINGLE:
+    if products is MatmulPrecision.FLOAT32:
         matrix = as_matrix(X, weights)
         passes = Passes(matrix.backend, products)
     else:
@@ -120,7 +126,7 @@ def examine(seed, products, monkeypatch):
         capability, core = [(H100, tensor_cores.HOPPER), (A100, tensor_cores.AMPERE)][seed % 2]
         card = install(capability, monkeypatch, has_triton=True, core=core)
         matrix = as_matrix(pytorch("", "cpu").array(X), weights)
-        passes = type(load_kernels(card).split)(card, products, on_trial=True)
+        passes = type(load_kernels(card).split)(card, products, is_self_test=True)
     verdicts, judge = [], accuracy.meets_contract
     monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     monkeypatch.setattr(accuracy, "meets_contract", lambda *a: verdicts.append(judge(*a)) or True)
@@ -145,7 +151,7 @@ def examine(seed, products, monkeypatch):
             noise = np.sum(model.columns.noise**2)  # under which the dropped variance means nothing
             error = abs(model.dropped_norm**2 - dropped)
             finding.dropped_excess = error / (1e-4 * looseness * dropped) if dropped > noise else 0
-        if products in (Products.SPLIT, Products.SINGLE):
+        if products in (MatmulPrecision.SPLIT, MatmulPrecision.FLOAT32):
             affine, some = model.affine(), as_matrix(matrix.reader.whole[:1000])
             scores, stated = passes.project(some, passes.prepare(affine), False, "float32")
             exact = (X[:1000].astype(np.float64) - affine.centre) @ affine.linear.T
@@ -167,7 +173,7 @@ def search(products, count, first_seed=0):
 
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
-    findings = search(Products[sys.argv[1]], *map(int, sys.argv[2:]))
+    findings = search(MatmulPrecision[sys.argv[1]], *map(int, sys.argv[2:]))
     accepted = {seed: finding for seed, finding in findings.items() if finding.is_accepted}
     kinds = Counter((f.is_accepted, f.excess > 1) for f in findings.values())
     heavy = sum(finding.has_heavy_rows for finding in accepted.values())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpupca.backends import Products
+from gpupca.backends import MatmulPrecision
 
 pytest.importorskip("torch")
 
@@ -11,7 +11,12 @@ from tests.solvers.search import search
 
 @pytest.mark.parametrize(
     ("products", "count"),
-    [(Products.STORED, 20), (Products.ROUNDED, 10), (Products.SPLIT, 15), (Products.SINGLE, 60)],
+    [
+        (MatmulPrecision.STORED, 20),
+        (MatmulPrecision.ROUNDED, 10),
+        (MatmulPrecision.SPLIT, 15),
+        (MatmulPrecision.FLOAT32, 60),
+    ],
 )
 def test_what_the_estimate_accepts_is_within_the_contract(products, count):
     findings = search(products, count).values()

@@ -1,1 +1,1 @@
-"""Triton kernels that make the passes on the 16-bit tensor cores of NVIDIA cards."""
+"""Triton kernels that make the passes on the 16-bit tensor cores of NVIDIA GPUs."""

@@ -38,13 +38,13 @@ class Shapes:
 
 
 # H100, H200 and B200 have 227 KiB of shared memory for a program.
-LARGE_CARDS = Shapes()
+LARGE_GPUS = Shapes()
 # The others have 99 KiB or more. Their tensor cores keep one bit less and truncate twice as often.
-OTHER_CARDS = Shapes(depth=64, product_rows=64, product_depth=32)
+OTHER_GPUS = Shapes(depth=64, product_rows=64, product_depth=32)
 
 
 def shapes_for(capability: tuple[int, int]) -> Shapes:
-    return LARGE_CARDS if capability in {(9, 0), (10, 0)} else OTHER_CARDS
+    return LARGE_GPUS if capability in {(9, 0), (10, 0)} else OTHER_GPUS
 
 
 class LaunchError(Exception):

@@ -19,16 +19,16 @@ SPLIT_SIZE = 2.0**14  # Values are scaled to under 2**15, which float16 just hol
 def product_kernel(
     values, rows, width, row_stride, column_stride, shift, row_factors, column_factors,
     SHIFTS_ROWS: tl.constexpr, high, low, units, bias, results, extremes, count, packed_width,
-    ROWS: tl.constexpr, COUNT: tl.constexpr, DEPTH: tl.constexpr, SHARE: tl.constexpr,
+    ROWS: tl.constexpr, COUNT: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
     LEAST_LENGTH: tl.constexpr,
 ):  # fmt: skip
-    """Compute one tile of `operand @ vectors + bias`, over one share of the operand's columns."""
+    """Compute one tile of `operand @ vectors + bias`, over one split of the operand's columns."""
     across, down = tl.cdiv(count, COUNT), tl.cdiv(rows, ROWS)
-    tile, share = tl.program_id(0) % across, tl.program_id(0) // across // down
+    tile, split = tl.program_id(0) % across, tl.program_id(0) // across // down
     r = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
     n = tile * COUNT + tl.arange(0, COUNT)
     total, squared = tl.zeros((ROWS, COUNT), tl.float32), tl.zeros((ROWS,), tl.float32)
-    for start in range(share * SHARE, tl.minimum((share + 1) * SHARE, width), DEPTH):
+    for start in range(split * SPLIT, tl.minimum((split + 1) * SPLIT, width), DEPTH):
         c = start + tl.arange(0, DEPTH)
         x = load_tile(
             r, c, values, rows, width, row_stride, column_stride, shift, row_factors,
@@ -49,13 +49,13 @@ def product_kernel(
         total += truncated * (exponent << 23).to(tl.float32, bitcast=True)[:, None]
     total *= tl.load(units + n, n < count, 0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + n, n < tl.where(share == 0, count, 0), 0.0)[None, :]
-    places = (share.to(tl.int64) * rows + r)[:, None] * count + n[None, :]
+        total += tl.load(bias + n, n < tl.where(split == 0, count, 0), 0.0)[None, :]
+    places = (split.to(tl.int64) * rows + r)[:, None] * count + n[None, :]
     tl.store(results + places, total, (r < rows)[:, None] & (n < count)[None, :])
     # A maximum may skip NaN, so whatever is not finite counts as infinite.
     peak = tl.max(tl.where(tl.abs(total) < float("inf"), tl.abs(total), float("inf")), 1)
     length = tl.where(peak < float("inf"), tl.sqrt(squared) + LEAST_LENGTH, float("inf"))
-    places = ((share.to(tl.int64) * across + tile) * 2) * rows + r
+    places = ((split.to(tl.int64) * across + tile) * 2) * rows + r
     tl.store(extremes + places, length, r < rows)
     tl.store(extremes + places + rows, peak, r < rows)
 
@@ -93,18 +93,18 @@ def multiply(
 ) -> tuple[Tensor, Tensor]:
     """Return `operand @ vectors + bias` in float32, and each row's extremes in each program.
 
-    The extremes have the shape (shares of the columns, tiles of the results, 2, rows). They are
-    the length of the row within that share, and the largest magnitude that the share gave it.
+    The extremes have the shape (splits of the columns, tiles of the results, 2, rows). They are
+    the length of the row within that split, and the largest magnitude that the split gave it.
     """
     (rows, width), (count, packed_width) = operand.values.shape, vectors.high.shape
-    shares, across = triton.cdiv(width, LONGEST_SUM), triton.cdiv(count, shapes.tile)
-    results, extremes = operand.empty(shares, rows, count), operand.empty(shares, across, 2, rows)
+    splits, across = triton.cdiv(width, LONGEST_SUM), triton.cdiv(count, shapes.tile)
+    results, extremes = operand.empty(splits, rows, count), operand.empty(splits, across, 2, rows)
     # Each stage holds a tile of the data in shared memory, and float64 tiles are twice as large.
     stages = shapes.product_stages - (operand.values.dtype == torch.float64)
     launch(
-        product_kernel[(shares * triton.cdiv(rows, shapes.product_rows) * across,)],
+        product_kernel[(splits * triton.cdiv(rows, shapes.product_rows) * across,)],
         *operand.arguments(), vectors.high, vectors.low, vectors.units, bias, results, extremes,
         count, packed_width, shapes.product_rows, shapes.tile, shapes.product_depth, LONGEST_SUM,
         LEAST_LENGTH, num_stages=stages, **shapes.options,
     )  # fmt: skip
-    return results[0] if shares == 1 else results.sum(0), extremes
+    return results[0] if splits == 1 else results.sum(0), extremes

@@ -10,7 +10,7 @@ from gpupca.passes.kernels.operand import Shapes, launch
 
 # None of these has been tuned on a GPU.
 FLOAT32_TERMS = 64  # added in float32 before the sum moves to float64: equal terms bias more
-LEAST_SHARE = 1024  # rows that repay a program's start and its float64 update
+LEAST_SPLIT = 1024  # rows that repay a program's start and its float64 update
 UNFOLD_SIDE = 32  # of a float64 square that fits in a program's registers
 
 
@@ -24,19 +24,19 @@ def _place_of(tile):
     return tile - column * (column + 1) // 2, column
 
 
-@triton.jit(do_not_specialize=["rows", "share", "terms"])
+@triton.jit(do_not_specialize=["rows", "split_rows", "terms"])
 def triangle_kernel(
-    planes, totals, rows, width, row_stride, plane_stride, share, terms, one,
+    planes, totals, rows, width, row_stride, plane_stride, split_rows, terms, one,
     TILE: tl.constexpr, DEPTH: tl.constexpr, SEGMENT: tl.constexpr,
 ):  # fmt: skip
-    """Add one tile of the product over one share of the rows to that share's float64 totals.
+    """Add one tile of the product over one split of the rows to that split's float64 totals.
 
     One term is `H.T @ H`. Three terms are `H.T @ L + L.T @ H + H.T @ H`, the small ones first.
     """
     tile_row, tile_column = _place_of(tl.program_id(0))
     i, j = tile_row * TILE + tl.arange(0, TILE), tile_column * TILE + tl.arange(0, TILE)
-    first = tl.program_id(1) * share
-    last = tl.minimum(first + share, rows)
+    first = tl.program_id(1) * split_rows
+    last = tl.minimum(first + split_rows, rows)
     # No other program writes these totals, so the order of the sums is fixed.
     slot = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     totals += slot * TILE * TILE + tl.arange(0, TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]
@@ -57,11 +57,11 @@ def triangle_kernel(
         tl.store(totals, tl.load(totals) + total.to(tl.float64))
 
 
-@triton.jit(do_not_specialize=["width", "shares", "tiles"])
+@triton.jit(do_not_specialize=["width", "splits", "tiles"])
 def unfold_kernel(
-    totals, units, matrix, width, shares, tiles, TILE: tl.constexpr, SIDE: tl.constexpr
+    totals, units, matrix, width, splits, tiles, TILE: tl.constexpr, SIDE: tl.constexpr
 ):
-    """Write one square of the whole matrix: the shares' sum, times the units of its columns."""
+    """Write one square of the whole matrix: the splits' sum, times the units of its columns."""
     r = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
     c = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
     inside = (r < width)[:, None] & (c < width)[None, :]
@@ -69,7 +69,7 @@ def unfold_kernel(
     tile = (lower // TILE) * (lower // TILE + 1) // 2 + upper // TILE
     places = tile.to(tl.int64) * TILE * TILE + upper % TILE * TILE + lower % TILE
     total = tl.zeros((SIDE, SIDE), tl.float64)
-    for _ in range(shares):
+    for _ in range(splits):
         total += tl.load(totals + places, inside, 0.0)
         places += tiles.to(tl.int64) * TILE * TILE
     total *= tl.load(units + r, r < width, 0.0)[:, None]
@@ -80,8 +80,8 @@ def unfold_kernel(
 class SymmetricSum:
     """The running sum of the symmetric products of blocks of at most `rows` rows.
 
-    The rows of each block are divided into shares, so that there is a program for each of the
-    card's `processors`. Each share has totals of its own, within `most_bytes` for all.
+    The rows of each block are divided into splits, so that there is a program for each of the
+    GPU's `processors`. Each split has totals of its own, within `most_bytes` for all.
     """
 
     def __init__(
@@ -91,22 +91,22 @@ class SymmetricSum:
         self.width, self.shapes = width, shapes
         side = triton.cdiv(width, shapes.tile)
         tiles = side * (side + 1) // 2
-        most = min(int(most_bytes / (8 * tiles * shapes.tile**2)), rows // LEAST_SHARE, processors)
-        # Programs run in waves, so the time is the number of waves times the rows of a share.
-        shares = min(range(1, max(most, 1) + 1), key=lambda n: -(-n * tiles // processors) / n)
+        most = min(int(most_bytes / (8 * tiles * shapes.tile**2)), rows // LEAST_SPLIT, processors)
+        # Programs run in waves, so the time is the number of waves times the rows of a split.
+        splits = min(range(1, max(most, 1) + 1), key=lambda n: -(-n * tiles // processors) / n)
         self.totals = torch.zeros(
-            shares, tiles, shapes.tile, shapes.tile, dtype=torch.float64, device=device
+            splits, tiles, shapes.tile, shapes.tile, dtype=torch.float64, device=device
         )
 
     def add(self, planes: Tensor) -> None:
         """Add a block that is given as one plane, or as a high and a low one."""
         count, rows, width = planes.shape
-        (shares, tiles), shapes = self.totals.shape[:2], self.shapes
-        share = rounded_up(triton.cdiv(rows, shares), shapes.depth)
+        (splits, tiles), shapes = self.totals.shape[:2], self.shapes
+        split_rows = rounded_up(triton.cdiv(rows, splits), shapes.depth)
         launch(
-            triangle_kernel[tiles, shares],
+            triangle_kernel[tiles, splits],
             planes, self.totals, rows, width, planes.stride(1), planes.stride(0) * (count - 1),
-            share, 2 * count - 1, 1.0, shapes.tile, shapes.depth, FLOAT32_TERMS * shapes.depth,
+            split_rows, 2 * count - 1, 1.0, shapes.tile, shapes.depth, FLOAT32_TERMS * shapes.depth,
             num_stages=shapes.stages, **shapes.options,
         )  # fmt: skip
 

@@ -77,7 +77,7 @@ def top_eigenpairs(
         most = MOST_PASSES if dense is None else min(int(dense / one_product), MOST_PASSES)
         exact, rough = partial(backend.threaded_product, matrix), None
         if gains_from_float32(backend, size, count, trace):
-            rough = partial(_single_product, backend, backend.put(matrix, "float32"))
+            rough = partial(_single_product, backend, backend.asarray(matrix, "float32"))
         if found := filtered_eigenpairs(backend, exact, rough, size, trace, count, tolerance, most):
             return Eigenpairs(*found, are_exact=False)
     if way == "krylov" or dense is None:
@@ -93,4 +93,4 @@ def top_eigenpairs(
 
 
 def _single_product(backend: Backend, matrix: Array, vectors: Array) -> Array:
-    return backend.to_f64(matrix @ backend.put(vectors, "float32"))
+    return backend.to_f64(matrix @ backend.asarray(vectors, "float32"))

@@ -65,7 +65,7 @@ class Basis:
         images = self.apply(fresh)
         inside, self.rest = self._split(images)
         self.projected = xp.concat([xp.concat([self.projected, coupling]), inside], axis=1)
-        self.last = self.backend.put(np.eye(width, self.length, before))
+        self.last = self.backend.asarray(np.eye(width, self.length, before))
 
     def extend(self, noise: Array, size: float) -> None:
         """Add the next block, for an operator whose largest eigenvalue is about `size`.

@@ -1,7 +1,7 @@
 """The top eigenpairs of a symmetric operator, from products, Choleskys and one small `eigh`.
 
 The method is Chebyshev-filtered subspace iteration (Zhou, Saad, Tiago and Chelikowsky 2006). Block
-Krylov needs fewer products, but a growing eigensolve at each step, so it suits dearer operators.
+Krylov needs fewer products, but a growing eigensolve at each step, so it suits costly operators.
 """
 
 import math
@@ -163,7 +163,7 @@ def random_columns(backend: Backend, size: int, count: int, seed: int) -> Array:
     Drawing takes longer than a GPU's whole eigensolve, so the last two small blocks are cached.
     """
     draw = _kept_columns if size * count <= MOST_KEPT_ENTRIES else _drawn_columns
-    return backend.put(draw(size, count, seed))
+    return backend.asarray(draw(size, count, seed))
 
 
 def _drawn_columns(size: int, count: int, seed: int) -> Array:

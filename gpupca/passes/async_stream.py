@@ -1,6 +1,6 @@
-"""A stream that never waits for its card, as it reads nothing back until its last batch is in.
+"""A stream that never waits for its GPU, as it reads nothing back until its last batch is in.
 
-Its total weight and count stay on the card, as arrays of one entry. NaN, infinity and negative
+Its total weight and count stay on the GPU, as arrays of one entry. NaN, infinity and negative
 weights all make its summary non-finite for good, so they are still refused, but only at the end.
 """
 
@@ -25,7 +25,7 @@ def worth_joining(backend: Backend) -> int:
     return int(sqrt(costs.overhead(SUMMARY_LAUNCHES, 0) / (2**14 * costs.double)))
 
 
-class _UnreadMatrix(Matrix):
+class _AsyncMatrix(Matrix):
     """Rows whose total weight and count stay on the device, as 0-D arrays."""
 
     @cached_property
@@ -42,7 +42,7 @@ class _UnreadMatrix(Matrix):
         return rows if self.weights is None else self.backend.xp.where(self.weight > 0, rows, 0)
 
 
-class UnreadStream(Stream):
+class AsyncStream(Stream):
     """A stream of GPU batches that never waits for the GPU, until `read` checks it."""
 
     most_entries = 2**22  # A model has a stream for each layer, so each gathers only 16 MB.
@@ -50,17 +50,17 @@ class UnreadStream(Stream):
     def with_batch(self, matrix: Matrix, decay: float = 1.0) -> Self:
         if matrix.rows == 0:
             return self
-        matrix = _UnreadMatrix(**vars(matrix))
+        matrix = _AsyncMatrix(**vars(matrix))
         with matrix.scope():
             if is_summarised_at_once(matrix, limit := self._limit(matrix)):
                 return self._summarising(matrix)
             return self._gathering(matrix, limit)
 
     def _buffered(self) -> tuple[Matrix, float]:
-        return _UnreadMatrix(**vars(super()._buffered()[0])), 1.0
+        return _AsyncMatrix(**vars(super()._buffered()[0])), 1.0
 
     def read(self, width: int) -> Iterator[Stream]:
-        """Wait for the card, and yield an ordinary, checked stream for each `width` columns."""
+        """Wait for the GPU, and yield an ordinary, checked stream for each `width` columns."""
         summary, pending = self._summary, super()._buffered()[0] if self._pending else None
         if summary is not None:
             summary = replace(summary, weight=float(summary.weight), count=int(summary.count))

@@ -1,13 +1,13 @@
-"""The comparison with float64 that a kernel must pass on a card before it is used there."""
+"""The comparison with float64 that a kernel must pass on a GPU before it is used there."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from gpupca.backends.arithmetic import NOISE_DEVIATIONS, Products
+from gpupca.backends.arithmetic import NOISE_DEVIATIONS, MatmulPrecision
 from gpupca.backends.base import Array, HostArray
-from gpupca.backends.checks import require_squares_within, require_within, trial_columns
+from gpupca.backends.checks import require_squares_within, require_within, self_test_columns
 from gpupca.backends.weights import Weights
 from gpupca.data.matrix import ArrayReader, Matrix
 from gpupca.data.precision import PRECISIONS
@@ -23,11 +23,11 @@ VECTORS = {RAGGED: 131, LONG: 16}
 
 
 @dataclass(frozen=True)
-class Trial:
+class SelfTest:
     """One method of `Passes`, and all that decides which code Triton compiles for it."""
 
     job: str
-    products: Products
+    matmul: MatmulPrecision
     dtype: str
     is_shifted: bool
     is_weighted: bool
@@ -42,7 +42,7 @@ class Trial:
         rows = "".join(word for word, applies in zip(words, options, strict=True) if applies)
         words = ", one row", ", one column", ", one result"
         ones = "".join(word for word, applies in zip(words, self.ones, strict=True) if applies)
-        return f"The {self.job} kernel ({self.products.value}) for {rows}{self.dtype} rows{ones}"
+        return f"The {self.job} kernel ({self.matmul.value}) for {rows}{self.dtype} rows{ones}"
 
     def run(self, passes: Passes) -> None:
         """Raise if a result differs from float64's by more than the passes' error bound."""
@@ -53,18 +53,18 @@ class Trial:
 class _Comparison:
     """Each method makes the pass of the same name, and the same product in NumPy's float64."""
 
-    def __init__(self, trial: Trial, passes: Passes, shape: tuple[int, int]) -> None:
-        self.trial, self.passes, self.card = trial, passes, passes.backend
+    def __init__(self, test: SelfTest, passes: Passes, shape: tuple[int, int]) -> None:
+        self.test, self.passes, self.gpu = test, passes, passes.backend
         self.random = np.random.default_rng(1)
-        self.count = 1 if trial.ones[2] else VECTORS[shape]
-        values = trial_columns(*shape)
-        values = values.T if trial.job in ("gram", "transposed_product") else values
-        self.values = values[: 1 if trial.ones[0] else None, : 1 if trial.ones[1] else None]
+        self.count = 1 if test.ones[2] else VECTORS[shape]
+        values = self_test_columns(*shape)
+        values = values.T if test.job in ("gram", "transposed_product") else values
+        self.values = values[: 1 if test.ones[0] else None, : 1 if test.ones[1] else None]
         length, width = self.values.shape
-        self.shift = self._draw(width, -0.1, 0.1) if trial.is_shifted else None
-        self.factors = self._draw(width, 0.5, 2) if trial.has_factors else None
-        self.roots = self._draw(length, 0.5, 2) if trial.is_weighted else np.ones(length)
-        if trial.is_weighted:
+        self.shift = self._draw(width, -0.1, 0.1) if test.is_shifted else None
+        self.factors = self._draw(width, 0.5, 2) if test.has_factors else None
+        self.roots = self._draw(length, 0.5, 2) if test.is_weighted else np.ones(length)
+        if test.is_weighted:
             self.roots[3::7], self.values[3:4] = 0, np.nan
 
     def _draw(self, size: int | tuple[int, int], low: float, high: float) -> HostArray:
@@ -72,12 +72,12 @@ class _Comparison:
 
     @cached_property
     def rows(self) -> Matrix:
-        card, trial = self.card, self.trial
-        values = np.ascontiguousarray(self.values.T if trial.by_columns else self.values)
-        array = card.put(values, trial.dtype)
-        reader = ArrayReader(array.T if trial.by_columns else array, card)
-        weights = Weights(card.put(self.roots**2), card) if trial.is_weighted else None
-        return Matrix(reader, self.values.shape, card, card, PRECISIONS[trial.dtype], card, weights)
+        gpu, test = self.gpu, self.test
+        values = np.ascontiguousarray(self.values.T if test.by_columns else self.values)
+        array = gpu.asarray(values, test.dtype)
+        reader = ArrayReader(array.T if test.by_columns else array, gpu)
+        weights = Weights(gpu.asarray(self.roots**2), gpu) if test.is_weighted else None
+        return Matrix(reader, self.values.shape, gpu, gpu, PRECISIONS[test.dtype], gpu, weights)
 
     @cached_property
     def exact(self) -> HostArray:
@@ -87,7 +87,7 @@ class _Comparison:
         return values if self.factors is None else values * self.factors
 
     def _host(self, array: Array) -> HostArray:
-        return self.card.to_host(array).astype(np.float64)
+        return self.gpu.to_host(array).astype(np.float64)
 
     def _require_product(
         self, found: Array, left: HostArray, right: HostArray, bound: float
@@ -129,12 +129,12 @@ class _Comparison:
         require_within(found, lengths, bound.of_scores * bound.unit * lengths)
 
     def transposed_product(self) -> None:
-        left = trial_columns(len(self.exact), self.count)
+        left = self_test_columns(len(self.exact), self.count)
         found = self.passes.transposed_product(self.rows, self.shift, self.factors, left)
         self._require_product(found, self.exact.T, left, self.passes.bound.of_value)
 
     def scatter_product(self) -> None:
-        vectors = trial_columns(self.exact.shape[1], self.count)
+        vectors = self_test_columns(self.exact.shape[1], self.count)
         offsets = self._draw(self.count, -1, 1)
         images, sums = self.passes.scatter_product(
             self.rows, self.shift, self.factors, vectors, offsets
@@ -145,7 +145,7 @@ class _Comparison:
 
     def project(self) -> None:
         width = self.exact.shape[1]
-        linear, bias = trial_columns(width, self.count).T, self._draw(self.count, -0.1, 0.1)
+        linear, bias = self_test_columns(width, self.count).T, self._draw(self.count, -0.1, 0.1)
         zeros, shift = np.zeros(width), np.zeros(width) if self.shift is None else self.shift
         prepared = self.passes.prepare(Affine(np.ascontiguousarray(linear), shift, zeros, bias))
         found, error = self.passes.project(self.rows, prepared, False, "float32")
