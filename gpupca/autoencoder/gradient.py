@@ -20,7 +20,7 @@ from gpupca.backends import Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import fits, norm, unit_vectors
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import FLOAT64, overflow
-from gpupca.moments.columns import ColumnStats
+from gpupca.moments.moments import ColumnStats
 from gpupca.moments.r_factor import RFactor
 from gpupca.passes.dispatch import exact_passes
 from gpupca.solvers.eigen.subspace import orthonormalise

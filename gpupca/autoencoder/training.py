@@ -22,9 +22,8 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import coarser
 from gpupca.model.fitted import Model, sign_flips
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import pooled
-from gpupca.passes.affine import Affine
+from gpupca.moments.moments import ColumnStats, pooled
+from gpupca.passes.blocks import Affine
 from gpupca.passes.stream import exact_moments
 from gpupca.solvers.accuracy import checked_columns
 from gpupca.solvers.eigen.subspace import orthonormalise, random_columns

@@ -1,14 +1,22 @@
-"""NumPy on the CPU."""
+"""NumPy on the CPU, with threads that each take a run of row blocks.
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+Those threads work in place of the BLAS's own, and within its limit.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
+from itertools import takewhile
 from math import isqrt
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
+from threadpoolctl import ThreadpoolController
 
-from gpupca.backends import threads
 from gpupca.backends.base import (
     PRODUCT_ROWS,
     SUM_ROWS,
@@ -21,6 +29,8 @@ from gpupca.backends.base import (
     rounded_up,
     to_numpy,
 )
+
+T = TypeVar("T")
 
 SMALL_PRODUCT = 10**6  # Up to this many multiply-adds, OpenBLAS sums in one long accumulator.
 LONGEST_VIEW = 2**15  # rows: OpenBLAS adds up its short accumulators in float32
@@ -103,7 +113,7 @@ class Host(Backend):
     ) -> list[slice]:
         count = -(-rows // self._block_rows(rows, width, result_rows))
         if count > 1 or (rows >= result_rows and rows * width * result_rows > WORTH_A_THREAD):
-            limit = threads.thread_limit()
+            limit = thread_limit()
             count += -count % min(max(count, 2), limit)
             if are_views:
                 count = min(count, rounded_up(max(count // 4, -(-rows // LONGEST_VIEW)), limit))
@@ -113,7 +123,7 @@ class Host(Backend):
         self, work: Callable[[Iterable[slice]], Any], blocks: Sequence[slice], workspace: int = 0
     ) -> list[Any]:
         workers = _workers(blocks, workspace)
-        return threads.run_partitioned(work, blocks, workers) if workers > 1 else [work(blocks)]
+        return _run_partitioned(work, blocks, workers) if workers > 1 else [work(blocks)]
 
     def subtract(self, block: Array, shift: Array | None, dtype: str) -> Array:
         if shift is not None and block.dtype in (dtype, np.float64):
@@ -173,7 +183,7 @@ class Host(Backend):
         return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
 
     def threaded_product(self, matrix: Array, vectors: Array) -> Array:
-        workers = min(threads.borrowed(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
+        workers = min(_borrowed_threads(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
         if workers < 2:
             return matrix @ vectors
         blocks = even_slices(len(matrix), workers)
@@ -181,7 +191,7 @@ class Host(Backend):
 
     def symmetric_product(self, block: Array) -> Array:
         # Operands that share a buffer make this a syrk, and OpenBLAS keeps its accumulators short.
-        if threads.blas_is_openblas():
+        if blas_is_openblas():
             return block.T @ block
         return super().symmetric_product(block)
 
@@ -221,11 +231,14 @@ class Host(Backend):
             return np.ascontiguousarray(lapack.dtpqrt(side, QR_PANEL, first, second)[0])
 
 
+HOST = Host()
+
+
 def _workers(blocks: Sequence[slice], workspace: int) -> int:
     # Products with large results keep the BLAS's threads busy, and need only one workspace.
     if len(blocks) < 2 or workspace > WORKSPACE_PER_THREAD:
         return 1
-    limit = threads.thread_limit()
+    limit = thread_limit()
     return min(limit, len(blocks)) if 2 * len(blocks) >= limit else 1
 
 
@@ -237,13 +250,13 @@ def reserve_threads(
     Once woken by small algebra, they spin for a tenth of a second on the cores that ours need.
     """
     is_threaded = backend is HOST and (blocks is None or _workers(blocks, workspace) > 1)
-    return threads.single_threaded_blas() if is_threaded else nullcontext()
+    return single_threaded_blas() if is_threaded else nullcontext()
 
 
 def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
     """SciPy has its own BLAS, whose threads would compete with NumPy's idle, spinning ones."""
     is_serial = SMALLEST_THREADED < side <= LARGEST_SERIAL_EIGH
-    return threads.single_threaded_blas() if is_serial else nullcontext()
+    return single_threaded_blas() if is_serial else nullcontext()
 
 
 def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
@@ -267,4 +280,131 @@ def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Arr
     return values[-count:], vectors[:, -count:]
 
 
-HOST = Host()
+# Threads
+
+
+class SharedSwitch(Generic[T]):
+    """A process-wide setting. Of overlapping calls, the first sets it and the last restores it."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[T]]) -> None:
+        self.lock = threading.Lock()
+        self.value: T | None = None
+        self._setting = setting
+        self._users = 0
+        self._entered = ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if self._users == 0:
+                self.value = self._entered.enter_context(self._setting())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._users -= 1
+                if self._users == 0:
+                    self.value = None
+                    self._entered.close()
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def blas_is_openblas() -> bool:
+    libraries = _blas().lib_controllers
+    return bool(libraries) and all(library.internal_api == "openblas" for library in libraries)
+
+
+@cache
+def _libraries(per_thread: bool) -> list[Any]:
+    """Return the BLAS libraries in which each thread has a limit of its own, or else the others."""
+
+    def is_per_thread(library: Any) -> bool:
+        return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
+
+    return [library for library in _blas().lib_controllers if is_per_thread(library) == per_thread]
+
+
+def _current_limit() -> int:
+    return min((library.get_num_threads() for library in _blas().lib_controllers), default=1)
+
+
+def _set_limit(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # threadpoolctl 3.8 then ignores all other threads, one of which may have to restore the limit.
+    getattr(library, "clear_controlling_thread", lambda: None)()
+
+
+@contextmanager
+def _single_threaded(per_thread: bool) -> Iterator[None]:
+    limits = [(library, library.get_num_threads()) for library in _libraries(per_thread)]
+    changed = [(library, count) for library, count in limits if count > 1]
+    try:
+        for library, _ in changed:
+            _set_limit(library, 1)
+        yield
+    finally:
+        for library, count in changed:
+            _set_limit(library, count)
+
+
+@contextmanager
+def _borrowing_threads() -> Iterator[int]:
+    """Hold the process-wide BLAS libraries to one thread, and yield their earlier limit."""
+    before = _current_limit()
+    with _single_threaded(per_thread=False):
+        yield before
+
+
+_process_wide = SharedSwitch(_borrowing_threads)
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    with _process_wide(), _single_threaded(per_thread=True):
+        yield
+
+
+def thread_limit() -> int:
+    """Return how many threads the caller allows the BLAS, even while a fit has borrowed them."""
+    with _process_wide.lock:
+        return _process_wide.value or _current_limit()
+
+
+def _borrowed_threads() -> int:
+    """Return how many threads a fit has taken from the BLAS, or 0 while the BLAS has them."""
+    return _process_wide.value or 0
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    """Return a pool that keeps its threads, since a new thread begins on its parent's core."""
+    return ThreadPoolExecutor(2**12, "gpupca")  # It starts a thread only when none is idle.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _run_partitioned(
+    work: Callable[[Iterable[slice]], Any], slices: Sequence[slice], workers: int
+) -> list[Any]:
+    """Run `work` on fixed partitions, so that rounding does not depend on the threads' timing."""
+    abandoned = threading.Event()
+
+    def run(worker: int) -> Any:
+        own = slices[len(slices) * worker // workers : len(slices) * (worker + 1) // workers]
+        with np.errstate(all="ignore"), _single_threaded(per_thread=True):
+            return work(takewhile(lambda _: not abandoned.is_set(), own))
+
+    with single_threaded_blas():
+        others = [_pool().submit(run, worker) for worker in range(1, workers)]
+        try:
+            return [run(0), *(other.result() for other in others)]
+        finally:
+            abandoned.set()
+            wait(others)

@@ -15,8 +15,7 @@ from gpupca.backends.arithmetic import MatmulPrecision
 from gpupca.backends.base import FOREIGN_FLOATS, Array, Backend, HostArray, even_slices
 from gpupca.backends.checks import multiplies_well
 from gpupca.backends.cuda import LARGE_UPLOAD, Cuda
-from gpupca.backends.host import HOST
-from gpupca.backends.threads import SharedSwitch
+from gpupca.backends.host import HOST, SharedSwitch
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.spans import in_blocks
+from gpupca.data.partition import in_blocks
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (
     Estimator,

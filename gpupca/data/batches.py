@@ -10,9 +10,8 @@ from array_api_compat import is_torch_array
 
 from gpupca.backends import backend_of
 from gpupca.data.containers import holds_vectors
-from gpupca.data.inputs import as_matrix, is_array, is_sparse, starts_with_data
+from gpupca.data.inputs import Schema, as_matrix, is_array, is_sparse, starts_with_data
 from gpupca.data.matrix import Matrix
-from gpupca.data.schema import Schema
 from gpupca.data.validation import check_not_collated, check_type, type_name
 
 MASKED_LOGIT = -1e4  # An additive attention mask holds this, as BERT's does, or less.

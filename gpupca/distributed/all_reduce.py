@@ -9,8 +9,8 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from gpupca.backends import HOST, Backend
+from gpupca.data.inputs import Schema
 from gpupca.data.options import Options
-from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream, parts_to_add
 from gpupca.model.fitted import Model
 from gpupca.passes.stream import Stream, Summary, merge

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, Backend
-from gpupca.backends.host import Host
-from gpupca.backends.threads import single_threaded_blas
+from gpupca.backends.host import Host, single_threaded_blas
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 

@@ -13,8 +13,8 @@ import numpy as np
 from dask.delayed import delayed
 
 from gpupca.backends import Array
+from gpupca.backends.host import single_threaded_blas
 from gpupca.backends.integers import check_integer_range
-from gpupca.backends.threads import single_threaded_blas
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.validation import check_weight_shape

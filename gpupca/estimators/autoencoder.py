@@ -10,10 +10,9 @@ from sklearn.exceptions import ConvergenceWarning
 from gpupca.autoencoder.gradient import Config
 from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
-from gpupca.data.inputs import kind_of
+from gpupca.data.inputs import Schema, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.schema import Schema
 from gpupca.data.validation import check_not_collated
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted, local_state
@@ -21,7 +20,7 @@ from gpupca.estimators.base import NON_NEGATIVE, POSITIVE_INT, Estimator, Interv
 from gpupca.estimators.pca import PCA, pca_from
 from gpupca.model.projection import project
 from gpupca.model.stored import statistics_from, stored_statistics
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 _WEIGHTS = ("encoder", "decoder", "spread")
 

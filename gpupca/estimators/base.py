@@ -26,10 +26,9 @@ import gpupca
 from gpupca.backends import HOST, Array, Backend, HostArray
 from gpupca.backends.checks import SELF_TESTS
 from gpupca.data.batches import can_read_again, mapped
-from gpupca.data.inputs import as_matrix, is_dask, kind_of
+from gpupca.data.inputs import Schema, as_matrix, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
-from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
 from gpupca.estimators import storage
 from gpupca.estimators.attributes import LOCAL_STATES, apply_edits

@@ -12,17 +12,16 @@ from sklearn.exceptions import NotFittedError
 from gpupca.backends import HOST, Array, Backend
 from gpupca.backends.lookup import restore
 from gpupca.data.batches import check_no_mask, no_batches, one_batch
-from gpupca.data.inputs import is_dask, kind_of
+from gpupca.data.inputs import Schema, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
-from gpupca.data.schema import Schema
 from gpupca.distributed.copies import TrackedStream
 from gpupca.estimators.attributes import fitted, local_state
 from gpupca.estimators.base import POSITIVE_INT, Interval, Stored
 from gpupca.estimators.pca import PCA, PCABase, pca_from
 from gpupca.model.fitted import Model
 from gpupca.model.stored import model_from, stored_model
-from gpupca.moments.columns import ColumnStats
+from gpupca.moments.moments import ColumnStats
 from gpupca.passes.stream import Stream, exact_moments, summarise
 from gpupca.solvers.fit import solve_stream
 from gpupca.solvers.stream import can_hold, decay_after, extended

@@ -10,10 +10,9 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import Array, HostArray
 from gpupca.data.containers import holds_vectors
-from gpupca.data.inputs import as_matrix, is_sparse
+from gpupca.data.inputs import Schema, as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.schema import Schema
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (

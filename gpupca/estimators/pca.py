@@ -15,11 +15,10 @@ from gpupca.data.batches import (
     check_no_weights,
     data_of,
 )
-from gpupca.data.inputs import is_array, is_dask, kind_of
+from gpupca.data.inputs import Schema, is_array, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
-from gpupca.data.schema import Schema
 from gpupca.estimators.attributes import fitted
 from gpupca.estimators.base import (
     NON_NEGATIVE,
@@ -40,7 +39,7 @@ from gpupca.model.fitted import Model, SummaryTable
 from gpupca.model.projection import project
 from gpupca.model.rotation import alignment, itq, random_rotation, varimax
 from gpupca.model.stored import model_from, stored_model
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.solvers.fit import fit_pca
 from gpupca.solvers.step import Parts
 from gpupca.solvers.stream import BatchParts

@@ -14,11 +14,10 @@ from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import concat_blocks, require, unit_vectors
 from gpupca.backends.host import reserve_threads
 from gpupca.data.batches import Batches, can_read_again, check_no_weights, no_batches
-from gpupca.data.inputs import as_matrix, kind_of
+from gpupca.data.inputs import Schema, as_matrix, kind_of
 from gpupca.data.matrix import ALL, Matrix, Reader
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
-from gpupca.data.schema import Schema
 from gpupca.data.sparse import SparseReader, sparse_array
 from gpupca.data.validation import as_count
 from gpupca.model.fitted import Model

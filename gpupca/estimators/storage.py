@@ -9,7 +9,7 @@ import numpy as np
 import gpupca
 from gpupca.backends import HOST, Backend, backend_on
 from gpupca.backends.lookup import restore
-from gpupca.data.schema import Schema
+from gpupca.data.inputs import Schema
 from gpupca.io import model_file
 
 

@@ -22,7 +22,7 @@ from gpupca.estimators.pca import PCA
 from gpupca.model.attempts import Attempt
 from gpupca.model.stored import model_from, stored_model
 from gpupca.model.whitener import Whitener
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 
 class Whitening(ExplainMixin, Estimator):

@@ -11,7 +11,7 @@ from gpupca.backends import HostArray, backend_of
 from gpupca.backends.base import norm
 from gpupca.compress.compressor import Compressor
 from gpupca.estimators.base import described
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 # Rows to normalise are rescaled into this range: scikit-learn leaves float32 rows under 1e-6 as
 # they are, and long ones overflow.

@@ -10,13 +10,12 @@ import numpy as np
 
 from gpupca.backends import HOST, Array, HostArray, backend_of
 from gpupca.backends.base import norm, unit_vectors
-from gpupca.data.noise import LOST_FRACTION, inverse_variances, is_noise
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision, overflow
+from gpupca.data.precision import LOST_FRACTION, Precision, inverse_variances, is_noise, overflow
 from gpupca.data.warning import warn_user
 from gpupca.model.attempts import Attempt
-from gpupca.moments.columns import ColumnStats
-from gpupca.passes.affine import Affine
+from gpupca.moments.moments import ColumnStats
+from gpupca.passes.blocks import Affine
 
 FURTHEST_DEVIATIONS = 4.5  # The furthest of 100,000 normal values is about this far out.
 NEAR_TIE = 1e-4  # relative: far above float32's rounding

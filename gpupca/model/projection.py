@@ -10,8 +10,7 @@ from gpupca.backends.base import THIN
 from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import overflow
-from gpupca.passes.affine import Affine
-from gpupca.passes.blocks import Passes, assemble, zero_ignored
+from gpupca.passes.blocks import Affine, Passes, assemble, zero_ignored
 from gpupca.passes.dispatch import kernel_passes
 from gpupca.passes.sparse import SparsePasses
 

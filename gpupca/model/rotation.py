@@ -6,7 +6,7 @@ from scipy.stats import ortho_group
 from gpupca.backends import Array, Backend, HostArray
 from gpupca.backends.base import norm
 from gpupca.model.fitted import Model, sign_flips
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 # On MiniLM at 256 bits, recall was 0.62 before the first step, 0.672 after 20 and 0.676 after 40.
 ITQ_STEPS = 25

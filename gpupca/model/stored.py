@@ -11,8 +11,7 @@ from gpupca.data.matrix import ALL
 from gpupca.data.precision import precision_from
 from gpupca.model.attempts import attempts_from, stored_attempts
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import ColumnStats, Moments
 from gpupca.moments.r_factor import RFactor
 from gpupca.passes.stream import Stream, Summary, summarise
 

@@ -10,7 +10,7 @@ from gpupca.backends.base import require
 from gpupca.data.matrix import Matrix
 from gpupca.model.fitted import Model
 from gpupca.model.projection import map_rows, project
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 
 @dataclass(frozen=True)

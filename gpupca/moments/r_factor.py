@@ -10,8 +10,7 @@ from gpupca.backends.base import column_norms
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import Moments, pooled, typical_row
+from gpupca.moments.moments import ColumnStats, Moments, pooled, typical_row
 
 # By the error estimate, float64 products resolve a variance within half of the contract down to
 # this fraction of its columns' variance. The other half is left for factoring them.

@@ -21,7 +21,7 @@ from gpupca.nn.moments import (
 )
 from gpupca.nn.operators import is_recomputing, matmul, operator
 from gpupca.nn.spectrum import INPUT_NOISE, InputNoise
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 _after_loading = _before_saving  # Layers that release 8121698 pickled name this hook.
 

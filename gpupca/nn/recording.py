@@ -15,7 +15,7 @@ from torch.nn import Module
 from tqdm import tqdm
 
 from gpupca.backends import HOST, backend_of
-from gpupca.backends.threads import single_threaded_blas
+from gpupca.backends.host import single_threaded_blas
 from gpupca.data.inputs import as_matrix
 from gpupca.estimators.incremental import IncrementalPCA, add_stream
 from gpupca.nn.moments import BAD_MASK, are_valid

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpupca.data.noise import noise_along
+from gpupca.data.precision import noise_along
 from gpupca.nn.moments import FitFunction, gradients, restore, to_float64, to_input_dtype
 from gpupca.nn.operators import gram_of, matmul, operator
 from gpupca.nn.principal import skew_part, tie_width

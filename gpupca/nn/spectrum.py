@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gpupca.backends import HostArray, backend_of
-from gpupca.data.noise import NoiseLevels, column_noise, is_noise
-from gpupca.data.precision import FLOAT8, FLOAT64, PRECISIONS
+from gpupca.data.precision import FLOAT8, FLOAT64, PRECISIONS, NoiseLevels, column_noise, is_noise
 from gpupca.nn.operators import operator
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients

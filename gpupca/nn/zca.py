@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpupca.backends.costs import DATA_CENTRE_GPUS, OTHER_GPUS
-from gpupca.data.noise import CLEARLY_RESOLVED, LOST_FRACTION, is_resolved
+from gpupca.data.precision import CLEARLY_RESOLVED, LOST_FRACTION, is_resolved
 from gpupca.nn.moments import (
     Batch,
     FitFunction,

@@ -10,14 +10,13 @@ from gpupca.backends import HOST, Array, HostArray, MatmulPrecision
 from gpupca.backends.base import column_norms, norm
 from gpupca.backends.integers import LARGEST_EXACT
 from gpupca.data.matrix import Matrix
-from gpupca.data.noise import column_noise
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision, overflow, precision_from
+from gpupca.data.precision import Precision, column_noise, overflow, precision_from
 from gpupca.model.attempts import Attempt, attempts_from, stored_attempts
 from gpupca.model.fitted import are_tied, sign_flips
 from gpupca.model.projection import map_rows
 from gpupca.pairwise.pairs import KeptRows, Pairs, Pairwise
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.passes.stream import exact_moments
 
 _ARRAYS = ("roots", "vectors", "linear", "centre", "deviation")

@@ -14,7 +14,7 @@ from gpupca.pairwise.functions import Kernel
 from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
 from gpupca.pairwise.pairs import KeptRows, Pairs
 from gpupca.pairwise.tiles import Tiles
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
 
 ITERATED_RESIDUAL = 1e-11  # the goal of conjugate gradients, to match a direct solve

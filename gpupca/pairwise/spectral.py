@@ -16,7 +16,7 @@ from gpupca.model.projection import project
 from gpupca.moments.moments import double_centred
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.tiles import Tiles
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.solvers import accuracy
 from gpupca.solvers.eigen.krylov import MOST_PASSES, NotConverged, krylov_eigenpairs, krylov_entries
 from gpupca.solvers.eigen.subspace import (

@@ -6,20 +6,20 @@ its weight, and each column times its factor where there are factors.
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf, isfinite
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array, Backend, HostArray, MatmulPrecision
+from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND, FLOAT64_BOUND, TENSOR_CORE_BOUND
 from gpupca.backends.base import THIN, concat_blocks, even_slices, unit_vectors
 from gpupca.backends.host import reserve_threads
 from gpupca.data.matrix import ALL, Matrix
-from gpupca.moments.moments import Moments
-from gpupca.passes.affine import Affine
+from gpupca.moments.moments import ColumnStats, Moments
 
+WHITE_ABSMAX = 5.5  # about the largest of many standard normal scores
 LEAST_LENGTH = 2.0**-63  # Smaller values have no float32 square, so norms err by this much.
 SCORE_COLUMNS = 2048  # the longest float32 sum in a score: equal terms bias a longer one
 BLOCK_LAUNCHES = 8  # array operations for each block
@@ -27,6 +27,44 @@ BLOCK_LAUNCHES = 8  # array operations for each block
 # and at most doubles their norms. A map of larger `magnification` cannot afford that.
 SMALL_CENTRE, MILD_MAGNIFICATION = 2, 4
 _BOUNDS = {MatmulPrecision.STORED: TENSOR_CORE_BOUND, MatmulPrecision.FLOAT64: FLOAT64_BOUND}
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """The map `(x - centre) @ linear.T + bias`, in host float64.
+
+    `Passes.prepare` returns a copy whose arrays are on a device, in the form that its passes take.
+    """
+
+    linear: Any  # (k, p)
+    centre: Any
+    deviation: HostArray  # expected of each column of x
+    bias: Any = 0.0
+    # For a whitening map, the expected `max norm(x) * gain / max abs(score)`, to which the relative
+    # error of a float32 product is proportional. Otherwise 0.
+    magnification: float = 0.0
+    # Only a prepared copy has these: k, and the largest norm of a row of `linear`.
+    size: int = 0
+    gain: float = 0.0
+
+    @classmethod
+    def about(cls, columns: ColumnStats, linear: HostArray, longest_row: float = 0.0) -> "Affine":
+        """Return the map that subtracts the centre of these columns and applies `linear`.
+
+        `longest_row` is given for a map that whitens.
+        """
+        rest = columns.centre_rest
+        bias = -linear @ rest if rest.any() else 0.0
+        gain = longest_row and float(HOST.row_squares(linear).max(initial=0)) ** 0.5
+        return cls(
+            linear, columns.centre, columns.deviation, bias, longest_row * gain / WHITE_ABSMAX
+        )
+
+    @classmethod
+    def to_rows(cls, linear: HostArray, centre: HostArray) -> "Affine":
+        """Return the map from scores back to rows about this centre."""
+        zeros = np.zeros(linear.shape[1])
+        return cls(linear, zeros, zeros, centre)
 
 
 class Passes:

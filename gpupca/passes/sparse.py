@@ -9,8 +9,9 @@ from math import isqrt
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends import HOST, Array, HostArray, threads
+from gpupca.backends import HOST, Array, HostArray
 from gpupca.backends.base import PRODUCT_ROWS, even_slices, fits, rounded_up
+from gpupca.backends.host import thread_limit
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.sparse import sparse_array, sparse_matrix, sparse_rounded_off
 from gpupca.passes.blocks import Passes
@@ -46,7 +47,7 @@ class SparsePasses(Passes):
     ) -> tuple[list[slice], int]:
         """SciPy has no threads of its own, so ours share the blocks whenever memory allows."""
         length, width = (matrix.width, matrix.rows) if transposed else (matrix.rows, matrix.width)
-        entries, limit = sparse_array(matrix).nnz, threads.thread_limit()
+        entries, limit = sparse_array(matrix).nnz, thread_limit()
         count = min(MOST_BLOCKS, -(-entries // ENTRIES_PER_BLOCK)) or 1
         count = rounded_up(count, min(limit, entries // ENTRIES_PER_THREAD) or 1)
         needed = RESULT_COPIES * result_rows * width

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 
 from gpupca.backends import HostArray
 from gpupca.backends.base import column_norms
-from gpupca.data.inputs import as_matrix
-from gpupca.data.schema import Schema
+from gpupca.data.inputs import Schema, as_matrix
 from gpupca.data.validation import as_count
 from gpupca.estimators.base import described
 from gpupca.estimators.pca import PCABase

@@ -16,8 +16,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import PRECISIONS
 from gpupca.model.fitted import Model, count_to_keep
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import ColumnStats, Moments
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.subspace import Eigenpairs, Tolerance
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 from gpupca.backends.checks import AccuracyError
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import ColumnStats, Moments
 from gpupca.moments.r_factor import RFactor
 from gpupca.solvers.accuracy import checked_columns, checked_model, pairs_of_matrix
 from gpupca.solvers.plan import solver_fits

@@ -10,8 +10,7 @@ from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import double_centred
+from gpupca.moments.moments import ColumnStats, double_centred
 from gpupca.solvers.accuracy import RANGE, checked_columns, checked_model, pairs_of_matrix
 from gpupca.solvers.eigen.subspace import orthonormalise, random_columns
 from gpupca.solvers.step import Scan

@@ -14,8 +14,7 @@ from gpupca.backends.checks import AccuracyError
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.model.fitted import Model
-from gpupca.moments.columns import ColumnStats
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import ColumnStats, Moments
 from gpupca.passes.blocks import Passes
 from gpupca.passes.sparse import SparsePasses
 from gpupca.solvers import accuracy

@@ -9,8 +9,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, overflow
 from gpupca.model.fitted import Model, count_to_keep
-from gpupca.moments.columns import ColumnStats, along
-from gpupca.moments.moments import Moments
+from gpupca.moments.moments import ColumnStats, Moments, along
 from gpupca.moments.r_factor import RFactor, update_factor
 from gpupca.solvers.gram import Standardised, centred, mean_direction
 from gpupca.solvers.step import Scan

@@ -22,7 +22,7 @@ from gpupca.backends import MatmulPrecision, pytorch
 from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.passes.kernels.passes import KernelPasses
 from tests.support.simulated_card import Card
 

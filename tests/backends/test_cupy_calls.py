@@ -17,7 +17,7 @@ from gpupca.backends import MatmulPrecision, digits
 from gpupca.backends.checks import SELF_TESTS
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import PRECISIONS
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 from gpupca.passes.dispatch import load_kernels, low_precision_passes
 from tests.support import tensor_cores
 

@@ -70,7 +70,7 @@ def test_every_solver_is_exact(settings):
 
 @pytest.mark.usefixtures("small_tiles")
 def test_several_threads_give_the_same_result(monkeypatch):
-    monkeypatch.setattr("gpupca.backends.threads.thread_limit", lambda: 3)
+    monkeypatch.setattr("gpupca.backends.host.thread_limit", lambda: 3)
     X = points(200)
     found = KernelPCA(4, kernel="rbf", eigen_solver="arpack").fit_transform(X)
     assert_near(found, embed(rbf(X, X, 0.25), 4)[1])

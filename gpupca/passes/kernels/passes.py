@@ -16,8 +16,7 @@ from gpupca.backends.checks import SELF_TESTS, AccuracyError
 from gpupca.backends.cuda import Cuda
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.moments.moments import Moments
-from gpupca.passes.affine import Affine
-from gpupca.passes.blocks import Passes
+from gpupca.passes.blocks import Affine, Passes
 from gpupca.passes.kernels import reading
 from gpupca.passes.kernels.operand import ALIGNMENT, LaunchError, Operand, shapes_for
 from gpupca.passes.kernels.product import LONGEST_SUM, SplitVectors, multiply, power_of_two

@@ -12,8 +12,7 @@ from gpupca.backends.weights import Weights
 from gpupca.data.matrix import ArrayReader, Matrix
 from gpupca.data.precision import PRECISIONS
 from gpupca.moments.moments import Moments
-from gpupca.passes.affine import Affine
-from gpupca.passes.blocks import Passes
+from gpupca.passes.blocks import Affine, Passes
 
 # Triton compiles other code where a size is a multiple of 16, so both kinds are tried. The ragged
 # shape has several tiles each way. The long one shows a sum that stayed in the tensor cores, and
