@@ -139,7 +139,7 @@ class FitSpec:
         model = model.align(self.reference)
         if isinstance(model, Compressor) and model.dtype_ in _MAX_CLIPPED and new.shards:
             scores = np.concatenate(list(model.project(new.sample(_CLIPPING_ROWS))))
-            decoded = model._quantizer.scores(HOST, model._quantizer.levels(HOST, scores))
+            decoded = model._quantizer.dequantize(HOST, model._quantizer.levels(HOST, scores))
             clipped = np.mean(abs(decoded - scores) * model.scale_ > 0.51)  # over half a step
             if clipped > _MAX_CLIPPED[model.dtype_]:
                 raise ValueError(

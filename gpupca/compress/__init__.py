@@ -1,1 +1,1 @@
-"""Embeddings as short codes: a PCA, a rotation and a rounding, chosen by their recall."""
+"""Embeddings as short codes: a PCA, a rotation and a quantizer, chosen by their recall."""

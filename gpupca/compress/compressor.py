@@ -12,7 +12,7 @@ import numpy as np
 
 from gpupca.backends import Array, Backend, MatmulPrecision
 from gpupca.backends.base import concat_blocks
-from gpupca.compress.choice import TRAINING_ROWS, Chooser, Codec, CodeSpec, Ladder, ladders, learn
+from gpupca.compress import choice
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES, Quantizer
 from gpupca.data.inputs import is_array
 from gpupca.data.matrix import Matrix
@@ -32,7 +32,7 @@ from gpupca.estimators.sample import Sampler, unit_rows
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
 from gpupca.model.stored import model_from, stored_model
-from gpupca.select.search import MOST_QUERIES, NoRecall, Search, favours_fitted_rows
+from gpupca.select.search import MOST_QUERIES, NoRecall, Search, may_overfit
 
 NEIGHBORS = 10
 _BLOCK_ENTRIES = 2**25  # A block's float32 scores take under 128 MiB.
@@ -114,10 +114,10 @@ class Compressor(Estimator):
         """Return one line on the codes that were chosen, how to search them, and their recall."""
         values = "bits" if self.dtype_ == "binary" else f"{self.dtype_} values"
         size = f"{self.n_components_} {values} in {self.bytes_per_row_} bytes a row"
-        how = f"{'decoded and ' * self._quantizer.is_asymmetric}searched by {self.distance_}"
-        rescored = f" after rescoring {self.rescore}" * bool(self.rescore)
+        how = "decoded and searched" if self._quantizer.is_asymmetric else "searched"
+        rescored = f" after rescoring {self.rescore}" if self.rescore else ""
         recall = "" if self.recall_ is None else f", recall@10 {self.recall_:.3f}{rescored}"
-        return f"{size}, {how}{recall}"
+        return f"{size}, {how} by {self.distance_}{recall}"
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None) -> Self:
         """Fit anything that `PCA.fit` takes. Measuring recall reads the rows again.
@@ -129,10 +129,11 @@ class Compressor(Estimator):
         first = sampler.first
         check_y_is_not_mask(y, first)
         dtypes = self._dtypes(first.output_backend)
-        allowed = partial(ladders, dtypes, self.n_components, self.max_bytes)
-        size = max(ladder[-1].size for ladder in allowed(first.width))
-        is_cut = not sampler.is_batched and size < min(first.count, first.width)
-        count = int(size) if is_cut or self.n_components else None
+        allowed = partial(choice.candidates, dtypes, self.n_components, self.max_bytes)
+        size = max(specs[-1].size for specs in allowed(first.width))
+        # Batches may turn out to have fewer rows than `size`, so they get all their components.
+        is_truncated = not sampler.is_batched and size < min(first.count, first.width)
+        count = int(size) if is_truncated or self.n_components else None
         # Centring keeps distances, but would change angles and dot products.
         model = sampler.fit(Options(count, center=self.metric == "euclidean", ddof=0))
         spec, codec, recall = self._choose(sampler, model, allowed(model.size), queries)
@@ -153,12 +154,15 @@ class Compressor(Estimator):
         return dtypes
 
     def _choose(
-        self, sampler: Sampler, model: Model, allowed: list[Ladder], queries: Any
-    ) -> tuple[CodeSpec, Codec, float | None]:
-        """Return the spec, its rotation and quantizer, and its recall if there is a true figure."""
+        self, sampler: Sampler, model: Model, allowed: choice.Candidates, queries: Any
+    ) -> tuple[choice.CodeSpec, choice.Codec, float | None]:
+        """Return the spec, its rotation and quantizer, and its recall if there is a true figure.
+
+        Where the model may overfit its queries, recall is measured on a refit without them.
+        """
         spec, recall, is_fixed = allowed[0][-1], None, not (self.recall or self.max_bytes)
-        refits = queries is None and favours_fitted_rows(model, is_fixed)
-        if is_fixed and not (refits or sampler.is_batched or spec.dtype == "binary"):
+        refit = queries is None and may_overfit(model, is_fixed)
+        if is_fixed and not (refit or sampler.is_batched or spec.dtype == "binary"):
             sampler.size = min(sampler.size, 5 * MOST_QUERIES)  # for queries and a range only
         sample = sampler.sample()
         try:
@@ -167,19 +171,18 @@ class Compressor(Estimator):
             if self.recall is not None or len(allowed) > 1:
                 raise
         else:
-            # A PCA of an incomplete sample would make hubs of all the other rows.
-            is_ample = len(sample) >= 2 * sample.schema.width and self.metric != "euclidean"
-            refits = refits and (search.is_complete or is_ample)
-            measured = search.fit(model.columns.center, model.size) if refits else model
-            chooser = Chooser(search, measured, self.rescore)
+            if not sample.is_complete:  # A refit's shorter scores could make hubs of unseen rows.
+                refit &= len(sample) >= 2 * sample.schema.width and self.metric != "euclidean"
+            measured = search.fit(model.columns.center, model.size) if refit else model
+            chooser = choice.Chooser(search, measured, self.rescore)
             spec = chooser.cheapest(allowed, self.recall) if self.recall else chooser.best(allowed)
             with suppress(NoRecall):
                 search.check_size(spec.size)
                 recall = chooser.recalls.of_all([spec])[0]
-            if not refits:
-                return spec, chooser.learned(spec), recall
-        training = sample.take(np.arange(min(len(sample), TRAINING_ROWS))).matrix
-        return spec, learn(self.metric, project(training, model.affine()), spec), recall
+            if not refit:
+                return spec, chooser.codec(spec), recall
+        training = sample.take(np.arange(min(len(sample), choice.TRAINING_ROWS))).matrix
+        return spec, choice.train(self.metric, project(training, model.affine()), spec), recall
 
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, queries: Any = None
@@ -197,12 +200,11 @@ class Compressor(Estimator):
         """Return the floats (..., k) that `transform` rounds, for queries and for rescoring."""
         return self._encoded(X, False)
 
-    def _encoded(self, X: Any, is_rounded: bool, sample_weight: Any = None) -> Any:
-        self._check_fitted()
+    def _encoded(self, X: Any, quantize: bool, sample_weight: Any = None) -> Any:
         if _is_vector(X):
-            return self._encoded([X], is_rounded)[0, :]
-        encode = partial(_encode, self._model, self._quantizer, is_rounded)
-        return self._by_batches(X, partial(_in_blocks, encode), sample_weight)
+            return self._encoded([X], quantize)[0, :]
+        encode = partial(_encode, self.model_, self._quantizer, quantize)
+        return self._by_batches(X, partial(_by_blocks, encode), sample_weight)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the rows that these codes stand for, at unit length for cosine search."""
@@ -210,7 +212,7 @@ class Compressor(Estimator):
         if _is_vector(X):
             return self.inverse_transform([X])[0, :]
         decode = partial(_decode, self._model, self._quantizer)
-        return self._by_rows(X, partial(_in_blocks, decode), read)
+        return self._by_rows(X, partial(_by_blocks, decode), read)
 
     def align(self, reference: "Compressor") -> Self:
         """Return a new compressor whose codes can share an index with those of `reference`."""
@@ -263,7 +265,7 @@ class Compressor(Estimator):
 
     @fitted
     def bytes_per_row_(self) -> int:
-        return CodeSpec(self.dtype_, self.n_components_).bytes
+        return choice.CodeSpec(self.dtype_, self.n_components_).bytes
 
     @fitted
     def recall_(self) -> float | None:
@@ -289,7 +291,7 @@ def _is_vector(X: Any) -> bool:
     return isinstance(X, list | tuple) and len(X) > 0 and isinstance(X[0], Real)
 
 
-def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
+def _by_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
     """Join `function` of each row block, so that the scores of all the rows are never held."""
     output = matrix.output_backend
     with matrix.scope(), output.scope():
@@ -302,13 +304,13 @@ def _in_blocks(function: Callable[[Matrix], Array], matrix: Matrix) -> Array:
         return output.xp.reshape(joined, (*matrix.shape[:-1], joined.shape[1]))
 
 
-def _encode(model: Model, quantizer: Quantizer, is_rounded: bool, matrix: Matrix) -> Array:
+def _encode(model: Model, quantizer: Quantizer, quantize: bool, matrix: Matrix) -> Array:
     if quantizer.metric == "cosine" and not quantizer.normalize:
         matrix = unit_rows(matrix)
     output, scores = matrix.output_backend, project(matrix, model.affine(), quantizer.normalize)
-    scores, encode = quantizer.with_zeros_moved(output, scores), partial(quantizer.encode, output)
-    slices = output.row_blocks(matrix.rows, model.size) or [slice(0, 0)]  # They stay in cache.
-    return concat_blocks(output, lambda s: encode(scores[s, :]), slices) if is_rounded else scores
+    scores, encode = quantizer.replace_zeros(output, scores), partial(quantizer.encode, output)
+    slices = output.row_blocks(matrix.rows, model.size) or [slice(0, 0)]  # that fit in cache
+    return concat_blocks(output, lambda s: encode(scores[s, :]), slices) if quantize else scores
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
@@ -319,7 +321,6 @@ def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
         mean = model.rotated(model.components @ (columns.mean - columns.centre))
         spread = np.sqrt(2 / np.pi * model.of_each_score(model.variances))
         scores = scores * backend.asarray(np.maximum(spread, abs(mean)), products.dtype)
-    decoded = replace(
-        Matrix.of(scores, backend, columns.precision), output_backend=matrix.output_backend
-    )
+    decoded = Matrix.of(scores, backend, columns.precision)
+    decoded = replace(decoded, output_backend=matrix.output_backend)
     return project(decoded, model.affine(inverse=True), quantizer.metric == "cosine")

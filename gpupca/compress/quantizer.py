@@ -12,9 +12,8 @@ USUAL_DTYPES = ("binary", "int8", "float16", "float32")  # Stores take these as 
 # The uniform step with the least error on normal values, in standard deviations (Max 1960).
 # On MiniLM, mpnet and e5-small-v2, steps 15% off changed recall by under 0.01.
 _STEPS = {"int2": 0.996, "int4": 0.335}
-# A row is an outlier past this many times the 99th percentile of the rows' peaks. It is clipped,
-# so that it does not round the others to 0.
-_OUTLIER = 4
+# Rows are clipped at this many times their 99th percentile, or a huge one would round others to 0.
+_CLIP = 4
 _STORED = {name: f"code_{name}" for name in ("dtype", "scale", "offset", "zero")}
 _STORED |= {"metric": "metric", "normalize": "normalize"}
 
@@ -51,20 +50,20 @@ class Quantizer:
         So it goes to the last principal axis, which is nearly orthogonal to every row.
         """
         xp, zero = backend.xp, last_axis if self.normalize else None
-        peaks = HOST.asarray(xp.max(xp.abs(scores), axis=1), "float64")
-        if not peaks.any():
+        absmax = HOST.asarray(xp.max(xp.abs(scores), axis=1), "float64")
+        if not absmax.any():
             return self
-        high = np.quantile(peaks[peaks > 0], 0.99, method="lower")
-        limit = float(min(peaks.max(), _OUTLIER * high))
+        high = np.quantile(absmax[absmax > 0], 0.99, method="lower")
+        limit = float(min(absmax.max(), _CLIP * high))
         if not self.is_asymmetric:
             return replace(self, scale=127 / limit, zero=zero)
-        usual = backend.take_rows(scores, np.flatnonzero((peaks > 0) & (peaks <= limit))) / limit
-        mean = xp.mean(usual, axis=0)
-        step = _STEPS[self.dtype] * limit * (backend.number(xp.std(usual - mean)) or 1.0)
-        offset = limit * HOST.asarray(mean, "float64") + step / 2  # Levels are even about it.
+        kept = backend.take_rows(scores, np.flatnonzero((absmax > 0) & (absmax <= limit))) / limit
+        mean = xp.mean(kept, axis=0)
+        step = _STEPS[self.dtype] * limit * (backend.number(xp.std(kept - mean)) or 1.0)
+        offset = limit * HOST.asarray(mean, "float64") + step / 2  # Half lie on each side.
         return replace(self, scale=1 / step, offset=offset, zero=zero)
 
-    def with_zeros_moved(self, backend: Backend, scores: Array) -> Array:
+    def replace_zeros(self, backend: Backend, scores: Array) -> Array:
         if self.zero is None:
             return scores
         is_zero = (backend.row_squares(scores) == 0)[:, None]
@@ -83,7 +82,7 @@ class Quantizer:
         half = 2.0 ** (BITS[self.dtype] - 1)
         return xp.clip(xp.round(scores * self.scale), -half, half - 1)
 
-    def scores(self, backend: Backend, levels: Array) -> Array:
+    def dequantize(self, backend: Backend, levels: Array) -> Array:
         scores = levels / self.scale
         return scores if self.offset is None else scores + _like(backend, self.offset, scores)
 
@@ -116,11 +115,11 @@ class Quantizer:
                 "transform returns them. For the floats of project, use pca_."
             )
         if bits >= 8:
-            return self.scores(backend, codes)
+            return self.dequantize(backend, codes)
         shifts = np.arange(0, 8, bits)[:: -1 if self.dtype == "binary" else 1]
         values = xp.floor(codes[:, :, None] * _like(backend, 0.5**shifts, codes)) % 2**bits
         values = xp.reshape(values, (codes.shape[0], codes.shape[1] * len(shifts)))[:, :size]
-        return self.scores(backend, 2 * values - 1 if bits == 1 else values - 2 ** (bits - 1))
+        return self.dequantize(backend, 2 * values - 1 if bits == 1 else values - 2 ** (bits - 1))
 
     def stored(self) -> dict[str, Any]:
         values = {key: getattr(self, name) for name, key in _STORED.items()}

@@ -28,11 +28,11 @@ from gpupca.solvers.stream import BatchParts
 # A default sample takes at most 256 MiB in float64, unless that leaves too few rows.
 MOST_ROWS, MOST_ENTRIES, LEAST_ROWS = 20_000, 2**25, 200
 _KEYS_AT_ONCE = 2**20  # 8 MiB of random keys
-_COPIES = 6  # of the sample, at the peak of a measurement
+_PEAK_COPIES = 6  # of the sample, in memory during a measurement
 _SKETCH_COLUMNS = 32
-# Rows are copies within this fraction of the squared distance of the closest tenth of all pairs.
+# Rows are duplicates within this fraction of the 10th percentile of the squared distances.
 # It covers a text that an encoder repeats in float16.
-_COPY = 1e-6
+_DUPLICATE = 1e-6
 _UNIT_TOLERANCE = 4  # in eps: rows this near to unit length are used as they are
 
 
@@ -55,6 +55,10 @@ class Sample:
 
     def __len__(self) -> int:
         return int(self.rows.shape[0])
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self) == self.total
 
     def take(self, indices: HostArray) -> "Sample":
         with self.backend.scope():
@@ -121,7 +125,7 @@ class Sampler:
         self._random = np.random.default_rng(as_count(seed, "seed", least=0))
         self._precision, self._total, self._is_started = self.first.precision, 0, False
         self._backend = self.first.backend if self._precision.is_low else self.first.backend.f64
-        self._blocks: list[tuple[HostArray, Array]] = []  # (keys, rows), up to 2 * size rows
+        self._blocks: list[tuple[HostArray, Array]] = []  # (keys, rows)
         self._held, self._threshold = 0, np.inf  # Only a key under the threshold can still win.
 
     def __iter__(self) -> Iterator[Matrix]:
@@ -144,17 +148,10 @@ class Sampler:
             self._add(matrix)
         if not self._blocks:
             raise ValueError("Found 0 sample(s), or every sample weight is zero. Pass rows.")
-        backend = self._backend
-        with backend.scope():
-            if self._held > self.size:
-                self._trim()
-            order = np.argsort(np.concatenate([keys for keys, _ in self._blocks]))[: self.size]
-            blocks, self._blocks = [rows for _, rows in self._blocks], []
-            blocks = blocks if len(blocks) == 1 else [backend.xp.concat(blocks)]
-            rows = backend.take_rows(blocks[0], order)
+        self._trim()
         read_all = partial(_matrices, self._read if self.can_read_again else tuple)
-        facts = self._precision, self.schema, self._is_unit, self._total
-        return Sample(rows, backend, *facts, read_all)
+        facts = self._backend, self._precision, self.schema, self._is_unit, self._total
+        return Sample(self._blocks.pop()[1], *facts, read_all)
 
     def _add(self, matrix: Matrix) -> None:
         self._total += matrix.count
@@ -173,7 +170,7 @@ class Sampler:
         if len(chosen) == 0:
             return
         self._held += len(chosen)
-        entries = _COPIES * min(self._held, self.size) * matrix.width
+        entries = _PEAK_COPIES * min(self._held, self.size) * matrix.width
         require(self._backend, entries, "The sample", "Pass a smaller max_rows.")
         taken = Matrix.of(matrix.reader.take(start + chosen), matrix.storage, matrix.precision)
         block = taken.block(slice(0, len(chosen)), MatmulPrecision(matrix.precision.result))
@@ -182,18 +179,18 @@ class Sampler:
             matrix.check_finite()
         self._precision = coarser(self._precision, matrix.precision)
         self._blocks.append((keys[chosen], block))
-        if self._held > 2 * self.size:
+        if self._held > 1.5 * self.size:
             self._trim()
 
     def _trim(self) -> None:
-        """Drop the surplus one block at a time, so that no second copy of them all is made."""
-        every = np.concatenate([keys for keys, _ in self._blocks])
-        self._threshold = np.partition(every, self.size - 1)[self.size - 1]
-        for index, (keys, rows) in enumerate(self._blocks):
-            kept = np.flatnonzero(keys <= self._threshold)
-            self._blocks[index] = keys[kept], self._backend.take_rows(rows, kept)
-        self._blocks = [block for block in self._blocks if len(block[0])]
-        self._held = sum(len(keys) for keys, _ in self._blocks)
+        """Keep one block, of the `size` rows with the smallest keys, in their order."""
+        keys = np.concatenate([keys for keys, _ in self._blocks])
+        order, blocks = np.argsort(keys)[: self.size], [rows for _, rows in self._blocks]
+        with self._backend.scope():
+            rows = blocks[0] if len(blocks) == 1 else self._backend.xp.concat(blocks)
+            self._blocks = blocks = []  # frees them before the next copy
+            self._blocks.append((keys[order], self._backend.take_rows(rows, order)))
+        self._held, self._threshold = len(order), keys[order[-1]]
 
 
 def _matrices(read: Callable[[], Iterable[tuple[Matrix, Schema]]]) -> Iterator[Matrix]:
@@ -218,11 +215,13 @@ def parts_of(
         yield unit_rows(matrix) if unit_length else matrix, batches.schema
 
 
-def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArray, float, float]:
-    """Number shuffled rows so that copies share a number, by sorting a random projection.
+def find_duplicates(
+    backend: Backend, rows: Array, by_angle: bool
+) -> tuple[HostArray, float, float]:
+    """Label shuffled rows so that duplicates share a label, by sorting a random projection.
 
-    Also return two squared distances over a typical squared length: that within which rows are
-    copies, and that within which a tenth of the rows have a neighbour which is no copy.
+    Also return two squared distances, relative to a typical squared length: the radius within
+    which rows are duplicates, and the 10th percentile of the distance to the nearest other row.
     """
     mixing = np.random.default_rng(0).standard_normal((rows.shape[1], _SKETCH_COLUMNS), np.float32)
     with reserve_threads(backend):
@@ -231,12 +230,12 @@ def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArra
     is_probed = (lengths > 0) | ~lengths.any()
     sketch = unit if by_angle else sketch / (np.median(lengths[is_probed]) or 1.0)
     apart = cdist(sketch[is_probed][:32], sketch[is_probed][:1024], "sqeuclidean")
-    radius = _COPY * float(np.quantile(apart, 0.1))
-    closest = float(np.quantile(np.where(apart > radius, apart, 4).min(axis=1), 0.1))
+    radius = _DUPLICATE * float(np.quantile(apart, 0.1))
+    nearest = float(np.quantile(np.where(apart > radius, apart, 4).min(axis=1), 0.1))
     order = np.argsort(sketch[:, 0], kind="stable")
     steps = HOST.row_squares(np.diff(sketch[order], axis=0, prepend=np.inf))
-    # The floor is the rounding of a float32 product, which may differ between two copies.
-    return np.cumsum(steps > max(radius, 1e-12))[np.argsort(order)], radius, closest
+    # The floor is the rounding of a float32 product, which may differ between two duplicates.
+    return np.cumsum(steps > max(radius, 1e-12))[np.argsort(order)], radius, nearest
 
 
 def unit_rows(matrix: Matrix) -> Matrix:

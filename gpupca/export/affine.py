@@ -130,14 +130,14 @@ class Exported:
         """Return a new matrix and bias. If `normalize`, their results must still be normalised."""
         linear = self.affine.linear * self.gain
         bias = self.affine.bias * self.gain - linear @ self.affine.centre
-        return narrowed(linear, dtype), narrowed(bias, dtype)
+        return to_dtype(linear, dtype), to_dtype(bias, dtype)
 
     def check_not_normalising(self, target: str, remedy: str) -> None:
         if self.normalize:
             raise ValueError(f"The model has normalize=True, which {target} cannot do. {remedy}")
 
 
-def narrowed(values: HostArray, dtype: str) -> HostArray:
+def to_dtype(values: HostArray, dtype: str) -> HostArray:
     """Return a C-ordered copy in that dtype, or raise if the values would overflow it."""
     limits, largest = np.finfo(dtype), float(np.abs(values).max())
     if not largest <= float(limits.max):

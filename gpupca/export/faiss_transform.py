@@ -9,12 +9,13 @@ import numpy as np
 from gpupca.backends import HostArray
 from gpupca.backends.base import norm
 from gpupca.compress.compressor import Compressor
-from gpupca.export.affine import Exported, narrowed, require
+from gpupca.export.affine import Exported, require, to_dtype
 
-# faiss computes `A @ x + b` in float32, which errs by about 1e-7 of the mean's length. At this
-# many times the scores' deviation, that is a thousandth of it.
+# The most |mean| / deviation. faiss computes `A @ x + b` in float32, with an error of about
+# 1e-7 * |mean|, which is then 1e-3 of the deviation.
 _LARGEST_MEAN = 1e4
-_NUDGE = 1e-15  # A bias of this length moves only a zero row, and its square is a normal float32.
+# Once normalised, this bias gives a zero row the quantizer's code for one, and moves no other row.
+_TINY_BIAS = 1e-15  # Its square is still a normal float32.
 
 
 def to_faiss(model: Any, index: Any = None) -> Any:
@@ -46,26 +47,28 @@ def to_faiss(model: Any, index: Any = None) -> Any:
             "from the data before you fit and search."
         )
     if quantizer is not None and quantizer.zero is not None:
-        bias = bias + _NUDGE * quantizer.zero
+        bias = bias + _TINY_BIAS * quantizer.zero
     takes_unit_rows = bool(quantizer and quantizer.metric == "cosine" and not quantizer.normalize)
-    can_undo = not (exported.normalize or takes_unit_rows or (size < width and affine.centre.any()))
-    can_undo = can_undo and np.allclose(
+    reversible = not (
+        exported.normalize or takes_unit_rows or (size < width and affine.centre.any())
+    )
+    reversible = reversible and np.allclose(
         Exported.of(model, inverse=True).affine.linear, matrix.T, rtol=1e-6, atol=1e-9
     )
     if index is None:
         remedy = f"Pass the index too: to_faiss(model, faiss.IndexFlatIP({size}))."
         exported.check_not_normalising("a faiss LinearTransform", remedy)
-        return _linear(faiss, matrix, bias, can_undo)
+        return _linear(faiss, matrix, bias, reversible)
     if index.d != size:
         raise ValueError(
             f"The index holds vectors of {index.d} dimensions, but the model gives {size}. "
             f"Build the index with d={size}."
         )
     chain = [faiss.NormalizationTransform(width, 2.0)] if takes_unit_rows else []
-    chain.append(_linear(faiss, matrix, bias, can_undo))
+    chain.append(_linear(faiss, matrix, bias, reversible))
     if exported.normalize:
         chain.append(faiss.NormalizationTransform(size, 2.0))
-    if not can_undo:
+    if not reversible:
         # `read_index` marks every linear transform as reversible. So an infinite score is added
         # and dropped again, which makes a saved index reconstruct no finite rows.
         identity = np.vstack([np.eye(size), np.ones(size)])
@@ -103,14 +106,14 @@ def _index_of_codes(faiss: Any, compressor: Compressor) -> Any:
         index = faiss.IndexPQ(size, size // group, 2 * group, metric)
         levels = np.array(list(product(range(-2, 2), repeat=group)))[:, ::-1]
         trained, values = index.pq.centroids, offset.reshape(-1, 1, group) + step * levels
-    faiss.copy_array_to_vector(narrowed(values, "float32").ravel(), trained)
+    faiss.copy_array_to_vector(to_dtype(values, "float32").ravel(), trained)
     index.is_trained = True
     return index
 
 
-def _linear(faiss: Any, matrix: HostArray, bias: HostArray, can_undo: bool) -> Any:
+def _linear(faiss: Any, matrix: HostArray, bias: HostArray, reversible: bool) -> Any:
     linear = faiss.LinearTransform(matrix.shape[1], matrix.shape[0], True)
     faiss.copy_array_to_vector(matrix.astype(np.float32).ravel(), linear.A)
     faiss.copy_array_to_vector(bias.astype(np.float32), linear.b)
-    linear.is_trained, linear.is_orthonormal = True, can_undo
+    linear.is_trained, linear.is_orthonormal = True, reversible
     return linear

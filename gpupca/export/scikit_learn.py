@@ -10,7 +10,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler, normalize
 
 from gpupca.estimators.pca import PCABase
-from gpupca.export.affine import Exported, narrowed
+from gpupca.export.affine import Exported, to_dtype
 from gpupca.model.fitted import Model
 
 Steps = list[tuple[str, Any]]
@@ -50,17 +50,17 @@ def _pca_steps(model: Model, whiten: bool, exported: Exported) -> Steps:
         n_components_=model.size,
         n_samples_=columns.samples,
         noise_variance_=model.noise_deviation**2,
-        **{name: narrowed(array, dtype) for name, array in values.items()},
+        **{name: to_dtype(array, dtype) for name, array in values.items()},
     )
     scaler = _fitted(StandardScaler(with_mean=False), columns.width, scale_=columns.scale.copy())
     steps = [("standardize", scaler), ("pca", pca)] if columns.standardize else [("pca", pca)]
     if whiten or exported.gain != 1:
         # scikit-learn's own `whiten` clips small variances, and amplifies rounding noise.
         divisors = np.where(model.is_signal & whiten, model.deviations, 1.0) / exported.gain
-        pair = (partial(np.multiply, narrowed(each, dtype)) for each in (1 / divisors, divisors))
+        pair = (partial(np.multiply, to_dtype(each, dtype)) for each in (1 / divisors, divisors))
         steps.append(("whiten" if whiten else "rescale", _function_after(steps, *pair)))
     if model.rotation is not None:
-        rotation = narrowed(model.rotation, dtype)
+        rotation = to_dtype(model.rotation, dtype)
         pair = (partial(np.tensordot, b=each, axes=1) for each in (rotation, rotation.T))
         steps.append(("rotate", _function_after(steps, *pair)))
     return steps
@@ -72,9 +72,9 @@ def _linear_steps(model: Any, exported: Exported) -> Steps:
     ica = _fitted(
         FastICA(len(affine.linear)),
         affine.linear.shape[1],
-        mean_=narrowed(affine.centre, dtype),
-        components_=narrowed(affine.linear, dtype),
-        mixing_=narrowed(Exported.of(model, inverse=True).affine.linear, dtype),
+        mean_=to_dtype(affine.centre, dtype),
+        components_=to_dtype(affine.linear, dtype),
+        mixing_=to_dtype(Exported.of(model, inverse=True).affine.linear, dtype),
     )
     steps = [("linear", ica)]
     if getattr(model, "bias", None) is not None:  # A layer with affine=True has one.

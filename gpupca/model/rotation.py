@@ -10,7 +10,7 @@ from gpupca.passes.blocks import Affine
 
 # On MiniLM at 256 bits, recall was 0.62 before the first step, 0.672 after 20 and 0.676 after 40.
 ITQ_STEPS = 25
-# A mean that holds over this share of the squared length gets an axis of its own. That changed
+# A mean that holds over this fraction of the squared length gets an axis of its own. That changed
 # nothing at MiniLM's 0.08, and raised recall from 0.39 to 0.64 at distilgpt2's 0.67.
 _LARGE_MEAN = 0.1
 _LEAST_FRACTION = 1e-10  # leaves an alignment about six digits in any direction
@@ -39,25 +39,25 @@ def itq(backend: Backend, scores: Array, seed: int = 0, steps: int = ITQ_STEPS) 
     """Return a rotation after which the signs of `scores`, (n, k), lose little of them.
 
     Iterative quantization (Gong and Lazebnik 2011) runs from a random start. Uncentred scores
-    may share a large mean, which would fix most of the signs. It is turned onto the first axis,
+    may share a large mean, which would fix most of the signs. It is rotated onto the first axis,
     where it fixes one.
     """
     xp, (rows, size) = backend.xp, scores.shape
     scores = scores / (norm(scores) or 1.0)
     mean = backend.to_host(xp.mean(scores, axis=0))
-    apart = int(size > 1 and rows * (mean @ mean) > _LARGE_MEAN)
-    basis = np.linalg.qr(mean[:, None], mode="complete")[0] if apart else np.eye(size)
+    fixed = int(size > 1 and rows * (mean @ mean) > _LARGE_MEAN)
+    basis = np.linalg.qr(mean[:, None], mode="complete")[0] if fixed else np.eye(size)
     # Only the signs of the products matter, so float32 is enough.
     rest = backend.asarray(
-        scores @ backend.asarray(basis[:, apart:], backend.dtype_name(scores)), "float32"
+        scores @ backend.asarray(basis[:, fixed:], backend.dtype_name(scores)), "float32"
     )
-    rotation = random_rotation(size - apart, seed)
+    rotation = random_rotation(size - fixed, seed)
     for _ in range(steps):
         signs = xp.sign(rest @ backend.asarray(rotation, "float32"))
         rotation = nearest_orthogonal(backend.to_host(rest.T @ signs))
     if rotation.dtype != np.float64:
         rotation = nearest_orthogonal(rotation.astype(np.float64))
-    return np.hstack([basis[:, :apart], basis[:, apart:] @ rotation])
+    return np.hstack([basis[:, :fixed], basis[:, fixed:] @ rotation])
 
 
 def varimax(model: Model) -> HostArray:
@@ -67,28 +67,28 @@ def varimax(model: Model) -> HostArray:
     """
     loadings = model.components.T * (model.deviations / (model.deviations[0] or 1.0))
 
-    def measured(rotation: HostArray) -> tuple[HostArray, float, HostArray]:
+    def evaluate(rotation: HostArray) -> tuple[HostArray, float, HostArray]:
         """Return the rotation with the criterion there, and that criterion's gradient."""
-        turned = loadings @ rotation
-        squares = turned * turned
+        rotated = loadings @ rotation
+        squares = rotated * rotated
         squares -= squares.mean(axis=0)
-        return rotation, float(np.vdot(squares, squares)), loadings.T @ (turned * squares)
+        return rotation, float(np.vdot(squares, squares)), loadings.T @ (rotated * squares)
 
-    rotation, reached, gradient = measured(np.eye(model.size))
-    previous, run = gradient, 0
+    rotation, criterion, gradient = evaluate(np.eye(model.size))
+    previous, streak = gradient, 0
     for _ in range(_VARIMAX_STEPS):
-        enough = reached * (1 + _VARIMAX_TOLERANCE)
-        ahead = gradient + run / (run + 3) * (gradient - previous)  # Nesterov's momentum
-        step, run = measured(nearest_orthogonal(ahead)), run + 1
-        if step[1] <= enough:  # The plain update can oscillate, so retry with damping.
+        needed = criterion * (1 + _VARIMAX_TOLERANCE)
+        momentum = streak / (streak + 3) * (gradient - previous)  # Nesterov's
+        step, streak = evaluate(nearest_orthogonal(gradient + momentum)), streak + 1
+        if step[1] <= needed:  # The plain update can oscillate, so retry with damping.
             damped = gradient + np.abs(gradient).max() * rotation
-            step, run = measured(nearest_orthogonal(damped)), 0
-            if step[1] <= enough:
+            step, streak = evaluate(nearest_orthogonal(damped)), 0
+            if step[1] <= needed:
                 break
-        previous, (rotation, reached, gradient) = gradient, step
-    turned = loadings @ rotation
-    order = np.argsort(-(turned * turned).sum(axis=0), kind="stable")
-    return np.asarray((rotation * sign_flips(np, turned.T).T)[:, order])
+        previous, (rotation, criterion, gradient) = gradient, step
+    rotated = loadings @ rotation
+    order = np.argsort(-(rotated * rotated).sum(axis=0), kind="stable")
+    return np.asarray((rotation * sign_flips(np, rotated.T).T)[:, order])
 
 
 def alignment(model: Model, whiten: bool, reference: Affine) -> HostArray:

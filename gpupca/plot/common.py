@@ -1,4 +1,4 @@
-"""What the pictures share: axes, colours, users' text, and the checks of their arguments."""
+"""What the pictures ratio: axes, colours, users' text, and the checks of their arguments."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -21,17 +21,17 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST = 28  # characters of a name, so that a legend leaves room to draw
 
 
-def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), solid: bool = False) -> Any:
-    """Return the caller's axes, or those of a new figure. `solid` asks for three dimensions."""
+def axes_for(ax: Any, size: tuple[float, float] = (6.4, 4.4), is_3d: bool = False) -> Any:
+    """Return the caller's axes, or those of a new figure. `is_3d` asks for three dimensions."""
     if ax is None:
         from matplotlib import pyplot
 
         figure = pyplot.figure(figsize=size, layout="constrained")
-        return figure.add_subplot(projection="3d" if solid else None)
-    if solid != (ax.name == "3d"):
+        return figure.add_subplot(projection="3d" if is_3d else None)
+    if is_3d != (ax.name == "3d"):
         raise ValueError(
             "Three components need 3-D axes: pass ax=figure.add_subplot(projection='3d')."
-            if solid
+            if is_3d
             else "This picture is flat, but ax is 3-D. Pass plain axes."
         )
     return ax
@@ -68,8 +68,8 @@ def component_name(index: int, estimator: Any = None) -> str:
     if not isinstance(estimator, PCABase):
         return f"PC{index + 1}"
     model = estimator.model_
-    name, share = "PC" if model.rotation is None else "RC", model.of_each_score(model.ratios)[index]
-    return f"{name}{index + 1} ({share:.1%})" if share >= 0.001 else f"{name}{index + 1} (<0.1%)"
+    name, ratio = "PC" if model.rotation is None else "RC", model.of_each_score(model.ratios)[index]
+    return f"{name}{index + 1} ({ratio:.1%})" if ratio >= 0.001 else f"{name}{index + 1} (<0.1%)"
 
 
 def host_block(matrix: Matrix, count: int, slices: Sequence[slice]) -> HostArray:

@@ -42,7 +42,7 @@ def loadings(
     """
     size = _model_of(model).size
     indices = common.component_indices(range(size)[:2] if components is None else components, size)
-    values, shown = _heaviest(model, indices, top, names)
+    values, shown = _top_loadings(model, indices, top, names)
     axes: Axes = axes_for(ax, (6.4, max(2.6, 1.2 + 0.13 * len(shown) * max(len(indices), 2))))
     height, bars = 0.8 / len(indices), []
     for place, column in enumerate(values.T):
@@ -83,7 +83,7 @@ def biplot(
     return draw_arrows(axes, model, points, indices, top, names)
 
 
-def _heaviest(
+def _top_loadings(
     model: Any, indices: list[int], top: int, names: Sequence[Any] | None
 ) -> tuple[HostArray, list[str]]:
     """Return the loadings of the `top` heaviest columns, (top, indices), and their names."""
@@ -102,7 +102,7 @@ def draw_arrows(
     ax: Axes, model: Any, points: HostArray, indices: list[int], top: int = 8, names: Any = None
 ) -> Axes:
     """Draw the loadings over these scores, stretched to 85% of their range."""
-    values, names = _heaviest(model, indices, top, names)
+    values, names = _top_loadings(model, indices, top, names)
     limits = np.abs(points).max(axis=0)
     limits = np.where(limits > 0, limits, limits.max() or 1.0)
     factor = float(f"{0.85 / ((np.abs(values) / limits).max() or 0.85):.2g}")
@@ -115,7 +115,7 @@ def draw_arrows(
     room = np.array([0.04 + 0.016 * len(printable(name)) for name in names]).clip(max=0.6)
     ends = tips[:, 0] + np.where(tips[:, 0] < 0, -room, room) * part[0]
     ax.set_xlim(min(low[0] - part[0] / 25, ends.min()), max(high[0] + part[0] / 25, ends.max()))
-    heights = _apart(tips, part[1] / 18)
+    heights = _label_heights(tips, part[1] / 18)
     ax.set_ylim(min(low[1], *heights) - part[1] / 14, max(high[1], *heights) + part[1] / 14)
     arrow = {"arrowstyle": "-|>", "color": INK, "linewidth": 1, "shrinkA": 0, "shrinkB": 0}
     backing = {"facecolor": "white", "alpha": 0.9, "linewidth": 0, "pad": 1}
@@ -132,7 +132,7 @@ def draw_arrows(
     return ax
 
 
-def _apart(tips: HostArray, gap: float) -> HostArray:
+def _label_heights(tips: HostArray, gap: float) -> HostArray:
     """Return a height near each tip for its name, at least `gap` from the others on its side."""
     heights = tips[:, 1].copy()
     for side in (tips[:, 0] < 0, tips[:, 0] >= 0):

@@ -39,7 +39,7 @@ def scree(
         axes.stairs(ratios, edges, color=blue, alpha=0.7, fill=True)
         axes.plot(numbers[:5], ratios[:5], ".", color=blue)  # A lone tall bar is too thin to see.
     axes.set_xlabel("Component")
-    whole = "the variance" if spectrum.unlisted is not None else "the kept eigenvalues"
+    whole = "the variance" if spectrum.residual is not None else "the kept eigenvalues"
     axes.set_ylabel(f"Share of {whole}", color=blue)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     margin = max(0.6, len(ratios) / 60)
@@ -50,8 +50,8 @@ def scree(
         axes.set_ylim(0, 1.04)  # This matches the scale of the cumulative axis.
     axes.yaxis.set_major_formatter(_percent)
 
-    right, reached = axes.twinx(), np.cumsum(ratios)
-    right.plot(numbers, reached, color=orange, marker="o" if few else None, markersize=4)
+    right, cumulative = axes.twinx(), np.cumsum(ratios)
+    right.plot(numbers, cumulative, color=orange, marker="o" if few else None, markersize=4)
     right.set_ylim(0, 1.04)
     right.set_ylabel("Cumulative share", color=orange)
     right.yaxis.set_major_formatter(PercentFormatter(1))
@@ -59,12 +59,12 @@ def scree(
         each.spines["top"].set_visible(False)
     if k is not None:
         right.axvline(k + 0.5, color=INK, linestyle="--", linewidth=0.8)
-        axes.set_title(f"k = {k} keeps {reached[k - 1]:.1%}", loc="right", fontsize="small")
+        axes.set_title(f"k = {k} keeps {cumulative[k - 1]:.1%}", loc="right", fontsize="small")
     return axes
 
 
-def _percent(share: float, _: float) -> str:
-    return np.format_float_positional(100 * share, 4, fractional=False, trim="-") + "%"
+def _percent(ratio: float, _: float) -> str:
+    return np.format_float_positional(100 * ratio, 4, fractional=False, trim="-") + "%"
 
 
 def recall(

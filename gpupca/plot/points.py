@@ -89,11 +89,11 @@ def draw_points(
 ) -> Axes:
     """Draw the scores of these components, with a key beside the axes, where it hides no point."""
     colours, key = _colours(labels, len(points))
-    solid, title = len(indices) == 3, title and common.printable(title)
-    ax = common.axes_for(ax, (6.4, 4.8), solid)
+    is_3d, title = len(indices) == 3, title and common.printable(title)
+    ax = common.axes_for(ax, (6.4, 4.8), is_3d)
     names = [common.component_name(index, model) for index in indices]
     ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
-    if solid:
+    if is_3d:
         _markers(ax, points, colours, depthshade=False)
         ax.set_box_aspect(None, zoom=0.8)  # The z label would otherwise fall off the figure.
         ax.set_anchor("W")  # leaves the spare width to the legend
@@ -105,11 +105,11 @@ def draw_points(
         ax.spines[["top", "right"]].set_visible(False)
         (_markers if len(points) <= MOST_MARKERS else _density)(ax, points, colours)
     if isinstance(key, ScalarMappable):
-        bar = ax.figure.colorbar(key, ax=ax, shrink=0.8, pad=0.12 if solid else 0.03)
+        bar = ax.figure.colorbar(key, ax=ax, shrink=0.8, pad=0.12 if is_3d else 0.03)
         bar.set_label(title or "", **LITERAL)
     elif key:
         dots = [Line2D([], [], marker="o", ls="", color=colour) for colour in key.values()]
-        place = {"loc": "upper left", "bbox_to_anchor": (1.1 if solid else 1, 1)}
+        place = {"loc": "upper left", "bbox_to_anchor": (1.1 if is_3d else 1, 1)}
         spacing = {"alignment": "left", "handletextpad": 0.1, "labelspacing": 0.3}
         common.legend(ax, dots, list(key), title=title, **place, **spacing)
     return ax  # type: ignore[no-any-return]

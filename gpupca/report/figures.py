@@ -22,13 +22,13 @@ _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 Picture = tuple[str, str, str]  # title, caption, data URL
 
 
-def _svg(draw: Callable[..., Any], solid: bool = False) -> str:
+def _svg(draw: Callable[..., Any], is_3d: bool = False) -> str:
     svg = BytesIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         figure = Figure((6.4, 4.5), layout="constrained")
-        draw(ax=figure.add_subplot(projection="3d" if solid else None))
-        box = "tight" if solid else None  # The layout can lose a legend beside 3-D axes.
+        draw(ax=figure.add_subplot(projection="3d" if is_3d else None))
+        box = "tight" if is_3d else None  # The layout can lose a legend beside 3-D axes.
         figure.savefig(svg, format="svg", dpi=160, metadata=_NO_METADATA, bbox_inches=box)
     return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
 
@@ -58,10 +58,10 @@ def components(study: Study) -> Iterator[Picture]:
 
     def scores(count: int, ax: Any) -> Any:
         indices = list(range(count))
-        return draw_points(ax, study.shown, points[:, :count], indices, study.labels, study.label)
+        return draw_points(ax, study.plotted, points[:, :count], indices, study.labels, study.label)
 
     def biplot(ax: Any) -> None:
-        draw_arrows(scores(2, ax), study.shown, points[:, :2], [0, 1])
+        draw_arrows(scores(2, ax), study.plotted, points[:, :2], [0, 1])
 
     if shown >= 2:
         yield "Scores", f"{drawn}, on the first two components.", _svg(partial(scores, 2))
@@ -70,7 +70,7 @@ def components(study: Study) -> Iterator[Picture]:
     if shown >= 2 and dataset.feature_names is not None and not holds_embeddings(dataset):
         yield "Biplot", "Each arrow points where its column grows.", _svg(biplot)
     caption = "How much each column moves with one standard deviation of a component."
-    yield "Loadings", caption, _svg(partial(plot.loadings, study.shown, range(shown)[:2], top=12))
+    yield "Loadings", caption, _svg(partial(plot.loadings, study.plotted, range(shown)[:2], top=12))
     if (shape := study.image_shape) is not None:
         images = partial(plot.eigenimages, pca, shape, count=min(18, pca.rank_))
         yield "Eigenimages", "The first components, as images.", _svg(images)

@@ -9,7 +9,7 @@ from gpupca.compress.compressor import Compressor
 from gpupca.report.study import TARGET, Study, count_for
 from gpupca.select.spectrum import Spectrum
 
-# (fraction of the rows, suspect share of a component). Normal scores have (1%, 8%) and (5%, 28%).
+# (fraction of rows, fraction of variance that is suspect). Normal scores: (1%, 8%) and (5%, 28%).
 _CONCENTRATED = ((0.01, 0.5), (0.05, 0.75))
 # Up to 3 columns dominate if they hold 80% of the variance, each with 5 times the median deviation.
 _DOMINANT_FRACTION, _DOMINANT_RATIO, _MOST_DOMINANT = 0.8, 25, 3
@@ -59,15 +59,15 @@ def _units_dominate(study: Study) -> Finding | None:
     order = np.argsort(-columns.norms, kind="stable")[: np.count_nonzero(columns.norms)]
     variances = (columns.norms[order] / columns.norms.max()) ** 2
     for count in range(1, min(_MOST_DOMINANT, len(order) // 2) + 1):
-        share = variances[:count].sum() / variances.sum()
+        fraction = variances[:count].sum() / variances.sum()
         typical = np.median(variances[count:])
-        if share >= _DOMINANT_FRACTION and variances[count - 1] >= _DOMINANT_RATIO * typical:
+        if fraction >= _DOMINANT_FRACTION and variances[count - 1] >= _DOMINANT_RATIO * typical:
             whose = ("One column's", "Two columns'", "Three columns'")[count - 1]
             names = _column_names(study, order[:count].tolist())
             return Finding(
                 f"{whose} units dominate: standardise.",
-                f"{percent(share)} of the variance is in {names}. If the columns' scales are not "
-                "meant to be compared, pass --standardize.",
+                f"{percent(fraction)} of the variance is in {names}. If the columns' scales are "
+                "not meant to be compared, pass --standardize.",
                 is_warning=True,
             )
     return None
@@ -87,15 +87,15 @@ def _variance(study: Study) -> Finding:
     model = study.model
     what = "the variance" if model.columns.center else "the squared length"
     needs = [
-        f"{share:.0%} takes "
-        + ("more than " if study.share(model.size) < share else "")
-        + f"{count_for(model, share):,}"
-        for share in (0.9, 0.95, 0.99)
+        f"{fraction:.0%} takes "
+        + ("more than " if study.variance_kept(model.size) < fraction else "")
+        + f"{count_for(model, fraction):,}"
+        for fraction in (0.9, 0.95, 0.99)
     ]
     return Finding(
         f"{study.k:,} of {counted(model.columns.width, 'component')} "
-        f"keep{'s' * (study.k == 1)} {percent(study.share(study.k), 1)} of {what}.",
-        f"The first holds {percent(study.share(1), 1)}; {joined(needs)}.",
+        f"keep{'s' * (study.k == 1)} {percent(study.variance_kept(study.k), 1)} of {what}.",
+        f"The first holds {percent(study.variance_kept(1), 1)}; {joined(needs)}.",
     )
 
 
@@ -108,7 +108,7 @@ def _recall(study: Study) -> Finding | None:
     gain = recalls["uncentred"] - recalls["centred"]
     is_advised = gain >= _NOTABLE_RECALL and study.model.columns.center
     advice = " For cosine search, reduce with --cosine." * is_advised
-    if (least := study.least["uncentred"]) is not None:
+    if (least := study.least_k["uncentred"]) is not None:
         advice = f" Uncentred, it reaches {TARGET} at k = {least:,}.{advice}"
     return Finding(
         f"At k = {study.k:,}, up to {percent(recalls[best])} of the cosine neighbours survive.",
@@ -117,12 +117,14 @@ def _recall(study: Study) -> Finding | None:
 
 
 def _codes(study: Study) -> Finding | None:
-    made = study.made
-    if isinstance(made, Compressor) and made.recall_ is not None:
+    estimator = study.estimator
+    if isinstance(estimator, Compressor) and estimator.recall_ is not None:
+        rescored = f" after rescoring {estimator.rescore}" if estimator.rescore else ""
+        size = counted(estimator.bytes_per_row_, "byte")
         return Finding(
-            f"These options give {made.dtype_} codes of {counted(made.bytes_per_row_, 'byte')}, "
-            f"which keep {percent(made.recall_)} of the 10 {made.metric} neighbours.",
-            f"They are {made.summary()}.",
+            f"These options give {estimator.dtype_} codes of {size}, which keep "
+            f"{percent(estimator.recall_)} of the 10 {estimator.metric} neighbours{rescored}.",
+            f"They are {estimator.summary()}.",
         )
     if not study.cheapest:
         return None
@@ -166,11 +168,11 @@ def _column_names(study: Study, indices: list[int]) -> str:
     return joined([f"column {i}" if names is None else f"“{names[i]}”" for i in indices])
 
 
-def percent(share: float, digits: int = 0) -> str:
-    """Format a share, adding digits where rounding would show 0% or 100%."""
-    while digits < 3 and 1e-9 < min(share, 1 - share) < 0.005 / 10**digits:
+def percent(fraction: float, digits: int = 0) -> str:
+    """Format a fraction, adding digits where rounding would show 0% or 100%."""
+    while digits < 3 and 1e-9 < min(fraction, 1 - fraction) < 0.005 / 10**digits:
         digits += 1
-    return f"{share:.{digits}%}"
+    return f"{fraction:.{digits}%}"
 
 
 def counted(count: int, noun: str) -> str:

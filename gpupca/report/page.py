@@ -19,7 +19,7 @@ class Markup(str):
     """HTML that is already escaped. `tag` escapes every other string."""
 
 
-def void(name: str, /, **attributes: str) -> Markup:
+def start_tag(name: str, /, **attributes: str) -> Markup:
     """Return an opening tag. `class_` is written as class, and `http_equiv` as http-equiv."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"'
@@ -32,7 +32,7 @@ def void(name: str, /, **attributes: str) -> Markup:
 def tag(name: str, /, *children: object, **attributes: str) -> Markup:
     inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
     end = "\n" if name in ("tr", "li", "dd", "p", "figure", "section") else ""
-    return Markup(f"{void(name, **attributes)}{inner}</{name}>{end}")
+    return Markup(f"{start_tag(name, **attributes)}{inner}</{name}>{end}")
 
 
 def table(
@@ -64,9 +64,9 @@ def page(study: Study, found: Sequence[Finding], facts: Sequence[tuple[str, str]
     size = f"{counted(dataset.n_rows, 'row')} of {counted(dataset.width, 'column')}, {prepared}"
     head = tag(
         "head",
-        void("meta", charset="utf-8"),
-        void("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        void("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        start_tag("meta", charset="utf-8"),
+        start_tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        start_tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("title", title),
         tag("style", Markup(files("gpupca.report").joinpath("page.css").read_text("utf-8"))),
     )
@@ -98,7 +98,7 @@ def _grid(drawn: Iterable[figures.Picture], *more: Markup) -> Markup:
     shown = []
     for title, caption, source in drawn:
         words = tag("figcaption", tag("strong", f"{title}."), f" {caption}")
-        shown.append(tag("figure", void("img", src=source, alt=title), words))
+        shown.append(tag("figure", start_tag("img", src=source, alt=title), words))
     return tag("div", *shown, *more, class_="grid")
 
 
@@ -109,7 +109,9 @@ def _k_table(study: Study) -> list[Markup]:
     for k in study.ks:
         recalls = study.recalls(k)
         cells = [f"{recalls[c.name]:.3f}" if recalls else "" for c in study.curves]
-        rows.append([f"{k:,}", percent(study.share(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"])
+        rows.append(
+            [f"{k:,}", percent(study.variance_kept(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"]
+        )
     sizes = [f"Bytes per vector, {dtype}" for dtype in ("float32", "float16")]
     stored = dataset.width * dataset.dtype.itemsize
     truth = "standardised input" if study.model.columns.standardize else "input"
@@ -147,10 +149,15 @@ def _rule_table(study: Study) -> Markup:
         if k is None:
             return [rule, "none", "", "no k reaches it"]
         tie = "cuts through tied variances" if spectrum.is_tied_after(k) else ""
-        return [rule, f"{k:,}", percent(study.share(k), 1) * (k <= model.size), tie or remark]
+        return [
+            rule,
+            f"{k:,}",
+            percent(study.variance_kept(k), 1) * (k <= model.size),
+            tie or remark,
+        ]
 
     rows = []
-    if study.share(model.size) > 0.95:
+    if study.variance_kept(model.size) > 0.95:
         rows.append(row("95% of the variance", count_for(model, 0.95)))
     with warnings.catch_warnings(action="ignore", category=TiedVariancesWarning):
         rows += [row("Largest gap", by_gap(study.pca)), row("Elbow", by_elbow(study.pca))]
@@ -160,19 +167,19 @@ def _rule_table(study: Study) -> Markup:
         rows.append(row("Cross-validation", validated, remark))
     for curve in study.curves:
         name = f"{curve.measure.capitalize()} of {TARGET}, {curve.name}"
-        rows.append(row(name, study.least[curve.name]))
+        rows.append(row(name, study.least_k[curve.name]))
     return table(["Rule", "k", "Variance kept", "Remark"], rows, text={0, 3})
 
 
 def _outlier_tables(study: Study) -> list[Markup]:
     kept = f"the first {counted(study.k, 'component')}" if study.k > 1 else "the first component"
-    parts = [(f"Furthest along {kept}", "Hotelling's T²", study.inside)]
+    parts = [(f"Furthest along {kept}", "Hotelling's T²", study.by_t2)]
     if Spectrum.of_model(study.model).dropped[study.k] > 0:
-        parts.append((f"Furthest from {kept}", "Squared error", study.outside))
-    return [_ranked(study, *part) for part in parts]
+        parts.append((f"Furthest from {kept}", "Squared error", study.by_error))
+    return [_outlier_table(study, *part) for part in parts]
 
 
-def _ranked(study: Study, title: str, measure: str, outliers: Outliers) -> Markup:
+def _outlier_table(study: Study, title: str, measure: str, outliers: Outliers) -> Markup:
     several = len(study.dataset.shards) > 1
     rows = []
     for distance, file, index, cells in outliers.rows:

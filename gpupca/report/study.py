@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HostArray
-from gpupca.compress.choice import Chooser, CodeSpec, ladders
+from gpupca.compress.choice import Chooser, CodeSpec, candidates
 from gpupca.compress.compressor import Compressor
 from gpupca.compress.quantizer import BITS, USUAL_DTYPES
 from gpupca.data.inputs import as_matrix
@@ -21,7 +21,7 @@ from gpupca.model import diagnostics
 from gpupca.model.fitted import Model, count_to_keep
 from gpupca.model.projection import project
 from gpupca.select.cross_validation import FOLDS, cross_validate
-from gpupca.select.recall import COMPARED, Reduction, usual_counts
+from gpupca.select.recall import COMPARED, Reduction, geometric_counts
 from gpupca.select.search import NoRecall, Search
 from gpupca.select.spectrum import Curve
 
@@ -58,34 +58,36 @@ class Outliers:
 
 @dataclass
 class Study:
-    """A data set, a plain `pca` of it, and the model that the options `made`, which sets k."""
+    """The measurements of a data set. `pca` has its whole spectrum, and `estimator` sets k."""
 
     dataset: Dataset
     pca: PCA
-    made: PCA | Compressor
+    estimator: PCA | Compressor  # what `reduce` would fit with the same options
     label: str | None = None
     neighbors: int | None = None  # Without this, no recall is measured.
     image_shape: tuple[int, ...] | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        made, self.model = self.made, self.pca.model_
-        self.cut, self.k = made.pca_ if isinstance(made, Compressor) else made, made.n_components_
-        every = range(1, self.model.size + 1)
-        listed = every if len(every) <= _LISTED_IN_FULL else usual_counts(len(every))
+        self.model, self.k = self.pca.model_, self.estimator.n_components_
+        size = self.model.size
+        listed = range(1, size + 1) if size <= _LISTED_IN_FULL else geometric_counts(size)
         self.ks = sorted({self.k, *listed})
-        # Plain scores do not depend on the cut, so three can be drawn even if fewer are kept.
-        is_plain = self.cut is not made or not (made.normalize or made.rotation_ is not None)
-        leading = pca_from(self.model.truncate(len(every[:3])), self.pca, whiten=self.cut.whiten)
-        self.shown = leading if is_plain else self.cut
-        self.inside, self.outside = Outliers(), Outliers()  # Hotelling's T², and squared error
+        if isinstance(self.estimator, Compressor):
+            self.whiten, is_plain = False, True
+            self.metric, self.rescore = self.estimator.metric, self.estimator.rescore
+        else:
+            self.whiten, self.metric, self.rescore = bool(self.estimator.whiten), "cosine", None
+            is_plain = not self.estimator.normalize and self.estimator.rotation_ is None
+        # Plain scores do not depend on k, so three can be drawn even if fewer are kept.
+        leading = pca_from(self.model.truncate(min(size, 3)), self.pca, whiten=self.whiten)
+        self.plotted: Any = leading if is_plain else self.estimator
+        self.by_t2, self.by_error = Outliers(), Outliers()  # Hotelling's T², and squared error
         self.cross_validated: int | None = None
         self.curves: list[Curve] = []
-        self.least: dict[str, int | None] = {}  # the k at which each curve reaches TARGET
+        self.least_k: dict[str, int | None] = {}  # the k at which each curve reaches TARGET
         self.code_curves: list[Curve] = []  # one for each dtype, whose `ks` are bytes a row
         self.cheapest: list[CodeSpec] = []  # of the usual dtypes, and of int2 and int4
-        self.metric = made.metric if isinstance(made, Compressor) else "cosine"
-        self.rescore = made.rescore if isinstance(made, Compressor) else None
         self.no_recall = ""  # why there are no curves
         self._scan()
         sample, columns = Sampler(self.dataset, seed=self.seed).sample(), self.model.columns
@@ -103,62 +105,64 @@ class Study:
     def _scan(self) -> None:
         """Find the outliers, and the `points`, `labels` and `first_rows` to draw."""
         kept = self.model.truncate(self.k)
-        random, chance = np.random.default_rng(self.seed), MOST_POINTS / self.model.columns.count
+        random, fraction = np.random.default_rng(self.seed), MOST_POINTS / self.model.columns.count
         labels: list[Any] = []
         points, first_rows, start = [], [], 0
         for batch in (batch for batch in self.dataset.batches() if len(batch.values)):
             rows = batch.values.astype(np.float64, copy=False)
             matrix = as_matrix(rows)
-            self.inside.add(batch, start, diagnostics.hotelling_t2(matrix, kept))
-            self.outside.add(batch, start, diagnostics.reconstruction_error(matrix, kept))
-            drawn = np.flatnonzero(random.random(len(rows)) < chance)
-            points.append(project(matrix, self.shown.affine_map(), self.shown.normalize)[drawn, :3])
+            self.by_t2.add(batch, start, diagnostics.hotelling_t2(matrix, kept))
+            self.by_error.add(batch, start, diagnostics.reconstruction_error(matrix, kept))
+            drawn = np.flatnonzero(random.random(len(rows)) < fraction)
+            points.append(
+                project(matrix, self.plotted.affine_map(), self.plotted.normalize)[drawn, :3]
+            )
             labels += [] if self.label is None else batch.kept[self.label].take(drawn).tolist()
             first_rows.append(rows[: max(_FIRST_ROWS - start, 0)].copy())
             start += len(rows)
         self.points, self.first_rows = np.concatenate(points), np.concatenate(first_rows)
-        self.labels = None if self.label is None else _typed(labels)
+        self.labels = None if self.label is None else _parse_labels(labels)
 
     def _measure_recall(self, sample: Sample, neighbors: int) -> None:
         columns = self.model.columns
         search = Search(sample, neighbors, center=columns.center, standardize=columns.standardize)
-        for center, whiten in dict.fromkeys([*COMPARED, (columns.center, bool(self.cut.whiten))]):
+        for center, whiten in dict.fromkeys([*COMPARED, (columns.center, self.whiten)]):
             reduction = Reduction(search, center, whiten)
-            self.curves.append(reduction.curve([k for k in self.ks if k <= reduction.most]))
+            self.curves.append(reduction.curve([k for k in self.ks if k <= reduction.max_size]))
             k, recall = reduction.least_reaching(TARGET)
-            self.least[reduction.name] = k if recall >= TARGET else None
+            self.least_k[reduction.name] = k if recall >= TARGET else None
 
     def _measure_codes(self, neighbors: int) -> None:
         sampler = Sampler(self.dataset, seed=self.seed, unit_length=self.metric == "cosine")
         search = Search(sampler.sample(), neighbors, self.metric)
         model = search.fit(self.metric == "euclidean")
         chooser = Chooser(search, model, self.rescore)
-        most, plain = min(model.size, search.most), {}
+        most, specs_of = min(model.size, search.max_size), {}
         for dtype, bits in BITS.items():
             sizes = [8 * _FEWEST_BYTES // bits << power for power in range(most.bit_length())]
-            plain[dtype] = [CodeSpec(dtype, size) for size in [*sizes, most] if size <= most]
-        chooser.recalls.of_all(
-            [v for each in plain.values() for s in each for v in chooser.variants(s)]
-        )
-        for dtype, specs in plain.items():
+            specs_of[dtype] = [CodeSpec(dtype, size) for size in [*sizes, most] if size <= most]
+        every = [spec for specs in specs_of.values() for spec in specs]
+        # One pass over the rows measures them all.
+        chooser.recalls.of_all([each for spec in every for each in chooser.variants(spec)])
+        for dtype, specs in specs_of.items():
             best = [chooser.best([[spec]]) for spec in dict.fromkeys(specs)]
             values = np.array(chooser.recalls.of_all(best))
             size = np.array([spec.bytes for spec in best])
             self.code_curves.append(Curve(size, values, f"recall@{neighbors}", dtype))
         for dtypes in USUAL_DTYPES, [dtype for dtype in BITS if dtype not in USUAL_DTYPES]:
             with suppress(ValueError):  # No codes reach the target.
-                self.cheapest.append(chooser.cheapest(ladders(dtypes, None, None, most), TARGET))
+                self.cheapest.append(chooser.cheapest(candidates(dtypes, None, None, most), TARGET))
 
     def recalls(self, k: int) -> dict[str, float]:
-        """Return each curve's recall at k, or nothing if it was not measured so far."""
+        """Return each curve's recall at k, or nothing if the rows are too few for that k."""
         return {c.name: float(c.values[c.ks == k][0]) for c in self.curves if k in c.ks}
 
-    def share(self, k: int) -> float:
-        """Return the share of the variance in the first k components."""
+    def variance_kept(self, k: int) -> float:
+        """Return the fraction of the variance in the first k components."""
         return min(float(self.model.ratios[:k].sum()), 1.0)
 
 
-def _typed(labels: list[Any]) -> Any:
+def _parse_labels(labels: list[Any]) -> Any:
     """Return labels as text, or as floats if they are too many distinct numbers to be classes."""
     texts = ["" if label is None or label != label else str(label).strip() for label in labels]
     if len(set(texts)) > _MOST_CLASSES:

@@ -44,7 +44,7 @@ def by_cross_validation(
         It seeds the sample and the folds.
     """
     model, k, _ = cross_validate(Sample.of(X, max_rows, seed), folds, center, standardize)
-    return Spectrum.of_model(model).cut(k)
+    return Spectrum.of_model(model).warn_if_tied(k)
 
 
 def cross_validation_curve(
@@ -80,8 +80,8 @@ def cross_validate(
         if rank == 0:
             return model, 0, np.zeros(1)
         parts = [_Fold.of(sample, fold_of == fold, center, standardize) for fold in range(folds)]
-        # Dependent columns leave directions with no noise at all. They are set aside too,
-        # unless they outnumber the noisy ones: then the data is of exactly low rank.
+        # Dependent columns leave directions with no noise at all. Leave those out of the
+        # dimension, unless they outnumber the noisy ones: then the data is of exactly low rank.
         if rank < min(width, len(sample) - center):
             k, means = _choose(parts, rank, backend)
             if rank - k > width - rank:
@@ -96,36 +96,36 @@ class _Fold:
     variances: HostArray  # (r,), for the r components above rounding noise
     rounding: float  # the variance that rounding alone gives a direction
     squares: Array  # (n, r), the squared scores
-    outside: Array  # (n, 1), the squared distances from the span of those components
-    log_unit: float
+    residuals: Array  # (n, 1), the squared distances from the span of those components
+    log_unit: float  # the log Jacobian of that unit and of standardising, for each column
 
     @classmethod
-    def of(cls, sample: Sample, is_held: HostArray, center: bool, standardize: bool) -> "_Fold":
-        held = sample.take(np.flatnonzero(is_held))
-        model = sample.take(np.flatnonzero(~is_held)).fit(center, standardize)
+    def of(cls, sample: Sample, is_test: HostArray, center: bool, standardize: bool) -> "_Fold":
+        test = sample.take(np.flatnonzero(is_test))
+        model = sample.take(np.flatnonzero(~is_test)).fit(center, standardize)
         model = model.truncate(int(model.is_signal.sum()))
         columns = model.columns
         total = columns.total_norm or 1.0
         unit = float(total / np.sqrt(columns.divisor))
         rounding = (norm(columns.noise) / total) ** 2 / columns.width or columns.precision.eps**2
-        outside = reconstruction_error(held.exact, model)[:, None] / unit / unit
+        residuals = reconstruction_error(test.exact, model)[:, None] / unit / unit
         log_unit = np.log(unit) + np.log(columns.scale).mean()
-        return cls(model.ratios, rounding, (held.scores(model) / unit) ** 2, outside, log_unit)
+        return cls(model.ratios, rounding, (test.scores(model) / unit) ** 2, residuals, log_unit)
 
     def log_likelihoods(self, most: int, dimension: int, backend: Backend) -> Array:
         """Return each row's log-likelihood at every k from 0 to `most`: (n, most + 1)."""
         xp, ks = backend.xp, np.arange(most + 1)
         dropped = np.cumsum(np.append(self.variances, 0.0)[::-1])[::-1][ks]
         noise = np.maximum(dropped / (dimension - ks), self.rounding)
-        log_volume = np.cumsum(np.log(np.append(1.0, self.variances)))[ks]
-        log_volume += (dimension - ks) * np.log(noise)
-        log_volume += dimension * (np.log(2 * np.pi) + 2 * self.log_unit)
+        log_det = np.cumsum(np.log(np.append(1.0, self.variances)))[ks]
+        log_det += (dimension - ks) * np.log(noise)
+        log_det += dimension * (np.log(2 * np.pi) + 2 * self.log_unit)
         whitened = self.squares / backend.asarray(self.variances)
-        inside = xp.cumulative_sum(whitened, axis=1, include_initial=True)
-        backwards = xp.concat([self.outside, xp.flip(self.squares, axis=1)], axis=1)
+        kept = xp.cumulative_sum(whitened, axis=1, include_initial=True)
+        backwards = xp.concat([self.residuals, xp.flip(self.squares, axis=1)], axis=1)
         rest = xp.flip(xp.cumulative_sum(backwards, axis=1), axis=1)
-        distances = inside[:, : most + 1] + rest[:, : most + 1] / backend.asarray(noise)
-        return -0.5 * (distances + backend.asarray(log_volume))
+        distances = kept[:, : most + 1] + rest[:, : most + 1] / backend.asarray(noise)
+        return -0.5 * (distances + backend.asarray(log_det))
 
 
 def _choose(folds: list[_Fold], dimension: int, backend: Backend) -> tuple[int, HostArray]:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import Array, HostArray, backend_of
+from gpupca.backends import Array, backend_of
 from gpupca.data.validation import as_count, as_real
 from gpupca.estimators.sample import Sampler
 from gpupca.select.search import Distances, Ranker, Recalls, Search
 from gpupca.select.spectrum import Curve, Spectrum
 
 COMPARED = ((True, False), (False, False), (True, True))  # (center, whiten) for cosine search
-_PATIENCE = 16  # misses in a row that end a search along a plateau
+_PATIENCE = 16  # consecutive ks under the target that end a search along a plateau
 
 
 def by_recall(
@@ -30,7 +30,7 @@ def by_recall(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> int:
-    """Return the least k at which a share `target` of the cosine neighbours survive.
+    """Return the least k at which a fraction `target` of the cosine neighbours survive.
 
     Up to 1,000 rows of a sample are held out as queries, and the others are fitted. The k that is
     chosen on the sample is checked against all the rows, so a longer generator is refused. The
@@ -55,7 +55,7 @@ def by_recall(
     """
     target = as_real(target, "target")
     if not 0 < target <= 1:
-        raise ValueError(f"target={target:g} is not a recall. Pass a share such as 0.9.")
+        raise ValueError(f"target={target:g} is not a recall. Pass a fraction such as 0.9.")
     sample = Sampler(X, max_rows=max_rows, seed=seed).sample()
     search = Search(sample, neighbors, "cosine", queries, center, standardize)
     reduction = Reduction(search, center, whiten)
@@ -68,7 +68,7 @@ def by_recall(
             f"{recall:.3f}, at k={k}. Lower the target, or pass "
             + (f"{remedy} to keep the angles between rows." if remedy else "more rows.")
         )
-    return Spectrum.of_model(reduction.model).cut(k)
+    return Spectrum.of_model(reduction.model).warn_if_tied(k)
 
 
 def recall_curve(
@@ -95,14 +95,13 @@ class Reduction:
     def __init__(self, search: Search, center: bool, whiten: bool) -> None:
         search.check_size(1)
         self.search, self.model = search, search.fit(center)
-        self.most = min(self.model.size, search.most)
+        self.max_size = min(self.model.size, search.max_size)
         plain = "centred" if center else "uncentred"
         self.name = plain if not whiten else "whitened" if center else "uncentred, whitened"
-        factors = self.model.whitening if whiten else None
-        self._recalls = Recalls[tuple[str, int]](search, self.model, partial(_ranker, factors))
+        self._recalls = Recalls(search, self.model.affine(bool(whiten)), _ranker)
 
     def curve(self, ks: Iterable[int] | None) -> Curve:
-        counts = usual_counts(self.most) if ks is None else [as_count(k, "k") for k in ks]
+        counts = geometric_counts(self.max_size) if ks is None else [as_count(k, "k") for k in ks]
         if (k := max(counts, default=0)) > self.model.size:
             raise ValueError(f"k={k} is more than the {self.model.size} components. Ask for fewer.")
         self.search.check_size(k)
@@ -111,8 +110,8 @@ class Reduction:
 
     def least_reaching(self, target: float) -> tuple[int, float]:
         """Return the least k whose recall reaches `target`, or else the best, with its recall."""
-        spec = self._recalls.confirmed(partial(self._propose, target), target, errors=0)
-        spec = spec or max(self._recalls.in_sample, key=self._recalls.of_sample)
+        spec = self._recalls.confirm(partial(self._propose, target), target, margin=0)
+        spec = spec or max(self._recalls.sample_hits, key=self._recalls.of_sample)
         return spec[1], self._recalls.of_all([spec])[0]
 
     def _propose(self, target: float, estimate: Callable[[Any], float]) -> tuple[str, int] | None:
@@ -124,6 +123,7 @@ class Reduction:
             return estimate((self.name, k))
 
         def reaching(ks: range) -> Iterator[int]:
+            """Yield the ks that reach the target, until recall is clearly or long under it."""
             misses = 0
             for k in ks:
                 misses = 0 if recall(k) >= target else misses + 1
@@ -132,7 +132,7 @@ class Reduction:
                 elif recall(k) < target - noise or misses == _PATIENCE:
                     return
 
-        failed, counts = 0, usual_counts(self.most)
+        failed, counts = 0, geometric_counts(self.max_size)
         for k in counts:
             if recall(k) >= target:
                 k = failed + 1 + bisect_left(range(failed + 1, k), target, key=recall)
@@ -141,18 +141,16 @@ class Reduction:
         else:  # Centred and whitened recall can peak between two of those counts.
             k = max(counts, key=recall)
         least = min(reaching(range(k, 0, -1)), default=None)
-        least = least or next(reaching(range(k + 1, self.most + 1)), None)
+        least = least or next(reaching(range(k + 1, self.max_size + 1)), None)
         return None if least is None else (self.name, least)
 
 
-def _ranker(factors: HostArray | None, spec: tuple[str, int], queries: Array) -> Ranker:
-    backend, k = backend_of(queries), spec[1]
-    gains = None if factors is None else backend.asarray(factors[:k], backend.dtype_name(queries))
-    distances = Distances(backend, queries[:, :k] * (1.0 if gains is None else gains), "cosine")
-    return lambda scores: distances(scores[:, :k] if gains is None else scores[:, :k] * gains)
+def _ranker(spec: tuple[str, int], queries: Array) -> Ranker:
+    distances = Distances(backend_of(queries), queries[:, : spec[1]], "cosine")
+    return lambda scores: distances(scores[:, : spec[1]])
 
 
-def usual_counts(most: int) -> list[int]:
+def geometric_counts(most: int) -> list[int]:
     """Return 1, 2, 3, 4, 6, 8, 12, 16 and so on, ending in `most`."""
     counts = sorted(base << power for base in (1, 3) for power in range(most.bit_length()))
     return [*(count for count in counts if count < most), most]

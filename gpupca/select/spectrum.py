@@ -1,4 +1,4 @@
-"""What needs no rows: rules for k from the variances, and the comparison of two models."""
+"""Rules for k from the variances alone, and the comparison of two fitted models."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +33,7 @@ class Curve:
 class Spectrum:
     variances: HostArray  # (k,), float64, descending
     precision: Precision
-    unlisted: float | None = 0.0  # the sum of the variances that a model dropped, if known
+    residual: float | None = 0.0  # the variance that a model dropped, or None if unknown
 
     @classmethod
     def of(cls, source: Any) -> "Spectrum":
@@ -49,8 +49,8 @@ class Spectrum:
             listed = cls._of_values(source.explained_variance_, None)
             kept = float(np.sum(_on_host(source.explained_variance_ratio_), dtype=np.float64))
             is_whole = not 0 < kept < 1 - 4 * listed.precision.eps
-            unlisted = 0.0 if is_whole else float(listed.variances.sum()) * (1 / kept - 1)
-            return cls(listed.variances, listed.precision, unlisted)
+            residual = 0.0 if is_whole else float(listed.variances.sum()) * (1 / kept - 1)
+            return cls(listed.variances, listed.precision, residual)
         if hasattr(source, "eigenvalues_"):
             return cls._of_values(np.maximum(_on_host(source.eigenvalues_), 0), None)
         raise TypeError(f"Got {described(source)}, which has no variances. Pass a fitted PCA.")
@@ -61,11 +61,11 @@ class Spectrum:
         if model.size == 0:
             raise ValueError("The model has no components. Fit it with n_components=None.")
         variances = np.where(model.is_signal, model.variances, 0.0)
-        unlisted = float(model.dropped_norm / np.sqrt(model.columns.divisor)) ** 2
-        return cls(variances, model.columns.precision, unlisted if variances[-1] else 0.0)
+        residual = float(model.dropped_norm / np.sqrt(model.columns.divisor)) ** 2
+        return cls(variances, model.columns.precision, residual if variances[-1] else 0.0)
 
     @classmethod
-    def _of_values(cls, values: Any, unlisted: float | None) -> "Spectrum":
+    def _of_values(cls, values: Any, residual: float | None) -> "Spectrum":
         given = _on_host(values)
         if given.dtype.kind not in "fiu" and given.dtype.name not in PRECISIONS:
             raise TypeError(
@@ -86,12 +86,12 @@ class Spectrum:
                 f"Variance {bad.argmax()} (counting from 0) is {variances[bad.argmax()]}. "
                 "Pass finite variances that are not negative."
             )
-        return cls(np.sort(np.maximum(variances, 0))[::-1], precision, unlisted)
+        return cls(np.sort(np.maximum(variances, 0))[::-1], precision, residual)
 
     @property
     def dropped(self) -> HostArray:
         """The variance that each k from 0 up leaves out, summed from the small end for accuracy."""
-        return np.cumsum(np.append(self.variances, self.unlisted or 0.0)[::-1])[::-1]
+        return np.cumsum(np.append(self.variances, self.residual or 0.0)[::-1])[::-1]
 
     @property
     def ratios(self) -> HostArray:
@@ -99,12 +99,10 @@ class Spectrum:
 
     def is_tied_after(self, k: int) -> bool:
         """Return whether variances k and k + 1 are closer than the accuracy contract resolves."""
-        if not 0 < k < len(self.variances):
-            return False
-        kept, dropped = np.sqrt(self.variances[k - 1 : k + 1])
-        return are_tied(kept, dropped, self.precision)
+        roots = np.sqrt(self.variances)
+        return 0 < k < len(roots) and are_tied(roots[k - 1], roots[k], self.precision)
 
-    def cut(self, k: int) -> int:
+    def warn_if_tied(self, k: int) -> int:
         """Return k, and warn the user if it separates equal variances."""
         if self.is_tied_after(k):
             warn_of_tie(k, self.variances[k])
@@ -126,7 +124,7 @@ def by_error(variances: Any, budget: float) -> int:
     spectrum, budget = Spectrum.of(variances), as_real(budget, "budget")
     if not budget >= 0:
         raise ValueError(f"budget={budget} is not a variance. Pass 0 or more.")
-    if spectrum.unlisted is None:
+    if spectrum.residual is None:
         raise ValueError(
             f"The model is {described(variances)}, which does not know how much it dropped. "
             "Fit all its components, and pass its eigenvalues_."
@@ -136,9 +134,9 @@ def by_error(variances: Any, budget: float) -> int:
     if not within.any():
         raise ValueError(
             f"The model's {len(spectrum.variances)} components leave out a variance of "
-            f"{spectrum.unlisted:.4g}, which is over budget={budget:g}. {_FIT_MORE}"
+            f"{spectrum.residual:.4g}, which is over budget={budget:g}. {_FIT_MORE}"
         )
-    return spectrum.cut(int(within.argmax()))
+    return spectrum.warn_if_tied(int(within.argmax()))
 
 
 def by_gap(variances: Any, *, relative: bool = False) -> int:
@@ -149,12 +147,12 @@ def by_gap(variances: Any, *, relative: bool = False) -> int:
     >>> by_gap([100, 40, 20, 0.1, 0.09]), by_gap([100, 40, 20, 0.1, 0.09], relative=True)
     (1, 3)
     """
-    spectrum = _with_at_least(2, variances, "A gap")
+    spectrum = _with_at_least(2, variances, "A gap takes 2 variances to see")
     before, after = spectrum.variances[:-1], spectrum.variances[1:]
     gaps = before - after
     if relative:
         gaps = gaps / np.where(before > 0, before, 1.0)
-    return spectrum.cut(int(gaps.argmax()) + 1 if len(gaps) else 1)
+    return spectrum.warn_if_tied(int(gaps.argmax()) + 1 if len(gaps) else 1)
 
 
 def by_elbow(variances: Any) -> int:
@@ -165,38 +163,31 @@ def by_elbow(variances: Any) -> int:
     >>> by_elbow([9, 7, 4, 0.3, 0.2, 0.2, 0.1])
     3
     """
-    spectrum = _with_at_least(3, variances, "An elbow")
+    spectrum = _with_at_least(3, variances, "An elbow takes 3 variances to see")
     values = spectrum.variances
     depths = (np.linspace(values[0], values[-1], len(values)) - values)[1:]
-    return spectrum.cut(int(depths.argmax()) + 1 if len(depths) else 1)
+    return spectrum.warn_if_tied(int(depths.argmax()) + 1 if len(depths) else 1)
 
 
 def effective_rank(variances: Any) -> float:
     """Return how many equal variances would be as spread out as these: `exp(-sum(q * log(q)))`.
 
-    q is each variance's share of their sum. The result is between 1 and the rank, or 0 for no
+    q is each variance's fraction of their sum. The result is between 1 and the rank, or 0 for no
     variance at all. It needs every variance, so a model must have all its components.
 
     >>> round(effective_rank([5, 5, 5, 0]), 2), round(effective_rank([100, 1, 1, 1]), 2)
     (3.0, 1.18)
     """
-    spectrum = Spectrum.of(variances)
-    if spectrum.unlisted != 0:
-        raise ValueError(
-            f"The effective rank depends on every variance, and the model kept "
-            f"{len(spectrum.variances)}. Fit all its components, with n_components=None."
-        )
+    spectrum = _with_at_least(np.inf, variances, "The effective rank takes every variance")
     ratios = spectrum.ratios[spectrum.ratios > 0]
     return float(np.exp(-ratios @ np.log(ratios))) if len(ratios) else 0.0
 
 
-def _with_at_least(count: int, variances: Any, what: str) -> Spectrum:
+def _with_at_least(count: float, variances: Any, need: str) -> Spectrum:
+    """Return the spectrum, unless a model was truncated to under `count` components."""
     spectrum = Spectrum.of(variances)
-    if len(spectrum.variances) < count and spectrum.unlisted != 0:
-        raise ValueError(
-            f"{what} takes {count} variances to see, and the model kept "
-            f"{len(spectrum.variances)}. {_FIT_MORE}"
-        )
+    if len(spectrum.variances) < count and spectrum.residual != 0:
+        raise ValueError(f"{need}, and the model kept {len(spectrum.variances)}. {_FIT_MORE}")
     return spectrum
 
 
@@ -207,7 +198,7 @@ class Comparison:
     angles: HostArray
     """The principal angles between the subspaces, in radians and ascending."""
     overlap: float
-    """The share of the first model's kept variance that lies in the second one's subspace."""
+    """The fraction of the first model's kept variance that lies in the second one's subspace."""
 
 
 def compare(a: Any, b: Any) -> Comparison:

@@ -81,8 +81,8 @@ def test_rows_far_from_the_origin_keep_their_angles():
     ("call", "message"),
     [
         (lambda: by_recall(ROWS + 1, 0.99), "best measured is 0.*center=False"),
-        (lambda: by_recall(ROWS, 90), "share such as 0.9"),
-        (lambda: by_recall(ROWS, 0), "share such as 0.9"),
+        (lambda: by_recall(ROWS, 90), "fraction such as 0.9"),
+        (lambda: by_recall(ROWS, 0), "fraction such as 0.9"),
         (lambda: by_recall(ROWS[:12], 0.9), "12 rows.* too few"),
         (lambda: by_recall(ROWS, 0.9, neighbors=0), "neighbors=0"),
         (lambda: recall_curve(ROWS, [25]), "more than the 24"),
