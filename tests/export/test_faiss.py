@@ -38,7 +38,7 @@ def test_a_lone_transform_refuses_to_normalise(options):
 def test_a_saved_index_stores_and_searches_the_scores(options, tmp_path):
     X = rows()
     index = export.to_faiss(fitted(options, X), faiss.IndexFlatIP(SIZE))
-    gc.collect()  # The index has to keep its parts alive.
+    gc.collect(1)  # The index has to keep its parts alive.
     index.add(X)
     faiss.write_index(index, str(tmp_path / "index"))
     index, scores = faiss.read_index(str(tmp_path / "index")), expected_scores(options, X)

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from io import BytesIO
 
@@ -7,6 +6,7 @@ import pytest
 from sklearn.datasets import load_digits, load_iris
 
 from gpupca import PCA, select
+from gpupca.cli import main
 from tests.support.reference import reference
 
 plot = pytest.importorskip("gpupca.plot", exc_type=ImportError)
@@ -167,13 +167,14 @@ def test_a_refusal_leaves_no_figure(call, error, message):
     assert pyplot.get_fignums() == []
 
 
-def test_without_matplotlib_the_report_names_the_extra():
-    code = (
-        "import sys; sys.modules['matplotlib'] = None; from gpupca.cli import main;"
-        "sys.exit(main(['report', 'x.npy', '-o', 'x.html']))"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    (line,) = result.stderr.splitlines()
+def test_without_matplotlib_the_report_names_the_extra(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in list(sys.modules):
+        if name.startswith(("gpupca.plot", "gpupca.report", "gpupca.cli.report")):
+            monkeypatch.delitem(sys.modules, name)
+    assert main(["report", "x.npy", "-o", "x.html"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
     assert 'pip install ".[plot]"' in line
 
 

@@ -66,6 +66,12 @@ def test_options_of_codes_set_the_cut(report, path):
 
 
 @pytest.mark.usefixtures("no_pictures")
+def test_a_recall_that_counts_rescoring_says_so(report, path):
+    findings = report(path, "--dtype", "int2", "--rescore", "40").findings
+    assert any("cosine neighbours after rescoring 40. They are" in each for each in findings)
+
+
+@pytest.mark.usefixtures("no_pictures")
 def test_recall_is_among_all_the_rows_and_not_the_sample(report, monkeypatch):
     monkeypatch.setattr("gpupca.estimators.sample.MOST_ROWS", 1500)
     rows, queries = clustered(12_000, 16), clustered(400, 16, seed=1)

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 
 import numpy as np
-from scipy.spatial.distance import cdist
+from sklearn.preprocessing import normalize
 
 
 @cache
@@ -37,9 +37,17 @@ def nearly_parallel(rows, width):
 
 
 def neighbours(queries, rows, metric="cosine", count=10):
+    """Return the nearest rows in float64, in order. Hamming distance is that of rows of 0 and 1."""
     queries, rows = np.asarray(queries, float), np.asarray(rows, float)
-    distances = -queries @ rows.T if metric == "dot" else cdist(queries, rows, metric)
-    return np.argpartition(distances, range(count), axis=1)[:, :count]
+    if metric == "cosine":
+        rows = normalize(rows)
+    if metric in ("cosine", "dot"):
+        distances = -queries @ rows.T
+    else:
+        origin = rows[0]
+        distances = ((rows - origin) ** 2).sum(axis=1) - 2 * (queries - origin) @ (rows - origin).T
+    best = np.argpartition(distances, count - 1, axis=1)[:, :count]
+    return np.take_along_axis(best, np.take_along_axis(distances, best, 1).argsort(axis=1), 1)
 
 
 def recall(found, true):
