@@ -21,7 +21,7 @@ from gpupca.passes.blocks import Affine
 
 MOST_QUERIES = 1000
 _FIRST_QUERIES, _FIRST_QUERIES_FOR_TARGET = 160, 400  # in a first pass over all the rows
-_MAX_ERROR, _AIMED_ERROR = 0.012, 0.009  # A standard error over the first is cut to the second.
+_MAX_ERROR, _AIMED_ERROR = 0.01, 0.009  # A standard error over the first is cut to the second.
 # A PCA overfits few rows: at k = 64, recall was 0.86 among 150 MiniLM rows, and 0.74 among others.
 _ROWS_PER_COMPONENT, _ROWS_PER_COLUMN = 5, 2  # Under both, there is no figure.
 _AMPLE_PER_COMPONENT, _AMPLE_PER_COLUMN = 15, 100  # Overfitting is negligible.

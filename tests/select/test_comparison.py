@@ -53,5 +53,5 @@ def test_effective_rank_is_the_exponential_of_the_entropy():
     for source in variances, PCA().fit(X), PCA().fit(X).rotate("random"):
         assert effective_rank(source) == pytest.approx(expected)
     assert effective_rank([0.0, 0.0]) == 0
-    with pytest.raises(ValueError, match="every variance.*n_components=None"):
+    with pytest.raises(ValueError, match=r"every variance.*n_components=None"):
         effective_rank(PCA(3).fit(X))

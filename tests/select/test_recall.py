@@ -4,9 +4,12 @@ from scipy.spatial.distance import cdist
 from sklearn.preprocessing import StandardScaler
 
 from gpupca.cli.commands import SAMPLE
-from gpupca.estimators.sample import Sample
+from gpupca.estimators.sample import Sample, Sampler
 from gpupca.select import by_recall, recall_curve
+from gpupca.select.recall import Reduction
+from gpupca.select.search import Search
 from tests.support.reference import reference, with_deviations
+from tests.support.search import clustered
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -106,3 +109,11 @@ def test_a_standardised_reduction_is_judged_against_standardised_rows(library, w
     np.testing.assert_array_equal(curve.values, brute_force(X, [2, 7, 24], standardize=True, **way))
     k = by_recall(X, curve.values[1], standardize=True, **way)
     assert brute_force(X, [k], standardize=True, **way)[0] >= curve.values[1]
+
+
+@pytest.mark.parametrize("k", [4, 8, 12, 16, 20])
+def test_enough_queries_search_all_the_rows_for_a_standard_error_of_a_hundredth(k):
+    search = Search(Sampler(clustered(8000, 24), max_rows=5000).sample(), 10)
+    recalls = Reduction(search, False, False)._recalls
+    mean, lowered = (recalls.of_all([("uncentred", k)], margin)[0] for margin in (0, 1))
+    assert 0 < mean - lowered <= 0.01
