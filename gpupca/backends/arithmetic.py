@@ -21,12 +21,12 @@ class MatmulPrecision(Enum):
         self.is_low = label != "float64"
 
 
-PACKED = MatmulPrecision.ROUNDED, MatmulPrecision.SPLIT  # Columns are scaled into float16's range.
+PACKED = MatmulPrecision.ROUNDED, MatmulPrecision.SPLIT  # Rows are scaled and packed as float16.
 
 
 @dataclass(frozen=True)
 class ErrorBound:
-    """The rounding error of a pass, in multiples of the unit roundoff of `dtype`.
+    """The estimated rounding error of a pass, in multiples of the unit roundoff of `dtype`.
 
     The factors are empirical. docs/accuracy.md has the estimate that uses them, and the search that
     confirms them.
@@ -34,20 +34,22 @@ class ErrorBound:
 
     dtype: str
     unit: float
-    of_columns: float = 128  # an eigenvalue's error, over the sums of squares of its columns
-    of_value: float = 64  # an eigenvalue's further error, over the eigenvalue
-    of_trace: float = 16  # the trace's error, over the trace
-    of_scores: float = 16  # a score's error, over norm(row) * norm(component)
+    column_factor: float = 128  # an eigenvalue's error, over the sums of squares of its columns
+    value_factor: float = 64  # an eigenvalue's further error, over the eigenvalue
+    trace_factor: float = 16  # the trace's error, over the trace
+    score_factor: float = 16  # a score's error, over norm(row) * norm(component)
 
 
-FLOAT64_BOUND = ErrorBound("float64", UNIT["float64"], of_value=128)
+FLOAT64_BOUND = ErrorBound("float64", UNIT["float64"], value_factor=128)
 # For R.T @ R. The factors are doubled, as R may itself be the Cholesky factor of such products.
-SQUARED_R_BOUND = ErrorBound("float64", UNIT["float64"], of_columns=256, of_value=256, of_trace=32)
+SQUARED_R_BOUND = ErrorBound(
+    "float64", UNIT["float64"], column_factor=256, value_factor=256, trace_factor=32
+)
 FLOAT32_BOUND = ErrorBound("float32", UNIT["float32"])
 # Tensor cores truncate as they add, so the errors of the diagonal all have the same sign.
-TENSOR_CORE_BOUND = ErrorBound("float32", UNIT["float32"], of_trace=64)
+TENSOR_CORE_BOUND = ErrorBound("float32", UNIT["float32"], trace_factor=64)
 # The kernels move their sums out of the tensor cores at least twice as often as cuBLAS can.
-KERNEL_BOUND = ErrorBound("float32", UNIT["float32"], of_trace=32)
+KERNEL_BOUND = ErrorBound("float32", UNIT["float32"], trace_factor=32)
 
 ROUNDING_NOISE = 2.0**-11  # the largest relative deviation of stochastic rounding to float16
 NOISE_DEVIATIONS = 5  # The estimate allows for this many deviations.

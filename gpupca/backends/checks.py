@@ -85,9 +85,9 @@ def require_squares_within(
     """
     norms, trace = np.sqrt(expected.diagonal()), expected.trace()
     of_noise = np.outer(norms, np.broadcast_to(noise, norms.shape))
-    of_products = bound.of_columns * bound.unit * np.outer(norms, norms)
-    require_within(found, expected, of_products + of_noise + of_noise.T)
-    of_trace = bound.of_trace * bound.unit * trace + 2 * np.linalg.norm(of_noise.diagonal())
+    product_errors = bound.column_factor * bound.unit * np.outer(norms, norms)
+    require_within(found, expected, product_errors + of_noise + of_noise.T)
+    of_trace = bound.trace_factor * bound.unit * trace + 2 * np.linalg.norm(of_noise.diagonal())
     require_within(found.trace(), trace, float(of_trace))
 
 

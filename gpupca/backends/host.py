@@ -38,7 +38,7 @@ SMALLEST_THREADED = 64  # OpenBLAS keeps a product of up to this side on one thr
 
 # Tuning choices, not hard limits.
 LAPACK_PANEL = 64  # columns of workspace, with which LAPACK takes its blocked algorithms
-QR_PANEL, REDUCTION_PANEL = 16, 16  # the fastest block sizes for dtpqrt and dsytrd
+QR_PANEL, REDUCTION_PANEL = 16, 16  # the fastest block tau for dtpqrt and dsytrd
 FEW_PAIRS = 1 / 5  # Inverse iteration for a quarter of the pairs is as slow as finding them all.
 WORST_RESIDUAL, WORST_OVERLAP = 8 * 2.0**-52, 1e-13  # Its vectors must match a full solve's.
 WORKSPACE_PER_THREAD = 2**26  # bytes: a pass that needs more runs on the BLAS's threads
@@ -207,13 +207,13 @@ class Host(Backend):
         # The default driver of SciPy's older versions can fail on tied values.
         with _threads_for_scipy(size), suppress(np.linalg.LinAlgError):
             # Unlike LAPACK's drivers, its steps do not guard against overflow and underflow.
-            reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(
+            reflectors, diagonal, off_diagonal, tau, _ = lapack.dsytrd(
                 matrix.T / largest, lower=1, lwork=REDUCTION_PANEL * size, overwrite_a=1
             )
-            values, vectors = _top_of_tridiagonal(diagonal, beside, count)
+            values, vectors = _top_of_tridiagonal(diagonal, off_diagonal, count)
             vectors = vectors[:, ::-1].copy()
             vectors[1:] = lapack.dormqr(
-                "L", "N", reflectors[1:, :-1], sizes, vectors[1:], LAPACK_PANEL * (count + 65)
+                "L", "N", reflectors[1:, :-1], tau, vectors[1:], LAPACK_PANEL * (count + 65)
             )[0]
             return largest * values[::-1], vectors
         return super().eigh(matrix)
@@ -242,7 +242,7 @@ def _workers(blocks: Sequence[slice], workspace: int) -> int:
     return min(limit, len(blocks)) if 2 * len(blocks) >= limit else 1
 
 
-def reserve_threads(
+def serial_blas(
     backend: Backend, blocks: Sequence[slice] | None = None, workspace: int = 0
 ) -> AbstractContextManager[Any]:
     """Return a context that keeps the BLAS's threads asleep, if ours will work on these blocks.
@@ -259,24 +259,24 @@ def _threads_for_scipy(side: int) -> AbstractContextManager[Any]:
     return single_threaded_blas() if is_serial else nullcontext()
 
 
-def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
+def _top_of_tridiagonal(diagonal: Array, off_diagonal: Array, count: int) -> tuple[Array, Array]:
     """Return the `count` largest pairs, ascending. Few vectors come by inverse iteration."""
     size = len(diagonal)
     if count <= FEW_PAIRS * size:
-        values, failed = lapack.dsterf(diagonal, beside)
+        values, failed = lapack.dsterf(diagonal, off_diagonal)
         one_block = np.ones(size, np.int32), np.full(size, size, np.int32)
-        vectors, unsettled = lapack.dstein(diagonal, beside, values[-count:], *one_block)
+        vectors, unconverged = lapack.dstein(diagonal, off_diagonal, values[-count:], *one_block)
         images = diagonal[:, None] * vectors
-        images[1:] += beside[:, None] * vectors[:-1]
-        images[:-1] += beside[:, None] * vectors[1:]
-        quotients = np.vecdot(images.T, vectors.T)  # more accurate than `values`
+        images[1:] += off_diagonal[:, None] * vectors[:-1]
+        images[:-1] += off_diagonal[:, None] * vectors[1:]
+        rayleigh = np.vecdot(images.T, vectors.T)  # more accurate than `values`
         # Tied values can defeat inverse iteration, so its vectors are checked.
-        residual = np.abs(images - quotients * vectors).max() / np.abs(values).max()
+        residual = np.abs(images - rayleigh * vectors).max() / np.abs(values).max()
         overlap = np.abs(vectors.T @ vectors - np.eye(count)).max()
-        if not (failed or unsettled) and residual <= WORST_RESIDUAL and overlap <= WORST_OVERLAP:
-            order = np.argsort(quotients, kind="stable")
-            return quotients[order], vectors[:, order]
-    values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+        if not (failed or unconverged) and residual <= WORST_RESIDUAL and overlap <= WORST_OVERLAP:
+            order = np.argsort(rayleigh, kind="stable")
+            return rayleigh[order], vectors[:, order]
+    values, vectors = eigh_tridiagonal(diagonal, off_diagonal, check_finite=False)
     return values[-count:], vectors[:, -count:]
 
 

@@ -52,6 +52,10 @@ class Weights:
         self._totals = WeightTotals(weight, int(count), least, most)
         return np.asarray(both[4:])
 
+    def recounted(self) -> "Weights":
+        """Return the weights without the totals that were given, which may lack the extremes."""
+        return Weights(self.values, self.backend)
+
     def to(self, backend: Backend) -> "Weights":
         return Weights(backend.asarray(self.values), backend, self._totals)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpupca.backends import Array, Backend, HostArray, backend_of
 from gpupca.backends.base import unit_vectors
-from gpupca.backends.host import reserve_threads
+from gpupca.backends.host import serial_blas
 from gpupca.compress.quantizer import BITS, Quantizer
 from gpupca.model.fitted import Model
 from gpupca.model.projection import project
@@ -100,7 +100,7 @@ class Chooser:
     """The codes of one model's scores, with their recall in a search."""
 
     def __init__(self, search: Search, model: Model, rescore: int | None) -> None:
-        with search.sample.backend.scope(), reserve_threads(search.backend):
+        with search.sample.backend.scope(), serial_blas(search.backend):
             scores = project(search.training(TRAINING_ROWS).matrix, model.affine())
             self._overflows = "float16" if backend_of(scores).absmax(scores) > 2**15 else ""
         self.search, self.learned = search, cache(partial(learn, search.metric, scores))

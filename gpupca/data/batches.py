@@ -144,22 +144,21 @@ class Batches:
 
 
 class Mapped:
-    """The results of a function on each batch, which are computed anew each time they are read."""
+    """The results of `function(data, name)` for each batch, computed anew at each reading."""
 
-    def __init__(self, function: Callable[[Any], Any], batches: Iterable[Any]) -> None:
+    def __init__(self, function: Callable[[Any, str], Any], batches: Iterable[Any]) -> None:
         self._function, self._batches = function, batches
 
     def __iter__(self) -> Iterator[Any]:
-        is_empty = True
-        for batch in self._batches:
-            is_empty = False
+        index = -1
+        for index, batch in enumerate(self._batches):
             _check_not_a_row(batch, self._batches)
-            yield self._function(data_of(batch))
-        if is_empty:
+            yield self._function(data_of(batch), f"batch {index}")
+        if index < 0:
             raise no_batches()
 
 
-def mapped(function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterable[Any]:
+def mapped(function: Callable[[Any, str], Any], batches: Iterable[Any]) -> Iterable[Any]:
     results = Mapped(function, batches)
     return results if can_read_again(batches) else iter(results)
 

@@ -189,7 +189,7 @@ class Matrix:
     def block(
         self, rows: slice, matmul: MatmulPrecision, shift: Array | None = None, columns: slice = ALL
     ) -> Array:
-        """Return these rows less `shift`, in the dtype of `products`. Never write into them."""
+        """Return these rows less `shift`, in the dtype of `matmul`. Never write into them."""
         backend = self.backend.for_matmul(matmul)
         block = backend.asarray(self.reader.read(rows, columns))
         if matmul is MatmulPrecision.STORED:

@@ -16,7 +16,7 @@ class Options:
     ddof: float = 1
     solver: str = "auto"
     tol: float = 0.0  # the variances' relative error, where that is above the contract's
-    passes: int | None = None  # a fixed number of Krylov passes, in place of the contract
+    fixed_passes: int | None = None  # Krylov stops after these, in place of meeting the contract.
     oversamples: int = 10
     seed: int = 0
     counts_repeats: bool = True  # If so, a row of weight 3 allows 3 components, as 3 rows would.

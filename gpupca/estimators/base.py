@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from numbers import Integral, Real
 from operator import attrgetter
 from types import NoneType
@@ -204,12 +204,14 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             local.watched.clear()
         self._fit_schema, self._output_backend, self._device_name = schema, output, device_name
 
-    def _read(self, X: Any, sample_weight: Any = None, *, expect_names: bool = True) -> Matrix:
+    def _read(
+        self, X: Any, sample_weight: Any = None, *, expect_names: bool = True, name: str = "X"
+    ) -> Matrix:
         """Check that X has the fitted columns, and return it as a differentiable matrix."""
         fitted, owner = self.schema_, type(self).__name__
-        matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True)
+        matrix = as_matrix(X, sample_weight, device=self.device, differentiable=True, name=name)
         given = Schema.of(X, matrix)
-        fitted.check(given, owner)
+        fitted.check(given, owner, name)
         if expect_names and fitted.names and not given.names:
             message = f"X does not have valid feature names, but {owner} was fitted with"
             warn_user(f"{message} feature names")
@@ -249,7 +251,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         names = getattr(X, "feature_names", None)
         if names is not None:
             self.schema_.check(Schema(len(names), tuple(names)), type(self).__name__)
-        return mapped(lambda batch: function(frozen._read(batch, expect_names=names is None)), X)
+        read = partial(frozen._read, expect_names=names is None)
+        return mapped(lambda batch, name: function(read(batch, name=name)), X)
 
     def _check_rereadable(self, X: Any) -> None:
         if kind_of(X) == "batches" and not can_read_again(X):

@@ -234,7 +234,7 @@ class KernelPCA(Embedder):
         return Options(
             solver=EIGEN_SOLVERS[self.eigen_solver],
             tol=float(self.tol),
-            passes=int(self.iterated_power) + 2 if stops else None,
+            fixed_passes=int(self.iterated_power) + 2 if stops else None,
             seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
         )
 

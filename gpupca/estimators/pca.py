@@ -337,6 +337,7 @@ class PCA(PCABase):
     svd_solver : str
         The solver to start from: "auto", "covariance" ("covariance_eigh"), "gram",
         "krylov" ("randomized", "arpack") or "qr" ("full"). Each meets the accuracy contract.
+        Batches are summarised in one pass whatever this is.
     tol : float
         The relative error allowed in the variances, where that is looser than the contract.
     iterated_power : int or "auto"
@@ -403,7 +404,7 @@ class PCA(PCABase):
             super()._options(),
             solver=SOLVERS[self.svd_solver],
             tol=float(self.tol),
-            passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
+            fixed_passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
             oversamples=int(self.n_oversamples),
             seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
         )

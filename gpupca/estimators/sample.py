@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import concat_blocks, require, unit_vectors
-from gpupca.backends.host import reserve_threads
+from gpupca.backends.host import serial_blas
 from gpupca.data.batches import Batches, can_read_again, check_no_weights, no_batches
 from gpupca.data.inputs import Schema, as_matrix, kind_of
 from gpupca.data.matrix import ALL, Matrix, Reader
@@ -225,7 +225,7 @@ def copy_groups(backend: Backend, rows: Array, by_angle: bool) -> tuple[HostArra
     copies, and that within which a tenth of the rows have a neighbour which is no copy.
     """
     mixing = np.random.default_rng(0).standard_normal((rows.shape[1], _SKETCH_COLUMNS), np.float32)
-    with reserve_threads(backend):
+    with serial_blas(backend):
         sketch = HOST.asarray(rows @ backend.asarray(mixing, backend.dtype_name(rows)), "float64")
     unit, lengths = unit_vectors(np, sketch, 1)
     is_probed = (lengths > 0) | ~lengths.any()

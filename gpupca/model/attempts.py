@@ -1,4 +1,4 @@
-"""The record of what a fit did: each solver that it tried, and why it moved on."""
+"""The record of what a fit did: each solver that it tried, and why it fell back."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Attempt:
-    """One solver in one precision. `failure` says why the fit moved on, or is "" if it did not."""
+    """One solver in one precision. `failure` says why the fit fell back, or is "" if it did not."""
 
     route: str
     arithmetic: str = "float64"
@@ -20,7 +20,7 @@ class Attempt:
     def __str__(self) -> str:
         heavy = f", {self.heavy_rows:,} heavy rows in float64" if self.heavy_rows else ""
         passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
-        outcome = f". Moved on: {self.failure}" if self.failure else ""
+        outcome = f". Fell back: {self.failure}" if self.failure else ""
         library = f" by {self.library}" if self.library else ""
         return f"{self.route}, {self.arithmetic}{library}{heavy}, {passes}{outcome}"
 

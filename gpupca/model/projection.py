@@ -16,7 +16,7 @@ from gpupca.passes.sparse import SparsePasses
 
 SCORE_TOLERANCE = 1e-5  # The contract allows a score this error, relative to the largest score.
 # Past this, float32 is expected to miss the tolerance. A GPU tries anyway: its float64 may be slow.
-MOST_MAGNIFICATION = SCORE_TOLERANCE / (FLOAT32_BOUND.of_scores * FLOAT32_BOUND.unit)
+MOST_CONDITION = SCORE_TOLERANCE / (FLOAT32_BOUND.score_factor * FLOAT32_BOUND.unit)
 
 
 def project(matrix: Matrix, affine: Affine, normalize: bool = False) -> Array:
@@ -46,7 +46,7 @@ def _cheapest_first(matrix: Matrix, affine: Affine) -> Iterator[Passes]:
             yield from kernel_passes(matrix, 3 * size, single.seconds(matrix, size))[-1:]
         # On small input, float32 saves less than its error bound costs.
         is_worthwhile = not (matrix.is_small and backend.has_float64)
-        is_worthwhile &= backend.is_gpu or affine.magnification < MOST_MAGNIFICATION
+        is_worthwhile &= backend.is_gpu or affine.condition < MOST_CONDITION
         if is_worthwhile and MatmulPrecision.FLOAT32 in backend.low_precisions("float32"):
             yield single
     yield (SparsePasses if matrix.is_sparse else Passes)(backend, MatmulPrecision.FLOAT64)

@@ -18,7 +18,7 @@ from gpupca.passes.stream import Stream, Summary, summarise
 _STATISTICS = ("mean", "norms", "weight", "count")
 _SETTINGS = ("center", "standardize", "ddof")
 _MODEL = ("singular_values", "is_signal", "dropped_norm")
-_MOMENTS = ("weight", "count", "shift", "sums", "squares")
+_MOMENTS = ("weight", "count", "shift", "sums")
 _R_FACTOR = ("weight", "count", "shift", "factor")
 
 
@@ -68,17 +68,18 @@ def model_from(stored: dict[str, Any]) -> Model:
 
 
 def stored_summary(summary: Summary) -> dict[str, Any]:
-    names = _R_FACTOR if isinstance(summary, RFactor) else _MOMENTS
-    stored = {**summary.precision.stored(), **_fields(summary.to(HOST), names)}
-    is_plain = isinstance(summary, RFactor) or summary.arithmetic == "float64"
-    return stored if is_plain else stored | _fields(summary, ("arithmetic",))
+    summary, stored = summary.to(HOST), summary.precision.stored()
+    if isinstance(summary, RFactor):
+        return stored | _fields(summary, _R_FACTOR)
+    stored |= _fields(summary, _MOMENTS) | {"squares": summary.products}
+    return stored if summary.arithmetic == "float64" else stored | _fields(summary, ("arithmetic",))
 
 
 def summary_from(stored: dict[str, Any]) -> Summary:
     precision = precision_from(stored)
     if "factor" in stored:
         return RFactor(HOST, precision, **{name: stored[name] for name in _R_FACTOR})
-    fields = {name: stored[name] for name in _MOMENTS}
+    fields = {name: stored[name] for name in _MOMENTS} | {"products": stored["squares"]}
     return Moments(HOST, precision, **fields, arithmetic=stored.get("arithmetic", "float64"))
 
 

@@ -25,13 +25,13 @@ from gpupca.data.precision import (
 # The error estimate was fitted with medians of 255 rows. The other limits keep the sorting cheap.
 LEAST_SAMPLED, MOST_SAMPLED = 15, 255
 ROWS_PER_SAMPLED, MOST_SAMPLED_ENTRIES = 32, 2**22
-_ARRAYS = "shift", "sums", "squares", "sizes", "noise", "offsets"
+_ARRAYS = "shift", "sums", "products", "sums_of_squares", "noise", "offsets"
 
 
-def along(components: Array, sizes: HostArray) -> HostArray:
-    """Return `sqrt(components**2 @ sizes**2)`: independent column errors, along each component."""
-    backend, largest = backend_of(components), sizes.max() or 1.0
-    squares = backend.to_host(components**2 @ backend.asarray((sizes / largest) ** 2))
+def along(components: Array, errors: HostArray) -> HostArray:
+    """Return `sqrt(components**2 @ errors**2)`: independent column errors, along each component."""
+    backend, largest = backend_of(components), errors.max() or 1.0
+    squares = backend.to_host(components**2 @ backend.asarray((errors / largest) ** 2))
     return np.asarray(largest * np.sqrt(squares))
 
 
@@ -84,6 +84,7 @@ class ColumnStats:
 
     @cached_property
     def centre(self) -> HostArray:
+        """The vector that is subtracted from rows: the mean if `center` is true, and else zeros."""
         return self.mean if self.center else np.zeros_like(self.mean)
 
     @property
@@ -158,7 +159,7 @@ class ColumnStats:
         return np.asarray(largest * backend.to_host(noise))
 
 
-def typical_row(matrix: Matrix) -> Array:
+def median_row(matrix: Matrix) -> Array:
     """Return the shift: the column medians of a sample, in float64 on `storage.f64`.
 
     Subtracting it leaves little mean for centring to cancel. A median is a value like the data's
@@ -178,7 +179,7 @@ class HostVectors(NamedTuple):
     shift: HostArray
     sums: HostArray
     diagonal: HostArray
-    sizes: HostArray
+    sums_of_squares: HostArray
     noise: HostArray
 
 
@@ -192,25 +193,29 @@ class Moments:
     count: int  # rows whose weight is not 0
     shift: Array  # (p,)
     sums: Array  # (p,)
-    squares: Array  # (p, p), or only the diagonal, (p,)
+    products: Array  # the cross products, (p, p), or only their diagonal, (p,)
 
     # How the products were made, and what the error estimate needs of that.
     arithmetic: str = "float64"
     library: str = ""
     bound: ErrorBound = FLOAT64_BOUND
-    sizes: Array = None  # (p,): the sums of squares that `bound` multiplies, if not the diagonal
+    sums_of_squares: Array = None  # (p,): those that `bound` multiplies, if not the diagonal
     noise: Array = None  # (p,): the largest deviation of an entry's stochastic rounding, if any
     offsets: Array = None  # (parts, p): each merged part's `sums / sqrt(weight)`, before merging
 
     @property
     def diagonal(self) -> Array:
-        squares = self.squares
-        return squares if squares.ndim == 1 else self.backend.xp.linalg.diagonal(squares)
+        products = self.products
+        return products if products.ndim == 1 else self.backend.xp.linalg.diagonal(products)
+
+    @property
+    def _inexact_squares(self) -> Array:
+        return self.diagonal if self.sums_of_squares is None else self.sums_of_squares
 
     @cached_property
     def on_host(self) -> HostVectors:
         """The vectors, read from the device in one transfer."""
-        given = [v for v in (self.sizes, self.noise) if v is not None]
+        given = [v for v in (self.sums_of_squares, self.noise) if v is not None]
         vectors = [self.shift, self.sums, self.diagonal, *given]
         if self.backend.xp is not np:
             vectors = list(self.backend.to_host(self.backend.xp.stack(vectors)))
@@ -233,7 +238,7 @@ class Moments:
         if not center:
             return self._plus_outer_squares([self.shift * root + offset], [offset])
         scatter = offset[:, None] * -offset
-        scatter += self.squares
+        scatter += self.products
         return scatter
 
     def to(self, backend: Backend) -> "Moments":
@@ -247,20 +252,19 @@ class Moments:
 
     def part(self, columns: slice) -> "Moments":
         """Return a copy of the float64 moments of these columns alone."""
-        parts = self.shift[columns], self.sums[columns], self.squares[columns, columns]
-        shift, sums, squares = (self.backend.xp.asarray(part, copy=True) for part in parts)
-        return replace(self, shift=shift, sums=sums, squares=squares)
+        parts = self.shift[columns], self.sums[columns], self.products[columns, columns]
+        shift, sums, products = (self.backend.xp.asarray(part, copy=True) for part in parts)
+        return replace(self, shift=shift, sums=sums, products=products)
 
     def scaled(self, factor: float) -> "Moments":
         """Return the float64 moments with every row's weight multiplied by `factor`."""
-        sums, squares = self.sums * factor, self.squares * factor
-        return replace(self, weight=self.weight * factor, sums=sums, squares=squares)
+        sums, products = self.sums * factor, self.products * factor
+        return replace(self, weight=self.weight * factor, sums=sums, products=products)
 
     def plus_exact(self, other: "Moments") -> "Moments":
         """Add float64 sums about the same shift, of rows that this weight and count include."""
-        sizes = self.diagonal if self.sizes is None else self.sizes
-        sums, squares = self.sums + other.sums, self.squares + other.squares
-        return replace(self, sums=sums, squares=squares, sizes=sizes)
+        sums, products = self.sums + other.sums, self.products + other.products
+        return replace(self, sums=sums, products=products, sums_of_squares=self._inexact_squares)
 
     def merge(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of rows, shifted to their joint mean.
@@ -269,18 +273,18 @@ class Moments:
         """
         other, weight = other.to(self.backend), self.weight + other.weight
         offset = self.sums / divisor(self.weight)
-        apart = (other.shift - self.shift) + (other.sums / divisor(other.weight) - offset)
-        step, between = pooled(self.weight, other.weight, apart)
+        difference = (other.shift - self.shift) + (other.sums / divisor(other.weight) - offset)
+        step, between = pooled(self.weight, other.weight, difference)
         step = offset + step
         shift = self.shift + step
         sums = ((self.shift - shift) + step) * weight
         removed = [part.sums / divisor(part.weight) ** 0.5 for part in (self, other)]
-        squares = self._plus_outer_squares([between, sums / divisor(weight) ** 0.5], removed)
-        squares += other.squares
+        products = self._plus_outer_squares([between, sums / divisor(weight) ** 0.5], removed)
+        products += other.products
         totals = coarser(self.precision, other.precision), weight, self.count + other.count
         worst = max(self, other, key=_coarseness)
         joint = Moments(
-            self.backend, *totals, shift, sums, squares, worst.arithmetic, worst.library
+            self.backend, *totals, shift, sums, products, worst.arithmetic, worst.library
         )
         pairs = zip((self, other), removed, strict=True)
         inexact = [(part, offset) for part, offset in pairs if part.bound.dtype != "float64"]
@@ -288,23 +292,23 @@ class Moments:
 
     def _with_errors_of(self, parts: list[tuple["Moments", Array]], bound: ErrorBound) -> "Moments":
         """Add up the error terms of low-precision parts. None may be rounded stochastically."""
-        sizes = sum(part.diagonal if part.sizes is None else part.sizes for part, _ in parts)
+        squares = sum(part._inexact_squares for part, _ in parts)
         rows = [own[None, :] if part.offsets is None else part.offsets for part, own in parts]
         offsets = self.backend.xp.concat(rows)
         if offsets.shape[0] > 2 * offsets.shape[1]:  # Only `offsets.T @ offsets` matters.
             offsets = self.backend.r_factor(offsets)
-        return replace(self, bound=bound, sizes=sizes, offsets=offsets)
+        return replace(self, bound=bound, sums_of_squares=squares, offsets=offsets)
 
     def _plus_outer_squares(self, added: list[Array], removed: list[Array]) -> Array:
         xp = self.backend.xp
         left, right = xp.stack([*added, *removed]), xp.stack([*added, *(-v for v in removed)])
-        result = xp.sum(left * right, axis=0) if self.squares.ndim == 1 else left.T @ right
-        result += self.squares
+        result = xp.sum(left * right, axis=0) if self.products.ndim == 1 else left.T @ right
+        result += self.products
         return result
 
 
 def _coarseness(moments: Moments) -> tuple[float, bool]:
-    return moments.bound.unit * moments.bound.of_trace, moments.arithmetic != "float64"
+    return moments.bound.unit * moments.bound.trace_factor, moments.arithmetic != "float64"
 
 
 def divisor(weight: Any) -> Any:
@@ -312,14 +316,14 @@ def divisor(weight: Any) -> Any:
     return weight + (weight == 0)
 
 
-def pooled(first_weight: Any, second_weight: Any, apart: Any) -> tuple[Any, Any]:
-    """Pool two sets of rows. The second mean less the first is `apart`, (..., p).
+def pooled(first_weight: Any, second_weight: Any, difference: Any) -> tuple[Any, Any]:
+    """Pool two sets of rows. The second mean less the first is `difference`, (..., p).
 
     The joint mean is the first's plus the first result. The joint scatter matrix is the sum of
     both sets' own, plus the outer square of the second result (Chan, Golub and LeVeque 1979).
     """
     fraction = second_weight / divisor(first_weight + second_weight)
-    return apart * fraction, apart * (first_weight * fraction) ** 0.5
+    return difference * fraction, difference * (first_weight * fraction) ** 0.5
 
 
 def double_centred(xp: Any, matrix: Any, direction: Any) -> Any:

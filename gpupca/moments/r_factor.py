@@ -10,11 +10,11 @@ from gpupca.backends.base import column_norms
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
-from gpupca.moments.moments import ColumnStats, Moments, pooled, typical_row
+from gpupca.moments.moments import ColumnStats, Moments, median_row, pooled
 
 # By the error estimate, float64 products resolve a variance within half of the contract down to
 # this fraction of its columns' variance. The other half is left for factoring them.
-LEAST_RESOLVED = FLOAT64_BOUND.of_columns * FLOAT64_BOUND.unit / FLOAT64.rtol
+LEAST_RESOLVED = FLOAT64_BOUND.column_factor * FLOAT64_BOUND.unit / FLOAT64.rtol
 
 
 def update_factor(backend: Backend, factor: Array | None, block: Array) -> Array:
@@ -42,7 +42,7 @@ class RFactor:
     @classmethod
     def of(cls, matrix: Matrix) -> "RFactor":
         f64 = matrix.backend.f64
-        shift = f64.asarray(typical_row(matrix))
+        shift = f64.asarray(median_row(matrix))
         factor = f64.zeros((1, matrix.width + 1))  # With this, even one row leaves a centred part.
         for rows in matrix.dense_blocks():
             block = matrix.weighted_block(rows, shift)
@@ -64,7 +64,7 @@ class RFactor:
         if vanished[0] or not np.isfinite(sizes).all():
             return None
         top = xp.concat([backend.asarray(sizes[:1]), sums])[None, :]
-        below = xp.concat([sums[:, None], moments.squares], axis=1)
+        below = xp.concat([sums[:, None], moments.products], axis=1)
 
         def factored(added: HostArray) -> Array:
             squares = backend.plus_diagonal(xp.concat([top, below]), backend.asarray(added))
@@ -110,8 +110,8 @@ class RFactor:
     def merge(self, other: "RFactor") -> "RFactor":
         other = other.to(self.backend)
         weight = self.weight + other.weight
-        apart = (other.shift - self.shift) + (other.offset - self.offset)
-        shift = self.shift + (self.offset + pooled(self.weight, other.weight, apart)[0])
+        difference = (other.shift - self.shift) + (other.offset - self.offset)
+        shift = self.shift + (self.offset + pooled(self.weight, other.weight, difference)[0])
         factor = self.backend.joint_r_factor(self.shifted(shift), other.shifted(shift))
         precision = coarser(self.precision, other.precision)
         return RFactor(self.backend, precision, weight, self.count + other.count, shift, factor)

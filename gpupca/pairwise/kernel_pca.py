@@ -27,7 +27,7 @@ from gpupca.pairwise.tiles import Tiles
 from gpupca.solvers import accuracy
 
 # Float32 products move an eigenvalue by up to this fraction of the Frobenius norm.
-SINGLE_ERROR = FLOAT32_BOUND.of_value * FLOAT32_BOUND.unit
+SINGLE_ERROR = FLOAT32_BOUND.value_factor * FLOAT32_BOUND.unit
 MOST_IN_FLOAT32 = 8  # components: float32 rarely resolves later eigenvalues
 
 

@@ -18,7 +18,7 @@ from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.precision import PRECISIONS, Precision
 from gpupca.data.sparse import sparse_array
-from gpupca.moments.moments import typical_row
+from gpupca.moments.moments import median_row
 from gpupca.pairwise.tiles import Tiles, tile_slices
 from gpupca.passes.sparse import shifted
 
@@ -218,7 +218,7 @@ def squared_distances(left: Points, right: Points) -> Array:
 def origin_of(matrix: Matrix) -> HostArray:
     """Return a point among the rows, which one distant row does not move."""
     with matrix.scope():
-        return matrix.storage.f64.to_host(typical_row(matrix))
+        return matrix.storage.f64.to_host(median_row(matrix))
 
 
 class Pairs:

@@ -104,18 +104,20 @@ def largest_pairs(
         return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
 
     iterates = not has_dense or prefers_krylov(tiles, count, options)
-    is_free = options.solver == "auto" and not (options.passes or most_passes)
+    is_free = options.solver == "auto" and not (options.fixed_passes or most_passes)
     if iterates and is_free and backend.is_gpu:
         pairs = _filtered(tiles, count, tolerance)
         failure = "" if pairs else "negative or nearly tied eigenvalues stopped the iteration"
         attempts.append(Attempt("subspace", passes=tiles.passes - passes_before, failure=failure))
         passes_before = tiles.passes
     if iterates and pairs is None:
-        passes = options.passes or most_passes or (size // block if has_dense else MOST_PASSES)
+        passes = (
+            options.fixed_passes or most_passes or (size // block if has_dense else MOST_PASSES)
+        )
         try:
             pairs = krylov_eigenpairs(
                 backend, lambda vectors: _centred_product(tiles, vectors), size, count, tolerance,
-                passes, block=block, seed=options.seed, settle=options.passes is not None,
+                passes, block=block, seed=options.seed, settle=options.fixed_passes is not None,
             )  # fmt: skip
         except NotConverged:
             if not has_dense:
@@ -174,7 +176,7 @@ def lowest_value(tiles: Tiles, largest: float) -> float:
 def linear_embedding(matrix: Matrix, count: int | None, options: Options) -> Embedding:
     """Find the linear kernel's eigenpairs by a PCA of the rows, with no n x n matrix."""
     most = min(matrix.rows, matrix.width)
-    solver = "auto" if options.passes is None else "krylov"
+    solver = "auto" if options.fixed_passes is None else "krylov"
     options = replace(options, n_components=min(count or most, most), ddof=0, solver=solver)
     model = fit_pca(matrix, options)
     # Below the contract's absolute term, noise scores are too inexact to normalise.

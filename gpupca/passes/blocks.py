@@ -15,7 +15,7 @@ import numpy as np
 from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND, FLOAT64_BOUND, TENSOR_CORE_BOUND
 from gpupca.backends.base import THIN, concat_blocks, even_slices, unit_vectors
-from gpupca.backends.host import reserve_threads
+from gpupca.backends.host import serial_blas
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.moments.moments import ColumnStats, Moments
 
@@ -24,8 +24,8 @@ LEAST_LENGTH = 2.0**-63  # Smaller values have no float32 square, so norms err b
 SCORE_COLUMNS = 2048  # the longest float32 sum in a score: equal terms bias a longer one
 BLOCK_LAUNCHES = 8  # array operations for each block
 # A centre within this many deviations of zero goes into the bias, which saves a copy of the rows
-# and at most doubles their norms. A map of larger `magnification` cannot afford that.
-SMALL_CENTRE, MILD_MAGNIFICATION = 2, 4
+# and at most doubles their norms. A map of larger `condition` cannot afford that.
+SMALL_CENTRE, MILD_CONDITION = 2, 4
 _BOUNDS = {MatmulPrecision.STORED: TENSOR_CORE_BOUND, MatmulPrecision.FLOAT64: FLOAT64_BOUND}
 
 
@@ -36,13 +36,13 @@ class Affine:
     `Passes.prepare` returns a copy whose arrays are on a device, in the form that its passes take.
     """
 
-    linear: Any  # (k, p)
+    linear: Any  # (k, p), or in a prepared copy (p, k)
     centre: Any
     deviation: HostArray  # expected of each column of x
     bias: Any = 0.0
     # For a whitening map, the expected `max norm(x) * gain / max abs(score)`, to which the relative
     # error of a float32 product is proportional. Otherwise 0.
-    magnification: float = 0.0
+    condition: float = 0.0
     # Only a prepared copy has these: k, and the largest norm of a row of `linear`.
     size: int = 0
     gain: float = 0.0
@@ -187,7 +187,7 @@ class Passes:
         """Return the map on this device, as `(x - centre) @ linear + bias`, where None means 0."""
         shift = self.shift_for(affine.centre, affine.deviation).astype(self.matmul.dtype)
         is_small = np.linalg.norm(shift) <= SMALL_CENTRE * np.linalg.norm(affine.deviation)
-        is_small &= affine.magnification < MILD_MAGNIFICATION
+        is_small &= affine.condition < MILD_CONDITION
         if is_small and self.matmul.is_low:
             shift = np.zeros_like(shift)
         linear = affine.linear
@@ -230,7 +230,7 @@ class Passes:
         return result, self._score_error(prepared, norm_ratio)
 
     def _score_error(self, prepared: Affine, norm_ratio: float) -> float:
-        return norm_ratio and self.bound.of_scores * self.bound.unit * prepared.gain * norm_ratio
+        return norm_ratio and self.bound.score_factor * self.bound.unit * prepared.gain * norm_ratio
 
     def _projection_blocks(self, matrix: Matrix, size: int) -> list[slice]:
         return self.backend.row_blocks(matrix.rows, max(matrix.width, size), THIN)
@@ -319,12 +319,12 @@ class Passes:
             self.backend.map_blocks(lambda run: total(map(function, run)), blocks, workspace)
         )
 
-    def reserve_threads(
+    def serial_blas(
         self, matrix: Matrix, result_rows: int, transposed: bool = False
     ) -> AbstractContextManager[Any]:
-        """Return `host.reserve_threads` for a task whose main work is a pass with such a result."""
+        """Return `host.serial_blas` for a task whose main work is a pass with such a result."""
         blocks = self._blocks(matrix, result_rows, transposed=transposed)
-        return reserve_threads(self.backend, *blocks)
+        return serial_blas(self.backend, *blocks)
 
     # Estimated costs
 
@@ -335,7 +335,7 @@ class Passes:
         of_entry += self._bytes_moved(matrix) * costs.byte + matrix.is_sent * 4 * costs.sent_byte
         return matrix.rows * matrix.width * of_entry + costs.overhead(self._launches(matrix), 0)
 
-    def square_seconds(self, matrix: Matrix) -> float:
+    def syrk_seconds(self, matrix: Matrix) -> float:
         """Estimate the smaller of `Y.T @ Y` and `Y @ Y.T`."""
         return self.seconds(matrix, min(matrix.rows, matrix.width) / 2)
 

@@ -39,7 +39,7 @@ def low_precision_passes(matrix: Matrix) -> list[Passes]:
     offered = [Passes(backend, each) for each in backend.low_precisions(matrix.reader.dtype)]
     if not backend.is_gpu:
         return offered
-    seconds = min(passes.square_seconds(matrix) for passes in [*offered, exact_passes(matrix)])
+    seconds = min(passes.syrk_seconds(matrix) for passes in [*offered, exact_passes(matrix)])
     return [*kernel_passes(matrix, min(matrix.rows, matrix.width) / 2, seconds), *offered]
 
 
@@ -88,7 +88,7 @@ class DigitPasses(Passes):
         super().__init__(gpu, matmul)
         self.arithmetic = "int8 digits"
 
-    def square_seconds(self, matrix: Matrix) -> float:
+    def syrk_seconds(self, matrix: Matrix) -> float:
         side, length = sorted((matrix.rows, matrix.width))
         sending = matrix.is_sent * 4 * side * length * self.backend.costs.sent_byte
         return digits.seconds(self.backend, side, length, side) + sending

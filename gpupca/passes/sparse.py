@@ -33,7 +33,7 @@ class SparsePasses(Passes):
         cost = COST_WITH_DENSE * self.backend.costs.single
         return float(cost * sparse_array(matrix).nnz * multiply_adds)
 
-    def square_seconds(self, matrix: Matrix) -> float:
+    def syrk_seconds(self, matrix: Matrix) -> float:
         side, other = sorted((matrix.rows, matrix.width))
         multiply_adds = sparse_array(matrix).nnz ** 2 / other + side**2
         return float(COST_WITH_SPARSE * self.backend.costs.single * multiply_adds)

@@ -13,7 +13,7 @@ from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, coarser, overflow
-from gpupca.moments.moments import Moments, typical_row
+from gpupca.moments.moments import Moments, median_row
 from gpupca.moments.r_factor import RFactor
 from gpupca.passes.dispatch import exact_passes
 
@@ -31,7 +31,7 @@ LARGEST_NORM = 1e153  # Its square is about 180 times under the largest float64.
 
 def exact_moments(matrix: Matrix, diagonal: bool = False) -> Moments:
     with matrix.scope():
-        return exact_passes(matrix).moments(matrix, typical_row(matrix), diagonal=diagonal)
+        return exact_passes(matrix).moments(matrix, median_row(matrix), diagonal=diagonal)
 
 
 def summarise(matrix: Matrix) -> Summary:
@@ -100,10 +100,10 @@ class Stream:
             limit = self._limit(matrix)
             is_large = is_summarised_at_once(matrix, limit)
             # Checking rows before they are sent to a device avoids a wait for their summary.
-            is_safe = (matrix.is_sent or not is_large) and matrix.absmax() < SAFE_VALUE
-            if is_large or not is_safe:
+            is_checked = (matrix.is_sent or not is_large) and matrix.absmax() < SAFE_VALUE
+            if is_large or not is_checked:
                 stream = self._summarising(matrix, decay)
-                return stream if is_safe else stream.checked(matrix)
+                return stream if is_checked else stream.checked(matrix)
         return self._gathering(matrix, limit, decay)
 
     def with_summary(self, summary: Summary | None, decay: float = 1.0) -> Self:
@@ -123,9 +123,8 @@ class Stream:
         is_few = self._pending_rows < max(LEAST_SUMMARISED, pending.rows.shape[1])
         if not is_few:
             return None
-        matrix = self._buffered()[0]  # A fit needs the weights' extremes too, so it reads them.
-        weights = matrix.weights and Weights(matrix.weights.values, matrix.backend)
-        return replace(matrix, weights=weights)
+        matrix = self._buffered()[0]
+        return replace(matrix, weights=matrix.weights and matrix.weights.recounted())
 
     def summary(self) -> Summary | None:
         """Return the summary of all the rows, or None if there are none."""
@@ -162,7 +161,7 @@ class Stream:
         return max(LEAST_SUMMARISED, width, min(MOST_GATHERED_ROWS, entries // width))
 
     def _summarising(self, matrix: Matrix, decay: float = 1.0) -> Self:
-        with exact_passes(matrix).reserve_threads(matrix, matrix.width):
+        with exact_passes(matrix).serial_blas(matrix, matrix.width):
             return self.with_summary(self.summarise(matrix), decay)
 
     def _gathering(self, matrix: Matrix, limit: int, decay: float = 1.0) -> Self:

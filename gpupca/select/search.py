@@ -11,7 +11,7 @@ from scipy.sparse import issparse
 
 from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import unit_vectors
-from gpupca.backends.host import reserve_threads
+from gpupca.backends.host import serial_blas
 from gpupca.data.matrix import Matrix
 from gpupca.data.sparse import sparse_array
 from gpupca.data.validation import as_count
@@ -271,7 +271,7 @@ class Recalls(Generic[Spec]):
 
         with backend.scope():
             queries = search.read(search.queries.matrix, asked)
-            with reserve_threads(backend):
+            with serial_blas(backend):
                 truth, scores = Distances(backend, queries, search.metric), queries @ self._linear
                 rankers = [self._ranker(spec, scores + self._bias) for spec in specs]
             rounding, count = 4 * float(np.finfo(search.dtype).eps), queries.shape[0]

@@ -1,6 +1,7 @@
 """The error estimate, and the check of a solver's eigenpairs against the accuracy contract.
 
-docs/accuracy.md has the formulas.
+The contract holds each singular value within `rtol * s[i] + atol * s[0]` of a float64 SVD's (see
+`Precision`). docs/accuracy.md has the formulas of the estimate.
 """
 
 from collections.abc import Callable
@@ -27,10 +28,10 @@ SOLVER_ERROR = 4 * UNIT["float64"]  # of LAPACK's eigenvalues, relative to the l
 FIRST_COUNT = 32  # components with which the search for a fraction of the variance starts
 EXTRA_CHECKED = 64  # The first 2k + 64 pairs each get an error estimate. One bound serves the rest.
 
-# Why a fit moves on, as `explain()` says it.
+# Why a fit falls back, as `explain()` says it.
 FLOAT16_RANGE = "a value far larger than any in the sample overflowed float16"
 RANGE = "the squares of the data overflowed or vanished"
-NOISE = "random rounding would have taken the estimated error past the contract"
+STOCHASTIC = "random rounding would have taken the estimated error past the contract"
 ROUNDING = "the estimated rounding error was past the contract"
 UNRESOLVED = "the dropped variance, or the smallest kept one, was too near the rounding error"
 SLOW = "the iteration had cost as much as the next solver"
@@ -88,13 +89,13 @@ def checked_model(
     values = np.maximum(pairs.values[: 2 * kept + EXTRA_CHECKED], 0)
     vectors = HOST.asarray(pairs.vectors[:, : len(values)])
     scale = columns.scale if columns.standardize and components_of is None else 1.0
-    of_products, of_noise = eigenvalue_errors(moments, scale, values, vectors, kept)
-    errors = of_products + of_noise
+    product_errors, stochastic_errors = eigenvalue_errors(moments, scale, values, vectors, kept)
+    errors = product_errors + stochastic_errors
     # Float64 products of low-precision input always meet the contract.
     always_enough = moments.bound.dtype == "float64" and columns.precision.is_low
     if not (always_enough or meets_contract(values, errors, kept, columns, options)):
-        is_noise = meets_contract(values, of_products, kept, columns, options)
-        raise AccuracyError(NOISE if is_noise else ROUNDING)
+        is_stochastic = meets_contract(values, product_errors, kept, columns, options)
+        raise AccuracyError(STOCHASTIC if is_stochastic else ROUNDING)
 
     roots = np.sqrt(values)
     if kept > len(values):
@@ -109,22 +110,27 @@ def checked_model(
     # size of noise is reported too, so its root must be within the contract.
     is_decided = values >= CLEAR_OF_ERROR * errors
     if not is_decided.all():
-        allowed = allowed_errors(np.append(roots[0], np.sqrt(values)), columns, options)[1:]
+        allowed = allowed_errors(np.sqrt(values), columns, options)
         is_accurate = np.sqrt(values + errors) - np.sqrt(values) <= allowed
         is_decided |= ~model.is_signal & (values + errors <= noise**2) & is_accurate
     errors_of_dropped = dropped_errors(moments, scale, model, solver == "krylov")
-    if is_decided[: columns.rank_bound].all() and is_complete(
+    if is_decided[: columns.rank_bound].all() and is_rest_accurate(
         model, sum(errors_of_dropped), options
     ):
         return model
-    is_noise = errors_of_dropped[1] > 0 and is_complete(model, errors_of_dropped[0], options)
-    raise AccuracyError(NOISE if is_noise else UNRESOLVED, model)
+    is_stochastic = errors_of_dropped[1] > 0 and is_rest_accurate(
+        model, errors_of_dropped[0], options
+    )
+    raise AccuracyError(STOCHASTIC if is_stochastic else UNRESOLVED, model)
 
 
 def meets_contract(
     values: HostArray, errors: HostArray, kept: int, columns: ColumnStats, options: Options
 ) -> bool:
-    """Tell whether each kept eigenvalue is accurate, and no dropped one could displace it."""
+    """Tell whether each kept eigenvalue is accurate, and no dropped one could overtake it.
+
+    The last of `errors` is for directions outside those of `values`, if there are any.
+    """
     if columns.width - columns.rank_bound > 1:  # Any directions serve for tied zeros.
         kept = min(kept, columns.rank_bound)
     if kept == 0:
@@ -140,7 +146,7 @@ def meets_contract(
     return bool(np.all(errors <= allowed + np.maximum(last - values, 0)))
 
 
-def is_complete(model: Model, error: float, options: Options) -> bool:
+def is_rest_accurate(model: Model, error: float, options: Options) -> bool:
     """Tell whether no column is hidden, and this `error` in the dropped variance is allowed."""
     columns, tolerance = model.columns, dropped_tolerance(options)
     if model.hidden_column is not None or model.size >= columns.rank_bound:
@@ -157,7 +163,7 @@ def is_complete(model: Model, error: float, options: Options) -> bool:
 
 
 def _offsets(moments: Moments) -> HostArray:
-    """Return rows whose outer squares were in the products, and were removed by centring."""
+    """Return the rank-1 terms that centring subtracts, `sums / sqrt(weight)`, as rows."""
     if moments.offsets is not None:
         return HOST.asarray(moments.offsets)  # type: ignore[no-any-return]
     return np.asarray(moments.on_host.sums[None, :] / moments.weight**0.5)
@@ -172,29 +178,30 @@ def eigenvalue_errors(
     vector's angle, times the gap to its neighbour. The columns were divided by `scale`.
     """
     bound, squares, offsets = moments.bound, vectors**2, _offsets(moments) / scale
-    sizes, along = moments.on_host.sizes / scale**2, ((offsets @ vectors) ** 2).sum(axis=0)
-    uncentred, spreads = np.empty((2, len(values) + 1))
-    uncentred[:-1], spreads[:-1], spreads[-1] = values + along, sizes @ squares, sizes.max()
-    uncentred[-1] = values[-1] + max(np.vdot(offsets, offsets) - along.sum(), 0)
-    errors = bound.unit * bound.of_columns * spreads + bound.unit * bound.of_value * uncentred
+    diagonal = moments.on_host.sums_of_squares / scale**2
+    along = ((offsets @ vectors) ** 2).sum(axis=0)
+    weighted = np.append(diagonal @ squares, diagonal.max())  # sum(v[j]**2 * diagonal[j])
+    outside = values[-1] + max(np.vdot(offsets, offsets) - along.sum(), 0)
+    uncentred = np.append(values + along, outside)
+    errors = bound.unit * (bound.column_factor * weighted + bound.value_factor * uncentred)
     errors += SOLVER_ERROR * values[0] + moments.count * SMALLEST_NORMAL[bound.dtype]
     if moments.noise is None or not moments.on_host.noise.any():
         return errors, 0.0
     noise, kept = moments.on_host.noise / scale, min(kept, len(values))
-    return errors, _noise_errors(noise, values, squares, np.sqrt(uncentred), kept)
+    return errors, _stochastic_errors(noise, values, squares, np.sqrt(uncentred), kept)
 
 
-def _noise_errors(
-    of_columns: HostArray, values: HostArray, squares: HostArray, lengths: HostArray, kept: int
+def _stochastic_errors(
+    column_stds: HostArray, values: HostArray, squares: HostArray, lengths: HostArray, kept: int
 ) -> HostArray:
     """Return the eigenvalues' errors from stochastic rounding with these deviations by column.
 
     The roundings are independent. So to first order, in the axes of the eigenvectors, entry
     (i, j) has a deviation of at most `lengths[i] * noise[j] + lengths[j] * noise[i]`.
     """
-    variances, unseen = of_columns**2 @ squares, squares.shape[0] - squares.shape[1]
-    of_unseen = max(of_columns @ of_columns - variances.sum(), 0) if unseen else 0.0
-    noise = np.sqrt(np.append(variances, min(of_unseen, of_columns.max() ** 2)))
+    variances, outside = column_stds**2 @ squares, squares.shape[0] - squares.shape[1]
+    outside_variance = max(column_stds @ column_stds - variances.sum(), 0) if outside else 0.0
+    noise = np.sqrt(np.append(variances, min(outside_variance, column_stds.max() ** 2)))
     errors = 2 * NOISE_DEVIATIONS * lengths * noise
 
     # A vector turns toward each other one by that entry over the gap between their values.
@@ -202,11 +209,13 @@ def _noise_errors(
     roots = np.sqrt(np.append(values, values[-1]))
     apart = np.abs(roots[:kept, None] - roots) + np.finfo(np.float64).tiny
     apart[np.arange(kept), np.arange(kept)] = np.inf
-    apart[:, -1] = apart[:, -1] if unseen else np.inf
+    apart[:, -1] = apart[:, -1] if outside else np.inf
     sums = roots[:kept, None] + roots + np.finfo(np.float64).tiny
     weights = apart.min(axis=1, keepdims=True, initial=np.finfo(np.float64).max) / apart / sums
     turns = weights * (lengths[:kept, None] * noise + lengths * noise[:kept, None])
-    of_rest = lengths[:kept] * np.sqrt(of_unseen) + lengths[-1] * noise[:kept] * np.sqrt(unseen)
+    of_rest = lengths[:kept] * np.sqrt(outside_variance) + lengths[-1] * noise[:kept] * np.sqrt(
+        outside
+    )
     typical = np.hypot(np.linalg.norm(turns[:, :-1], axis=1), weights[:, -1] * of_rest)
     angles = typical + (NOISE_DEVIATIONS - 1) * turns.max(axis=1)
     errors[:kept] = np.maximum(errors[:kept], 2 * roots[:kept] * angles)
@@ -222,14 +231,16 @@ def dropped_errors(
     from rows that still had their mean.
     """
     bound, columns, host = moments.bound, model.columns, moments.on_host
-    of_products = bound.of_trace * (host.sizes / scale**2).sum()
+    product_errors = bound.trace_factor * (host.sums_of_squares / scale**2).sum()
     if is_unshifted and not columns.center:
-        of_products += bound.of_value * columns.weight * ((columns.mean / columns.scale) ** 2).sum()
-    of_products = float(bound.unit * of_products + SOLVER_ERROR * columns.total_norm**2)
+        product_errors += (
+            bound.value_factor * columns.weight * ((columns.mean / columns.scale) ** 2).sum()
+        )
+    product_errors = float(bound.unit * product_errors + SOLVER_ERROR * columns.total_norm**2)
     if moments.noise is None:
-        return of_products, 0.0
+        return product_errors, 0.0
     uncentred = np.sqrt(model.dropped_norm**2 + ((_offsets(moments) / scale) ** 2).sum())
-    return of_products, float(2 * NOISE_DEVIATIONS * (host.noise / scale).max() * uncentred)
+    return product_errors, float(2 * NOISE_DEVIATIONS * (host.noise / scale).max() * uncentred)
 
 
 # What the contract allows

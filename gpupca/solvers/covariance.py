@@ -8,7 +8,7 @@ from gpupca.model.fitted import Model
 from gpupca.moments.moments import ColumnStats, Moments
 from gpupca.moments.r_factor import RFactor
 from gpupca.solvers.accuracy import checked_columns, checked_model, pairs_of_matrix
-from gpupca.solvers.plan import solver_fits
+from gpupca.solvers.plan import qr_fits
 from gpupca.solvers.qr import solve_r_factor
 from gpupca.solvers.step import Scan
 
@@ -20,7 +20,7 @@ def fit_covariance(scan: Scan, options: Options) -> Model:
         return solve_moments(moments, columns, options)
     except AccuracyError:
         # Columns in very different units defeat `eigh`, though their float64 products may be right.
-        if scan.step.passes or not solver_fits(moments.backend, "qr", *[columns.width] * 3):
+        if scan.step.matmul.is_low or not qr_fits(moments.backend, columns.width):
             raise
         if (factor := RFactor.of_moments(moments, scan.matrix)) is None:
             raise

@@ -41,7 +41,7 @@ def fit_pca(data: Matrix | Parts, options: Options) -> Model:
             try:
                 with _solver_context(scan, options):
                     model = SOLVERS[scan.step.solver](scan, options)
-                if model.attempts:  # Few batches were fitted as one matrix.
+                if model.attempts:  # A nested `fit_pca` has fitted a short stream as one matrix.
                     return model
                 return _finished(model, options, [*attempts, scan.attempt()])
             except AccuracyError as error:
@@ -49,9 +49,14 @@ def fit_pca(data: Matrix | Parts, options: Options) -> Model:
                 model = error.model or model
                 steps = [each for each in steps if _may_do_better(each, scan, error.reason)]
         if model is None:
+            is_range = attempts[-1].failure == accuracy.RANGE
             raise ValueError(
-                "The squares of the data overflow or vanish in float64, and the QR solver, which "
-                "needs none, does not fit in memory. Scale the data toward 1."
+                f"In float64 {attempts[-1].failure}, and the QR solver does not fit in memory. "
+                + (
+                    "Scale the data toward 1."
+                    if is_range
+                    else "Ask for fewer components, or a tol."
+                )
             )
         # No safer step is left, so return the last usable model and clear its failure note.
         return _finished(model, options, [*attempts[:-1], replace(attempts[-1], failure="")])
@@ -67,7 +72,7 @@ def _may_do_better(step: Step, failed: Scan, reason: str) -> bool:
         return True
     if reason == accuracy.FLOAT16_RANGE:
         return step.matmul not in PACKED
-    if reason == accuracy.NOISE:
+    if reason == accuracy.STOCHASTIC:
         return step.matmul is not failed.step.matmul
     if reason in (accuracy.RANGE, accuracy.ROUNDING, accuracy.UNRESOLVED):
         return failed.step.matmul.is_low and not step.matmul.is_low
@@ -75,7 +80,7 @@ def _may_do_better(step: Step, failed: Scan, reason: str) -> bool:
 
 
 def _solver_context(scan: Scan, options: Options) -> AbstractContextManager[Any]:
-    """Keep a CPU's threads for the passes over a matrix, if the solver's own algebra is small."""
+    """Hold the BLAS to one thread if the solver's algebra is small: the passes need the cores."""
     matrix, solver = scan.matrix, scan.step.solver
     if matrix is not scan.data:
         return matrix.scope() if solver == "krylov" else nullcontext()
@@ -84,13 +89,11 @@ def _solver_context(scan: Scan, options: Options) -> AbstractContextManager[Any]
     if solver == "krylov":
         kept = options.most_components(matrix.weight, matrix.count, matrix.width)
         side = block_size(kept, matrix.width)
-        is_small = side <= THIN or matrix.is_sparse
+        is_serial = side <= THIN or matrix.is_sparse
     else:
         side = matrix.rows if solver == "gram" else matrix.width
-        is_small = side <= LARGEST_SERIAL_EIGH and solver != "qr"
-    return (
-        scan.passes.reserve_threads(matrix, side, solver == "gram") if is_small else nullcontext()
-    )
+        is_serial = side <= LARGEST_SERIAL_EIGH and solver != "qr"
+    return scan.passes.serial_blas(matrix, side, solver == "gram") if is_serial else nullcontext()
 
 
 def _finished(model: Model, options: Options, attempts: Sequence[Attempt]) -> Model:
@@ -116,11 +119,11 @@ def solve_stream(stream: StreamState, options: Options) -> Model:
     if (rows := stream.all_rows()) is not None:
         return fit_pca(rows, options)
     model = solve_summary(summary := stream.summary(), options)
-    solver, arithmetic, library = _labels(summary)
+    solver, arithmetic, library = _method(summary)
     return _finished(model, options, [Attempt(solver, arithmetic, library=library)])
 
 
-def _labels(summary: Summary | None) -> tuple[str, str, str]:
+def _method(summary: Summary | None) -> tuple[str, str, str]:
     if isinstance(summary, Moments):
         return "covariance", summary.arithmetic, summary.library
     return "qr", "float64", ""
@@ -130,7 +133,7 @@ def _fit_stream(scan: Scan, options: Options) -> Model:
     stream = stream_of(scan, options)
     if (rows := stream.all_rows()) is not None:
         return fit_pca(rows, options)
-    scan.labels = _labels(summary := stream.summary())
+    scan.method = _method(summary := stream.summary())
     return solve_summary(summary, options)
 
 

@@ -32,7 +32,7 @@ class Standardised:
         """
         matrix, passes = self.scan.matrix, self.scan.passes
         f64, left = matrix.backend.f64, left[:, : min(kept, self.columns.rank_bound)]
-        self.scan.count += 1
+        self.scan.n_passes += 1
         if left.shape[1] == 0:
             right = f64.zeros((matrix.width, 0))
         else:
@@ -66,15 +66,15 @@ def fit_gram(scan: Scan, options: Options) -> Model:
     matrix, f64 = scan.matrix, scan.matrix.backend.f64
     columns = checked_columns(matrix, scan.moments(diagonal=True), options)
     rows = Standardised(scan, columns)
-    products = scan.passes.gram(matrix, rows.shift, rows.factors, columns.fitted_norms.max())
-    scan.count += 1
-    gram = products.squares  # The check needs only its diagonal, so the rest can be freed early.
-    products = replace(products, squares=f64.xp.asarray(products.diagonal, copy=True))
-    if not np.isfinite(products.on_host.sizes.sum()):
+    moments = scan.passes.gram(matrix, rows.shift, rows.factors, columns.fitted_norms.max())
+    scan.n_passes += 1
+    gram = moments.products  # The check needs only its diagonal, so the rest can be freed early.
+    moments = replace(moments, products=f64.xp.asarray(moments.diagonal, copy=True))
+    if not np.isfinite(moments.on_host.sums_of_squares.sum()):
         raise AccuracyError(RANGE)
     if options.center:
         gram = double_centred(f64.xp, gram, mean_direction(matrix))
     pairs, kept = pairs_of_matrix(f64, gram, columns, options)
     del gram
     components = partial(rows.components, pairs.vectors, kept)  # It runs if the check passes.
-    return checked_model(pairs, kept, products, columns, options, "gram", components)
+    return checked_model(pairs, kept, moments, columns, options, "gram", components)

@@ -85,7 +85,7 @@ def fit_krylov(scan: Scan, options: Options) -> Model:
     columns = accuracy.checked_columns(scan.data, moments, options)
     is_wide = matrix is scan.data and matrix.width > max(2 * matrix.rows, LEAST_WIDE)
     try:
-        if is_wide and isinstance(scan.passes, SparsePasses) and options.passes is None:
+        if is_wide and isinstance(scan.passes, SparsePasses) and options.fixed_passes is None:
             with suppress(AccuracyError):  # Only the columns' side can go on to deflation.
                 return _solve_by_rows(scan, scan.passes, columns, options)
         return _solve_by_columns(scan, moments, columns, options)
@@ -109,12 +109,15 @@ def _iterate(
     block = block_size(count, size, options.oversamples)
     what = f"Finding {count} components of {scan.matrix.width} columns"
     require(backend, krylov_entries(size, block), what, "Ask for fewer components.")
-    is_cheap = isinstance(scan.data, Matrix) and scan.data.is_sparse and options.passes is None
+    is_cheap = (
+        isinstance(scan.data, Matrix) and scan.data.is_sparse and options.fixed_passes is None
+    )
     if is_cheap and block * size > SMALL_BLOCK_ENTRIES:
         block = min(block, block_size(count // COMPONENTS_PER_VECTOR, size))
+    fixed = options.fixed_passes
     return krylov_eigenpairs(
-        backend, apply, size, count, tolerance, options.passes or scan.step.max_passes,
-        block=block, guess=guess(count, block), seed=options.seed, settle=bool(options.passes),
+        backend, apply, size, count, tolerance, fixed or scan.step.max_passes,
+        block=block, guess=guess(count, block), seed=options.seed, settle=bool(fixed),
     )  # fmt: skip
 
 
@@ -146,7 +149,7 @@ def _solve_by_columns(
     resolution = np.full(kept, DEFLATED_RESOLUTION * values[0])
     model = Model.of(columns, components, values, resolution, np.sqrt(dropped), "krylov")
     of_dropped = sum(accuracy.dropped_errors(moments, columns.scale, model, is_unshifted=True))
-    if not accuracy.is_complete(model, of_dropped, options):
+    if not accuracy.is_rest_accurate(model, of_dropped, options):
         raise AccuracyError(accuracy.UNRESOLVED, model)
     return model
 
@@ -160,7 +163,7 @@ def _solve_by_rows(
     direction = mean_direction(matrix) * options.center
 
     def product(left: Array) -> Array:
-        scan.count += 1
+        scan.n_passes += 1
         left, offsets = centred(left, direction), np.zeros(left.shape[1])
         return centred(passes.scatter_product(transposed, None, None, left, offsets)[0], direction)
 

@@ -7,7 +7,7 @@ from functools import cache
 from gpupca.backends import Backend
 from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import LEAST_FLOAT32_COLUMNS, fits, too_large
-from gpupca.backends.host import reserve_threads
+from gpupca.backends.host import serial_blas
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.passes.blocks import Passes
@@ -22,12 +22,12 @@ from gpupca.solvers.step import Parts, Step
 
 # Iterating needs this many columns a component, or its basis is nearly as large as the matrix.
 COLUMNS_PER_COMPONENT = 20
-NAMED_PASSES = 60  # for Krylov when the caller asks for it. A flat spectrum takes 22.
+REQUESTED_PASSES = 60  # for Krylov when the caller asks for it. A flat spectrum takes 22.
 # Krylov goes first if it can afford the passes that it usually needs: 7 on variances 1/i, and 5 for
 # a few components, which start from a good guess. A fraction of the variance needs several solves.
 USUAL_PASSES, FEW_PASSES, FRACTION_PASSES = 7, 5, 40
 FEW_COMPONENTS = 4
-LEAST_SQUARED = 24  # On a shorter side, QR and an SVD cost no more than checking the squares does.
+MIN_SQUARED_SIDE = 24  # On a shorter side, QR and an SVD cost no more than checking the squares.
 # In its narrower blocks, sparse text takes the work of 4 or 5 passes, and is allowed twice that.
 # Entries in random places, whose spectrum is flat, take 13.
 TEXT_PASSES, TEXT_ALLOWANCE, FLAT_PASSES = 4, 10, 13
@@ -48,36 +48,36 @@ def plan(data: Matrix | Parts, options: Options) -> list[Step]:
     steps_of = steps_by_solver(data, options)  # It reads the weights' totals with the sample.
     options.check_size(data.weight, data.count, width)
     kept = options.most_components(data.weight, data.count, width)
-    square = "covariance" if rows >= width else "gram"
+    direct = "covariance" if rows >= width else "gram"
     if data.is_small and kept <= rows and not data.is_sparse:
-        prefers_qr = options.solver == "qr" or min(rows, width) < LEAST_SQUARED
+        prefers_qr = options.solver == "qr" or min(rows, width) < MIN_SQUARED_SIDE
         is_qr_only = prefers_qr and not data.precision.is_low
-        return [Step("qr")] if is_qr_only else [Step(square), Step("qr")]
+        return [Step("qr")] if is_qr_only else [Step(direct), Step("qr")]
 
     is_fraction = isinstance(options.n_components, float)
-    least = min(kept, FIRST_COUNT) if is_fraction else kept
-    cheapest = (steps_of(name)[0].passes or exact_passes(data) for name in (square, "krylov"))
-    affordable = _affordable_passes(data, least, options, *cheapest)
+    first_k = min(kept, FIRST_COUNT) if is_fraction else kept
+    cheapest = (steps_of(name)[0].passes or exact_passes(data) for name in (direct, "krylov"))
+    affordable = _affordable_passes(data, first_k, options, *cheapest)
     usual = FEW_PASSES if kept <= FEW_COMPONENTS else USUAL_PASSES
-    if data.is_sparse and least > FEW_COMPONENTS:
-        usual = FLAT_PASSES if has_even_columns(data, least) else TEXT_PASSES
+    if data.is_sparse and first_k > FEW_COMPONENTS:
+        usual = FLAT_PASSES if has_even_columns(data, first_k) else TEXT_PASSES
         affordable = max(affordable, TEXT_ALLOWANCE) if affordable >= usual else affordable
-    solvers = [square, "qr"]
+    solvers = [direct, "qr"]
     if options.solver != "auto":
         solvers.insert(0, options.solver)
-        affordable = max(affordable, NAMED_PASSES)
+        affordable = max(affordable, REQUESTED_PASSES)
     elif affordable >= (FRACTION_PASSES if is_fraction else usual):
         solvers.insert(0, "krylov")
-    elif data.is_sparse and COLUMNS_PER_DEFLATED * least <= min(rows, width):
+    elif data.is_sparse and COLUMNS_PER_DEFLATED * first_k <= min(rows, width):
         solvers.insert(1, "krylov")
-        affordable = NAMED_PASSES
+        affordable = REQUESTED_PASSES
     solvers = [
-        name for name in dict.fromkeys(solvers) if solver_fits(f64, name, rows, width, least)
+        name for name in dict.fromkeys(solvers) if solver_fits(f64, name, rows, width, first_k)
     ]
     if not set(solvers) - {"krylov"}:
-        if not solver_fits(f64, "krylov", rows, width, least):
-            entries = min(entries_needed(name, rows, width, least) for name in (square, "krylov"))
-            what = f"Fitting {least} components of {rows:,} x {width:,} data"
+        if not solver_fits(f64, "krylov", rows, width, first_k):
+            entries = min(entries_needed(name, rows, width, first_k) for name in (direct, "krylov"))
+            what = f"Fitting {first_k} components of {rows:,} x {width:,} data"
             raise too_large(f64, entries, what, "Ask for fewer with n_components.")
         solvers, affordable = ["krylov"], MOST_PASSES
     return [
@@ -101,7 +101,7 @@ def _plan_parts(data: Parts, options: Options) -> list[Step]:
     is_few = isinstance(count, int) and COLUMNS_PER_COMPONENT * count <= head.width
     is_too_wide = options.solver == "auto" and is_few and head.width > WIDEST_CHEAP_SUMMARY
     if data.is_distributed and (is_too_wide or options.solver == "krylov"):
-        steps.insert(0, Step("krylov", max_passes=NAMED_PASSES))
+        steps.insert(0, Step("krylov", max_passes=REQUESTED_PASSES))
     return steps
 
 
@@ -113,12 +113,12 @@ def steps_by_solver(matrix: Matrix, options: Options) -> Callable[[str], list[St
     side = min(matrix.rows, matrix.width)
     if matrix.is_small or side < LEAST_FLOAT32_COLUMNS or not matrix.precision.is_low:
         return lambda solver: [Step(solver)]
-    budget = exact_passes(matrix).square_seconds(matrix) - sample_seconds(matrix, options)
-    seconds = {passes: passes.square_seconds(matrix) for passes in low_precision_passes(matrix)}
+    budget = exact_passes(matrix).syrk_seconds(matrix) - sample_seconds(matrix, options)
+    seconds = {passes: passes.syrk_seconds(matrix) for passes in low_precision_passes(matrix)}
     offered = sorted((each for each in seconds if seconds[each] < budget), key=seconds.__getitem__)
     if not offered:
         return lambda solver: [Step(solver)]
-    with reserve_threads(matrix.storage):
+    with serial_blas(matrix.storage):
         stats = sample_stats(matrix, options, any(each.matmul in PACKED for each in offered))
 
     @cache
@@ -131,18 +131,18 @@ def steps_by_solver(matrix: Matrix, options: Options) -> Callable[[str], list[St
 
 
 def _affordable_passes(
-    matrix: Matrix, count: int, options: Options, of_square: Passes, of_krylov: Passes
+    matrix: Matrix, count: int, options: Options, for_direct: Passes, for_krylov: Passes
 ) -> int:
     """Return the Krylov passes that cost as much as forming and solving the square matrix."""
     (side, other), f64 = sorted((matrix.rows, matrix.width)), matrix.backend.f64
     block = block_size(count, matrix.width, options.oversamples)
-    square, one_pass = of_square.square_seconds(matrix), of_krylov.seconds(matrix, 2 * block)
-    square += min(eigen_seconds(f64, side, count).values())
+    direct, one_pass = for_direct.syrk_seconds(matrix), for_krylov.seconds(matrix, 2 * block)
+    direct += min(eigen_seconds(f64, side, count).values())
     one_pass += krylov_step_seconds(f64.costs, matrix.width, block)
-    size, of_squares = 4 * side * other, 3 * 8 * side**2  # bytes
-    if f64.is_gpu and size >= LARGE_BYTES and of_squares > MEMORY_RATIO * size:
-        square *= MEMORY_PREMIUM
-    return int(square / one_pass)
+    size, square_bytes = 4 * side * other, 3 * 8 * side**2  # bytes
+    if f64.is_gpu and size >= LARGE_BYTES and square_bytes > MEMORY_RATIO * size:
+        direct *= MEMORY_PREMIUM
+    return int(direct / one_pass)
 
 
 # Memory
@@ -165,6 +165,10 @@ def solver_fits(backend: Backend, solver: str, rows: int, width: int, kept: int)
     can_iterate = solver != "qr" and COLUMNS_PER_COMPONENT * kept <= side
     is_solvable = side <= backend.largest_dense or can_iterate
     return is_solvable and fits(backend, entries_needed(solver, rows, width, kept))
+
+
+def qr_fits(backend: Backend, width: int) -> bool:
+    return solver_fits(backend, "qr", width, width, width)
 
 
 def one_pass_refusal(matrix: Matrix, options: Options) -> ValueError | None:

@@ -29,7 +29,7 @@ def fit_qr(scan: Scan, options: Options) -> Model:
     matrix = scan.matrix
     if matrix.rows < matrix.width and not matrix.is_small:
         return _fit_wide(scan, options)
-    scan.count += 1
+    scan.n_passes += 1
     return solve_r_factor(RFactor.of(matrix), options, matrix)
 
 
@@ -48,7 +48,7 @@ def solve_graded_moments(moments: Moments, columns: ColumnStats, options: Option
     values, vectors = backend.eigh(moments.scatter(options.center) / sizes / sizes[:, None])
     roots = backend.asarray(np.sqrt(np.maximum(values, 0)))
     root = vectors.T * roots[:, None] * backend.asarray(norms)
-    error = 2 * np.sqrt(moments.bound.unit * (2 * moments.bound.of_columns + 4 * values[0]))
+    error = 2 * np.sqrt(moments.bound.unit * (2 * moments.bound.column_factor + 4 * values[0]))
     return _solve_root(backend, root, columns, options, error, "covariance")
 
 
@@ -76,7 +76,7 @@ def _solve_root(
 def _fit_wide(scan: Scan, options: Options) -> Model:
     """Fit wide rows by the R factor of their transpose, which gives the left singular vectors."""
     matrix = scan.matrix
-    scan.count += 2
+    scan.n_passes += 2
     f64, slices = matrix.backend.f64, matrix.dense_blocks(transposed=True)
     columns = _wide_columns(matrix, options, slices)
     _require_finite(columns, matrix)
@@ -91,7 +91,7 @@ def _fit_wide(scan: Scan, options: Options) -> Model:
     # The transpose's factor mixes small columns with large ones, and the rows' own does not.
     is_graded = has_small_columns(columns, values, kept, SMALL_FOR_SVD)
     if is_graded and fits(f64, DENSE_COPIES * matrix.rows * matrix.width):
-        scan.count += 1
+        scan.n_passes += 1
         return solve_r_factor(RFactor.of(matrix), options, matrix)
     components = fitted.components(left, kept)
     errors = _qr_error(columns), _svd_error(columns, values)

@@ -11,7 +11,7 @@ from gpupca.backends import Array, Backend, MatmulPrecision
 from gpupca.backends.arithmetic import FLOAT32_BOUND, PACKED, ROUNDING_NOISE
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.moments.moments import typical_row
+from gpupca.moments.moments import median_row
 from gpupca.passes.blocks import Passes
 from gpupca.solvers.accuracy import CLEAR_OF_ERROR, dropped_tolerance
 from gpupca.solvers.step import Step
@@ -35,7 +35,7 @@ TAIL = 0.75  # From this fraction of the components, a fit depends on the end of
 TAIL_ROWS, TAIL_SHRINKAGE = 4, 0.5  # With 4 sampled rows a column, the least variance looks halved.
 LEAST_TAIL_ROWS = 32  # With fewer rows a column in all, that sample would cost too much.
 # Float32 products resolve a variance to 1e-4 down to this fraction of its columns' variance.
-LEAST_RESOLVED = FLOAT32_BOUND.of_columns * FLOAT32_BOUND.unit / 1e-4
+FLOAT32_RESOLVED = FLOAT32_BOUND.column_factor * FLOAT32_BOUND.unit / 1e-4
 
 # Fitted to the error estimate's verdicts. A wrong value costs time, never accuracy.
 SMALL_MEAN = 6.0  # A mean whose square is within 6 total variances need not be subtracted.
@@ -49,7 +49,7 @@ OVERSTATED = 2  # the most that a sample overstates the dropped variance, unless
 class SampleStats:
     """What a sample showed, for the columns after any standardising.
 
-    Each pair has the figure for all the sampled rows, and then that without the heavy ones.
+    Each pair is indexed by `without_heavy`: it is for all the rows, then without the heavy ones.
     """
 
     shift: Array  # (p,): the column medians
@@ -78,8 +78,9 @@ def predict_step(
     gains_unshifted = matrix.precision.name != "float32" or matmul not in PACKED
     may_skip = gains_unshifted and solver != "gram" and not options.standardize
     has_small_mean = stats.shift_square <= SMALL_MEAN * stats.traces[heavy_rows > 0]
-    choices = [False] if may_skip and has_small_mean else []
-    for is_shifted in choices if matmul is MatmulPrecision.STORED else [*choices, True]:
+    shifts = [False] if may_skip and has_small_mean else []  # Unshifted is cheaper, so it is first.
+    shifts += [] if matmul is MatmulPrecision.STORED else [True]
+    for is_shifted in shifts:
         # The other solvers subtract the exact mean, or nothing if the rows are not centred.
         keeps_mean = not (is_shifted if solver == "covariance" else options.center)
         if _is_enough(matrix, options, stats, passes, heavy_rows > 0, keeps_mean):
@@ -102,8 +103,8 @@ def _is_enough(
     """Apply the error estimate to a typical column and to the predicted variances."""
     bound, mean_square = passes.bound, stats.shift_square if keeps_mean else 0.0
     trace, root = stats.traces[without_heavy] + mean_square, _largest_root(matrix)
-    of_products = bound.of_columns * trace + bound.of_value * MEAN_ALIGNMENT * mean_square
-    error = bound.unit * of_products / min(matrix.rows, matrix.width)
+    product_errors = bound.column_factor * trace + bound.value_factor * MEAN_ALIGNMENT * mean_square
+    error = bound.unit * product_errors / min(matrix.rows, matrix.width)
     # Float16 holds unshifted 16-bit values exactly, if each weight is 0 or 1.
     is_mask = root == 1 and matrix.weight == matrix.count
     is_exact = matrix.precision.name != "float32" and keeps_mean and is_mask
@@ -113,7 +114,7 @@ def _is_enough(
         error += 2 * noise * np.sqrt(stats.last / matrix.weight)
     allowed = min(2 * options.rtol(matrix.precision), 1 / CLEAR_OF_ERROR) * stats.last
     allowed_in_trace = dropped_tolerance(options) * stats.dropped / OVERSTATED
-    return bool(error < allowed and bound.of_trace * bound.unit * trace < allowed_in_trace)
+    return bool(error < allowed and bound.trace_factor * bound.unit * trace < allowed_in_trace)
 
 
 def _largest_root(matrix: Matrix) -> float:
@@ -142,7 +143,7 @@ def sample_stats(matrix: Matrix, options: Options, for_float16: bool) -> SampleS
     size = min(max(size, TAIL_ROWS * side if wants_tail else kept + 2 * PIVOTS), matrix.rows)
 
     # Measure the sample on its device.
-    shift = typical_row(matrix)
+    shift = median_row(matrix)
     centre = storage.asarray(shift, "float32")[::stride]
     rows = matrix.sample_rows(size)[:, ::stride]
     rows, scale = storage.subtract(rows, centre, "float32"), 1.0
@@ -157,19 +158,19 @@ def sample_stats(matrix: Matrix, options: Options, for_float16: bool) -> SampleS
         sums += [light_peaks @ light_peaks, peaks @ peaks]
         absmax = _floored(storage, light_peaks * scale, matrix.width, options)
     if wants_tail:
-        spectrum = _resolves_every_direction(storage, rows * light[:, None])
+        probe = _resolves_every_direction(storage, rows * light[:, None])
     else:
-        spectrum = _residual_variance(storage, rows, kept, side)
-    found = f64.xp.concat([spectrum, f64.asarray(xp.stack(sums), "float64")])
-    spectrum, light_rows, light_trace, trace, shift_square, *peaks = matrix.read_back(found)
+        probe = _residual_variance(storage, rows, kept, side)
+    found = f64.xp.concat([probe, f64.asarray(xp.stack(sums), "float64")])
+    probe, light_rows, light_trace, trace, shift_square, *peaks = matrix.read_back(found)
 
     # Scale the measures up to all the rows and columns, on the host.
     light_trace, trace = light_trace * stride / size, trace * stride / size
     if wants_tail:
-        last = spectrum * LEAST_RESOLVED / TAIL_SHRINKAGE * light_trace / side
+        last = probe * FLOAT32_RESOLVED / TAIL_SHRINKAGE * light_trace / side
         dropped = last * (side - kept) if kept < side else np.inf
     else:
-        dropped = spectrum * stride
+        dropped = probe * stride
         if isinstance(options.n_components, float):
             dropped = min((1 - options.n_components) * trace, light_trace)
         last = LAST_OVER_DROPPED * dropped / (side - kept)
@@ -211,14 +212,15 @@ def _residual_variance(backend: Backend, rows: Array, kept: int, side: int) -> A
     # A sampled row may equal the shift, and its pivot of 0 must not fail the factor.
     spaced = backend.xp.where(spaced == 0, 2.0**-50, spaced)
     distances = backend.f64.xp.sort(_factor_diagonal(backend, spaced, RIDGE)[count - window :])
-    lost = (rows.shape[1] - kept) / max(rows.shape[1] - count + window / 2, 1)
-    return distances[window // 2 : window // 2 + 1] ** 2 * lost
+    # Correct for the rows beyond `kept`, each of which took a degree of freedom.
+    correction = (rows.shape[1] - kept) / max(rows.shape[1] - count + window / 2, 1)
+    return distances[window // 2 : window // 2 + 1] ** 2 * correction
 
 
 def _resolves_every_direction(backend: Backend, rows: Array) -> Array:
     """Return [1] if float32 resolves the variance of every direction, and else [0]."""
     xp = backend.f64.xp
-    diagonal = _factor_diagonal(backend, rows.T, -TAIL_SHRINKAGE * LEAST_RESOLVED)
+    diagonal = _factor_diagonal(backend, rows.T, -TAIL_SHRINKAGE * FLOAT32_RESOLVED)
     return xp.astype(xp.all(diagonal > 0, keepdims=True), xp.float64)
 
 

@@ -9,7 +9,7 @@ from gpupca.backends import Array, MatmulPrecision
 from gpupca.backends.weights import Weights, WeightTotals
 from gpupca.data.matrix import Matrix
 from gpupca.model.attempts import Attempt
-from gpupca.moments.moments import Moments, typical_row
+from gpupca.moments.moments import Moments, median_row
 from gpupca.passes.blocks import Passes
 from gpupca.passes.dispatch import exact_passes
 from gpupca.passes.stream import Stream, Summary
@@ -38,10 +38,10 @@ class Step:
     """A solver, and how it multiplies the rows."""
 
     solver: str
-    passes: Passes | None = None  # in low precision, or None for float64
+    passes: Passes | None = None  # what multiplies in low precision, or None for float64
     shift: Array | None = None  # what low-precision passes subtract from the rows
     absmax: Array | None = None  # about the largest magnitude in each shifted column
-    heavy_rows: int = 0  # The longest rows, this many, are multiplied in float64.
+    heavy_rows: int = 0  # This many rows, those of largest norm, are multiplied in float64.
     max_passes: int = 0  # of Krylov
     is_last: bool = False  # No other solver follows Krylov, so failing to converge is an error.
 
@@ -57,18 +57,15 @@ class Scan:
         self.data, self.step = data, step
         self.matrix = data if isinstance(data, Matrix) else data.head
         self.passes = step.passes or exact_passes(self.matrix)
-        self.count = 0
+        self.n_passes = 0
         # Only symmetric products can take int8 digits.
         is_symmetric = step.solver in ("covariance", "gram")
-        self.labels = (
-            step.solver,
-            (self.passes.arithmetic if is_symmetric else step.matmul.value),
-            self.passes.library,
-        )
+        arithmetic = self.passes.arithmetic if is_symmetric else step.matmul.value
+        self.method = step.solver, arithmetic, self.passes.library
 
     def attempt(self, failure: str = "") -> Attempt:
-        solver, arithmetic, library = self.labels
-        return Attempt(solver, arithmetic, self.count, self.step.heavy_rows, failure, library)
+        solver, arithmetic, library = self.method
+        return Attempt(solver, arithmetic, self.n_passes, self.step.heavy_rows, failure, library)
 
     def reduce(self, function: Callable[[Matrix, Passes], T], combine: Callable[[T, T], T]) -> T:
         """Make one pass, and combine `function(rows, passes)` over the parts of the data."""
@@ -79,7 +76,7 @@ class Scan:
             result = combine(function(light, self.passes), _in_float64(function, heavy))
         else:
             result = function(self.data, self.passes)
-        self.count += 1
+        self.n_passes += 1
         return result
 
     def moments(self, diagonal: bool = False) -> Moments:
@@ -106,7 +103,7 @@ class Scan:
         norms = f64.asarray(
             passes.row_norms(replace(matrix, backend=passes.backend), self.step.shift)
         )
-        self.count += 1
+        self.n_passes += 1
         if weights is not None:
             norms = xp.where(weights.values > 0, norms, -1.0)
         indices = xp.sort(f64.smallest(-norms[None, :], count)[0, :])
@@ -129,4 +126,4 @@ def _in_float64(function: Callable[[Matrix, Passes], T], matrix: Matrix) -> T:
 
 
 def _shifted_moments(diagonal: bool, matrix: Matrix, passes: Passes) -> Moments:
-    return passes.moments(matrix, typical_row(matrix), diagonal=diagonal)
+    return passes.moments(matrix, median_row(matrix), diagonal=diagonal)

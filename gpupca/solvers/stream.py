@@ -19,7 +19,7 @@ from gpupca.moments.r_factor import RFactor
 from gpupca.passes.stream import Stream, Summary, summarise
 from gpupca.solvers.accuracy import checked_columns, in_range
 from gpupca.solvers.covariance import solve_moments
-from gpupca.solvers.plan import LEAST_SQUARED, one_pass_refusal, solver_fits, steps_by_solver
+from gpupca.solvers.plan import MIN_SQUARED_SIDE, one_pass_refusal, qr_fits, steps_by_solver
 from gpupca.solvers.qr import has_small_columns, solve_graded_moments, solve_r_factor
 from gpupca.solvers.step import Scan
 
@@ -81,7 +81,7 @@ def stream_of(scan: Scan, options: Options) -> Stream:
     """Make the pass of a "stream", "exact stream" or "held rows" step."""
     data, solver = scan.data, scan.step.solver
     assert not isinstance(data, Matrix)
-    scan.labels = "covariance" if data.head.precision.is_low else "qr", *scan.labels[1:]
+    scan.method = "covariance" if data.head.precision.is_low else "qr", *scan.method[1:]
     if solver == "held rows":
         assert isinstance(data, BatchParts)
         stream = Stream()
@@ -90,12 +90,13 @@ def stream_of(scan: Scan, options: Options) -> Stream:
                 raise AccuracyError(TOO_WIDE)
             stream = stream.with_batch(matrix)
         return stream
-    scan.count += 1
+    scan.n_passes += 1
     return data.stream(partial(_summarise_cheaply, options) if solver == "stream" else summarise)
 
 
 def _summarise_cheaply(options: Options, matrix: Matrix) -> Summary:
     """Summarise one part in the cheapest precision that its own sample predicts will do."""
+    matrix = replace(matrix, weights=matrix.weights and matrix.weights.recounted())
     with matrix.scope():
         for step in steps_by_solver(matrix, options)("covariance")[:-1]:
             # Stochastic rounding depends on a row's index, so its errors would repeat in each part.
@@ -123,7 +124,7 @@ def solve_summary(summary: Summary | None, options: Options) -> Model:
         except AccuracyError as error:  # The model is within the contract, and no QR can follow.
             model = error.model
         is_graded = has_small_columns(columns, model.singular_values, model.size, SMALL_FOR_SQUARES)
-        if is_graded and solver_fits(summary.backend, "qr", *[columns.width] * 3):
+        if is_graded and qr_fits(summary.backend, columns.width):
             return solve_graded_moments(summary, columns, options)
         return model
 
@@ -132,7 +133,7 @@ def _solve_squared(factor: RFactor, options: Options) -> Model | None:
     """Return a few components from `R.T @ R`, in a fifth of an SVD's time, if accurate."""
     width = factor.shift.shape[0]
     kept = options.most_components(factor.weight, factor.count, width)
-    if width < LEAST_SQUARED or 2 * kept > min(width, factor.count):
+    if width < MIN_SQUARED_SIDE or 2 * kept > min(width, factor.count):
         return None
     moments = replace(factor.moments(), bound=SQUARED_R_BOUND)
     columns, host = factor.columns(options), moments.on_host

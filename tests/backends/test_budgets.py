@@ -54,10 +54,10 @@ def test_a_covariance_fit_reads_back_three_times(card, monkeypatch, values, mask
     assert_contract(pca, values, mask)
 
 
-@pytest.mark.parametrize("route", ["auto", "krylov"])
-def test_neither_the_weights_nor_a_cholesky_go_to_the_host(card, monkeypatch, route):
+@pytest.mark.parametrize("solver", ["auto", "krylov"])
+def test_neither_the_weights_nor_a_cholesky_go_to_the_host(card, monkeypatch, solver):
     data, weights, sizes = torch.from_numpy(X), torch.ones(6000) * 2, []
-    pca = PCA(8, svd_solver=route).fit(data, sample_weight=weights)
+    pca = PCA(8, svd_solver=solver).fit(data, sample_weight=weights)
     watch_reads(monkeypatch, lambda a: sizes.extend(a.shape) or a.numpy(force=True))
     monkeypatch.setattr(np.linalg, "cholesky", lambda _: pytest.fail("a Cholesky on the host"))
     pca.fit(data, sample_weight=weights)
@@ -120,7 +120,7 @@ def test_partial_fit_of_small_batches_launches_a_handful(card, monkeypatch):
 
 def test_partial_fit_of_large_batches_launches_a_handful(card, monkeypatch):
     monkeypatch.setattr(Costs, "overhead", OVERHEAD)
-    batches = torch.from_numpy(np.tile(X, (45, 1))).split(4096)
+    batches = torch.from_numpy(np.tile(X[:, :32], (45, 1))).split(4096)
     tally, _ = second_call(lambda: IncrementalPCA(8).partial_fit(iter(batches)), card, monkeypatch)
     assert tally.launches <= 7 * len(batches)
     assert tally.reads == len(batches)

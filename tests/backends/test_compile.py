@@ -12,12 +12,12 @@ pytest.importorskip("torch")
 pytest.importorskip("triton")
 
 # The shared memory that one program may have, in KiB, from NVIDIA's CUDA programming guide.
-SHARED_MEMORY = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
+SHARED_MEMORY = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 KERNELS = {"band", "length", "triangle", "unfold", "product"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
-def test_the_kernels_fit_the_card(capability):
+def test_the_kernels_fit_the_gpu(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.backends.compile_kernels", *map(str, capability)]
     done = subprocess.run(

@@ -168,15 +168,15 @@ def test_arrays_reach_the_kernels_through_dlpack(backend, monkeypatch, dtype):
         load_kernels(backend).split,
     )
     found = split.moments(rows, np.full(20, 0.25), np.full(20, 4.0))
-    assert isinstance(found.squares, DeviceArray)
-    assert_allclose(found.squares, exact.T @ exact, atol=2e-3)
+    assert isinstance(found.products, DeviceArray)
+    assert_allclose(found.products, exact.T @ exact, atol=2e-3)
     prepared = split.prepare(Affine(np.eye(3, 20), np.full(20, 0.25), np.zeros(20)))
     scores, _ = split.project(rows, prepared, False, "float32")
     assert isinstance(scores, DeviceArray)
     assert_allclose(scores, exact[:, :3], atol=1e-5)
 
 
-def test_cublas_serves_where_torch_cannot_reach_the_card(backend, monkeypatch):
+def test_cublas_serves_where_torch_cannot_reach_the_gpu(backend, monkeypatch):
     monkeypatch.setenv("GPUPCA_KERNELS", "always")
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():

@@ -87,6 +87,6 @@ def test_memory_that_another_library_has_cached_is_no_lack_of_memory(card, monke
 
 
 def test_the_long_self_test_takes_two_turns_of_the_outer_loop(card):
-    from gpupca.passes.kernels import operand, symmetric, trials
+    from gpupca.passes.kernels import operand, self_tests, symmetric
 
-    assert trials.LONG[0] > symmetric.FLOAT32_TERMS * operand.LARGE_GPUS.depth
+    assert self_tests.LONG[0] > symmetric.FLOAT32_TERMS * operand.LARGE_GPUS.depth

@@ -96,14 +96,14 @@ def fail_with(error):
     return fail
 
 
-def test_a_card_that_computes_is_found(card):
+def test_a_gpu_that_computes_is_found(card):
     assert backend_on("auto") is backend_on("cuda") is card
 
 
 @pytest.mark.parametrize(
     "broken", ["gpupca.backends.pytorch.named", "torch.Tensor.__matmul__", "eigh"]
 )
-def test_a_card_that_fails_at_its_first_use_is_passed_over(card, monkeypatch, broken):
+def test_a_gpu_that_fails_at_its_first_use_is_passed_over(card, monkeypatch, broken):
     fail = fail_with(RuntimeError("CUDA error: no kernel image"))
     if broken == "eigh":
         monkeypatch.setattr(card.xp.linalg, "eigh", fail)
@@ -114,7 +114,7 @@ def test_a_card_that_fails_at_its_first_use_is_passed_over(card, monkeypatch, br
         backend_on("cuda")
 
 
-def test_a_card_that_was_full_is_tried_again(card, monkeypatch):
+def test_a_gpu_that_was_full_is_tried_again(card, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(card.xp.linalg, "eigh", fail_with(MemoryError()))
         assert backend_on("auto") is HOST

@@ -75,7 +75,7 @@ def fitted(monkeypatch):
 
         monkeypatch.setattr(pytorch, "on_device", lambda device: card)
         watch_reads(monkeypatch, card.read)
-        monkeypatch.setattr(SELF_TESTS, "fault", lambda *_: "")
+        monkeypatch.setattr(SELF_TESTS, "failure", lambda *_: "")
         monkeypatch.setattr(plan, "sample_stats", surveyed)
         monkeypatch.setattr(krylov, "krylov_eigenpairs", iterated)
         monkeypatch.setattr(
@@ -91,7 +91,7 @@ def fitted(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "k", "options", "route", "arithmetic", "most_launches"),
+    ("shape", "dtype", "k", "options", "solver", "arithmetic", "most_launches"),
     [
         ((1_000_000, 768), F32, 128, {}, "covariance", "rounded float16", 140),
         ((4_000_000, 1024), BF16, 128, {}, "covariance", "16-bit as stored", 90),
@@ -103,15 +103,15 @@ def fitted(monkeypatch):
         ((2000, 200_000), F32, 50, {}, "gram", "rounded float16", 200),
     ],
 )  # fmt: skip
-def test_a_large_fit(fitted, shape, dtype, k, options, route, arithmetic, most_launches):
+def test_a_large_fit(fitted, shape, dtype, k, options, solver, arithmetic, most_launches):
     pca, X, tally = fitted(shape, dtype, k, **options)
-    assert [(a.route, a.arithmetic) for a in pca.attempts_] == [(route, arithmetic)]
+    assert [(a.route, a.arithmetic) for a in pca.attempts_] == [(solver, arithmetic)]
     assert tally.launches <= most_launches
     assert tally.peak < 0.15 * X.nbytes
-    assert tally.reads <= 3 or route != "covariance"
+    assert tally.reads <= 3 or solver != "covariance"
 
 
-def test_a_small_fit_is_not_worth_a_survey(fitted):
+def test_a_small_fit_is_not_worth_a_sample(fitted):
     pca, _, tally = fitted((4096, 768), F32, 16)
     assert (pca.arithmetic_, tally.reads) == ("float64", 2)
     assert tally.launches <= 30
@@ -135,11 +135,11 @@ def test_a_tall_fit_without_triton(fitted, capability, shape, dtype, arithmetic)
 
 
 @pytest.mark.parametrize(
-    ("shape", "k", "route"), [((100_000, 8192), 64, "krylov"), ((2000, 200_000), 50, "gram")]
+    ("shape", "k", "solver"), [((100_000, 8192), 64, "krylov"), ((2000, 200_000), 50, "gram")]
 )
-def test_large_widths_form_no_covariance_without_triton(fitted, shape, k, route):
+def test_large_widths_form_no_covariance_without_triton(fitted, shape, k, solver):
     pca, X, tally = fitted(shape, F32, k, has_triton=False)
-    assert pca.solver_ == route
+    assert pca.solver_ == solver
     assert tally.peak < X.nbytes / 4
 
 

@@ -76,20 +76,20 @@ def assert_fit(card, values, k, arithmetic, weights=None, data=None, **options):
         (X.T, 8, SPLIT),
     ],
 )
-def test_each_tier(card, values, k, arithmetic):
+def test_each_precision(card, values, k, arithmetic):
     assert_fit(card, values, k, arithmetic, svd_solver="covariance" if len(values) > 99 else "gram")
 
 
-@pytest.mark.parametrize("route", ["covariance", "krylov", "gram"])
+@pytest.mark.parametrize("solver", ["covariance", "krylov", "gram"])
 @pytest.mark.parametrize("options", [{}, {"standardize": True}, {"center": False}], ids=str)
-def test_weights_and_masks_keep_the_kernels(card, route, options):
-    values = (X.T if route == "gram" else X).copy()
+def test_weights_and_masks_keep_the_kernels(card, solver, options):
+    values = (X.T if solver == "gram" else X).copy()
     if options.get("standardize"):
         values *= np.geomspace(1e-5, 1e5, values.shape[1], dtype=np.float32)
     weights = np.random.default_rng(0).choice([0, 0.5, 1, 3], len(values))
     values[weights == 0, 7] = np.nan
-    pca = assert_fit(card, values, 4, SPLIT, weights, svd_solver=route, **options)
-    assert pca.solver_ == route
+    pca = assert_fit(card, values, 4, SPLIT, weights, svd_solver=solver, **options)
+    assert pca.solver_ == solver
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
@@ -172,7 +172,7 @@ def test_too_much_noise_moves_on_to_the_split_product(card, monkeypatch):
 
 
 @pytest.mark.parametrize("case", HARD_INPUTS)
-def test_hard_inputs_with_no_forecast_to_spare_the_kernels(card, monkeypatch, case):
+def test_hard_inputs_with_no_prediction_to_spare_the_kernels(card, monkeypatch, case):
     monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     values, k = case()
     assert_contract(PCA(min(k, 128)).fit(card.array(values)), values, host=host)
@@ -226,7 +226,7 @@ def test_reducing_real_embeddings_from_the_command_line(card, monkeypatch, tmp_p
     monkeypatch.setattr("gpupca.backends.digits._is_faster", lambda *_: False)
     command = ["reduce", str(sample), "-k128", "-o", str(tmp_path / "out.npy"), "--device=cuda"]
     assert main([*command, "--dtype=float32"]) == 0
-    assert re.search(rf"route +covariance, {STORED} by Triton, 1 pass\n", capsys.readouterr().out)
+    assert re.search(rf"solver +covariance, {STORED} by Triton, 1 pass\n", capsys.readouterr().out)
     values = np.load(sample)
     exact = reference(values).scores(values, 128)
     assert_allclose(np.load(tmp_path / "out.npy"), exact, atol=1e-2 * np.abs(exact).max())

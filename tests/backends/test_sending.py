@@ -22,13 +22,13 @@ def device(library, monkeypatch):
     return backend.name
 
 
-@pytest.mark.parametrize("route", ["covariance", "krylov", "qr"])
-def test_results_stay_in_the_library_of_the_data(device, route):
-    data = np.broadcast_to(X[::-1], X.shape)  # read-only, with a negative stride
-    pca = PCA(4, device="cuda", svd_solver=route).fit(data)
+@pytest.mark.parametrize("solver", ["covariance", "krylov", "qr"])
+def test_results_stay_in_the_library_of_the_data(device, solver):
+    data = np.broadcast_to(X[6000::-1], (6001, 20))  # read-only, with a negative stride
+    pca = PCA(4, device="cuda", svd_solver=solver).fit(data)
     assert pca.device_ == device
     assert type(pca.components_) is np.ndarray
-    scores = assert_contract(pca, X).scores(data, 4)
+    scores = assert_contract(pca, data).scores(data, 4)
     assert_allclose(pca.transform(data), scores, atol=1e-3)
 
 

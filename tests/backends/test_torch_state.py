@@ -20,12 +20,12 @@ def tensors(library):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("route", ["covariance", "krylov"])
-def test_autocast_changes_nothing(tensors, dtype, route):
+@pytest.mark.parametrize("solver", ["covariance", "krylov"])
+def test_autocast_changes_nothing(tensors, dtype, solver):
     data = tensors.array(X).requires_grad_()
-    outside = PCA(8, svd_solver=route).fit_transform(data)
+    outside = PCA(8, svd_solver=solver).fit_transform(data)
     with torch.autocast(data.device.type, dtype):
-        inside = PCA(8, svd_solver=route).fit_transform(data)
+        inside = PCA(8, svd_solver=solver).fit_transform(data)
         assert torch.is_autocast_enabled(data.device.type)
     assert inside.dtype == torch.float32
     assert_array_equal(tensors.host(inside), tensors.host(outside))

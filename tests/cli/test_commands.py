@@ -85,14 +85,14 @@ def test_output_dtypes_in_safetensors(run, dtype, tolerance):
 
 @pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_input(run, dtype):
+def test_in_low_precision_input(run, dtype):
     np.save("a.npy", ROWS.astype(dtype).view(np.uint16))
     run(f"reduce a.npy -k 3 -o r.npy --input-dtype {dtype}")
     assert np.load("r.npy").dtype == np.float32
     assert_scores(np.load("r.npy"), expected_scores(ROWS.astype(dtype), 3))
 
 
-def test_wide_input_takes_the_gram_route(run):
+def test_wide_input_takes_the_gram_solver(run):
     wide = np.random.default_rng(0).standard_normal((20, 3000)).astype("f4")
     write_shards(wide, 2)
     assert re.search("solver +gram", run("reduce in -k 3 -o r.npy").out)

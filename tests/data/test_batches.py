@@ -37,6 +37,13 @@ def test_transform_is_lazy_and_keeps_the_model_it_was_called_on():
     assert len(list(batches)) == 9
 
 
+def test_a_lazy_transform_names_the_batch_at_fault():
+    spoilt = BATCHES[1].copy()
+    spoilt[2, 3] = np.nan
+    with pytest.raises(ValueError, match="batch 1 contains NaN at row 2, column 3"):
+        list(PCA(3).fit(X).transform([BATCHES[0], spoilt]))
+
+
 def test_fit_transform_of_a_generator_is_refused_unread():
     batches = iter(BATCHES)
     with pytest.raises(ValueError, match="only once"):

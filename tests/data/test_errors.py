@@ -124,7 +124,7 @@ def test_a_fit_too_large_for_memory_is_refused_before_it_starts():
         PCA().fit(endless)
 
 
-def test_little_memory_takes_the_krylov_route(monkeypatch):
+def test_little_memory_takes_the_krylov_solver(monkeypatch):
     monkeypatch.setattr(Backend, "free_memory", lambda _: 2**26)
     data = np.random.default_rng(0).standard_normal((1300, 1200)) / np.arange(1, 1201)
     assert PCA(3, svd_solver="covariance_eigh").fit(data).solver_ == "krylov"

@@ -118,7 +118,7 @@ def test_wide_ill_conditioned_sparse_data_with_a_mean():
 
 
 @pytest.mark.parametrize("route", ["auto", "krylov"])
-def test_sparse_counts_beside_unscaled_columns_need_no_dense_route(route):
+def test_sparse_counts_beside_unscaled_columns_need_no_dense_solver(route):
     rng = np.random.default_rng(0)
     X = rng.poisson(1 / np.arange(1, 401), (1500, 400)).astype(float)
     X[:, :2] = rng.normal([5e4, 0], [1e4, 1e5], (1500, 2))
@@ -127,7 +127,7 @@ def test_sparse_counts_beside_unscaled_columns_need_no_dense_route(route):
     assert pca.solver_ == "krylov" or route == "auto"
 
 
-def test_a_narrow_krylov_block_misses_no_copy_of_a_repeated_variance():
+def test_a_in_low_precision_krylov_block_misses_no_copy_of_a_repeated_variance():
     X = scipy.sparse.diags_array(np.r_[np.full(30, 9.0), np.geomspace(5, 1e-9, 2970)])
     pca = PCA(32, center=False, svd_solver="krylov").fit(X)
     assert pca.solver_ == "krylov"

@@ -52,7 +52,7 @@ def test_every_library(library):
 
 
 @pytest.mark.parametrize("route", ["covariance", "gram", "krylov", "qr"])
-def test_every_route(route):
+def test_every_solver(route):
     small = np.random.default_rng(0).integers(0, 10_000 // np.arange(1, 401), (300, 400))
     assert_contract(PCA(4, svd_solver=route).fit(small + BASE), small)
 

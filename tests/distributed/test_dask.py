@@ -185,7 +185,7 @@ def test_joining_columns_keeps_chunks_small():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_data_too_wide_for_one_pass_takes_the_krylov_route(dtype, monkeypatch):
+def test_data_too_wide_for_one_pass_takes_the_krylov_solver(dtype, monkeypatch):
     monkeypatch.setattr(base, "ALWAYS_FITS", 2**25)
     monkeypatch.setattr("gpupca.backends.base.Backend.free_memory", lambda _: 0)
     X = (with_spectrum(90, 2000, np.geomspace(100, 1, 30)) + 50).astype(dtype)

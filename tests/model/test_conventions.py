@@ -176,7 +176,7 @@ def test_a_share_of_the_variance(library, share, count):
 
 
 @pytest.mark.parametrize("route", ["covariance", "gram", "krylov", "qr"])
-def test_a_share_from_every_route(route):
+def test_a_share_from_every_solver(route):
     X = with_deviations(450, np.arange(1, 301) ** -0.5).astype(np.float32)
     variances = reference(X).variances
     pca = PCA(0.8, svd_solver=route).fit(X)

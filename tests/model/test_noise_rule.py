@@ -104,7 +104,7 @@ def test_a_huge_column_does_not_erase_wide_rows(dtype, width):
     assert_white(pca.fit_transform(X.astype(dtype)))
 
 
-def test_whitening_is_refused_where_no_route_that_fits_resolves_a_column(monkeypatch, tmp_path):
+def test_whitening_is_refused_where_no_solver_that_fits_resolves_a_column(monkeypatch, tmp_path):
     X = normal(2000, 60)
     X[:, 0] *= 1e16
     X = scipy.sparse.csr_array(X)

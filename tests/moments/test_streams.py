@@ -83,7 +83,7 @@ def test_batches_of_mixed_dtypes_and_containers():
     assert_contract(PCA(4).fit(batches), X)
 
 
-def test_few_wide_rows_in_batches_take_the_gram_route():
+def test_few_wide_rows_in_batches_take_the_gram_solver():
     X = (np.random.default_rng(0).standard_normal((60, 4000)) + 300).astype(np.float32)
     for pca in [PCA(5).fit(iter(np.split(X, 6))), IncrementalPCA(5).fit(X)]:
         assert pca.solver_ == "gram"
@@ -118,7 +118,7 @@ class TestTooWideForOnePass:
         monkeypatch.setattr(Backend, "free_memory", lambda _: 2**26)
 
     @pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
-    def test_batches_that_can_be_read_again_take_the_krylov_route(self, container):
+    def test_batches_that_can_be_read_again_take_the_krylov_solver(self, container):
         pca = PCA(3).fit([container(batch) for batch in ragged(self.X, pieces=3)])
         assert pca.solver_ == "krylov"
         assert_contract(pca, self.X)

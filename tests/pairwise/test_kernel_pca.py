@@ -48,7 +48,7 @@ def test_every_backend_matches_the_formula(library, kernel, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
-def test_the_iterative_route(library, dtype):
+def test_the_iterative_solver(library, dtype):
     X = points(300, dtype)
     kpca = KernelPCA(5, kernel="rbf", eigen_solver="arpack")
     values, scores = embed(rbf(X, X, 0.25), 5)

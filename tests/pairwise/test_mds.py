@@ -65,7 +65,7 @@ def test_every_backend_matches_the_formula(library, metric, dtype):
 
 @not_euclidean
 @pytest.mark.parametrize("metric", ["euclidean", "cityblock"])
-def test_the_iterative_route_finds_both_ends_of_the_spectrum(metric):
+def test_the_iterative_solver_finds_both_ends_of_the_spectrum(metric):
     X = with_deviations(600, np.arange(1, 41) ** -0.5)
     D = cdist(X, X, metric)
     mds, (values, scores) = from_distances(D), embed(products_of(D), 2)

@@ -73,14 +73,14 @@ def random_rows(rng, length, width):
 
 def random_problem(seed, products):
     rng = np.random.default_rng([seed, list(MatmulPrecision).index(products)])
-    route, is_stored = rng.choice(ROUTES[products]), products is MatmulPrecision.STORED
+    solver, is_stored = rng.choice(ROUTES[products]), products is MatmulPrecision.STORED
     width = int(rng.choice([16, 32, 48] if is_stored else [16, 20, 28, 40]))
     longest = {MatmulPrecision.ROUNDED: 40_000, MatmulPrecision.FLOAT32: 100_000}.get(
         products, 10_000
     )
     length = int(np.exp(rng.uniform(np.log(longest / 10), np.log(longest))))
-    X = random_rows(rng, length // 4 if route == "krylov" else length, width)
-    X = np.ascontiguousarray(X.T) if route == "gram" else X
+    X = random_rows(rng, length // 4 if solver == "krylov" else length, width)
+    X = np.ascontiguousarray(X.T) if solver == "gram" else X
     dtypes = [np.float16, ml_dtypes.bfloat16] + [np.float32] * (0 if is_stored else 6)
     dtype = dtypes[rng.integers(len(dtypes))]
     X = (
@@ -102,7 +102,7 @@ def random_problem(seed, products):
         # A looser contract brings more of these short inputs to the edge of what is accepted.
         tol=rng.choice([0, 5e-4]) if products is MatmulPrecision.ROUNDED else 0.0,
     )
-    return X.astype(dtype), weights, options, route
+    return X.astype(dtype), weights, options, solver
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Finding:
 
 def examine(seed, products, monkeypatch):
     """What that arithmetic makes of one input, or None where it does not apply."""
-    X, weights, options, route = random_problem(seed, products)
+    X, weights, options, solver = random_problem(seed, products)
     if products is MatmulPrecision.FLOAT32:
         matrix = as_matrix(X, weights)
         passes = Passes(matrix.backend, products)
@@ -131,11 +131,11 @@ def examine(seed, products, monkeypatch):
     monkeypatch.setattr("gpupca.solvers.sample._is_enough", lambda *_: True)
     monkeypatch.setattr(accuracy, "meets_contract", lambda *a: verdicts.append(judge(*a)) or True)
     with matrix.scope():
-        step = predict_step(matrix, options, sample_stats(matrix, options, True), route, passes)
+        step = predict_step(matrix, options, sample_stats(matrix, options, True), solver, passes)
         if step is None:
             return None
         try:
-            model, has_failed = SOLVERS[route](Scan(matrix, step), options), False
+            model, has_failed = SOLVERS[solver](Scan(matrix, step), options), False
         except AccuracyError as error:
             model, has_failed = error.model, True
         if model is None:

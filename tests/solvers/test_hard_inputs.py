@@ -1,4 +1,4 @@
-"""The accuracy contract, on every backend and from every route."""
+"""The accuracy contract, on every backend and from every solver."""
 
 from functools import cache
 
@@ -38,20 +38,20 @@ def test_hard_input(library, case):
     assert_case(case, PCA(k).fit(library.array(X)), library.host)
 
 
-@pytest.mark.parametrize("route", ["krylov", "qr"])
+@pytest.mark.parametrize("solver", ["krylov", "qr"])
 @pytest.mark.parametrize("case", HARD_INPUTS)
-def test_hard_input_from_a_named_route(case, route):
+def test_hard_input_from_a_named_solver(case, solver):
     X, k, _ = solved(case)
-    assert_case(case, PCA(k, svd_solver=route).fit(X), np.asarray)
+    assert_case(case, PCA(k, svd_solver=solver).fit(X), np.asarray)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("route", ROUTES)
-def test_every_route_gives_the_same_components_and_signs(library, route, dtype):
+@pytest.mark.parametrize("solver", ROUTES)
+def test_every_solver_gives_the_same_components_and_signs(library, solver, dtype):
     X = (with_deviations(420, np.arange(1, 301) ** -0.5) + 0.3).astype(dtype)
-    pca = PCA(6, svd_solver=route).fit(library.array(X))
+    pca = PCA(6, svd_solver=solver).fit(library.array(X))
     expected = assert_contract(pca, X, host=library.host)
-    assert pca.solver_ == route
+    assert pca.solver_ == solver
     np.testing.assert_allclose(library.host(pca.components_), expected.components[:6], atol=1e-3)
     np.testing.assert_allclose(pca.noise_variance_, expected.variances[6:].mean(), rtol=1e-4)
 
@@ -108,13 +108,13 @@ def test_a_sampled_guess_does_not_hide_a_rare_column():
     assert pca.components_[1, -1] > 0.99
 
 
-def test_an_inaccurate_route_moves_to_a_safer_one():
+def test_an_inaccurate_solver_moves_to_a_safer_one():
     X = with_deviations(9000, np.logspace(0, -6, 16))
     assert PCA(3, svd_solver="covariance_eigh").fit(X).solver_ == "covariance"
     assert PCA(16, svd_solver="covariance_eigh").fit(X).solver_ == "qr"
 
 
-def test_tol_and_iterated_power_loosen_the_krylov_route():
+def test_tol_and_iterated_power_loosen_the_krylov_solver():
     X = with_deviations(900, np.arange(1, 401) ** -0.25)
     variances = reference(X).variances[:10]
 
@@ -184,9 +184,9 @@ def test_the_dropped_variance_of_krylov_where_heavy_rows_move_the_mean():
     assert pca.noise_variance_ == pytest.approx(reference(X).variances[1:].mean(), rel=1e-4)
 
 
-@pytest.mark.parametrize("route", ["gram", "krylov"])
-def test_the_scale_of_one_column_with_a_large_mean_among_many(route):
+@pytest.mark.parametrize("solver", ["gram", "krylov"])
+def test_the_scale_of_one_column_with_a_large_mean_among_many(solver):
     X = np.random.default_rng(0).standard_normal((200, 3000), dtype=np.float32)
     X[:, 0] += 100
-    pca = PCA(4, standardize=True, svd_solver=route).fit(X)
+    pca = PCA(4, standardize=True, svd_solver=solver).fit(X)
     np.testing.assert_allclose(pca.scale_, X.std(axis=0, ddof=1, dtype=np.float64), rtol=1e-5)

@@ -5,6 +5,8 @@ import pytest
 import scipy.sparse
 
 from gpupca import PCA
+from gpupca.io.shard import Batch
+from gpupca.solvers import stream
 from tests.support.libraries import ignore_launches
 from tests.support.reference import assert_contract, with_deviations
 
@@ -82,3 +84,21 @@ def test_wide_sparse_rows_iterate_on_their_shorter_side(options, dtype):
     pca.fit(scipy.sparse.csr_array(dense), sample_weight=weights)
     assert pca.solver_ == "krylov"
     assert_contract(pca, dense, weights)
+
+
+def test_buffered_batches_are_planned_by_their_largest_weight(monkeypatch):
+    largest, steps = [], stream.steps_by_solver
+
+    def watched(matrix, options):
+        largest.append(matrix.checked_weights().most)
+        return steps(matrix, options)
+
+    class Weighted(list):
+        is_weighted = True
+
+        def batches(self):
+            return (Batch(values, {}, np.full(len(values), 4.0)) for values in self)
+
+    monkeypatch.setattr(stream, "steps_by_solver", watched)
+    assert_contract(PCA(16).fit(Weighted(np.split(X, 24))), X, np.full(len(X), 4.0))
+    assert set(largest) == {4.0}

@@ -22,18 +22,18 @@ def priced_as_large_input(monkeypatch):
     ignore_launches(monkeypatch)
 
 
-@pytest.mark.parametrize("route", ["covariance", "krylov"])
+@pytest.mark.parametrize("solver", ["covariance", "krylov"])
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_heavy_rows_go_apart_and_the_rest_stay_narrow(library, route, is_masked):
+def test_heavy_rows_go_apart_and_the_rest_stay_in_low_precision(library, solver, is_masked):
     values = STATES.reshape(250, 24, 96).copy()
     mask = np.arange(24) < np.arange(250)[:, None] % 12 + 12 if is_masked else None
     if is_masked:
         values[~mask] = np.nan
     weights = None if mask is None else library.array(mask)
-    pca = PCA(16, svd_solver=route).fit(library.array(values), sample_weight=weights)
+    pca = PCA(16, svd_solver=solver).fit(library.array(values), sample_weight=weights)
     assert_contract(pca, values, mask, library.host)
     (attempt,) = pca.attempts_
-    assert attempt.route == route
+    assert attempt.route == solver
     assert attempt.arithmetic != "float64"
     assert 250 <= attempt.heavy_rows < 1000
 
@@ -55,7 +55,7 @@ def test_a_heavy_row_that_the_sample_missed_is_found_by_the_estimate(library):
     assert [bool(attempt.failure) for attempt in pca.attempts_] == [True, False]
     assert pca.arithmetic_ in ("float64", "int8 digits")
     assert pca.n_passes_ == 2
-    assert "Moved on: " in pca.explain().splitlines()[0]
+    assert "Fell back: " in pca.explain().splitlines()[0]
 
 
 def test_columns_whose_squares_vanish_do_not_cost_real_embeddings_a_pass():
@@ -81,7 +81,7 @@ def test_a_vanishing_column_that_is_kept_is_not_erased():
         (np.r_[np.ones(39), 1e-4], None),
     ],
 )
-def test_no_narrow_pass_is_spent_where_the_sample_shows_that_it_would_fail(deviations, k):
+def test_no_in_low_precision_pass_is_spent_where_the_sample_shows_that_it_would_fail(deviations, k):
     values = with_deviations(6000, deviations).astype(np.float32)
     pca = PCA(k).fit(values)
     assert pca.explain() == "covariance, float64, 1 pass"
@@ -125,7 +125,17 @@ def test_each_model_explains_itself_also_when_saved(model, data, told, tmp_path)
     assert model.explain() == gpupca.load(tmp_path / "model.safetensors").explain() == told
 
 
-def test_the_krylov_route_counts_its_passes(monkeypatch):
+def test_the_krylov_solver_counts_its_passes(monkeypatch):
     calls, product = [], Passes.scatter_product
     monkeypatch.setattr(Passes, "scatter_product", lambda *a: calls.append(1) or product(*a))
     assert PCA(4, svd_solver="krylov").fit(X).n_passes_ == 1 + len(calls) > 3
+
+
+@pytest.mark.parametrize(
+    ("deviations", "cause"),
+    [(np.geomspace(1, 1e-7, 96), "estimated rounding error.*fewer"), ([1e170] * 96, "toward 1")],
+)
+def test_a_fit_that_needs_qr_without_its_memory_names_the_cause(monkeypatch, deviations, cause):
+    monkeypatch.setattr("gpupca.solvers.plan.solver_fits", lambda _, solver, *__: solver != "qr")
+    with pytest.raises(ValueError, match=cause):
+        PCA(90).fit(with_deviations(2000, np.asarray(deviations)))

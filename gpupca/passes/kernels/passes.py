@@ -60,7 +60,7 @@ class Kernels:
 
 
 class KernelPasses(Passes):
-    """Passes by Triton. `products` is for symmetric products. The others use split float16."""
+    """Passes by Triton. `matmul` is for symmetric products. The others use split float16."""
 
     def __init__(self, gpu: Cuda, matmul: MatmulPrecision, is_self_test: bool = False) -> None:
         super().__init__(gpu, matmul)

@@ -96,7 +96,7 @@ class _Comparison:
         require_within(self._host(found), left @ right, allowed)
 
     def _require_sums(self, found: Array) -> None:
-        self._require_product(found, self.roots[None], self.exact, self.passes.bound.of_scores)
+        self._require_product(found, self.roots[None], self.exact, self.passes.bound.score_factor)
 
     def _require_squares(self, found: Moments, columns: HostArray) -> None:
         # The noise that the kernel reports widens the tolerance, so it is checked first.
@@ -104,7 +104,7 @@ class _Comparison:
         require_within(stated, 0 * most, 1.001 * most)
         expected, bound = columns.T @ columns, self.passes.bound
         require_squares_within(
-            self._host(found.squares), expected, bound, NOISE_DEVIATIONS * stated
+            self._host(found.products), expected, bound, NOISE_DEVIATIONS * stated
         )
 
     def moments(self) -> None:
@@ -119,18 +119,20 @@ class _Comparison:
     def column_moments(self) -> None:
         found, bound = self.passes.moments(self.rows, self.shift, diagonal=True), self.passes.bound
         squares = (self.exact**2).sum(axis=0)
-        require_within(self._host(found.squares), squares, bound.of_trace * bound.unit * squares)
+        require_within(
+            self._host(found.products), squares, bound.trace_factor * bound.unit * squares
+        )
         self._require_sums(found.sums)
 
     def row_norms(self) -> None:
         lengths, bound = np.linalg.norm(self.exact, axis=1), self.passes.bound
         found = self._host(self.passes.row_norms(self.rows, self.shift))
-        require_within(found, lengths, bound.of_scores * bound.unit * lengths)
+        require_within(found, lengths, bound.score_factor * bound.unit * lengths)
 
     def transposed_product(self) -> None:
         left = self_test_columns(len(self.exact), self.count)
         found = self.passes.transposed_product(self.rows, self.shift, self.factors, left)
-        self._require_product(found, self.exact.T, left, self.passes.bound.of_value)
+        self._require_product(found, self.exact.T, left, self.passes.bound.value_factor)
 
     def scatter_product(self) -> None:
         vectors = self_test_columns(self.exact.shape[1], self.count)
@@ -139,8 +141,8 @@ class _Comparison:
             self.rows, self.shift, self.factors, vectors, offsets
         )
         scores = self.exact @ vectors - np.outer(self.roots, offsets)
-        self._require_product(images, self.exact.T, scores, self.passes.bound.of_value)
-        self._require_product(sums, self.roots[None], scores, self.passes.bound.of_value)
+        self._require_product(images, self.exact.T, scores, self.passes.bound.value_factor)
+        self._require_product(sums, self.roots[None], scores, self.passes.bound.value_factor)
 
     def project(self) -> None:
         width = self.exact.shape[1]
@@ -150,6 +152,6 @@ class _Comparison:
         found, error = self.passes.project(self.rows, prepared, False, "float32")
         expected, bound = self.exact @ linear.T + bias, self.passes.bound
         longest = np.linalg.norm(self.exact, axis=1).max()
-        allowed = bound.of_scores * bound.unit * longest * prepared.gain
+        allowed = bound.score_factor * bound.unit * longest * prepared.gain
         require_within(self._host(found), expected, allowed)
         require_within(error * np.abs(expected).max(), allowed, 1e-3 * allowed)

@@ -69,8 +69,8 @@ def top_eigenpairs(
         return Eigenpairs(*backend.eigh(matrix))
     block, seconds = block_size(count, size), eigen_seconds(backend, size, count)
     # An iteration's cost grows with log(1 / tolerance), and a dense solve's does not.
-    digits = np.log(max(tolerance(np.ones(1))[0], FLOAT64.eps)) / np.log(USUAL_RESIDUAL)
-    way = min(seconds, key=lambda name: seconds[name] * (1 if name == "dense" else max(digits, 1)))
+    effort = np.log(max(tolerance(np.ones(1))[0], FLOAT64.eps)) / np.log(USUAL_RESIDUAL)
+    way = min(seconds, key=lambda name: seconds[name] * (1 if name == "dense" else max(effort, 1)))
     dense = seconds.get("dense")
     if way == "filtered" and trace > 0:
         one_product = product_seconds(backend.costs, size, filtered_width(count, size))

@@ -52,7 +52,7 @@ def test_a_column_too_small_to_square_is_not_taken_for_a_constant():
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (90, 150), (150, 150)])
-def test_the_joint_triangle_has_the_products_of_both(rows):
+def test_the_joint_r_factor_has_the_products_of_both(rows):
     first, second = (with_deviations(count, np.linspace(1, 9, 100), seed=count) for count in rows)
     joint = HOST.joint_r_factor(HOST.r_factor(first), HOST.r_factor(second))
     assert not np.tril(joint, -1).any()
