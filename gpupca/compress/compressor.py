@@ -242,10 +242,12 @@ class Compressor(Estimator):
 
     @fitted
     def n_components_(self) -> int:
+        """The number of values in a code, which for binary codes are bits."""
         return int(self.model_.size)
 
     @fitted
     def dtype_(self) -> str:
+        """The dtype of the codes, as given or chosen."""
         self._check_fitted()
         return self._quantizer.dtype
 
@@ -263,6 +265,7 @@ class Compressor(Estimator):
 
     @fitted
     def bytes_per_row_(self) -> int:
+        """The size of one code."""
         return CodeSpec(self.dtype_, self.n_components_).bytes
 
     @fitted

@@ -21,6 +21,8 @@ WITH_TRANSFORMERS = [path for path in EXAMPLES if "from transformers import" in 
 WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
 EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
 EXTRAS |= {"h5py", "onnxruntime", "onnxscript"}
+# Private members, those that scikit-learn or torch document, and two that api.md's text covers.
+UNLISTED = re.compile(r"_.*|set_\w+_request|extra_repr|model_|schema_")
 
 
 def blocks(page):
@@ -91,24 +93,28 @@ def test_a_public_name_has_an_example(name):
     assert ">>> " in getattr(gpupca, name).__doc__
 
 
-@pytest.mark.parametrize(
-    "name", ["PCA", "IncrementalPCA", "Whitening", "KernelPCA", "ClassicalMDS", "LinearAutoencoder"]
-)
-def test_every_public_member_has_a_docstring(name):
-    own = [
-        vars(cls) for cls in getattr(gpupca, name).__mro__ if cls.__module__.startswith("gpupca")
-    ]
-    members = {key: value for each in own for key, value in each.items() if key[0] != "_"}
-    documented = (property, type(lambda: None))
-    assert [k for k, v in members.items() if isinstance(v, documented) and not v.__doc__] == []
+def public_names(module):
+    """Yield the dotted path of each name in `__all__`, and of its own methods and properties."""
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from public_names(value)
+            continue
+        yield path
+        own = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("gpupca")]
+        for key, member in (item for cls in own for item in vars(cls).items()):
+            if not UNLISTED.fullmatch(key) and inspect.isroutine(getattr(member, "fget", member)):
+                yield f"{path}.{key}"
 
 
-def test_the_reference_lists_every_public_name():
-    pytest.importorskip("torch")
-    pytest.importorskip("matplotlib")
-    reference = (ROOT / "docs/api.md").read_text()
-    modules = [gpupca, gpupca.nn, gpupca.select, gpupca.plot, gpupca.export]
-    names = {name for module in modules for name in module.__all__}
-    for estimator in filter(inspect.isclass, (getattr(gpupca, name) for name in gpupca.__all__)):
-        names |= {name for name in dir(estimator) if re.fullmatch(r"[^_].*_", name)}
-    assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
+def test_the_reference_shows_every_public_name(tmp_path):
+    """The reference leaves out whatever has no docstring, so this finds those too."""
+    for package in ("mkdocs", "torch", "matplotlib"):
+        pytest.importorskip(package)
+    build = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    shown = set(re.findall(r'<h\d id="([\w.]+)"', (tmp_path / "docs/api.html").read_text()))
+    modules = [gpupca, *(getattr(gpupca, name) for name in gpupca._SUBMODULES)]
+    names = {name for module in modules for name in public_names(module)}
+    assert {"gpupca.PCA.components_", "gpupca.nn.functional.svd"} <= names
+    assert sorted(names - shown) == []
