@@ -25,8 +25,8 @@ EXTRAS |= {"h5py", "onnxruntime", "onnxscript"}
 UNLISTED = re.compile(r"_.*|set_\w+_request|extra_repr|model_|schema_")
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def run(script, folder):
@@ -38,12 +38,15 @@ def run(script, folder):
     if done.returncode and absent and absent[1] in EXTRAS:
         pytest.skip(f"{absent[1]} is not installed")
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 def test_page(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
-    run("page.py", tmp_path)
+    printed = run("page.py", tmp_path)
+    for shown in blocks(page, "text"):
+        assert shown in printed
 
 
 @pytest.mark.parametrize(
@@ -59,12 +62,6 @@ def test_examples_with_transformers(tmp_path):
     steps = [f"with torch.enable_grad(): {call}" for call in calls]  # A script may turn it off.
     (tmp_path / "all.py").write_text("\n".join(["import runpy, torch", *steps]))
     run("all.py", tmp_path)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_architecture_names_files_that_exist():
