@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import HOST, Backend
-from gpupca.backends.host import Host
-from gpupca.backends.threads import single_threaded_blas
+from gpupca.backends.host import Host, single_threaded_blas
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 
@@ -16,15 +15,15 @@ from gpupca.data.matrix import Matrix
 class _OneThread(Host):
     """The host on one thread. Dask fills the cores, and rounding must not vary between workers."""
 
-    spans = Backend.spans
-    share_out = Backend.share_out
+    row_blocks = Backend.row_blocks
+    map_blocks = Backend.map_blocks
 
 
 _ONE_THREAD = _OneThread()
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkLayout:
     """What a task needs to know about the whole array, to name the place of a bad value."""
 
     starts: Sequence[Sequence[float]]  # the chunks' offsets on each leading axis, or NaN if unknown

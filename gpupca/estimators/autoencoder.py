@@ -10,10 +10,9 @@ from sklearn.exceptions import ConvergenceWarning
 from gpupca.autoencoder.gradient import Config
 from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
 from gpupca.backends import Array, HostArray, backend_on
-from gpupca.data.inputs import kind_of
+from gpupca.data.inputs import Schema, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.schema import Schema
 from gpupca.data.validation import check_not_collated
 from gpupca.data.warning import warn_user
 from gpupca.estimators.attributes import fitted, local_state
@@ -21,7 +20,7 @@ from gpupca.estimators.base import NON_NEGATIVE, POSITIVE_INT, Estimator, Interv
 from gpupca.estimators.pca import PCA, pca_from
 from gpupca.model.projection import project
 from gpupca.model.stored import statistics_from, stored_statistics
-from gpupca.passes.affine import Affine
+from gpupca.passes.blocks import Affine
 
 _WEIGHTS = ("encoder", "decoder", "spread")
 
@@ -136,7 +135,7 @@ class LinearAutoencoder(Estimator):
                 ConvergenceWarning,
             )
         self._model, self._losses, self._steps = network, losses, len(losses) - 1
-        self._record(schema, matrix.home)
+        self._record(schema, matrix.output_backend)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -177,7 +176,7 @@ class LinearAutoencoder(Estimator):
             self._losses, self._steps = [], 0
         self._losses.append(loss)
         self._steps += 1
-        self._record(self._fit_schema or schema, matrix.home)
+        self._record(self._fit_schema or schema, matrix.output_backend)
 
     def _result(self, values: HostArray) -> Array:
         return self._expose(values, self.model_.columns.precision.result)
@@ -240,7 +239,7 @@ class LinearAutoencoder(Estimator):
         PCA(k, ddof=ddof)._options().check_size(columns.weight, columns.count, columns.width)
         model = self.model_.to_model(float(ddof))
         pca = pca_from(model, self, n_components=k, ddof=ddof, device=self.device)
-        pca._device_name = backend_on(self.device, self._home).name
+        pca._device_name = backend_on(self.device, self._output_backend).name
         return pca
 
     def _stored(self) -> Stored:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gpupca.backends import HostArray, backend_of
-from gpupca.data.noise import NoiseLevels, column_noise, is_noise
-from gpupca.data.precision import FLOAT8, FLOAT64, PRECISIONS
+from gpupca.data.precision import FLOAT8, FLOAT64, PRECISIONS, NoiseLevels, column_noise, is_noise
 from gpupca.nn.operators import operator
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
@@ -122,7 +121,7 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
         with backend.scope():
             pairs = top_eigenpairs(backend, array, 1.0, k, _tolerance)
         values[index] = torch.from_numpy(pairs.values[:k].clip(min=0) * trace)
-        vectors[index] = backend_of(matrix).put(pairs.vectors[:, :k].T)
+        vectors[index] = backend_of(matrix).asarray(pairs.vectors[:, :k].T)
     return values, vectors
 
 
