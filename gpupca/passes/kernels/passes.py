@@ -236,7 +236,7 @@ class KernelPasses(Passes):
         noise = inexact.mul_(units).mul_(0.0 if is_split else ROUNDING_NOISE)
         sums = sums.sum(0, dtype=torch.float64).mul_(units)
         squares, sums, sizes, noise = map(self.gpu.from_tensor, (squares, sums, sizes, noise))
-        return sums, squares, {"sizes": sizes, "noise": noise}
+        return sums, squares, {"sums_of_squares": sizes, "noise": noise}
 
     def row_norms(self, matrix: Matrix, shift: Array | None) -> Array:
         matrix = replace(matrix, weights=None)
