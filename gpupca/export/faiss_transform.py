@@ -14,8 +14,7 @@ from gpupca.export.affine import Exported, require, to_dtype
 # The most |mean| / deviation. faiss computes `A @ x + b` in float32, with an error of about
 # 1e-7 * |mean|, which is then 1e-3 of the deviation.
 _LARGEST_MEAN = 1e4
-# Once normalised, this bias gives a zero row the quantizer's code for one, and moves no other row.
-_TINY_BIAS = 1e-15  # Its square is still a normal float32.
+_TINY_BIAS = 1e-15  # It changes only a zero row's scores. Its square is still a normal float32.
 
 
 def to_faiss(model: Any, index: Any = None) -> Any:
@@ -49,10 +48,8 @@ def to_faiss(model: Any, index: Any = None) -> Any:
     if quantizer is not None and quantizer.zero is not None:
         bias = bias + _TINY_BIAS * quantizer.zero
     takes_unit_rows = bool(quantizer and quantizer.metric == "cosine" and not quantizer.normalize)
-    reversible = not (
-        exported.normalize or takes_unit_rows or (size < width and affine.centre.any())
-    )
-    reversible = reversible and np.allclose(
+    loses_mean = size < width and affine.centre.any()  # faiss restores only its kept part.
+    reversible = not (exported.normalize or takes_unit_rows or loses_mean) and np.allclose(
         Exported.of(model, inverse=True).affine.linear, matrix.T, rtol=1e-6, atol=1e-9
     )
     if index is None:

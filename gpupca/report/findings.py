@@ -88,14 +88,14 @@ def _variance(study: Study) -> Finding:
     what = "the variance" if model.columns.center else "the squared length"
     needs = [
         f"{fraction:.0%} takes "
-        + ("more than " if study.variance_kept(model.size) < fraction else "")
+        + ("more than " if study.explained(model.size) < fraction else "")
         + f"{count_for(model, fraction):,}"
         for fraction in (0.9, 0.95, 0.99)
     ]
     return Finding(
         f"{study.k:,} of {counted(model.columns.width, 'component')} "
-        f"keep{'s' * (study.k == 1)} {percent(study.variance_kept(study.k), 1)} of {what}.",
-        f"The first holds {percent(study.variance_kept(1), 1)}; {joined(needs)}.",
+        f"keep{'s' * (study.k == 1)} {percent(study.explained(study.k), 1)} of {what}.",
+        f"The first holds {percent(study.explained(1), 1)}; {joined(needs)}.",
     )
 
 

@@ -109,9 +109,7 @@ def _k_table(study: Study) -> list[Markup]:
     for k in study.ks:
         recalls = study.recalls(k)
         cells = [f"{recalls[c.name]:.3f}" if recalls else "" for c in study.curves]
-        rows.append(
-            [f"{k:,}", percent(study.variance_kept(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"]
-        )
+        rows.append([f"{k:,}", percent(study.explained(k), 1), *cells, f"{4 * k:,}", f"{2 * k:,}"])
     sizes = [f"Bytes per vector, {dtype}" for dtype in ("float32", "float16")]
     stored = dataset.width * dataset.dtype.itemsize
     truth = "standardised input" if study.model.columns.standardize else "input"
@@ -149,15 +147,10 @@ def _rule_table(study: Study) -> Markup:
         if k is None:
             return [rule, "none", "", "no k reaches it"]
         tie = "cuts through tied variances" if spectrum.is_tied_after(k) else ""
-        return [
-            rule,
-            f"{k:,}",
-            percent(study.variance_kept(k), 1) * (k <= model.size),
-            tie or remark,
-        ]
+        return [rule, f"{k:,}", percent(study.explained(k), 1) * (k <= model.size), tie or remark]
 
     rows = []
-    if study.variance_kept(model.size) > 0.95:
+    if study.explained(model.size) > 0.95:
         rows.append(row("95% of the variance", count_for(model, 0.95)))
     with warnings.catch_warnings(action="ignore", category=TiedVariancesWarning):
         rows += [row("Largest gap", by_gap(study.pca)), row("Elbow", by_elbow(study.pca))]

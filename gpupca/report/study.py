@@ -157,7 +157,7 @@ class Study:
         """Return each curve's recall at k, or nothing if the rows are too few for that k."""
         return {c.name: float(c.values[c.ks == k][0]) for c in self.curves if k in c.ks}
 
-    def variance_kept(self, k: int) -> float:
+    def explained(self, k: int) -> float:
         """Return the fraction of the variance in the first k components."""
         return min(float(self.model.ratios[:k].sum()), 1.0)
 
