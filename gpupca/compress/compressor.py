@@ -126,8 +126,7 @@ class Compressor(Estimator):
         """
         self._validate_params()
         sampler = Sampler(X, sample_weight, device=self.device, unit_length=self.metric == "cosine")
-        first = sampler.first
-        check_y_is_not_mask(y, first)
+        check_y_is_not_mask(y, first := sampler.first)
         dtypes = self._dtypes(first.output_backend)
         allowed = partial(choice.candidates, dtypes, self.n_components, self.max_bytes)
         size = max(specs[-1].size for specs in allowed(first.width))
@@ -317,13 +316,13 @@ def _encode(model: Model, quantizer: Quantizer, quantize: bool, matrix: Matrix) 
 
 
 def _decode(model: Model, quantizer: Quantizer, matrix: Matrix) -> Array:
-    columns, products = model.columns, MatmulPrecision(model.columns.precision.result)
-    backend = matrix.backend.for_matmul(products)
-    scores = quantizer.decode(backend, matrix.block(slice(0, matrix.rows), products), model.size)
+    columns, matmul = model.columns, MatmulPrecision(model.columns.precision.result)
+    backend = matrix.backend.for_matmul(matmul)
+    scores = quantizer.decode(backend, matrix.block(slice(0, matrix.rows), matmul), model.size)
     if quantizer.dtype == "binary":  # A sign stands for the mean magnitude of a normal score.
         mean = model.rotated(model.components @ (columns.mean - columns.centre))
         spread = np.sqrt(2 / np.pi * model.of_each_score(model.variances))
-        scores = scores * backend.asarray(np.maximum(spread, abs(mean)), products.dtype)
+        scores = scores * backend.asarray(np.maximum(spread, abs(mean)), matmul.dtype)
     decoded = Matrix.of(scores, backend, columns.precision)
     decoded = replace(decoded, output_backend=matrix.output_backend)
     return project(decoded, model.affine(inverse=True), quantizer.metric == "cosine")

@@ -14,8 +14,7 @@ USUAL_DTYPES = ("binary", "int8", "float16", "float32")  # Stores take these as 
 _STEPS = {"int2": 0.996, "int4": 0.335}
 # Rows are clipped at this many times their 99th percentile, or a huge one would round others to 0.
 _CLIP = 4
-_STORED = {name: f"code_{name}" for name in ("dtype", "scale", "offset", "zero")}
-_STORED |= {"metric": "metric", "normalize": "normalize"}
+_STORED = ("code_dtype", "code_scale", "code_offset", "code_zero", "metric", "normalize")
 
 
 @dataclass(frozen=True)
@@ -122,13 +121,13 @@ class Quantizer:
         return self.dequantize(backend, 2 * values - 1 if bits == 1 else values - 2 ** (bits - 1))
 
     def stored(self) -> dict[str, Any]:
-        values = {key: getattr(self, name) for name, key in _STORED.items()}
+        values = {key: getattr(self, key.removeprefix("code_")) for key in _STORED}
         return {key: value for key, value in values.items() if value is not None}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Quantizer":
         stored = {"normalize": stored["metric"] == "cosine"} | stored
-        return cls(**{name: stored[key] for name, key in _STORED.items() if key in stored})
+        return cls(**{key.removeprefix("code_"): stored[key] for key in _STORED if key in stored})
 
 
 def _like(backend: Backend, values: HostArray, array: Array) -> Array:
