@@ -194,7 +194,7 @@ def main():
     parser.add_argument("--depth", type=int, default=2)
     parser.add_argument("--batches", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--max-bytes", type=float, default=1e8)
+    parser.add_argument("--max-bytes", type=float, help="by default 1e8 on a CPU, 4e8 on a GPU")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="time one thread, on a busy host")
     args = parser.parse_args()
@@ -227,8 +227,10 @@ def main():
     timed("moments of every linear layer's inputs", moments, model, batches)
     compress = {"torch": compress_by_torch, "low_rank": compress_by_collect}
     timed(f"the same, then every layer at rank {RANK}", compress, model, batches)
+    # A GPU buffers more rows, so that one of these layers alone takes up to 180 MB there.
+    max_bytes = args.max_bytes or (1e8 if like.is_cpu else 4e8)
     for each in (model, deep):
-        report_memory(each, batches, args.max_bytes)
+        report_memory(each, batches, max_bytes)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def main():
         exact, cells, seconds = plain(batches, torch.float64), [], []
         for run in (plain, ours):
             error = (run(batches) / exact - 1).abs().max().item()
-            seconds.append(median_seconds(partial(run, batches), budget=2))
+            seconds.append(median_seconds(partial(run, batches), budget=1))
             cells.append(f"{1e3 * seconds[-1]:,.0f} | {error:.0e}")
         work, speed = f"{len(batches)} of {size:,} x {width}", seconds[0] / seconds[1]
         print(f"| {work} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
