@@ -76,7 +76,8 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
     if x.dtype == torch.float64:  # A covariance misses its contract on a steep spectrum.
         values, vectors = resolve_steep(batch.scaled(), axes.values, axes.vectors, k)
         axes = axes._replace(values=values, vectors=vectors)
-    guard = _check_range(axes.values[..., :1].to(x.dtype), rows, batch)
+    largest = axes.values[..., :1].to(x.dtype)
+    guard = check_range(largest, rows.detach(), batch.centred, batch.weights)
     mean, components, variances, scores = Project.run(rows, batch, axes.signed(guard))
     return PCAResult(mean, components, variances, _masked(scores, batch.weights))
 
@@ -113,8 +114,9 @@ def whiten(x: Tensor, eps: float = 1e-5, *, mask: Tensor | None = None) -> Tenso
         stats = batch.statistics()
         variances = stats.variances()
     root = solve_zca(stats, eps, INPUT_NOISE[x.dtype])
-    if x.dtype == torch.float64:  # No narrower input can leave the range of the solve.
-        variances = variances + _check_range(variances.sum(-1, keepdim=True) + eps, rows, batch)
+    if x.dtype == torch.float64:  # The squares of any other dtype are within float64's range.
+        trace = variances.sum(-1, keepdim=True) + eps
+        variances = variances + check_range(trace, rows.detach(), batch.centred, batch.weights)
     root.matrix.add_(check_whitening(solved, variances, eps, *root[1:]).unsqueeze(-1))
     white = Whiten.run(solved_rows, solved, root)
     return _masked(white if roots is None else to_input_dtype(white / roots, x), batch.weights)
@@ -184,16 +186,12 @@ def _root_weighted(rows: Tensor, batch: Batch, weights: Tensor) -> tuple[Tensor,
     return _masked(roots * (rows - batch.mean_vjp(rows).sum(-2, keepdim=True)), weights), roots
 
 
-def _check_range(variance: Tensor, rows: Tensor, batch: Batch) -> Tensor:
+@operator(fake=lambda variance, *_: torch.empty_like(variance))
+def check_range(variance: Tensor, rows: Tensor, centred: Tensor, weights: Tensor | None) -> Tensor:
     """Refuse finite rows whose `variance` (..., 1) overflows or underflows.
 
     Add the result, which is 0 or NaN, to an output so that a compiler cannot drop the check.
     """
-    return range_check(variance, rows.detach(), batch.centred, batch.weights)
-
-
-@operator(fake=lambda variance, *_: torch.empty_like(variance))
-def range_check(variance: Tensor, rows: Tensor, centred: Tensor, weights: Tensor | None) -> Tensor:
     if all(SMALLEST_SQUARE <= each < torch.inf for each in variance.flatten().tolist()):
         return variance.clamp(max=0.0)
     if rows[~variance[..., 0].isfinite()].isfinite().all((-2, -1)).any():

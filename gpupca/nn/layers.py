@@ -21,7 +21,7 @@ from gpupca.nn.operators import operator
 from gpupca.nn.principal import (
     Alignment,
     Axes,
-    Scores,
+    Project,
     align,
     new_history,
     solve_axes,
@@ -157,9 +157,9 @@ class PCA(AffineLayer):
         past = self.steady, self._reference, self._basis_history
         alignment = Alignment(*track_alignment(kept, axes.values, axes.noise, batch.total, *past))
         if self.steady:
-            return Scores.run(rows, batch, axes, alignment)
+            return Project.run(rows, batch, axes, alignment)[-1]
         kept.mul_(alignment.left.diagonal().unsqueeze(-1))
-        return Scores.run(rows, batch, axes)
+        return Project.run(rows, batch, axes)[-1]
 
     def _running_axes(self, rotate: bool) -> tuple[Axes, Tensor]:
         """Return the axes of the running statistics, and the rotation (k, k) of their scores."""

@@ -28,7 +28,6 @@ from gpupca.nn.operators import gram_of, is_recomputing, operator
 from gpupca.nn.spectrum import (
     INPUT_NOISE,
     InputNoise,
-    Spectrum,
     divided_differences,
     inverse_roots,
     leading_pairs,
@@ -77,9 +76,9 @@ class Axes(NamedTuple):
 
 def solve_axes(stats: Statistics, k: int, input_noise: InputNoise, whiten: bool = False) -> Axes:
     """Return the axes of a covariance, with whatever signs the solver gave them."""
-    spectrum = solve(stats.covariance)
-    noise = input_noise.is_noise(spectrum, stats.weight, stats.mean, stats.variances())
-    return Axes(spectrum.values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k, whiten)
+    values, vectors = solve(stats.covariance)
+    noise = input_noise.is_noise(values, vectors, stats.weight, stats.mean, stats.variances())
+    return Axes(values, vectors, noise, k, whiten)
 
 
 def solve_wide_axes(batch: Batch, k: int) -> Axes:
@@ -88,9 +87,9 @@ def solve_wide_axes(batch: Batch, k: int) -> Axes:
     padding = 0, max(k - rows.shape[-2], 0)  # The basis needs at least k vectors.
     basis, inside = torch.linalg.qr(torch.nn.functional.pad(rows.mT, padding))
     values, vectors = solve(inside @ inside.mT)
-    spectrum = Spectrum(values, vectors @ basis.mT)
-    noise = INPUT_NOISE[batch.dtype].is_noise(spectrum, batch.total, batch.mean, batch.variances())
-    return Axes(values.flip(-1), spectrum.vectors.flip(-2), noise.flip(-1), k)
+    vectors, variances = vectors @ basis.mT, batch.variances()
+    noise = INPUT_NOISE[batch.dtype].is_noise(values, vectors, batch.total, batch.mean, variances)
+    return Axes(values, vectors, noise, k)
 
 
 def solve_leading_axes(batch: Batch, k: int) -> Axes:
@@ -102,9 +101,8 @@ def solve_leading_axes(batch: Batch, k: int) -> Axes:
     if is_wide:
         vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT
     variances = batch.variances() if is_wide else gram.diagonal(0, -2, -1)
-    spectrum = Spectrum(values.flip(-1), vectors.flip(-2))
-    noise = INPUT_NOISE[batch.dtype].is_noise(spectrum, batch.total, batch.mean, variances)
-    return Axes(values, vectors, noise.flip(-1), k, gram=gram)
+    noise = INPUT_NOISE[batch.dtype].is_noise(values, vectors, batch.total, batch.mean, variances)
+    return Axes(values, vectors, noise, k, gram=gram)
 
 
 class Alignment(NamedTuple):
@@ -203,35 +201,24 @@ def _probe(width: int, device: torch.device) -> Tensor:
     return torch.arange(width, dtype=torch.float64, device=device).square().cos()
 
 
-class Scores(FitFunction):
-    """The scores of a batch on its own `Axes`, after any `Alignment`."""
-
-    @staticmethod
-    def forward(rows: Tensor, parts: tuple[Any, ...]) -> Tensor:
-        batch, axes, *alignment = parts
-        matrix = axes.matrix() @ alignment[0].rotation() if alignment else axes.matrix()
-        return to_input_dtype(batch.matmul(batch.centred, matrix), rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        rows, batch, axes, *alignment = restore(ctx)
-        return gradients(_pca_vjp(batch, axes, None, None, None, grad, *alignment), rows)
-
-
 class Project(FitFunction):
-    """The mean, components, variances and scores of a batch that has no `sync`."""
+    """A batch's mean, components, variances and scores, from its `Axes` and any `Alignment`.
+
+    With `sync` or an alignment, only the scores may be differentiated.
+    """
 
     @staticmethod
-    def forward(rows: Tensor, parts: tuple[Batch, Axes]) -> tuple[Tensor, ...]:
-        batch, axes = parts
+    def forward(rows: Tensor, parts: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        batch, axes, *alignment = parts
         fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
-        scores = to_input_dtype(batch.matmul(batch.centred, axes.components().mT), rows)
+        matrix = axes.matrix() @ alignment[0].rotation() if alignment else axes.matrix()
+        scores = to_input_dtype(batch.matmul(batch.centred, matrix), rows)
         return *[to_input_dtype(part, rows, copy=True) for part in fit], scores
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
-        rows, batch, axes = restore(ctx)
-        return gradients(_pca_vjp(batch, axes, *grads), rows)
+        rows, batch, axes, *alignment = restore(ctx)
+        return gradients(_pca_vjp(batch, axes, *grads, *alignment), rows)
 
 
 def _pca_vjp(

@@ -1,6 +1,7 @@
-"""Float64 eigensolves outside autograd, the noise rule, and the solve that a gradient takes.
+"""Float64 eigensolvers outside autograd, the noise rule, and the linear solve of their gradient.
 
-Each leading index is a problem of its own. A matrix that is not finite gets NaN, and no error.
+Eigenvalues (..., m) are in descending order, and eigenvectors are the rows of (..., m, p). Each
+leading index is an independent problem. A matrix that is not finite gives NaN, and no error.
 """
 
 from typing import NamedTuple
@@ -21,13 +22,6 @@ LEAST_SIZE, LARGEST_RATIO = 512, 1 / 16
 _VECTORS_PER_ROW = 4
 
 
-class Spectrum(NamedTuple):
-    """Eigenvalues (..., m), ascending, and their eigenvectors as the rows of (..., m, p)."""
-
-    values: Tensor
-    vectors: Tensor
-
-
 class InputNoise(NamedTuple):
     """The squares of a dtype's `NoiseLevels`, as a layer's buffer holds them."""
 
@@ -41,12 +35,14 @@ class InputNoise(NamedTuple):
         noise: Tensor = column_noise(torch, levels, mean, deviations)
         return noise
 
-    def is_noise(self, spectrum: Spectrum, rows: Tensor, mean: Tensor, variances: Tensor) -> Tensor:
-        """Return which directions vary only by the rounding of the input or of the eigensolve."""
-        (values, vectors), deviations, rows = spectrum, variances.sqrt(), rows.clamp(min=1)
+    def is_noise(
+        self, values: Tensor, vectors: Tensor, weight: Tensor, mean: Tensor, variances: Tensor
+    ) -> Tensor:
+        """Return which eigenpairs are only the rounding of the input or of the eigensolver."""
+        deviations, rows = variances.sqrt(), weight.clamp(min=1)
         noise = self.of_features(mean, deviations)
         of_input: Tensor = is_noise(torch, values.sqrt(), vectors, deviations, noise, rows)
-        return of_input | (values <= values.narrow(-1, -1, 1) * solver_error(values.shape[-1]))
+        return of_input | (values <= values.narrow(-1, 0, 1) * solver_error(values.shape[-1]))
 
 
 INPUT_NOISE = {
@@ -65,15 +61,15 @@ def solver_error(size: int) -> float:
 def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Call `eigh`, which the compiler would put in a CUDA graph although it waits for the GPU."""
     values, vectors = torch.linalg.eigh(matrix.mT, "U")  # MKL is faster from the upper triangle.
-    return values, vectors.mT.contiguous()
+    return values.flip(-1), vectors.mT.flip(-2).contiguous()
 
 
-def solve(covariance: Tensor) -> Spectrum:
-    """Return the whole spectrum of positive semi-definite matrices."""
+def solve(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Return all eigenvalues and eigenvectors of positive semi-definite matrices."""
     values, vectors = eigenpairs(covariance.nan_to_num(0, 0, 0))
     trace = covariance.diagonal(0, -2, -1).sum(-1, keepdim=True)
     least = trace.fmod(torch.inf).clamp(max=0.0)  # 0, or NaN if the trace is NaN or inf
-    return Spectrum(values.maximum(least), vectors)
+    return values.maximum(least), vectors
 
 
 def inverse_roots(values: Tensor, noise: Tensor | None) -> Tensor:
@@ -111,7 +107,7 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
     size = matrix.shape[-1]
     if size < LEAST_SIZE:
         values, vectors = solve(matrix)
-        return values[..., -k:].flip(-1).contiguous(), vectors[..., -k:, :].flip(-2).contiguous()
+        return values[..., :k].contiguous(), vectors[..., :k, :].contiguous()
     values, vectors = _empty_pairs(matrix, k)
     for index in np.ndindex(matrix.shape[:-2]):
         if not 0 < (trace := matrix[index].trace().item()) < np.inf:

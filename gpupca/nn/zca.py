@@ -112,10 +112,10 @@ def check_eps(eps: float) -> float:
 
 def solve_zca(stats: Statistics, eps: float, input_noise: InputNoise) -> EighRoot:
     """Return the whitening matrix. With `eps=0`, it sends directions of rounding noise to 0."""
-    spectrum, noise = solve(stats.covariance), None
+    (values, vectors), noise = solve(stats.covariance), None
     if eps == 0:
-        noise = input_noise.is_noise(spectrum, stats.weight, stats.mean, stats.variances())
-    values, vectors = spectrum.values + eps, spectrum.vectors
+        noise = input_noise.is_noise(values, vectors, stats.weight, stats.mean, stats.variances())
+    values = values + eps
     matrix = vectors.mT @ (vectors * inverse_roots(values, noise).unsqueeze(-1))
     return EighRoot(matrix, values, vectors, noise)
 
