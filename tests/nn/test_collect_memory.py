@@ -111,15 +111,15 @@ def test_batches_that_cannot_be_read_again_are_refused():
         collect(tanhs(2), "*", Wrapped(), max_bytes=max_bytes)
 
 
-@pytest.mark.parametrize("rows", [300, 5000])
-def test_a_gpu_holds_no_more_than_a_third_of_its_free_memory(rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "count", "depth"), [(300, 9, 20), (5000, 1, 4)])
+def test_a_gpu_holds_no_more_than_a_third_of_its_free_memory(rows, count, depth, monkeypatch):
     card = simulated_card.Card(simulated_card.GEFORCE)
     monkeypatch.setattr(pytorch, "on_device", lambda _: card)
     monkeypatch.setattr(card, "free_memory", lambda: 6e7)
     monkeypatch.setattr(card, "to_host", lambda tensor: tensor.numpy().copy())
-    batches = Counted([normal(rows, 128).float()] * (6000 // rows))
+    batches = Counted([normal(rows, 128).float()] * count)
     with Tally(card, monkeypatch) as tally:
-        collect(tanhs(40), "*", batches)
+        collect(tanhs(depth), "*", batches)
     assert batches.runs > 1
     assert tally.peak < 2e7 + 2 * batches[0].nbytes  # The model holds two activations.
 

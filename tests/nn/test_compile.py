@@ -39,7 +39,7 @@ def test_a_compiled_layer_trains_and_evaluates_as_the_plain_one(name):
         grad = gradient(lambda x: (fast(x, MASK) + fast(x * x, MASK)).sin().sum(), x)
         expected = gradient(lambda x: (plain(x, MASK) + plain(x * x, MASK)).sin().sum(), x)
         assert_near(grad, expected, 1e-9)
-    assert fast(X * torch.nan, MASK).isnan().any()
+    assert fast((X * torch.nan).requires_grad_(), MASK).isnan().any()
     torch.testing.assert_close(layer.state_dict(), plain.state_dict())
     assert_near(fast.eval()(X), plain.eval()(X), 1e-9)
     for each in (layer, plain):

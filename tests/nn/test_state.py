@@ -45,25 +45,21 @@ def cast_as_fsdp_does(layer, dtype):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda buffer, new: buffer.data.copy_(new),
-        lambda buffer, new: np.copyto(buffer.numpy(), new.numpy()),
-        lambda buffer, new: setattr(buffer, "data", new),
-    ],
-    ids=["data.copy_", "numpy", "data="],
-)
-def test_eval_follows_an_uncounted_write_and_solves_once(make, write, compiled):
+def test_eval_follows_an_uncounted_write_and_solves_once(make, compiled):
     torch.compiler.reset()
     layer = trained(make()).eval()
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     assert_maps_as_fitted(layer, X, run)
-    write(layer.running_covariance, OTHER.mT.cov())
-    with torch.profiler.profile() as profile:
-        for _ in range(3):
-            assert_maps_as_fitted(layer, OTHER, run)
-    assert sum(event.name == "aten::_linalg_eigh" for event in profile.events()) == 1
+    for write, rows in [
+        (lambda buffer, new: buffer.data.copy_(new), OTHER),
+        (lambda buffer, new: np.copyto(buffer.numpy(), new.numpy()), X),
+        (lambda buffer, new: setattr(buffer, "data", new), OTHER),
+    ]:
+        write(layer.running_covariance, rows.mT.cov())
+        with torch.profiler.profile() as profile:
+            for _ in range(3):
+                assert_maps_as_fitted(layer, rows, run)
+        assert sum(event.name == "aten::_linalg_eigh" for event in profile.events()) == 1
 
 
 @pytest.mark.parametrize("memory", [0.0, float("nan"), 1e-310, None])
