@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -58,7 +59,8 @@ def collect(
     inputs : bool
         Fit each layer's first argument instead of its output.
     skip : int
-        Leave out this many first tokens of each sequence, not counting its padding.
+        Leave out this many first tokens of each sequence, not counting its padding. Use it
+        for analysis only: a fit that compresses a layer must include those tokens.
     pool : {"last", "mean"}, optional
         Fit one row for each sequence: the last, or the weighted mean, of its kept tokens.
     heads : int, optional
@@ -70,7 +72,7 @@ def collect(
     max_bytes : int, optional
         The memory for the layers that are being fitted. The default is a third of a GPU's free
         memory, and no limit on a CPU. Past it, the batches are run once for each group of layers,
-        and the fits are returned on the CPU.
+        so a generator is refused, and the fits are returned on the CPU.
     progress : bool, optional
         Show a progress bar. The default is to do so in a terminal.
     **pca_options
@@ -83,7 +85,7 @@ def collect(
     torch.Size([2, 8])
     """
     # A late import, so that a model with a layer of this package loads no scikit-learn.
-    from gpupca.nn.recording import Recorder
+    from gpupca.nn.recording import Recorder, fit_layers
 
     if isinstance(batches, Mapping):
         raise TypeError("batches must be an iterable of batches: pass a single one as [batch].")
@@ -100,7 +102,7 @@ def collect(
     if pca_options.get("half_life") is not None:
         raise TypeError("collect weighs all batches alike. For half_life, call partial_fit.")
     modules = dict(model.named_modules(remove_duplicate=False))
-    matches = _chosen(layers, modules)
+    matches = _select_layers(layers, modules)
     modules = {name: modules[name] for names in matches.values() for name in names}
     split = _by_layer("heads", heads, modules)
     if min(split.values(), default=1) < 1:
@@ -108,13 +110,14 @@ def collect(
     axes = FeatureAxes(_by_layer("axis", axis, modules), inputs)
     orders = _by_layer("batch_first", batch_first, modules, bool)
     tokens = Tokens(model, mask, orders, int(skip), pool)
-    recorder = Recorder(axes, tokens, split, every_call, max_bytes, pca_options)
+    recorder = partial(Recorder, axes, tokens, split, inputs, every_call, max_bytes, pca_options)
     with _evaluating(model), torch.no_grad(), axes.observing(model):
-        fits = recorder.fit(modules, batches, inputs, progress)
-    idle: list[Any] = [layer for layer, names in matches.items() if fits.keys().isdisjoint(names)]
-    if idle := idle + [name for name, each in fits.items() if not each[0].__sklearn_is_fitted__()]:
+        fits, count = fit_layers(recorder, modules, batches, progress)
+    idle: list[Layer] = [layer for layer, names in matches.items() if fits.keys().isdisjoint(names)]
+    idle += [name for name, each in fits.items() if not each[0].__sklearn_is_fitted__()]
+    if idle:
         raise ValueError(
-            f"Layers {idle} gave no rows in {recorder.batch} batches. Check that the model calls "
+            f"Layers {idle} gave no rows in {count} batches. Check that the model calls "
             "them (it never calls a ModuleList), and that mask and skip leave some rows."
         )
     return {
@@ -124,10 +127,11 @@ def collect(
 
 @contextmanager
 def _evaluating(model: Module) -> Iterator[None]:
+    """Put the model in eval mode, and afterwards restore each module's own mode."""
     modes = {module: module.training for module in model.modules()}
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
-        torch.backends.mha.set_fastpath_enabled(False)  # It gives nested tensors.
+        torch.backends.mha.set_fastpath_enabled(False)  # The fast path gives nested tensors.
         model.eval()
         yield
     finally:
@@ -136,7 +140,7 @@ def _evaluating(model: Module) -> Iterator[None]:
             module.train(mode)
 
 
-def _matching(layer: Layer, modules: Mapping[str, Module]) -> list[str]:
+def _matching_names(layer: Layer, modules: Mapping[str, Module]) -> list[str]:
     """Return the names that match a type, a name, or a glob with `.` as its separator."""
     if isinstance(layer, type):
         return [name for name, module in modules.items() if isinstance(module, layer)]
@@ -153,27 +157,27 @@ def _glob(pattern: list[str], name: list[str]) -> bool:
     return fnmatchcase(name[0], pattern[0]) and _glob(pattern[1:], name[1:])
 
 
-def _chosen(layers: Any, modules: Mapping[str, Module]) -> dict[Layer, list[str]]:
+def _select_layers(layers: Any, modules: Mapping[str, Module]) -> dict[Layer, list[str]]:
     """Return the names for each item of `layers`, and refuse an item that has none."""
     found = {}
     for layer in [layers] if isinstance(layers, str | type) else layers:
         if not isinstance(layer, str | type):
             kind = type(layer).__name__
             raise TypeError(f"layers must be types, or names of named_modules(), not {kind}.")
-        found[layer] = _matching(layer, modules)
+        found[layer] = _matching_names(layer, modules)
         if not found[layer]:
-            nearest = _nearest(layer, modules)
+            nearest = _suggestion(layer, modules)
             raise ValueError(f"No layer of the model matches {layer!r}. {nearest}")
     if not found:
         raise ValueError("layers is empty: pass names from model.named_modules().")
     return found
 
 
-def _nearest(layer: Layer, modules: Mapping[str, Module]) -> str:
+def _suggestion(layer: Layer, modules: Mapping[str, Module]) -> str:
     if isinstance(layer, type):
         return f"Its types are {sorted({type(each).__name__ for each in modules.values()})}."
     # A model with a task's head holds the same layers under a prefix, such as "transformer".
-    names = _matching(f"**.{layer}", modules) or list(modules)
+    names = _matching_names(f"**.{layer}", modules) or list(modules)
     names = [re.sub(r"\b\d+\b", "*", name) if "*" in layer else name for name in names]
     return f"The nearest names are {difflib.get_close_matches(layer, set(names), cutoff=0)}."
 
@@ -186,7 +190,7 @@ def _by_layer(
         value = {} if value is None else dict.fromkeys(modules, value)
     found: dict[str, Any] = {}
     for key, each in sorted(value.items(), key=lambda item: item[0] in modules):
-        if not (names := _matching(key if isinstance(key, type) else str(key), modules)):
+        if not (names := _matching_names(key if isinstance(key, type) else str(key), modules)):
             raise ValueError(
                 f"{option} has the key {key!r}, which is not among layers: {[*modules]}."
             )

@@ -12,14 +12,12 @@ from gpupca.nn.buffers import Float64Buffers, _before_saving
 from gpupca.nn.moments import (
     Batch,
     Statistics,
-    batch_of,
+    as_batch,
     check_rows,
     check_tensor,
     checked_weights,
-    float64_device,
-    to_float64,
 )
-from gpupca.nn.operators import is_recomputing, matmul, operator
+from gpupca.nn.operators import float64_device, is_recomputing, matmul, operator, to_float64
 from gpupca.nn.spectrum import INPUT_NOISE, InputNoise
 from gpupca.passes.blocks import Affine
 
@@ -36,7 +34,7 @@ class AffineLayer(Float64Buffers):
     running_covariance: Tensor
     num_batches_tracked: Tensor
     num_rows_tracked: Tensor
-    input_rounding: Tensor  # the last batch's `InputNoise`, by which eval tells noise from spread
+    input_rounding: Tensor  # the `InputNoise` of the last batch's dtype, for eval's noise rule
     _eval_matrix: Tensor
     _solved_state: Tensor  # the statistics that `_eval_matrix` was solved from
 
@@ -62,7 +60,7 @@ class AffineLayer(Float64Buffers):
 
     def _add_eval_matrix(self, *shape: int) -> None:
         self._add_buffer("_eval_matrix", *shape, persistent=False)
-        self._add_buffer("_solved_state", self._state().numel(), persistent=False)
+        self._add_buffer("_solved_state", self._solve_inputs().numel(), persistent=False)
 
     def _fit_and_map(self, rows: Tensor, batch: Batch) -> Any:
         """Solve the batch, add it to the running statistics, and return its mapped rows."""
@@ -78,7 +76,7 @@ class AffineLayer(Float64Buffers):
     def _checked_weights(self, weights: Tensor) -> Tensor:
         return checked_weights(weights)
 
-    def _scaled(self, mapped: Tensor) -> Tensor:
+    def _apply_affine(self, mapped: Tensor) -> Tensor:
         """Return the mapped rows after any trainable scale and bias."""
         return mapped
 
@@ -115,11 +113,11 @@ class AffineLayer(Float64Buffers):
             rows = torch.where(kept, rows, 0)
         if self.training:
             rows, sync = self._grouped(rows), self.sync and dist.is_available()
-            batch = batch_of(rows, weights, sync=sync and dist.is_initialized())
+            batch = as_batch(rows, weights, sync=sync and dist.is_initialized())
             mapped = self._fit_and_map(rows, batch)
         else:
-            mapped = self._map_by_running(rows)
-        mapped = self._scaled(mapped.movedim(0, 1).flatten(1) if mapped.ndim == 3 else mapped)
+            mapped = self._eval_map(rows)
+        mapped = self._apply_affine(mapped.movedim(0, 1).flatten(1) if mapped.ndim == 3 else mapped)
         if kept is not None:
             mapped = torch.where(kept, mapped, 0)
         return mapped if x.ndim == 2 else mapped.reshape(*x.shape[:-1], mapped.shape[-1])
@@ -130,8 +128,8 @@ class AffineLayer(Float64Buffers):
             return rows
         return torch.unflatten(rows, 1, self.running_covariance.shape[:2]).movedim(1, 0)
 
-    def _map_by_running(self, rows: Tensor) -> Tensor:
-        mean, matrix = self.running_mean, self._current_matrix()
+    def _eval_map(self, rows: Tensor) -> Tensor:
+        mean, matrix = self.running_mean, self._fresh_eval_matrix()
         if float64_device(rows.device) == rows.device:
             centred = self._grouped(rows.double() - mean)
             mapped = matmul(rows.dtype, centred, matrix) if _is_inference() else centred @ matrix
@@ -142,7 +140,7 @@ class AffineLayer(Float64Buffers):
         with torch.autocast(rows.device.type, enabled=False):
             return (self._grouped(centred) @ matrix.float().to(rows.device)).to(rows.dtype)
 
-    def _track(self, stats: Statistics, dtype: torch.dtype) -> None:
+    def _update_running_stats(self, stats: Statistics, dtype: torch.dtype) -> None:
         running = self.running_mean, self.running_covariance
         counts = self.num_batches_tracked, self.num_rows_tracked
         track_batch(*stats, dtype, self.momentum, *running, *counts, self.input_rounding)
@@ -170,7 +168,7 @@ class AffineLayer(Float64Buffers):
         if not self._was_meta or self.running_mean.is_meta:
             return False
         batches, rows = self.num_batches_tracked.item(), self.num_rows_tracked.item()
-        covariance, least = self.running_covariance, 1e-300  # A pointer reads as a smaller float.
+        covariance, least = self.running_covariance, 1e-300  # Stale pointers read as subnormals.
         peak = covariance.abs().max().item()
         is_new = batches == rows == 0 and peak > least
         is_trained = 0 < batches < 2**40 and rows > least
@@ -183,39 +181,39 @@ class AffineLayer(Float64Buffers):
         super().train(mode)
         if not self._is_uninitialised() and not mode:
             self._undo_casts()
-            self._refresh()
+            self._solve_if_stale()
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("eps", "whiten") and "_solved_state" in self._buffers:
             self._undo_casts()
-            self._solve()
+            self._solve_eval_matrix()
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         if not self._is_uninitialised():
-            self._solve()
+            self._solve_eval_matrix()
 
-    def _current_matrix(self) -> Tensor:
-        """Return eval's matrix, solved again if a weight average or the like wrote the buffers.
+    def _fresh_eval_matrix(self) -> Tensor:
+        """Return eval's matrix, solved again if the buffers were written, as by weight averaging.
 
-        A write through `.data` or NumPy leaves no trace but the values, so those are compared.
+        A write through `.data` or NumPy changes no version counter, so the values are compared.
         """
         is_compiling = torch.compiler.is_compiling()
         may_capture = self.running_mean.is_cuda and not is_compiling
         if _is_exporting() or (may_capture and torch.cuda.is_current_stream_capturing()):
             torch._assert_async(
-                (self._state() == self._solved_state).all(),
+                (self._solve_inputs() == self._solved_state).all(),
                 "The statistics of a gpupca.nn layer were written after its last eval(). "
                 "Call model.eval() just before an export, or a CUDA graph's capture or replay.",
             )
             return self._eval_matrix
         if not is_compiling:
-            self._refresh()
-            # DistributedDataParallel rewrites buffers in place, between two forward passes.
+            self._solve_if_stale()
+            # Autograd saves a copy, since DistributedDataParallel rewrites buffers in place.
             return self._eval_matrix.clone() if torch.is_grad_enabled() else self._eval_matrix
-        state = self._state()
+        state = self._solve_inputs()
         matrix: Tensor = torch.cond(
             (state == self._solved_state).all(),
             lambda: self._eval_matrix.clone(),
@@ -225,22 +223,25 @@ class AffineLayer(Float64Buffers):
         self._solved_state.copy_(state)
         return matrix
 
-    def _refresh(self) -> None:
-        if not self.running_mean.is_meta and not torch.equal(self._state(), self._solved_state):
-            self._solve()
+    def _solve_if_stale(self) -> None:
+        if not (self.running_mean.is_meta or self._solve_inputs().equal(self._solved_state)):
+            self._solve_eval_matrix()
 
-    def _solve(self) -> None:
+    def _solve_eval_matrix(self) -> None:
         # A map solved during inference may be differentiated through later.
         with torch.inference_mode(False), torch.no_grad():
-            solved = {"_eval_matrix": self._running_matrix(), "_solved_state": self._state()}
+            solved = {
+                "_eval_matrix": self._running_matrix(),
+                "_solved_state": self._solve_inputs(),
+            }
             for name, new in solved.items():
-                old = self.get_buffer(name)  # A captured CUDA graph reads this very memory.
+                old = self.get_buffer(name)  # Written in place, as a CUDA graph may read it.
                 if (old.shape, old.device) == (new.shape, new.device) and not old.is_inference():
                     old.copy_(new)
                 else:
                     setattr(self, name, new.contiguous())
 
-    def _state(self, *others: Tensor) -> Tensor:
+    def _solve_inputs(self, *others: Tensor) -> Tensor:
         """Return all the values that eval's matrix is solved from."""
         own = self.running_mean, self.running_covariance, self.num_rows_tracked, self.input_rounding
         return torch.cat([buffer.flatten() for buffer in (*own, *others)])
@@ -252,7 +253,7 @@ class AffineLayer(Float64Buffers):
 
     @property
     def mean_(self) -> Tensor:
-        """The running mean, under the name by which `gpupca.export` finds a dtype and a device."""
+        """The running mean, from which `gpupca.export` takes a dtype and a device."""
         return self._in_layer_dtype(self.running_mean)
 
     def affine_map(self, inverse: bool = False) -> Affine:
@@ -273,7 +274,7 @@ def _is_exporting() -> bool:
 
 
 def _is_inference() -> bool:
-    """Tell whether an operator may be used, which has no derivative and cannot be exported."""
+    """Tell whether nothing is differentiating or exporting, which our operators do not support."""
     is_traced = _is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return not (is_traced or torch.is_grad_enabled() or forward_ad._current_level >= 0)
 
@@ -291,7 +292,7 @@ def track_batch(
     rows: Tensor,
     input_rounding: Tensor,
 ) -> None:
-    """Add a finite batch to the buffers with no wait, unless checkpointing is repeating it."""
+    """Update the running statistics with no wait. Skip a batch that is recomputed or not finite."""
     if is_recomputing():
         return
     stats = Statistics(weight, mean, covariance)
@@ -301,14 +302,14 @@ def track_batch(
     if momentum is None:
         _, mean, covariance = old.pooled_with(stats)
     else:
-        # As in Adam, the average is over the batches alone: the starting values get no weight.
+        # Adam's bias correction: the starting values get no weight in the average.
         count: Any = batches.item() if batches.is_cpu else batches.double()
         earlier = (1 - momentum) * (1 - (1 - momentum) ** count)
         kept = earlier / (earlier + momentum) if momentum else 1.0
         mean, covariance = mean.lerp(old.mean, kept), covariance.lerp(old.covariance, kept)
     # A tensor made from a list would be sent from the host, which waits for the device.
     noise = torch.stack([rows.new_full((), float(level)) for level in INPUT_NOISE[dtype]])
-    news = rows + weight, mean, covariance, noise
-    for buffer, new in zip((*old, input_rounding), news, strict=True):
+    updates = rows + weight, mean, covariance, noise
+    for buffer, new in zip((*old, input_rounding), updates, strict=True):
         torch.where(is_tracked, new, buffer, out=buffer)
     batches.add_(is_tracked)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from gpupca.nn.moments import float64_device
-from gpupca.nn.operators import takes_digits
+from gpupca.nn.operators import float64_device, uses_int8
 
-_NARROW = (torch.bfloat16, torch.float16, torch.float32)
+_CASTS = (torch.bfloat16, torch.float16, torch.float32)  # the dtypes that FSDP may cast to
 
 
 class Float64Buffers(torch.nn.Module):
@@ -20,7 +19,7 @@ class Float64Buffers(torch.nn.Module):
     second view of each buffer's float64 memory, and returns to it before the buffer is next used.
     """
 
-    _was_meta = False  # A model loader may since have given the buffers uninitialised memory.
+    _was_meta = False  # If so, a model loader may have left the buffers uninitialised.
 
     def __init__(self, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -40,7 +39,8 @@ class Float64Buffers(torch.nn.Module):
     def _keep_view(self, name: str) -> None:
         self._views[name] = view = self.get_buffer(name).detach()
         self._was_meta |= view.is_meta
-        takes_digits(view, 4096, 4096, 4096)  # The self-test waits, so no training step may run it.
+        # Run the int8 self-test now: it waits for the GPU, which a training step must not.
+        uses_int8(view, 4096, 4096, 4096)
 
     def __setattr__(self, name: str, value: Any) -> None:
         former = self._buffers.get(name) if isinstance(value, Tensor) else None
@@ -55,7 +55,7 @@ class Float64Buffers(torch.nn.Module):
         if "_views" not in state:  # Release 18a8819 had neither of these.
             self._views = {name: b for name, b in self.named_buffers() if b.dtype == torch.float64}
             self._like = next(self.buffers()).new_empty(0, dtype=torch.get_default_dtype())
-        self._undo_casts()  # A pickle does not keep a view and its buffer in one memory.
+        self._undo_casts()  # After unpickling, a view no longer shares its buffer's memory.
         for name in self._views:
             self._keep_view(name)
 
@@ -95,6 +95,7 @@ class Float64Buffers(torch.nn.Module):
         return torch.empty(0, dtype=self._like.dtype, device=device)
 
     def _undo_casts(self, *, accept_rounded: bool = False) -> None:
+        """Restore float64 in each buffer whose memory was replaced since `_keep_view`."""
         if torch.compiler.is_compiling():
             if any(getattr(self, name).dtype != torch.float64 for name in self._views):
                 torch.compiler.disable(self._undo_casts)()  # type: ignore[no-untyped-call]
@@ -102,17 +103,17 @@ class Float64Buffers(torch.nn.Module):
         pairs = {name: (getattr(self, name), view) for name, view in self._views.items()}
         moved = [name for name, pair in pairs.items() if not _is_same_memory(*pair)]
         # For an eval in full precision, FSDP casts every buffer down and then back to float64.
-        went_through = len(moved) == len(pairs) and any(
-            all(_is_rounding(*pair, dtype) for pair in pairs.values()) for dtype in _NARROW
+        was_cast_back = len(moved) == len(pairs) and any(
+            all(_is_rounding(*pair, dtype) for pair in pairs.values()) for dtype in _CASTS
         )
         for name in moved:
-            self._undo_cast(name, accept_rounded=accept_rounded, was_cast=went_through)
+            self._undo_cast(name, accept_rounded=accept_rounded, was_cast=was_cast_back)
 
     def _undo_cast(self, name: str, *, accept_rounded: bool, was_cast: bool = False) -> None:
         """Make a buffer float64, with its former values if it holds only their rounding."""
         buffer, view = getattr(self, name), self._views[name]
         with torch.inference_mode(False):
-            if was_cast or (buffer.dtype in _NARROW and _is_rounding(buffer, view, buffer.dtype)):
+            if was_cast or (buffer.dtype in _CASTS and _is_rounding(buffer, view, buffer.dtype)):
                 buffer = view.to(buffer.device)
             elif buffer.itemsize == 2 and not (accept_rounded or buffer.is_meta):
                 raise ValueError(

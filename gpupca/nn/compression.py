@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gpupca.nn.functional import svd
-from gpupca.nn.moments import check_count, float64_device, to_float64, to_input_dtype
-from gpupca.nn.operators import matmul
+from gpupca.nn.moments import check_count
+from gpupca.nn.operators import float64_device, matmul, to_float64, to_input_dtype
 
 
 def low_rank(layer: nn.Module, fit: Any, rank: int) -> nn.Sequential:

@@ -13,19 +13,16 @@ from torch import Tensor
 from gpupca.model.fitted import sign_flips
 from gpupca.nn.moments import (
     Batch,
-    batch_of,
+    as_batch,
     check_count,
     check_rows,
     check_tensor,
     checked_weights,
-    float64_device,
-    to_float64,
-    to_input_dtype,
 )
-from gpupca.nn.operators import operator
+from gpupca.nn.operators import float64_device, operator, to_float64, to_input_dtype
 from gpupca.nn.principal import Project, solve_axes, solve_leading_axes, solve_wide_axes
-from gpupca.nn.singular import SMALLEST_SQUARE, Factorise, SVDResult, resolve_steep, truncated_svd
-from gpupca.nn.spectrum import INPUT_NOISE, is_few
+from gpupca.nn.singular import SMALLEST_SQUARE, Factorise, SVDResult, refine_by_svd, truncated_svd
+from gpupca.nn.spectrum import INPUT_NOISE, is_truncated
 from gpupca.nn.zca import Whiten, check_eps, check_whitening, solve_zca
 
 __all__ = ["PCAResult", "SVDResult", "pca", "svd", "whiten"]
@@ -64,17 +61,17 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
     >>> pca(x, 1).variances
     tensor([2.6667])
     """
-    rows, batch = _batch(x, mask, center)
+    rows, batch = _checked_batch(x, mask, center)
     n, p = x.shape[-2:]
     k = check_count("k", k, p)
-    if is_few(k, min(n, p)):
+    if is_truncated(k, min(n, p)):
         axes = solve_leading_axes(batch, k)
     elif 2 * max(n, k) <= p:
         axes = solve_wide_axes(batch, k)
     else:
         axes = solve_axes(batch.statistics(), k, INPUT_NOISE[x.dtype])
-    if x.dtype == torch.float64:  # A covariance misses its contract on a steep spectrum.
-        values, vectors = resolve_steep(batch.scaled(), axes.values, axes.vectors, k)
+    if x.dtype == torch.float64:  # A covariance is too redo for a steep spectrum.
+        values, vectors = refine_by_svd(batch.scaled(), axes.values, axes.vectors, k)
         axes = axes._replace(values=values, vectors=vectors)
     largest = axes.values[..., :1].to(x.dtype)
     guard = check_range(largest, rows.detach(), batch.centred, batch.weights)
@@ -102,7 +99,7 @@ def whiten(x: Tensor, eps: float = 1e-5, *, mask: Tensor | None = None) -> Tenso
     tensor([-1.,  0.,  1.])
     """
     eps = check_eps(eps)
-    rows, batch = _batch(x, mask, center=True)
+    rows, batch = _checked_batch(x, mask, center=True)
     solved_rows, solved, roots = rows, batch, None
     if x.shape[-2] < x.shape[-1] and eps > 0:  # Wide rows solve the smaller n x n matrix.
         if batch.weights is not None:
@@ -152,13 +149,13 @@ def svd(A: Tensor, k: int) -> SVDResult:
     return SVDResult(vh.mT, s, u.mT) if n < p else SVDResult(u, s, vh)
 
 
-def _batch(x: Tensor, mask: Tensor | None, center: bool) -> tuple[Tensor, Batch]:
+def _checked_batch(x: Tensor, mask: Tensor | None, center: bool) -> tuple[Tensor, Batch]:
     """Return `x` with zeros in the rows of weight 0, and its batch."""
     check_rows(x)
     if mask is None:
-        return x, batch_of(x, None, center=center)
+        return x, as_batch(x, None, center=center)
     check_tensor(mask, "mask")
-    # Plain broadcasting would give each head a sequence's mask, whenever their numbers are equal.
+    # Broadcasting (batch, tokens) would match batch to heads, silently if their sizes are equal.
     pairs = zip(mask.shape[::-1], x.shape[-2::-1], strict=False)
     if mask.ndim not in (1, x.ndim - 1) or any(given != 1 and given != n for given, n in pairs):
         raise ValueError(
@@ -169,7 +166,7 @@ def _batch(x: Tensor, mask: Tensor | None, center: bool) -> tuple[Tensor, Batch]
     weights = to_float64(mask.detach().to(float64_device(x.device)).expand(x.shape[:-1]))
     weights = checked_weights(weights.unsqueeze(-1))
     rows = _masked(x, weights)
-    return rows, batch_of(rows, weights, center=center)
+    return rows, as_batch(rows, weights, center=center)
 
 
 def _masked(rows: Tensor, weights: Tensor | None) -> Tensor:

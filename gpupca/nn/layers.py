@@ -1,4 +1,4 @@
-"""PCA and whitening as layers that behave as BatchNorm does."""
+"""PCA and whitening layers, with batch statistics in training and running ones in eval."""
 
 import warnings
 from typing import Any, Self
@@ -8,16 +8,8 @@ from torch import Tensor
 from torch.types import Device
 
 from gpupca.nn.affine import AffineLayer
-from gpupca.nn.moments import (
-    BAD_MASK,
-    Batch,
-    are_valid,
-    check_count,
-    check_rows,
-    to_float64,
-    to_input_dtype,
-)
-from gpupca.nn.operators import operator
+from gpupca.nn.moments import BAD_MASK, Batch, are_valid_weights, check_count, check_rows
+from gpupca.nn.operators import operator, to_float64, to_input_dtype
 from gpupca.nn.principal import (
     Alignment,
     Axes,
@@ -30,8 +22,8 @@ from gpupca.nn.principal import (
 from gpupca.nn.spectrum import INPUT_NOISE
 from gpupca.nn.zca import Whiten, check_eps, check_whitening, iterate_zca, should_iterate, solve_zca
 
-# A step that never waits records deferred errors in `_faults`, for the next `eval()` to raise. The
-# mark is arbitrary, so that the uninitialised memory which model loaders leave reports nothing.
+# A GPU step cannot raise, so it writes `_MARK` at one of these indices of `_faults`, which the next
+# `eval()` reads. The mark is not 1, as a model loader may leave that buffer uninitialised.
 _BAD_MASK, _BAD_SCALES, _FEW_ROWS, _MARK = 0, 1, 2, 0x6770757063
 _CAUSES = {
     _BAD_MASK: f"Its {BAD_MASK}",
@@ -55,8 +47,9 @@ class PCA(AffineLayer):
         The weight of a batch in the running statistics, which average the batches alone. `None`
         gives the exact statistics of all rows so far.
     steady : bool, optional
-        Give the scores in the basis of the components' span that is nearest to that of earlier
-        steps. If false, each score is one component's. The default is true with a `momentum`.
+        Rotate the components, within their span, to the basis that is nearest to earlier steps'
+        (Procrustes alignment). If false, each score is one component's. The default is true
+        unless `momentum` is `None`.
     sync : bool
         Use the rows of all ranks of the default process group, if there is one.
     device, dtype : optional
@@ -86,7 +79,7 @@ class PCA(AffineLayer):
         self.n_components, self.whiten = k, whiten
         steady = momentum is not None if steady is None else steady
         self._add_buffer("basis_reference" if steady else "sign_reference", k, p)
-        # DistributedDataParallel would overwrite a buffer with that of rank 0.
+        # Not a buffer, which DistributedDataParallel would overwrite with that of rank 0.
         self._basis_history = new_history(k, p)
         self._add_eval_matrix(p, k)
         self.reset_running_stats()
@@ -112,13 +105,13 @@ class PCA(AffineLayer):
         if self.whiten:
             axes, rotation = self._running_axes(self.steady)
             return (rotation.mT @ axes.components()).to(self._current_like())
-        return self._current_matrix().mT.to(self._current_like(), copy=True)
+        return self._fresh_eval_matrix().mT.to(self._current_like(), copy=True)
 
     @property
     def variances(self) -> Tensor:
         """The running variances (k,) of the principal components, largest first.
 
-        They are those before any whitening or steady rotation, in float32 or the layer's float64.
+        Whitening and `steady` do not change them. They are float32, or float64 in such a layer.
         """
         self._undo_casts()
         values = torch.linalg.eigvalsh(self.running_covariance).flip(0)[: self.n_components]
@@ -153,7 +146,7 @@ class PCA(AffineLayer):
             spectrum = axes.values[:k], kept, axes.noise[:k]
             guard = check_whitening(batch, stats.variances(), 0.0, *spectrum)
             stats = stats._replace(mean=stats.mean + guard)
-        self._track(stats, batch.dtype)
+        self._update_running_stats(stats, batch.dtype)
         past = self.steady, self._reference, self._basis_history
         alignment = Alignment(*track_alignment(kept, axes.values, axes.noise, batch.total, *past))
         if self.steady:
@@ -165,7 +158,7 @@ class PCA(AffineLayer):
         """Return the axes of the running statistics, and the rotation (k, k) of their scores."""
         stats, input_noise = self._running_statistics()
         axes = solve_axes(stats, self.n_components, input_noise, self.whiten)
-        kept = axes.signed(axes.values[:1].clamp(max=0.0)).components()
+        kept = axes.signed(guard=axes.values[:1].clamp(max=0.0)).components()
         reference = torch.where(self._reference.any(), self._reference, kept)
         return axes, align(kept, axes.noise, reference, rotate).rotation()
 
@@ -174,16 +167,16 @@ class PCA(AffineLayer):
         return axes.matrix() @ rotation
 
     def _dense_map(self, inverse: bool) -> tuple[Tensor, Tensor]:
-        matrix = self._current_matrix()
+        matrix = self._fresh_eval_matrix()
         if inverse:  # covariance @ (v / deviation) = v * deviation
             matrix = matrix.mT @ self.running_covariance if self.whiten else matrix.mT
         return matrix, matrix.new_zeros(self.n_components)
 
-    def _state(self, *others: Tensor) -> Tensor:
-        return super()._state(self._reference)
+    def _solve_inputs(self, *others: Tensor) -> Tensor:
+        return super()._solve_inputs(self._reference)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Load the state. That of a layer which was not steady keeps the map that it had."""
+        """Load the state. One saved with `steady=False` gives a steady layer the same eval map."""
         signs = state.pop(f"{prefix}sign_reference", None) if self.steady else None
         if signs is not None:
             state[f"{prefix}basis_reference"] = signs
@@ -191,7 +184,7 @@ class PCA(AffineLayer):
         if signs is not None and not self._reference.is_meta and self._reference.any():
             axes, flips = self._running_axes(rotate=False)
             self._reference.copy_(flips @ axes.components())
-            self._solve()
+            self._solve_eval_matrix()
 
 
 class Whitening(AffineLayer):
@@ -302,7 +295,7 @@ class Whitening(AffineLayer):
     def _checked_weights(self, weights: Tensor) -> Tensor:
         if not self._iterates():
             return super()._checked_weights(weights)
-        self._defer(_BAD_MASK, is_bad := ~are_valid(weights))
+        self._defer(_BAD_MASK, is_bad := ~are_valid_weights(weights))
         return weights.masked_fill(is_bad, torch.nan)
 
     def _fit_and_map(self, rows: Tensor, batch: Batch) -> Any:
@@ -312,19 +305,20 @@ class Whitening(AffineLayer):
         if not self._iterates():
             solved = solve_zca(stats, self.eps, INPUT_NOISE[batch.dtype])
             guard = check_whitening(batch, stats.variances(), self.eps, *solved[1:])
-            self._track(stats._replace(mean=stats.mean + guard), batch.dtype)
+            self._update_running_stats(stats._replace(mean=stats.mean + guard), batch.dtype)
             if is_weighted:
                 warn_of_few_rows(total, self.group_size, self._warned)
             return Whiten.run(rows, batch, solved)
         root = iterate_zca(batch, stats, self.eps)
         failed = root.matrix.isnan().any()
-        self._track(stats._replace(weight=total.masked_fill(failed, 0)), batch.dtype)
+        self._update_running_stats(stats._replace(weight=total.masked_fill(failed, 0)), batch.dtype)
+        # NaN or inf in the input is no error: a loss scaler skips that step.
         self._defer(_BAD_SCALES, failed & (stats.variances().sum() < torch.inf))
         if is_weighted:
             self._defer(_FEW_ROWS, (total > 0) & (total <= self.group_size))
         return Whiten.run(rows, batch, root)
 
-    def _scaled(self, mapped: Tensor) -> Tensor:
+    def _apply_affine(self, mapped: Tensor) -> Tensor:
         if self.weight is None or self.bias is None:
             return mapped
         return (mapped * self.weight + self.bias).to(mapped.dtype)
@@ -334,7 +328,7 @@ class Whitening(AffineLayer):
         return solve_zca(stats, self.eps, input_noise).matrix
 
     def _dense_map(self, inverse: bool) -> tuple[Tensor, Tensor]:
-        blocks = self._current_matrix()
+        blocks = self._fresh_eval_matrix()
         if inverse:
             blocks = blocks @ self.running_covariance + self.eps * blocks
         matrix = torch.block_diag(*blocks.reshape(-1, *blocks.shape[-2:]))  # type: ignore[no-untyped-call]
@@ -343,7 +337,7 @@ class Whitening(AffineLayer):
         weight, bias = to_float64(self.weight), to_float64(self.bias)
         if not inverse:
             return matrix * weight, bias
-        # A weight of 0 leaves nothing to undo, as a dropped component does.
+        # As in a pseudo-inverse, a weight of 0 inverts to 0.
         return matrix / weight.masked_fill(weight == 0, torch.inf).unsqueeze(-1), bias
 
     def _load_from_state_dict(self, *arguments: Any) -> None:

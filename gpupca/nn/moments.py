@@ -1,7 +1,7 @@
-"""A checked batch in float64: its mean and covariance, and the base of functions of its fit.
+"""A batch in float64: input checks, mean and covariance, and autograd through its fit.
 
-Autocast and TF32 leave float64 alone. A backward pass may read a module's float constant only
-inside an operator: with `dynamic=True` the compiler makes it an input, and a second reader fails.
+Autocast and TF32 leave float64 alone. In a backward pass, read a global float only inside a custom
+operator: `torch.compile(dynamic=True)` makes it a graph input, and fails if two functions read it.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpupca.moments.moments import pooled
-from gpupca.nn.operators import gram_of, matmul, operator
+from gpupca.nn.operators import gram_matrix, matmul, operator, to_float64, to_input_dtype
 from gpupca.nn.spectrum import INPUT_NOISE
 
 BAD_MASK = (
@@ -57,35 +57,19 @@ def check_count(name: str, value: int, most: float = math.inf) -> int:
     return int(value)
 
 
-def are_valid(weights: Tensor) -> Tensor:
+def are_valid_weights(weights: Tensor) -> Tensor:
     return ((weights >= 0) & (weights < torch.inf)).all()
 
 
 @operator(fake=lambda weights: torch.empty_like(weights))
 def checked_weights(weights: Tensor) -> Tensor:
     """Return a copy of `weights`, after checking that all are finite and at least 0."""
-    if not are_valid(weights):
+    if not are_valid_weights(weights):
         raise ValueError(BAD_MASK)
     return weights.clone()
 
 
-def float64_device(device: torch.device) -> torch.device:
-    """Return `device`, or the CPU if it has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
-
-
-def to_float64(x: Tensor, *, copy: bool = False) -> Tensor:
-    """Return `x` in float64, on the CPU if its device has none."""
-    return (x.cpu() if x.is_mps else x).to(torch.float64, copy=copy)
-
-
-def to_input_dtype(result: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
-    """Return `result` in the dtype and on the device of `like`."""
-    result = result.to(like.dtype, copy=copy)
-    return result.to(like.device) if like.is_mps else result
-
-
-def summed(part: Tensor, sync: bool) -> Tensor:
+def all_reduced(part: Tensor, sync: bool) -> Tensor:
     """Return `part`, summed over all ranks if `sync` is set."""
     if sync:
         dist.all_reduce(part := part.clone(memory_format=torch.contiguous_format))
@@ -129,7 +113,7 @@ class Batch(NamedTuple):
     center: bool  # If false, the rows were left as they are, and `mean` is 0.
 
     def statistics(self) -> Statistics:
-        scatter = summed(gram_of(self.root_weighted(), self.dtype), self.sync)
+        scatter = all_reduced(gram_matrix(self.root_weighted(), self.dtype), self.sync)
         return Statistics(self.total, self.mean, scatter.div_(self.divisor))
 
     def variances(self) -> Tensor:
@@ -154,7 +138,7 @@ class Batch(NamedTuple):
         """Return the gradient of some rows, from the `grad` of those rows less their mean."""
         if not self.center:
             return grad
-        return grad - self.mean_vjp(summed(grad.sum(-2, keepdim=True), self.sync))
+        return grad - self.mean_vjp(all_reduced(grad.sum(-2, keepdim=True), self.sync))
 
     def mean_vjp(self, grad: Tensor) -> Tensor:
         """Return the gradient of each row, from the `grad` (..., 1, p) of their mean."""
@@ -162,7 +146,7 @@ class Batch(NamedTuple):
         return self.weighted(grad / total)
 
 
-def batch_of(
+def as_batch(
     rows: Tensor, weights: Tensor | None, *, center: bool = True, sync: bool = False
 ) -> Batch:
     """Return `rows` (..., n, p) as a batch. Rows of weight 0 must be finite."""
@@ -181,7 +165,7 @@ def batch_of(
     else:
         own_total = total
         total, mean = _subtract_mean(centred, weights, own_total, sync)
-        if rows.dtype == torch.float64:  # Its mean is rounded, which would give a constant spread.
+        if rows.dtype == torch.float64:  # A second pass removes the rounding error of the mean.
             mean = mean + _subtract_mean(centred, weights, own_total, sync)[1]
     divisor = _divisor(total) if sync or weights is not None else total - 1
     return Batch(centred, mean, weights, total, divisor, rows.dtype, sync, center)
@@ -193,7 +177,7 @@ def _subtract_mean(
     """Centre `rows` in place, and return the total weight and mean over all ranks."""
     sums = (rows if weights is None else rows * weights).sum(-2, keepdim=True)
     if sync:
-        both = summed(torch.cat([total[None], sums.flatten()]), sync)
+        both = all_reduced(torch.cat([total[None], sums.flatten()]), sync)
         total, sums = both[0], both[1:].view_as(sums)
     mean = sums / total
     if sync or weights is not None:
@@ -203,15 +187,15 @@ def _subtract_mean(
 
 
 def _divisor(weight: Tensor) -> Tensor:
-    """Return `weight - 1`, kept above `min(weight, 1)`. Refusing a small weight would wait."""
+    """Return `max(weight - 1, min(weight, 1))`, or 1 for 0. A refusal would wait for a GPU."""
     return torch.where((weight > 0) & (weight < 1), weight, (weight - 1).clamp(min=1))
 
 
 class FitFunction(torch.autograd.Function):
-    """A function of some rows, through a fit that was solved from them outside autograd.
+    """An autograd function of rows and of a fit that was solved from them outside autograd.
 
-    The inputs are the rows and a tuple of named tuples, such as a batch and its axes. Only the rows
-    get a gradient, which includes the way in which the fit depends on them.
+    The fit is a tuple of named tuples, such as a batch and its axes. Only the rows get a gradient,
+    which includes the fit's dependence on them.
     """
 
     generate_vmap_rule = True
@@ -231,7 +215,7 @@ class FitFunction(torch.autograd.Function):
         ctx.types = [type(part) for part in parts]
 
 
-def restore(ctx: Any) -> list[Any]:
+def saved_inputs(ctx: Any) -> list[Any]:
     """Return the rows and the named tuples that a `FitFunction` saved."""
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
     fields = iter([other if tensor is None else tensor for tensor, other in pairs])

@@ -1,7 +1,7 @@
-"""Custom operators, which `torch.compile` does not trace into, and the float64 products.
+"""Custom operators, which `torch.compile` does not trace into, and float64 casts and products.
 
-On a GPU whose own float64 is slow, large products come from int8 digits. `dtype` is always that of
-the caller's input, and float64 input never takes digits.
+On a GPU with slow float64, large products are computed from int8 digits. `dtype` is that of the
+user's input: float64 input always gets float64 products.
 """
 
 from collections.abc import Callable
@@ -26,9 +26,9 @@ def operator(
 ) -> Callable[[_Function], _Function]:
     """Register a function that writes its `mutated` arguments. `fake` gives the result's shape.
 
-    `torch.library.custom_op` adds wrappers that slow a small batch. The tag keeps the operator out
-    of the compiler's CUDA graphs, which cannot read values. Without `mutated`, it supports `vmap`,
-    whose axis becomes one more leading axis of problems.
+    `torch.library.custom_op` would add wrappers that slow a small batch. The tag keeps the operator
+    out of the compiler's CUDA graphs, in which no value can be read. Without `mutated` it supports
+    `vmap`, whose axis becomes one more leading axis.
     """
 
     def register(function: _Function) -> _Function:
@@ -39,7 +39,7 @@ def operator(
         torch.library.register_fake(name, fake)
         registered = getattr(torch.ops.gpupca, function.__name__).default
 
-        def mapped(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
+        def vmap_rule(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
             moved = list(arguments)
             for place, (each, dim) in enumerate(zip(arguments, dims, strict=True)):
                 if dim is not None:
@@ -49,7 +49,7 @@ def operator(
             return registered(*moved), 0
 
         if not mutated:
-            torch.library.register_vmap(name, mapped)
+            torch.library.register_vmap(name, vmap_rule)
         return cast(_Function, registered)
 
     return register
@@ -60,8 +60,24 @@ def is_recomputing() -> bool:
     return bool(_TRACKER.is_bw)
 
 
-def takes_digits(like: Tensor, rows: int, inner: int, columns: int) -> bool:
-    """Tell whether digits serve such a product. The first yes runs their self-test, which waits."""
+def float64_device(device: torch.device) -> torch.device:
+    """Return `device`, or the CPU if it has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def to_float64(x: Tensor, *, copy: bool = False) -> Tensor:
+    """Return `x` in float64, on the CPU if its device has none."""
+    return (x.cpu() if x.is_mps else x).to(torch.float64, copy=copy)
+
+
+def to_input_dtype(result: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
+    """Return `result` in the dtype and on the device of `like`."""
+    result = result.to(like.dtype, copy=copy)
+    return result.to(like.device) if like.is_mps else result
+
+
+def uses_int8(like: Tensor, rows: int, inner: int, columns: int) -> bool:
+    """Tell whether int8 digits are faster here. The first such call waits for their self-test."""
     gpu = backend_of(like)
     if like.is_cuda and gpu not in _self_tested and torch.cuda.is_current_stream_capturing():
         return False
@@ -73,11 +89,11 @@ def takes_digits(like: Tensor, rows: int, inner: int, columns: int) -> bool:
 def matmul(dtype: torch.dtype, a: Tensor, b: Tensor, *more: Tensor) -> Tensor:
     """Return `a @ b`, or `a @ b + c @ d`, outside autograd. All have the same leading axes."""
     if dtype == torch.float64 or a.shape[-2] * a.shape[-1] * b.shape[-1] < LEAST_WORK:
-        return _plain(a, b, *more)
+        return _native(a, b, *more)
     return large_product(*[each.detach() for each in (a, b, *more)])
 
 
-def _plain(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
+def _native(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
     if c is None or d is None:
         return a @ b
     return (a @ b).addmm(c, d) if a.ndim == 2 else (a @ b).add_(c @ d)
@@ -85,8 +101,8 @@ def _plain(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = Non
 
 @operator(fake=lambda a, b, *_: a.new_empty(*a.shape[:-1], b.shape[-1]))
 def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | None = None) -> Tensor:
-    if not takes_digits(a, a.shape[-2], a.shape[-1], b.shape[-1]):
-        return _plain(a, b, c, d)
+    if not uses_int8(a, a.shape[-2], a.shape[-1], b.shape[-1]):
+        return _native(a, b, c, d)
     if c is not None or a.shape[-1] <= a.shape[-2]:  # The sum runs over features.
         a, b = _balanced([a] if c is None else [a, c], b if d is None else torch.cat([b, d], -2))
     gpu, problems = backend_of(a), np.ndindex(a.shape[:-2])
@@ -94,13 +110,13 @@ def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | Non
 
 
 @operator(fake=lambda rows, *_: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
-def gram_of(rows: Tensor, dtype: torch.dtype, by_numpy: bool = False) -> Tensor:
+def gram_matrix(rows: Tensor, dtype: torch.dtype, by_numpy: bool = False) -> Tensor:
     """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite.
 
-    NumPy's is twice as fast on a CPU, but its idle threads slow any torch work that follows.
+    `by_numpy` is twice as fast on a CPU, but NumPy's idle threads slow the torch work that follows.
     """
     n, p = rows.shape[-2:]
-    if dtype != torch.float64 and takes_digits(rows, p, n, p):
+    if dtype != torch.float64 and uses_int8(rows, p, n, p):
         gpu, problems = cast(Any, backend_of(rows)), np.ndindex(rows.shape[:-2])
         return _stacked([digits.gram(gpu, rows[i].mT, count=DIGITS) for i in problems], rows)
     if not (by_numpy and rows.is_cpu and min(n, p) >= 512):
@@ -112,7 +128,7 @@ def gram_of(rows: Tensor, dtype: torch.dtype, by_numpy: bool = False) -> Tensor:
 def _balanced(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, Tensor]:
     """Return `cat(lefts, -1) @ D` and `inverse(D) @ right`, whose rows have a peak of 1.
 
-    Digits resolve a row relative to its largest entry, which would blur a small feature.
+    Digits are relative to a row's largest entry, so unscaled, a small feature would lose precision.
     """
     peaks = torch.linalg.vector_norm(right, torch.inf, -1, keepdim=True).clamp_(min=1e-290)
     left, start = right.new_empty(*lefts[0].shape[:-1], right.shape[-2]), 0

@@ -14,17 +14,8 @@ from array_api_compat import torch as xp
 from torch import Tensor
 
 from gpupca.model.fitted import sign_flips
-from gpupca.nn.moments import (
-    Batch,
-    FitFunction,
-    Statistics,
-    gradients,
-    restore,
-    summed,
-    to_float64,
-    to_input_dtype,
-)
-from gpupca.nn.operators import gram_of, is_recomputing, operator
+from gpupca.nn.moments import Batch, FitFunction, Statistics, all_reduced, gradients, saved_inputs
+from gpupca.nn.operators import gram_matrix, is_recomputing, operator, to_float64, to_input_dtype
 from gpupca.nn.spectrum import (
     INPUT_NOISE,
     InputNoise,
@@ -36,16 +27,16 @@ from gpupca.nn.spectrum import (
     solver_error,
 )
 
-_FOLLOW_RATE = 0.25  # slow enough that one odd batch cannot reverse the reference
-_SAME_PASS = 1e-4  # Fingerprints this close differ only by rounding.
-_LARGEST_HOST_SVD = 128  # A GPU spends about 50 microseconds a column on a small SVD.
+_REFERENCE_MOMENTUM = 0.25  # slow enough that one odd batch cannot reverse the reference
+_FINGERPRINT_TOLERANCE = 1e-4  # Fingerprints this close differ only by rounding.
+_LARGEST_CPU_SVD = 128  # A GPU spends about 50 microseconds a column on a small SVD.
 
 
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
 
-    The first `k` are the components. There is no variance outside these directions, unless `gram`
-    is given: the covariance, or for wide rows the smaller matrix with its eigenvalues.
+    The first `k` are the components. Either the m directions hold all the variance, or `gram` is
+    the matrix that they came from: the p x p covariance, or the n x n Gram matrix of wide rows.
     """
 
     values: Tensor
@@ -59,13 +50,13 @@ class Axes(NamedTuple):
         """Return a view of the first `k` directions."""
         return self.vectors.narrow(-2, 0, self.k)
 
-    def gains(self) -> Tensor:
+    def inverse_stds(self) -> Tensor:
         """Return the factors (..., 1, k) that give scores variance 1, or 0 where they are noise."""
         return inverse_roots(self.values[..., None, : self.k], self.noise[..., None, : self.k])
 
     def matrix(self) -> Tensor:
         """Return the map (..., p, k) from centred rows to scores."""
-        return self.components().mT * self.gains() if self.whiten else self.components().mT
+        return self.components().mT * self.inverse_stds() if self.whiten else self.components().mT
 
     def signed(self, guard: Tensor) -> "Axes":
         """Give the components the estimators' signs, or NaN where `guard` (..., 1) is NaN."""
@@ -96,7 +87,7 @@ def solve_leading_axes(batch: Batch, k: int) -> Axes:
     """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
     rows = batch.root_weighted()
     is_wide = rows.shape[-2] < rows.shape[-1]
-    gram = gram_of(rows.mT if is_wide else rows, batch.dtype, True).div_(batch.divisor)
+    gram = gram_matrix(rows.mT if is_wide else rows, batch.dtype, True).div_(batch.divisor)
     values, vectors = leading_pairs(gram, k)
     if is_wide:
         vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT
@@ -135,12 +126,15 @@ def align(components: Tensor, noise: Tensor, reference: Tensor, rotate: bool) ->
         identity = torch.eye(k, dtype=signs.dtype, device=device)
         return Alignment(reference, signs.diag_embed(), cosines.abs(), identity)
     products = (components @ reference.mT).masked_fill(noise[:k, None], 0).nan_to_num(0)
-    factors = torch.linalg.svd(products.cpu() if k <= _LARGEST_HOST_SVD else products)
+    factors = torch.linalg.svd(products.cpu() if k <= _LARGEST_CPU_SVD else products)
     return Alignment(reference, *(factor.to(device).contiguous() for factor in factors))
 
 
 def new_history(k: int, p: int) -> Tensor:
-    """Return room for 8 to 128 passes in about 16 MiB: references, fingerprints and numbers."""
+    """Return a record of 8 to 128 forward passes, in about 16 MiB, for activation checkpointing.
+
+    Each has its reference (k, p), a fingerprint (k,) of its components, and a serial number.
+    """
     passes = min(max(2**21 // (k * p), 8), 128)
     return torch.zeros(passes, k, p + 2, dtype=torch.float64, device="cpu")
 
@@ -171,25 +165,25 @@ def track_alignment(
     used = reference.clone() if reference.any() else components * sign_flips(xp, components)
     fingerprint = abs((components @ _probe(used.shape[1], used.device)).numpy(force=True))
     past = history.numpy()
-    references, fingerprints, numbers = past[..., :-2], past[..., -2], past[:, 0, -1]
+    references, fingerprints, serials = past[..., :-2], past[..., -2], past[:, 0, -1]
     if is_tracked and is_recomputing():
         distances = abs(fingerprints - fingerprint).max(-1)
-        if not distances.min() < _SAME_PASS:
+        if not distances.min() < _FINGERPRINT_TOLERANCE:
             raise RuntimeError(
                 f"A checkpoint repeated a pass that is not among the last {len(history)} of this "
                 "gpupca.nn.PCA layer, so its gradient would be wrong. Call backward after fewer "
                 "passes, or leave the layer out of the checkpoint."
             )
-        newest_of_nearest = (numbers * (distances == distances.min())).argmax()
+        newest_of_nearest = (serials * (distances == distances.min())).argmax()
         used = used.new_tensor(references[newest_of_nearest])
     alignment = align(components, noise, used.contiguous(), rotate)
     if is_tracked and not is_recomputing():
-        oldest = numbers.argmin()
+        oldest = serials.argmin()
         references[oldest], fingerprints[oldest] = used.numpy(force=True), fingerprint
-        numbers[oldest] = numbers.max() + 1
-        rotation, start = alignment.rotation(), used if rotate else reference  # Signs start at 0.
+        serials[oldest] = serials.max() + 1
+        rotation, start = alignment.rotation(), used if rotate else reference  # 0 at first
         step = (components - rotation @ start).masked_fill_(noise[: len(used), None], 0)
-        reference.copy_(start.addmm(rotation.mT, step, alpha=_FOLLOW_RATE))
+        reference.copy_(start.addmm(rotation.mT, step, alpha=_REFERENCE_MOMENTUM))
     if not is_finite:
         alignment.left.fill_(torch.nan)
     return alignment
@@ -217,7 +211,7 @@ class Project(FitFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
-        rows, batch, axes, *alignment = restore(ctx)
+        rows, batch, axes, *alignment = saved_inputs(ctx)
         return gradients(_pca_vjp(batch, axes, *grads, *alignment), rows)
 
 
@@ -235,7 +229,7 @@ def _pca_vjp(
     if grad_scores is None:
         grad_scores = torch.zeros_like(centred[..., :k])
     grad_scores = batch.centring_vjp(to_float64(grad_scores))
-    grad_map = summed(batch.matmul(grad_scores.mT, centred), batch.sync)
+    grad_map = all_reduced(batch.matmul(grad_scores.mT, centred), batch.sync)
     if alignment is not None:
         rotation, grad_rotation = alignment.rotation(), (grad_map @ axes.matrix()).mT
         grad_components = alignment.vjp(grad_rotation).masked_fill(axes.noise[:k, None], 0)
@@ -247,12 +241,12 @@ def _pca_vjp(
         # but between tied variances it lacks the term that keeps the scores uncorrelated.
         values, inner = axes.values[..., :k], grad_map @ kept.mT
         inner = (inner + inner.mT) * divided_differences(values, axes.noise[..., :k])
-        grad_map = axes.gains().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept
-        grad_scores, terms = grad_scores * axes.gains(), [*terms, inner @ kept / 2]
+        grad_map = axes.inverse_stds().mT * grad_map + (inner * values.unsqueeze(-2)) @ kept
+        grad_scores, terms = grad_scores * axes.inverse_stds(), [*terms, inner @ kept / 2]
     if grad_components is not None:
         grad_map = grad_map + to_float64(grad_components)
     factor = sum(terms, _components_vjp(grad_map, axes, batch))
-    grad_rows = _to_rows(batch, kept, factor / batch.divisor, grad_scores)
+    grad_rows = _rows_vjp(batch, kept, factor / batch.divisor, grad_scores)
     if grad_mean is not None and batch.center:
         grad_rows = grad_rows + batch.mean_vjp(to_float64(grad_mean).unsqueeze(-2))
     return grad_rows
@@ -261,7 +255,7 @@ def _pca_vjp(
 def _components_vjp(grad: Tensor, axes: Axes, batch: Batch) -> Tensor:
     """Return F such that the covariance's gradient is `V' F`, given the `grad` of components V."""
     vectors, kept, eps = axes.vectors, axes.components(), torch.finfo(batch.dtype).eps
-    along = grad @ vectors.mT  # [i, j]: the loss's slope as component i rotates to direction j
+    along = grad @ vectors.mT  # [i, j]: d loss / d angle, from component i towards direction j
     outside = None if vectors.shape[-2] == vectors.shape[-1] else grad - along @ vectors
     among = along.narrow(-1, 0, axes.k)
     among.copy_(skew_part(among, (grad * grad) @ (kept * kept).mT, eps))
@@ -269,28 +263,28 @@ def _components_vjp(grad: Tensor, axes: Axes, batch: Batch) -> Tensor:
     return factor if outside is None else factor + _outside_vjp(outside, axes, batch, eps)
 
 
-def skew_part(slopes: Tensor, squares: Tensor, eps: float) -> Tensor:
-    """Return the antisymmetric part of `slopes` (..., k, k), whose terms' squares sum to `squares`.
+def skew_part(products: Tensor, squares: Tensor, eps: float) -> Tensor:
+    """Return the antisymmetric part of `products` (..., k, k), with rounding errors set to 0.
 
-    If the loss depends only on the span of two components, their slopes cancel. What rounding
-    leaves of them is set to 0, as it would be divided by a small gap.
+    `squares` sums each product's squared terms. If the loss depends only on the span of two
+    components, their entries cancel, and the rounding that is left would be divided by a small gap.
     """
-    skew, rounding = slopes - slopes.mT, (squares + squares.mT).mul_((4 * eps) ** 2)
+    skew, rounding = products - products.mT, (squares + squares.mT).mul_((4 * eps) ** 2)
     return skew.masked_fill_(skew * skew < rounding, 0.0).mul_(0.5)
 
 
 def tie_width(eps: float) -> float:
-    """Return the relative gap within which variances are tied: 8 roundings, within limits.
+    """Return the relative gap under which two variances count as equal.
 
-    Arithmetic breaks a float64 tie by many roundings. 16-bit roundings average out over the rows,
-    and a tie as wide as one of them would swallow real gaps.
+    The floor covers the error of float64 arithmetic. The cap keeps the real gaps of 16-bit input,
+    whose rounding averages out over the rows.
     """
     return min(max(8 * eps, 1e-11), 5e-4)
 
 
 def _outside_vjp(grad: Tensor, axes: Axes, batch: Batch, eps: float) -> Tensor:
-    """Divide the components' `grad` towards the directions outside the axes by the gaps."""
-    inverses, gram, values = axes.gains().mT.square(), axes.gram, axes.values
+    """Return the part of `_components_vjp` for a `grad` that is orthogonal to all the axes."""
+    inverses, gram, values = axes.inverse_stds().mT.square(), axes.gram, axes.values
     if gram is None:  # Those directions have no variance, so the gap is the component's own.
         return inverses * grad
     grad = grad.detach().masked_fill(axes.noise.unsqueeze(-1), 0)
@@ -299,13 +293,13 @@ def _outside_vjp(grad: Tensor, axes: Axes, batch: Batch, eps: float) -> Tensor:
         return shifted_solve(gram, axes.vectors, values, ties, grad, eps)
     # For wide rows Y, the inverse of `v - Y'Y` is `(I + Y' inverse(v - YY') Y) / v`.
     rows = batch.scaled()
-    left = axes.gains().mT * (axes.vectors @ rows.mT)
+    left = axes.inverse_stds().mT * (axes.vectors @ rows.mT)
     inner = shifted_solve(gram, left, values, ties, grad @ rows.mT, eps)
     return inverses * (grad + inner @ rows)
 
 
 def _gaps(axes: Axes, eps: float) -> Tensor:
-    """Return each kept variance less each other, or inf where rounding could explain the gap."""
+    """Return `values[i] - values[j]` for i < k, or inf where the two are tied or both noise."""
     values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
@@ -314,7 +308,7 @@ def _gaps(axes: Axes, eps: float) -> Tensor:
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 
-def _to_rows(batch: Batch, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
+def _rows_vjp(batch: Batch, components: Tensor, factor: Tensor, grad_scores: Tensor) -> Tensor:
     """Return `grad_scores @ V + rows @ (V' F + F' V)`, in the order that takes less work."""
     (k, p), rows = components.shape[-2:], batch.weighted(batch.centred)
     if 3 * k > p:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from gpupca.data.precision import noise_along
-from gpupca.nn.moments import FitFunction, gradients, restore, to_float64, to_input_dtype
-from gpupca.nn.operators import gram_of, matmul, operator
+from gpupca.nn.moments import FitFunction, gradients, saved_inputs
+from gpupca.nn.operators import gram_matrix, matmul, operator, to_float64, to_input_dtype
 from gpupca.nn.principal import skew_part, tie_width
 from gpupca.nn.spectrum import INPUT_NOISE, deflated, leading_pairs, shifted_solve, solver_error
 from gpupca.solvers.eigen.krylov import LAST_RATIO
 
-# On a CPU, going through the Gram matrix was faster from this many columns, for up to half of them.
+# Measured on a CPU: the Gram matrix beats a full SVD from this many columns, for k up to half.
 _LEAST_COLUMNS = 16
 SMALLEST_SQUARE = 1e-200  # Neither its rounding nor its power -1.5 leaves the range of float64.
 
@@ -37,15 +37,15 @@ def truncated_svd(matrix: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return U, S and Vh of tall matrices, in float64 and with any signs, or NaN if not finite."""
     problems, dtype = matrix.reshape(-1, *matrix.shape[-2:]).double(), matrix.dtype
     if matrix.shape[-1] < max(2 * k, _LEAST_COLUMNS):
-        u, s, vh = _direct(problems, k)
-    else:  # The squares give the right subspace, and the matrix within it gives the factors.
-        squares, basis = leading_pairs(gram_of(problems, dtype, True), k)
-        u, s, rotation = _direct(matmul(dtype, problems, basis.mT), k)
+        u, s, vh = _full_svd(problems, k)
+    else:  # Rayleigh-Ritz: an SVD within the leading eigenspace of the Gram matrix
+        squares, basis = leading_pairs(gram_matrix(problems, dtype, True), k)
+        u, s, rotation = _full_svd(matmul(dtype, problems, basis.mT), k)
         vh = rotation @ basis
-        if dtype == torch.float64:  # The squares of narrower input always meet its contract.
-            lost = ~(squares[:, -1] >= (LAST_RATIO * squares[:, 0]).clamp(min=SMALLEST_SQUARE))
-            if lost.any():
-                u[lost], s[lost], vh[lost] = _direct(problems[lost], k)
+        if dtype == torch.float64:  # For other dtypes, a float64 Gram matrix meets the contract.
+            redo = ~(squares[:, -1] >= (LAST_RATIO * squares[:, 0]).clamp(min=SMALLEST_SQUARE))
+            if redo.any():
+                u[redo], s[redo], vh[redo] = _full_svd(problems[redo], k)
     if problems[~s.to(dtype).isfinite().all(-1)].isfinite().all((-2, -1)).any():
         wider = "" if dtype == torch.float64 else ", or pass it in a wider dtype"
         raise ValueError(f"The largest singular value of A overflows {dtype}. Scale A down{wider}.")
@@ -53,7 +53,7 @@ def truncated_svd(matrix: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     return u, s, vh
 
 
-def _direct(problems: Tensor, k: int) -> SVDResult:
+def _full_svd(problems: Tensor, k: int) -> SVDResult:
     driver = "gesvd" if problems.is_cuda else None  # The default, Jacobi, is less accurate.
     u, s, vh = torch.linalg.svd(problems.nan_to_num(0, 0, 0), full_matrices=False, driver=driver)
     nans = (problems * 0).sum((-2, -1), keepdim=True)  # 0, or NaN
@@ -61,14 +61,14 @@ def _direct(problems: Tensor, k: int) -> SVDResult:
 
 
 @operator(fake=lambda _, *pairs: tuple(x.new_empty(x.shape) for x in pairs[:2]))
-def resolve_steep(rows: Tensor, values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return the eigenpairs of `rows.mT @ rows`, from an SVD where squares lose the `k`-th."""
+def refine_by_svd(rows: Tensor, values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the eigenpairs of `rows.mT @ rows`, redone by an SVD if the `k`-th is too small."""
     values, vectors = (x.clone(memory_format=torch.contiguous_format) for x in (values, vectors))
-    lost, count = values[..., k - 1] < LAST_RATIO * values[..., 0], values.shape[-1]
-    if lost.any():
+    redo, count = values[..., k - 1] < LAST_RATIO * values[..., 0], values.shape[-1]
+    if redo.any():
         padding = 0, 0, 0, max(count - rows.shape[-2], 0)  # Each pair needs a row.
-        _, s, vectors[lost] = _direct(torch.nn.functional.pad(rows[lost], padding), count)
-        values[lost] = s.square()
+        _, s, vectors[redo] = _full_svd(torch.nn.functional.pad(rows[redo], padding), count)
+        values[redo] = s.square()
     return values, vectors
 
 
@@ -81,7 +81,7 @@ class Factorise(FitFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
-        matrix, (u, s, vh) = restore(ctx)
+        matrix, (u, s, vh) = saved_inputs(ctx)
         grad_u, grad_s, grad_vh = (
             torch.zeros_like(part) if grad is None else to_float64(grad.detach())
             for part, grad in zip((u, s, vh), grads, strict=True)
@@ -120,7 +120,8 @@ def _vectors_vjp(
     is_noise = s <= rounding_along(matrix, vh, dtype).unsqueeze(-1) + solver_error(p)
     both_noise, ties = is_noise & is_noise.mT, tie_width(eps) / 2 * s + solver_error(p)
 
-    # Among kept pairs, U and V rotate together over the gap, and oppositely over the sum.
+    # Among kept triplets, a joint rotation of U and V divides by s[i] - s[j], and an opposite one
+    # by s[i] + s[j].
     of_u, of_v = grad_uh @ uh.mT, grad_vh @ vh.mT
     squares = grad_uh.square() @ uh.square().mT + grad_vh.square() @ vh.square().mT
     gaps, sums, apart = s - s.mT, (s + s.mT).masked_fill(both_noise, torch.inf), of_v - of_u
@@ -128,10 +129,10 @@ def _vectors_vjp(
     among = skew_part(of_u + of_v, squares, eps) / gaps + (apart - apart.mT) / (2 * sums)
     left, right = grad_uh - of_u @ uh, among @ vh
     if vh.shape[-2] < p:
-        # Without the kept part, the squares resolve gaps beside even the smallest kept value.
+        # Deflated, the Gram matrix is accurate enough even beside the smallest kept value.
         rest = deflated(matrix, vh)
         targets = (s * grad_vh + left @ rest).masked_fill(is_noise, 0)
         values, widths = (s * s)[..., 0], (2 * s * ties)[..., 0]
-        outside = shifted_solve(gram_of(rest, dtype, True), vh, values, widths, targets, eps)
+        outside = shifted_solve(gram_matrix(rest, dtype, True), vh, values, widths, targets, eps)
         left, right = left + outside @ rest.mT, right + outside
     return left / s.masked_fill(is_noise, torch.inf), right

@@ -16,9 +16,9 @@ from gpupca.nn.operators import operator
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
 
-# On a CPU, forward plus backward gained on a full `eigh` from this size, with k up to this ratio.
+# Measured on a CPU: a truncated solve beats `eigh` from this size, for k / size up to this ratio.
 LEAST_SIZE, LARGEST_RATIO = 512, 1 / 16
-# On a CPU, a full `eigh` costs about as much as products with this many vectors for each row.
+# On a CPU, a full `eigh` costs about as much as this many times `size` matrix-vector products.
 _VECTORS_PER_ROW = 4
 
 
@@ -53,7 +53,7 @@ INPUT_NOISE = {
 
 
 def solver_error(size: int) -> float:
-    """Return the error of `size` eigenvalues over the largest. The 8 is a margin for small ones."""
+    """Return `eigh`'s error relative to the largest eigenvalue. The 8 is a margin."""
     return float(8 + size**0.5) * torch.finfo(torch.float64).eps
 
 
@@ -82,16 +82,16 @@ def divided_differences(values: Tensor, noise: Tensor | None) -> Tensor:
 
     In the eigenbasis, these are the derivative of the matrix function (Daleckii and Krein).
     """
-    roots, gains = values.sqrt(), inverse_roots(values, noise)
+    roots, inverses = values.sqrt(), inverse_roots(values, noise)
     sums = roots.unsqueeze(-1) + roots.unsqueeze(-2)
-    slopes = gains.neg().unsqueeze(-1) * gains.unsqueeze(-2) / sums
+    differences = inverses.neg().unsqueeze(-1) * inverses.unsqueeze(-2) / sums
     if noise is None:
-        return slopes
-    to_noise = gains.unsqueeze(-1) ** 3 + gains.unsqueeze(-2) ** 3  # (f - 0) / (value - 0)
-    return torch.where(noise.unsqueeze(-1) | noise.unsqueeze(-2), to_noise, slopes)
+        return differences
+    to_noise = inverses.unsqueeze(-1) ** 3 + inverses.unsqueeze(-2) ** 3  # (f - 0) / (value - 0)
+    return torch.where(noise.unsqueeze(-1) | noise.unsqueeze(-2), to_noise, differences)
 
 
-def is_few(k: int, size: int) -> bool:
+def is_truncated(k: int, size: int) -> bool:
     """Tell whether `k` pairs of a matrix of this size are worth finding without the others."""
     return size >= LEAST_SIZE and k <= LARGEST_RATIO * size
 
@@ -142,7 +142,7 @@ def shifted_solve(
     whose eigenvalue is within `ties[i]` of `values[i]` gives 0. `eps` is the input's.
     """
     parts = matrix, vectors, values.unsqueeze(-1), ties.unsqueeze(-1), deflated(targets, vectors)
-    if not is_few(*vectors.shape[-2:]):
+    if not is_truncated(*vectors.shape[-2:]):
         return _by_eigh(*parts).contiguous()
     result, rtol = vectors.new_empty(vectors.shape), min(max(eps / 10, 1e-12), 1e-6)
     for index in np.ndindex(matrix.shape[:-2]):

@@ -1,6 +1,6 @@
-"""From a batch to a call of the model, and from a layer's values to weighted rows.
+"""How `collect` calls the model on a batch, and finds a layer's feature axis and row weights.
 
-Shapes, names and signatures decide, never values. Where they allow two readings, it is refused.
+Shapes, names and signatures decide, never values. Input that has two readings is refused.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# The axis of the channels, as torch documents it. From the end, it also holds without a batch axis.
+# The channel axis of torch's layers. Negative axes also hold for input without a batch axis.
 _CHANNEL_AXES: dict[int, tuple[type[nn.Module], ...]] = {
     1: (
         nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm,
@@ -29,7 +29,7 @@ _CHANNEL_AXES: dict[int, tuple[type[nn.Module], ...]] = {
         nn.AdaptiveMaxPool3d, nn.AdaptiveAvgPool3d, nn.FractionalMaxPool3d, nn.MaxUnpool3d,
     ),
 }  # fmt: skip
-# These have channels only with a batch axis. On a matrix, they are used to pool a row's features.
+# These have a channel axis only for 3-D input. On 2-D input, they pool each row's features.
 _POOLS_1D = (
     nn.MaxPool1d, nn.AvgPool1d, nn.LPPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d,
     nn.MaxUnpool1d,
@@ -49,7 +49,7 @@ def _channel_axis(module: nn.Module, ndim: int) -> int | None:
 
 
 class FeatureAxes:
-    """The feature axis of each named layer, which its first batch settles."""
+    """The feature axis of each named layer: as given, or inferred from its first batch."""
 
     def __init__(self, given: Mapping[str, int], of_inputs: bool) -> None:
         self._axes, self._of_inputs = dict(given), of_inputs
@@ -57,7 +57,7 @@ class FeatureAxes:
 
     @contextmanager
     def observing(self, model: nn.Module) -> Iterator[None]:
-        """Return a context that records the shapes which layers with channels give."""
+        """Record the output shapes of all layers that have a channel axis, within a context."""
 
         def observe(module: nn.Module, inputs: Any, output: Any) -> None:
             if isinstance(output, Tensor) and _channel_axis(module, output.ndim) is not None:
@@ -105,13 +105,13 @@ def first_item(value: Any) -> Any:
     return value
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, MutableMapping):
         result = copy.copy(value)
-        result.update({key: _moved(item, device) for key, item in value.items()})
+        result.update({key: _to_device(item, device) for key, item in value.items()})
         return result
     if type(value) in (tuple, list):
-        return type(value)(_moved(item, device) for item in value)
+        return type(value)(_to_device(item, device) for item in value)
     return value.to(device) if isinstance(value, Tensor) else value
 
 
@@ -121,45 +121,45 @@ class Tokens:
     def __init__(
         self, model: nn.Module, mask: Any, batch_first: Mapping[str, bool], skip: int, pool: Any
     ) -> None:
-        self._model, self._option, self._skip, self._pool = model, mask, skip, pool
-        self.batch_first, self._seen = batch_first, dict[str, bool]()
+        self._model, self._mask_option, self._skip, self._pool = model, mask, skip, pool
+        self.batch_first = batch_first  # by layer, as the caller gave it
+        self._inferred: dict[str, bool] = {}  # the same, as earlier batches' shapes showed it
         self._parameters = signature(model.forward).parameters
-        listed = self._parameters.values()
-        positional = [p for p in listed if p.kind < p.VAR_POSITIONAL]
+        positional = [p for p in self._parameters.values() if p.kind < p.VAR_POSITIONAL]
         self._required = [p.name for p in positional if p.default is p.empty]
-        # These keys are dropped if the model has no place for them. Any other is likely a mistake.
-        spare = {"label", "labels", mask if isinstance(mask, str) else "attention_mask"}
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in listed)
-        self._spare = set() if takes_any else spare - self._parameters.keys()
-        # With one of torch's length-first layers, a batch may have the length first too.
-        self._is_batch_major = all(getattr(m, "batch_first", True) for m in model.modules())
+        # These keys are dropped if the model does not take them. Any other is likely a mistake.
+        droppable = {"label", "labels", mask if isinstance(mask, str) else "attention_mask"}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+        self._dropped_keys = set() if takes_any else droppable - self._parameters.keys()
+        # If the model has a layer with batch_first=False, its batches may be length-first too.
+        self._all_batch_first = all(getattr(m, "batch_first", True) for m in model.modules())
         configs = (getattr(module, "config", None) for module in model.modules())
         self._has_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
-        self.mask: Tensor | None = None
-        self._shape: tuple[int, ...] = ()  # of the batch's first item
+        self.mask: Tensor | None = None  # of the current batch
+        self._shape: tuple[int, ...] = ()  # of the current batch's first item
 
-    def start(self, batch: Any) -> Callable[[], Any]:
+    def prepare_call(self, batch: Any) -> Callable[[], Any]:
         """Find the next batch's mask, and return the call of the model on it."""
         if (parameter := next(self._model.parameters(), None)) is not None:
-            batch = _moved(batch, parameter.device)
+            batch = _to_device(batch, parameter.device)
         args, keywords, rest = self._split(batch)
         given = _by_name([keywords, *args], [None, *self._required])
         left_out = _by_name(rest, range(len(args), len(args) + len(rest)))
         first = first_item(batch)
         self._shape = () if getattr(first, "is_nested", False) else getattr(first, "shape", ())
         suspects = [key for key, item in left_out.items() if self._may_be_mask(key, item)]
-        has_room = len(self._parameters) > len(args) + len(keywords)
-        if suspects and has_room and self._option is not False:
+        takes_more = len(self._parameters) > len(args) + len(keywords)
+        if suspects and takes_more and self._mask_option is not False:
             raise ValueError(
                 f"the model would run without the item {suspects[0]!r}, which may be its mask. "
                 "Pass each batch as a dict of the model's arguments, or pass mask=False."
             )
-        if self._option is None:
+        if self._mask_option is None:
             mask = self._default_mask(left_out | given, first)
-        elif isinstance(self._option, str):
-            mask = self._mask_at(self._option, given, left_out)
+        elif isinstance(self._mask_option, str):
+            mask = self._mask_at(self._mask_option, given, left_out)
         else:
-            mask = None if self._option is False else self._option(batch)
+            mask = None if self._mask_option is False else self._mask_option(batch)
         self.mask = mask if mask is None or isinstance(mask, Tensor) else torch.as_tensor(mask)
         return partial(self._model, *args, **keywords)
 
@@ -179,16 +179,17 @@ class Tokens:
         if not is_dict or (len(required) == 1 and required[0] not in args[0]):
             return args, {}, rest
         keywords = dict(args[0])
-        dropped = {key: keywords.pop(key) for key in self._spare & keywords.keys()}
+        dropped = {key: keywords.pop(key) for key in self._dropped_keys & keywords.keys()}
         return [], keywords, [*rest, dropped]
 
     def _may_be_mask(self, key: Any, item: Any) -> bool:
         """Tell whether an item that the model does not get could be a mask that it needs."""
         if isinstance(key, int):
             return bool(getattr(item, "ndim", 0) > 1)
-        return key == "attention_mask" or ("mask" in str(key).lower() and key != self._option)
+        return key == "attention_mask" or ("mask" in str(key).lower() and key != self._mask_option)
 
     def _default_mask(self, named: dict[Any, Any], first: Any) -> Any:
+        """Return any `attention_mask`, and refuse a batch that may mark its padding otherwise."""
         if "attention_mask" not in named:
             is_float = isinstance(first, Tensor) and first.is_floating_point()
             tokens = self._shape[:-1] if is_float else self._shape  # Integers are token ids.
@@ -214,13 +215,15 @@ class Tokens:
             raise ValueError(f"mask={key!r} is not a key of the batch. {_NAME_THE_MASK}")
         return named[key]
 
-    def weighted(self, name: str, values: Tensor, is_repeat: bool) -> tuple[Tensor, Tensor | None]:
+    def rows_to_fit(
+        self, name: str, values: Tensor, is_repeat: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """Return the rows to fit and their weights, from `values` whose features are last."""
         rows, needs_length = values.shape[:-1], bool(self._skip or self._pool)
         mask = None if self.mask is None else self.mask.to(values.device)
         if mask is None and not needs_length:
             return values, None
-        if mask is None and len(rows) == 2:
+        if mask is None and len(rows) == 2:  # Every token counts.
             is_first = self._is_batch_first(name, rows, self._shape[:1], needs_length)
             mask = values.new_ones(rows if is_first else rows[::-1], dtype=torch.bool)
         if mask is None or (needs_length and mask.ndim != 2):
@@ -239,7 +242,7 @@ class Tokens:
                 + _NAME_THE_MASK
             )
         values = values.reshape(*shape, values.shape[-1])
-        if self._skip:  # Counting what the mask keeps passes over any padding on the left.
+        if self._skip:  # Only kept tokens are counted, so padding may be on the left.
             mask = mask * ((mask != 0).cumsum(1) > self._skip)
         if self._pool is None:
             return values, mask if is_first else mask.T
@@ -255,17 +258,18 @@ class Tokens:
         if name in self.batch_first:
             return self.batch_first[name]
         if len(rows) == 2 and sequences and rows.count(sequences[0]) == 1:
-            self._seen[name] = rows[0] == sequences[0]
-        is_known = all(self._seen.values()) if len(rows) == 1 else name in self._seen
+            self._inferred[name] = rows[0] == sequences[0]
+        # Flattened rows are batch-first unless another layer has shown the opposite.
+        is_known = all(self._inferred.values()) if len(rows) == 1 else name in self._inferred
         is_transposed = self._shape[:1] != sequences == self._shape[1:2]
-        is_unclear = not is_known or (needs_length and (is_transposed or not self._is_batch_major))
+        is_unclear = not is_known or (needs_length and (is_transposed or not self._all_batch_first))
         if is_unclear and max(rows) > 1:
             raise ValueError(
                 f"its rows have shape {tuple(rows)}, which does not tell the order of their "
                 "tokens. Pass batch_first=True for (batch, length), False for (length, batch), or "
                 "a dict of those by layer. A mask must then be (batch, length)."
             )
-        return self._seen.get(name, True)
+        return self._inferred.get(name, True)
 
 
 def _by_name(items: list[Any], names: Iterable[Any]) -> dict[Any, Any]:
@@ -283,5 +287,5 @@ def _pooled(values: Tensor, mask: Tensor, pool: str) -> tuple[Tensor, Tensor]:
         last = is_kept.cumsum(1).argmax(1)  # The first maximum is at the last kept token.
         return values.take_along_dim(last[:, None, None], 1)[:, 0], is_kept.any(1)
     weights = mask.to(torch.promote_types(values.dtype, torch.float32))
-    ratios = (weights / weights.sum(1, keepdim=True)).unsqueeze(-1)
-    return torch.where(is_kept.unsqueeze(-1), values * ratios, 0).sum(1), is_kept.any(1)
+    weights = (weights / weights.sum(1, keepdim=True)).unsqueeze(-1)
+    return torch.where(is_kept.unsqueeze(-1), values * weights, 0).sum(1), is_kept.any(1)

@@ -1,8 +1,8 @@
 """ZCA whitening, with a gradient that never divides by a gap between eigenvalues.
 
 The matrix comes from `eigh`, which waits for a GPU, or from a fixed number of Newton-Schulz steps.
-For those, eigenvalues that rounding hides are lifted to the size of that rounding, which bounds the
-condition number, and so the steps that any matrix needs.
+For those, a jitter on the diagonal raises tiny eigenvalues to the covariance's rounding error. That
+bounds the condition number, and so the number of steps that any matrix needs.
 """
 
 import math
@@ -13,17 +13,8 @@ from torch import Tensor
 
 from gpupca.backends.costs import DATA_CENTRE_GPUS, OTHER_GPUS
 from gpupca.data.precision import CLEARLY_RESOLVED, LOST_FRACTION, is_resolved
-from gpupca.nn.moments import (
-    Batch,
-    FitFunction,
-    Statistics,
-    gradients,
-    restore,
-    summed,
-    to_float64,
-    to_input_dtype,
-)
-from gpupca.nn.operators import operator
+from gpupca.nn.moments import Batch, FitFunction, Statistics, all_reduced, gradients, saved_inputs
+from gpupca.nn.operators import operator, to_float64, to_input_dtype
 from gpupca.nn.spectrum import (
     INPUT_NOISE,
     InputNoise,
@@ -34,10 +25,10 @@ from gpupca.nn.spectrum import (
 )
 
 _EPS = torch.finfo(torch.float64).eps
-# At least this fraction of the Frobenius norm is added to each diagonal entry, counting eps. A
-# constant feature has no rounding to lift it, and its gradient is exact while eps is above this.
+# The least that eps and the jitter add to a diagonal entry, over the Frobenius norm. A constant
+# feature has no rounding error to set its jitter. Its gradient is exact while eps is above this.
 _FLOOR = 1e-22
-_UNLIFT = (1, 1 / 2, 3 / 8, 5 / 16)  # The series of (1 - e) ** -0.5 undoes a small lift.
+_SERIES = (1, 1 / 2, 3 / 8, 5 / 16)  # of (1 - e) ** -0.5, which corrects for a small jitter
 # A lower bound on the singular values of a normalised factor of up to 4,096 rows. The series raises
 # the largest by at most 3, and the norm exceeds that by at most 4,096 ** 0.25.
 _LEAST = math.sqrt(_FLOOR) / (3 * 8)
@@ -76,10 +67,10 @@ class EighRoot(NamedTuple):
 class IteratedRoot(NamedTuple):
     """The matrix `(covariance + eps I) ** -0.5`, which is NaN if it could not be found.
 
-    `whitener` is the matrix times a rotation, and has its large entries in rows of their own.
-    `shift` (..., 1, 1) is the geometric mean of an upper and a lower bound on its eigenvalues.
-    `ratio` is `matrix @ inverse(matrix + shift I)`. It is found in the forward pass, since the
-    backward thread cannot set up a solver while a CUDA graph is being captured.
+    The other fields serve the gradient. `whitener` is a rotation of the matrix, in which the large
+    factors of low-variance directions stay in separate rows. `shift` (..., 1, 1) is the geometric
+    mean of bounds on the matrix's eigenvalues, and `ratio` is `matrix @ inverse(matrix + shift I)`.
+    It is solved here because the backward thread cannot set up cuSOLVER during a graph's capture.
     """
 
     matrix: Tensor
@@ -100,7 +91,7 @@ class IteratedRoot(NamedTuple):
         for _ in range(_DOUBLINGS):
             total = total + cayley @ total @ cayley.mT
             cayley = cayley @ cayley
-        # In `W @ B @ W`, the large gains of directions without spread would round off the others.
+        # This equals `W @ B @ W`, in which the large entries of W would swamp the small ones.
         return matrix @ total - self.whitener.mT @ (self.whitener @ grad @ matrix)
 
 
@@ -121,7 +112,7 @@ def solve_zca(stats: Statistics, eps: float, input_noise: InputNoise) -> EighRoo
 
 
 def should_iterate(device: torch.device, size: int, eps: float) -> bool:
-    """Tell whether to take `iterate_zca`: on a GPU, unless its products cost more than `eigh`.
+    """Tell whether to use `iterate_zca`: on a GPU, unless its products cost more than `eigh`.
 
     Launches are left out of that cost, since a host that does not wait queues them in advance.
     """
@@ -137,17 +128,17 @@ def should_iterate(device: torch.device, size: int, eps: float) -> bool:
 
 
 def iterate_zca(batch: Batch, stats: Statistics, eps: float) -> IteratedRoot:
-    """Return the whitening matrix for `eps > 0` with no wait, or NaN if it would hide a feature."""
+    """Return the whitening matrix for `eps > 0` with no wait, or NaN if a feature is too small."""
     (n, p), weights, covariance = batch.centred.shape[-2:], batch.weights, stats.covariance
     # All ranks must find the same matrix, so the total weight stands in for the number of rows.
     terms = batch.total.clamp(p, 2**20) if batch.sync else covariance.new_full((), max(n, p))
     root, largest = _inverse_root(covariance, eps, terms)
-    hidden = _is_hidden(largest, batch.mean, stats.variances(), batch.dtype, eps)
-    is_refused = hidden.any(-1)[..., None, None]
+    too_small = _is_too_small(largest, batch.mean, stats.variances(), batch.dtype, eps)
+    is_refused = too_small.any(-1)[..., None, None]
     if not batch.sync and n <= p:
-        # If all directions that the rows span come out white, no other can hide anything.
+        # Few rows leave a singular covariance. Accept it if all `rank` directions get variance 1.
         rank = (n if weights is None else (weights != 0).sum(-2, keepdim=True)) - 1
-        squares = batch.weighted(_applied(root.matrix, batch).square())
+        squares = batch.weighted(_apply_root(root.matrix, batch).square())
         is_white = squares.sum((-2, -1), keepdim=True) / batch.divisor > rank - LOST_FRACTION
         is_refused = is_refused & ~is_white
     return root._replace(matrix=root.matrix.masked_fill(is_refused, torch.nan))
@@ -156,38 +147,39 @@ def iterate_zca(batch: Batch, stats: Statistics, eps: float) -> IteratedRoot:
 def _inverse_root(covariance: Tensor, eps: float, terms: Tensor) -> tuple[IteratedRoot, Tensor]:
     """Return the root, and a lower estimate (..., 1) of the top eigenvalue of `covariance + eps I`.
 
-    Each entry is a sum of `terms` terms. The inverse of a Cholesky factor whitens, and is the
-    symmetric root times an orthogonal matrix, which `_newton_schulz` finds.
+    Each entry of the covariance is a sum of `terms` products. The inverse of a Cholesky factor
+    whitens, and its polar decomposition is an orthogonal matrix times the symmetric root.
     """
     identity = _identity(covariance)
     shifted = covariance + eps * identity
     trace = shifted.diagonal(0, -2, -1).sum(-1)[..., None, None]
     shifted = shifted / trace  # No square can now overflow or vanish.
     norm = _norm(shifted)
-    lift = (_least_shift(shifted, norm, terms) - torch.full_like(trace, eps) / trace).clamp(min=0)
-    inverse = _inverse_factor(shifted + lift * identity)
-    lifted = (inverse * lift.mT) @ inverse.mT  # 0 wherever eps is large enough
-    whitener = _UNLIFT[-1] * inverse
-    for coefficient in _UNLIFT[-2::-1]:
-        whitener = torch.add(lifted @ whitener, inverse, alpha=coefficient)
+    least = _least_jitter(shifted, norm, terms)
+    jitter = (least - torch.full_like(trace, eps) / trace).clamp(min=0)
+    inverse = _inverse_cholesky(shifted + jitter * identity)
+    correction = (inverse * jitter.mT) @ inverse.mT  # 0 wherever eps is large enough
+    whitener = _SERIES[-1] * inverse
+    for coefficient in _SERIES[-2::-1]:
+        whitener = torch.add(correction @ whitener, inverse, alpha=coefficient)
     bound = _norm(whitener.mT @ whitener).sqrt()
-    rotation = _newton_schulz(whitener / bound)
+    rotation = _polar_factor(whitener / bound)
     squares = rotation.square().sum((-2, -1), keepdim=True)  # `vector_norm` rounds far more.
     converged = (squares / identity.shape[0] - 1).abs() < 1e-13
-    unit = torch.where(converged, trace.rsqrt(), torch.nan)
+    rescale = torch.where(converged, trace.rsqrt(), torch.nan)
     largest = _norm(shifted @ shifted) / norm * trace
-    shift = (bound * norm.rsqrt()).sqrt() * unit
-    whitener = whitener * unit
+    shift = (bound * norm.rsqrt()).sqrt() * rescale
+    whitener = whitener * rescale
     matrix = rotation.mT @ whitener
-    half = _inverse_factor(matrix + shift * identity)
+    half = _inverse_cholesky(matrix + shift * identity)
     return IteratedRoot(matrix, whitener, shift, half.mT @ (half @ matrix)), largest.squeeze(-1)
 
 
-def _least_shift(matrix: Tensor, norm: Tensor, terms: Tensor) -> Tensor:
-    """Return what each diagonal entry (..., p, 1) needs, to outweigh the rounding of its row.
+def _least_jitter(matrix: Tensor, norm: Tensor, terms: Tensor) -> Tensor:
+    """Return the least jitter (..., p, 1) that exceeds the rounding error of each row.
 
-    An entry's rounding is in proportion to the entry, and grows as the root of its `terms`. So a
-    small feature is not lifted by the rounding of a large one. The 8 is a margin for short sums.
+    That error is proportional to the row's entries and to `sqrt(terms)`, so a large feature does
+    not raise the jitter of a small one. The 8 is a margin for short sums.
     """
     diagonal = matrix.diagonal(0, -2, -1).unsqueeze(-1).clamp(min=_FLOOR * norm)
     size = torch.linalg.vector_norm(matrix * diagonal.mT.rsqrt(), dim=-1, keepdim=True)
@@ -195,7 +187,7 @@ def _least_shift(matrix: Tensor, norm: Tensor, terms: Tensor) -> Tensor:
     return rounding.clamp(min=_FLOOR * norm)
 
 
-def _newton_schulz(matrix: Tensor) -> Tensor:
+def _polar_factor(matrix: Tensor) -> Tensor:
     """Return the orthogonal polar factor of matrices with singular values in [_LEAST, 1]."""
     stack = matrix.reshape(-1, *matrix.shape[-2:])
     for scale in _SCALES:
@@ -203,7 +195,7 @@ def _newton_schulz(matrix: Tensor) -> Tensor:
     return stack.reshape(matrix.shape)
 
 
-def _inverse_factor(matrix: Tensor) -> Tensor:
+def _inverse_cholesky(matrix: Tensor) -> Tensor:
     """Return the inverse of the lower Cholesky factor, or NaN if there is none."""
     factor, failure = torch.linalg.cholesky_ex(matrix)
     inverse = torch.linalg.solve_triangular(factor, _identity(matrix), upper=False)
@@ -224,10 +216,10 @@ def _resolution(variances: Tensor) -> float:
     return solver_error(variances.shape[-1]) / LOST_FRACTION
 
 
-def _is_hidden(
+def _is_too_small(
     largest: Tensor, mean: Tensor, variances: Tensor, dtype: torch.dtype, eps: float
 ) -> Tensor:
-    """Return which features the input resolves, and the solver beside `largest` does not."""
+    """Return which features vary by more than rounding and `eps`, but too little for the solver."""
     deviations = variances.sqrt()
     is_real: Tensor = is_resolved(deviations, INPUT_NOISE[dtype].of_features(mean, deviations))
     return is_real & (variances > eps) & (variances + eps < _resolution(variances) * largest)
@@ -256,6 +248,7 @@ def whitening_check(
     vectors: Tensor,
     noise: Tensor | None,
 ) -> Tensor:
+    """Run `check_whitening`, which reads values and so must not be traced."""
     zeros, listed = mean.new_zeros(*mean.shape[:-1], 1), values.flatten().tolist()
     if not listed or min(listed) > _resolution(variances) * max(listed):
         return zeros
@@ -263,28 +256,28 @@ def whitening_check(
     rows = centred if weights is None else centred * weights.sqrt()
     scores = (rows.mT if vectors.shape[-1] < rows.shape[-1] else rows) @ vectors.mT
     of_rows = [rows.square().sum(-1, keepdim=True), rows.any(-1, keepdim=True)]
-    sums = summed(torch.cat([x.sum(-2) for x in (scores.square(), *of_rows)], -1), sync)
+    sums = all_reduced(torch.cat([x.sum(-2) for x in (scores.square(), *of_rows)], -1), sync)
     measured = sums[..., :-2] / sums[..., -2:-1] * variances.sum(-1, keepdim=True)
     largest = values.amax(-1, keepdim=True)
     unresolved = values < _resolution(variances) * largest
-    # n centred rows span at most n - 1 directions, so the other eigenvalues hide no feature.
+    # n centred rows span at most n - 1 directions, so the other eigenvalues are truly 0.
     rank = (sums[..., -1:] - 1).clamp(max=values.shape[-1])
     is_affected = (~unresolved).sum(-1, keepdim=True) < rank
-    hidden = is_affected & _is_hidden(largest, mean, variances, dtype, eps)
+    too_small = is_affected & _is_too_small(largest, mean, variances, dtype, eps)
     white = measured * inverse_roots(values, noise).square()
     rounding = CLEARLY_RESOLVED * INPUT_NOISE[dtype].of_features(mean, variances.sqrt())
-    # A null vector errs towards one of eigenvalue v by error / v, and so gains error**2 / v.
+    # A null vector mixes with one of eigenvalue v by error / v, which adds variance error**2 / v.
     error = solver_error(variances.shape[-1]) * largest
     leak = error * (error / values.masked_fill(unresolved, torch.inf).amin(-1, keepdim=True))
     is_real = measured > rounding.square().sum(-1, keepdim=True) + leak
     is_off = is_real & ((white - measured / (measured + eps)).abs() > LOST_FRACTION)
     wrong = unresolved & (is_off | (white > 1 + LOST_FRACTION))
-    for faults, sizes, subject, remedy in (
-        (hidden, variances, "Feature {}", "Standardise the features first, as BatchNorm does"),
+    for failed, sizes, subject, remedy in (
+        (too_small, variances, "Feature {}", "Standardise the features first, as BatchNorm does"),
         (wrong, measured, "A combination of features", "Use gpupca.Whitening, or a larger eps"),
     ):
-        if faults.any():
-            *outer, index = place = tuple(faults.nonzero()[0].tolist())
+        if failed.any():
+            *outer, index = place = tuple(failed.nonzero()[0].tolist())
             where = f" of group or problem {', '.join(map(str, outer))}" if outer else ""
             raise ValueError(
                 f"{subject.format(index)}{where} has variance {sizes[place]:.3g}, which the solver "
@@ -303,22 +296,22 @@ class Whiten(FitFunction):
     @staticmethod
     def forward(rows: Tensor, parts: tuple[Batch, EighRoot | IteratedRoot]) -> Tensor:
         batch, root = parts
-        return to_input_dtype(_applied(root.matrix, batch), rows)
+        return to_input_dtype(_apply_root(root.matrix, batch), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        rows, batch, root = restore(ctx)
+        rows, batch, root = saved_inputs(ctx)
         centred, grad = batch.centred, batch.centring_vjp(to_float64(grad))
         if is_wide := root.matrix.shape[-1] < centred.shape[-1]:
             centred, grad = centred.mT, grad.mT
-        grad_matrix = summed(batch.matmul(centred.mT, grad), batch.sync)
+        grad_matrix = all_reduced(batch.matmul(centred.mT, grad), batch.sync)
         grad_scatter = root.vjp(grad_matrix).div_(batch.divisor)
         grad = batch.matmul(grad, root.matrix, batch.weighted(centred), grad_scatter)
         return gradients(grad.mT if is_wide else grad, rows)
 
 
-def _applied(matrix: Tensor, batch: Batch) -> Tensor:
-    # An iterated matrix rounds each column in proportion to that column, so it is transposed here.
+def _apply_root(matrix: Tensor, batch: Batch) -> Tensor:
+    # Each column of an iterated matrix is accurate relative to its own size, hence the transpose.
     if matrix.shape[-1] < batch.centred.shape[-1]:
         return batch.matmul(matrix, batch.centred)
     return batch.matmul(batch.centred, matrix.mT)
