@@ -109,12 +109,18 @@ def large_product(a: Tensor, b: Tensor, c: Tensor | None = None, d: Tensor | Non
     return _stacked([digits.matmul(gpu, a[i], b[i], DIGITS) for i in problems], a)
 
 
-@operator(fake=lambda rows, *_: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
 def gram_matrix(rows: Tensor, dtype: torch.dtype, by_numpy: bool = False) -> Tensor:
     """Return `rows.mT @ rows`. From digits it is exact for rounded rows, so it is semi-definite.
 
     `by_numpy` is twice as fast on a CPU, but NumPy's idle threads slow the torch work that follows.
     """
+    if rows.shape[-2] * rows.shape[-1] ** 2 < LEAST_WORK:
+        return rows.mT @ rows
+    return large_gram(rows, dtype, by_numpy)
+
+
+@operator(fake=lambda rows, *_: rows.new_empty(*rows.shape[:-2], *rows.shape[-1:] * 2))
+def large_gram(rows: Tensor, dtype: torch.dtype, by_numpy: bool) -> Tensor:
     n, p = rows.shape[-2:]
     if dtype != torch.float64 and uses_int8(rows, p, n, p):
         gpu, problems = cast(Any, backend_of(rows)), np.ndindex(rows.shape[:-2])

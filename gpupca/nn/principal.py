@@ -121,10 +121,9 @@ def align(components: Tensor, noise: Tensor, reference: Tensor, rotate: bool) ->
     """Align by a rotation, which ignores `noise`, or by signs, which are the diagonal of `left`."""
     k, device = len(reference), reference.device
     if not rotate:
-        cosines = (components * reference).sum(-1)
-        signs = 1 - 2 * (cosines < 0).to(cosines.dtype)
-        identity = torch.eye(k, dtype=signs.dtype, device=device)
-        return Alignment(reference, signs.diag_embed(), cosines.abs(), identity)
+        cosines = torch.linalg.vecdot(components, reference)
+        identity = torch.eye(k, dtype=cosines.dtype, device=device)
+        return Alignment(reference, identity.copysign(cosines), cosines.abs(), identity)
     products = (components @ reference.mT).masked_fill(noise[:k, None], 0).nan_to_num(0)
     factors = torch.linalg.svd(products.cpu() if k <= _LARGEST_CPU_SVD else products)
     return Alignment(reference, *(factor.to(device).contiguous() for factor in factors))
@@ -160,13 +159,13 @@ def track_alignment(
     `variances` are. A batch of one row or none leaves the reference alone. A pass that activation
     checkpointing repeats is found in `history` by its fingerprint, and gets the reference it had.
     """
-    is_finite = not math.isnan(variances.tolist()[0])
+    is_finite, is_repeat = not math.isnan(variances.tolist()[0]), is_recomputing()
     is_tracked = is_finite and weight.item() > 1
     used = reference.clone() if reference.any() else components * sign_flips(xp, components)
     fingerprint = abs((components @ _probe(used.shape[1], used.device)).numpy(force=True))
     past = history.numpy()
     references, fingerprints, serials = past[..., :-2], past[..., -2], past[:, 0, -1]
-    if is_tracked and is_recomputing():
+    if is_tracked and is_repeat:
         distances = abs(fingerprints - fingerprint).max(-1)
         if not distances.min() < _FINGERPRINT_TOLERANCE:
             raise RuntimeError(
@@ -177,13 +176,13 @@ def track_alignment(
         newest_of_nearest = (serials * (distances == distances.min())).argmax()
         used = used.new_tensor(references[newest_of_nearest])
     alignment = align(components, noise, used.contiguous(), rotate)
-    if is_tracked and not is_recomputing():
+    if is_tracked and not is_repeat:
         oldest = serials.argmin()
         references[oldest], fingerprints[oldest] = used.numpy(force=True), fingerprint
         serials[oldest] = serials.max() + 1
-        rotation, start = alignment.rotation(), used if rotate else reference  # 0 at first
-        step = (components - rotation @ start).masked_fill_(noise[: len(used), None], 0)
-        reference.copy_(start.addmm(rotation.mT, step, alpha=_REFERENCE_MOMENTUM))
+        rotation, start = (alignment.rotation(), used) if rotate else (alignment.left, reference)
+        step = components.addmm(rotation, start, alpha=-1).masked_fill_(noise[: len(used), None], 0)
+        torch.addmm(start, rotation.mT, step, alpha=_REFERENCE_MOMENTUM, out=reference)
     if not is_finite:
         alignment.left.fill_(torch.nan)
     return alignment
