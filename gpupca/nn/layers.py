@@ -13,7 +13,7 @@ from gpupca.nn.operators import operator, to_float64, to_input_dtype
 from gpupca.nn.principal import (
     Alignment,
     Axes,
-    Project,
+    Scores,
     align,
     new_history,
     solve_axes,
@@ -150,9 +150,9 @@ class PCA(AffineLayer):
         past = self.steady, self._reference, self._basis_history
         alignment = Alignment(*track_alignment(kept, axes.values, axes.noise, batch.total, *past))
         if self.steady:
-            return Project.run(rows, batch, axes, alignment)[-1]
+            return Scores.run(rows, batch, axes, alignment)
         kept.mul_(alignment.left.diagonal().unsqueeze(-1))
-        return Project.run(rows, batch, axes)[-1]
+        return Scores.run(rows, batch, axes)
 
     def _running_axes(self, rotate: bool) -> tuple[Axes, Tensor]:
         """Return the axes of the running statistics, and the rotation (k, k) of their scores."""

@@ -4,6 +4,7 @@ Autocast and TF32 leave float64 alone. In a backward pass, read a global float o
 operator: `torch.compile(dynamic=True)` makes it a graph input, and fails if two functions read it.
 """
 
+import inspect
 import math
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -199,6 +200,10 @@ class FitFunction(torch.autograd.Function):
     """
 
     generate_vmap_rule = True
+
+    def __init_subclass__(cls) -> None:
+        # `apply` inspects `forward` in every call, which takes 2% of a small batch's step.
+        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
 
     @classmethod
     def run(cls, rows: Tensor, *parts: tuple[Any, ...]) -> Any:

@@ -194,24 +194,34 @@ def _probe(width: int, device: torch.device) -> Tensor:
     return torch.arange(width, dtype=torch.float64, device=device).square().cos()
 
 
-class Project(FitFunction):
-    """A batch's mean, components, variances and scores, from its `Axes` and any `Alignment`.
-
-    With `sync` or an alignment, only the scores may be differentiated.
-    """
+class Scores(FitFunction):
+    """The scores of a batch on its own `Axes`, after any `Alignment`."""
 
     @staticmethod
-    def forward(rows: Tensor, parts: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    def forward(rows: Tensor, parts: tuple[Any, ...]) -> Tensor:
         batch, axes, *alignment = parts
-        fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
         matrix = axes.matrix() @ alignment[0].rotation() if alignment else axes.matrix()
-        scores = to_input_dtype(batch.matmul(batch.centred, matrix), rows)
-        return *[to_input_dtype(part, rows, copy=True) for part in fit], scores
+        return to_input_dtype(batch.matmul(batch.centred, matrix), rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        rows, batch, axes, *alignment = saved_inputs(ctx)
+        return gradients(_pca_vjp(batch, axes, None, None, None, grad, *alignment), rows)
+
+
+class Project(FitFunction):
+    """The mean, components, variances and scores of a batch without `sync`. `Scores` is faster."""
+
+    @staticmethod
+    def forward(rows: Tensor, parts: tuple[Batch, Axes]) -> tuple[Tensor, ...]:
+        batch, axes = parts
+        fit = batch.mean, axes.components(), axes.values.narrow(-1, 0, axes.k)
+        return *[to_input_dtype(x, rows, copy=True) for x in fit], Scores.forward(rows, parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
-        rows, batch, axes, *alignment = saved_inputs(ctx)
-        return gradients(_pca_vjp(batch, axes, *grads, *alignment), rows)
+        rows, batch, axes = saved_inputs(ctx)
+        return gradients(_pca_vjp(batch, axes, *grads), rows)
 
 
 def _pca_vjp(
