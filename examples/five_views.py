@@ -1,4 +1,4 @@
-"""Five routes to one subspace: variance, SVD, distances, affine fit and an autoencoder."""
+"""Five ways to one subspace: variance, SVD, distances, affine fit and an autoencoder."""
 
 import numpy as np
 from scipy.linalg import subspace_angles

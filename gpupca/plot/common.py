@@ -73,7 +73,7 @@ def component_name(index: int, estimator: Any = None) -> str:
 
 
 def host_block(matrix: Matrix, count: int, slices: Sequence[slice]) -> HostArray:
-    """Return these spans of columns of the first `count` rows, side by side in float64."""
+    """Return these slices of columns of the first `count` rows, side by side in float64."""
     if matrix.rows == 0:
         return np.empty((0, len(slices)))
     with matrix.scope():

@@ -80,6 +80,7 @@ def refused_in_a_pair(rank, pair, folder):
     yield "width", refusal(fed(X[:10, : 5 + rank]), pair)
     yield "names", refusal(fed(pd.DataFrame(X[:10, :3], columns=["a", "b", f"c{rank}"])), pair)
     yield "parameter", refusal(fed(X[:10]).set_params(whiten=rank == 1 or "yes"), pair)
+    yield "half_life", refusal(fed(X[:10]).set_params(half_life=5 if rank else None), pair)
     fed(X[:4]).all_reduce(pair).partial_fit(X[4 + 2 * rank :][:2]).save(folder / f"late{rank}")
     yield "late files", refusal(load(folder / f"late{rank}"), pair)
 
@@ -140,6 +141,7 @@ def test_a_rank_outside_the_group_is_unchanged(results):
         ("width", "Rank 1 has 6 features, but rank 0 is expecting 5"),
         ("names", "feature names should match"),
         ("parameter", "'whiten' parameter"),
+        ("half_life", "half_life cannot be merged"),
         ("late files", "would be counted twice"),
     ],
 )
