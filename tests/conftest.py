@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 os.environ.setdefault("SCIPY_ARRAY_API", "1")  # scikit-learn's array API checks need it at import
@@ -16,3 +17,9 @@ def library(request, monkeypatch):
     """Each array library and device in turn. One that is absent skips, with the reason."""
     yield LIBRARIES[request.param](request.param, monkeypatch)
     assert SELF_TESTS.failures() == []  # a fit would go on without the kernel, and pass
+
+
+def pytest_collection_modifyitems(items):
+    """Put the tests that interpret Triton first, so that one worker makes the slow self-tests."""
+    interpreted = re.compile(r"simulated-h100|test_(kernels|budgets|checks|dispatch|estimates)\.py")
+    items.sort(key=lambda item: not interpreted.search(item.nodeid))

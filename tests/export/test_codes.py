@@ -44,7 +44,9 @@ def test_few_bits_find_about_their_recall_and_take_stored_codes(size, dtype):
     rows, queries = embeddings()
     compressor = Compressor(size, dtype=dtype).fit(rows)
     index = export.to_faiss(compressor)
-    index.index.add_sa_codes(compressor.transform(rows))
+    stored = faiss.downcast_index(index.index)
+    faiss.copy_array_to_vector(compressor.transform(rows).ravel(), stored.codes)
+    stored.ntotal = len(rows)
     found = recall(
         index.index.search(compressor.project(queries), 10)[1], neighbours(queries, rows)
     )

@@ -4,7 +4,7 @@ import ast
 import doctest
 import importlib
 import inspect
-import os
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -17,12 +17,22 @@ import gpupca
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "dinov2_patches"]
-WITH_TRANSFORMERS = [path for path in EXAMPLES if "from transformers import" in path.read_text()]
 WITH_EXAMPLES = [path for path in sorted(ROOT.glob("gpupca/**/*.py")) if ">>> " in path.read_text()]
 EXTRAS = {"torch", "dask", "faiss", "matplotlib", "sentence_transformers", "transformers", "umap"}
 EXTRAS |= {"h5py", "onnxruntime", "onnxscript"}
 # Private members, those that scikit-learn or torch document, and two that api.md's text covers.
 UNLISTED = re.compile(r"_.*|set_\w+_request|extra_repr|model_|schema_")
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["sklearn.decomposition", "torch", "sentence_transformers"])
+RUNNER = """
+import os, runpy, sys
+os.chdir(folder)
+os.environ["MPLBACKEND"] = "Agg"
+for number, name in enumerate(["stdout", "stderr"], 1):
+    os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), number)
+sys.argv, sys.path[0] = [script], os.path.dirname(os.path.abspath(script))
+runpy.run_path(script, run_name="__main__")
+"""
 
 
 def blocks(page, language="python"):
@@ -30,15 +40,16 @@ def blocks(page, language="python"):
 
 
 def run(script, folder):
-    environment = {**os.environ, "MPLBACKEND": "Agg"}
-    done = subprocess.run(
-        [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    absent = re.search(r"No module named '(\w+)", done.stderr)
-    if done.returncode and absent and absent[1] in EXTRAS:
+    """Run a script in a process of its own, forked from one that has loaded the slow libraries."""
+    process = FORKS.Process(target=exec, args=(RUNNER, {"script": str(script), "folder": folder}))
+    process.start()
+    process.join()
+    errors = (folder / "stderr").read_text()
+    absent = re.search(r"No module named '(\w+)", errors)
+    if process.exitcode and absent and absent[1] in EXTRAS:
         pytest.skip(f"{absent[1]} is not installed")
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert process.exitcode == 0, errors
+    return (folder / "stdout").read_text()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
@@ -49,19 +60,9 @@ def test_page(page, tmp_path):
         assert shown in printed
 
 
-@pytest.mark.parametrize(
-    "example", [path for path in EXAMPLES if path not in WITH_TRANSFORMERS], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, tmp_path):
     run(example, tmp_path)
-
-
-def test_examples_with_transformers(tmp_path):
-    """They share a process, because importing that package takes most of their time."""
-    calls = [f"runpy.run_path({str(path)!r}, run_name='__main__')" for path in WITH_TRANSFORMERS]
-    steps = [f"with torch.enable_grad(): {call}" for call in calls]  # A script may turn it off.
-    (tmp_path / "all.py").write_text("\n".join(["import runpy, torch", *steps]))
-    run("all.py", tmp_path)
 
 
 def test_the_architecture_names_files_that_exist():

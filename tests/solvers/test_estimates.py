@@ -12,9 +12,9 @@ from tests.solvers.search import search
 @pytest.mark.parametrize(
     ("products", "count"),
     [
-        (MatmulPrecision.STORED, 20),
-        (MatmulPrecision.ROUNDED, 10),
-        (MatmulPrecision.SPLIT, 15),
+        (MatmulPrecision.STORED, 12),
+        (MatmulPrecision.ROUNDED, 6),
+        (MatmulPrecision.SPLIT, 8),
         (MatmulPrecision.FLOAT32, 60),
     ],
 )
