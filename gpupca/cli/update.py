@@ -2,6 +2,7 @@
 
 import hashlib
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from gpupca.io.dataset import Dataset
 from gpupca.io.shard import Shard, is_low_precision
 
 _PREFIX = "update."
+_BLOCK = 2**22  # bytes
 _HEAD_ROWS = 256  # Files of different rows do not share so many by chance.
 _READ_OPTIONS = ("column", "mask", "input_dtype")  # They decide which values are fitted.
 
@@ -149,10 +151,14 @@ def _as_pca(stream: IncrementalPCA, like: PCA) -> Any:
 
 
 def _digests(shard: Shard) -> list[str]:
-    """Digest a file's bytes, and its path."""
-    with shard.path.open("rb") as file:
-        digests = hashlib.file_digest(file, "sha256"), hashlib.sha256(bytes(shard.path.resolve()))
-    return [digest.hexdigest()[:32] for digest in digests]
+    """Digest a file's bytes, by blocks so that every core takes part, and its path."""
+
+    def of_block(start: int) -> bytes:
+        return hashlib.sha256(np.fromfile(shard.path, np.uint8, _BLOCK, offset=start).data).digest()
+
+    with ThreadPoolExecutor() as pool:
+        blocks = b"".join(pool.map(of_block, range(0, shard.stamp[0], _BLOCK)))
+    return [hashlib.sha256(each).hexdigest()[:32] for each in (blocks, bytes(shard.path.resolve()))]
 
 
 def _head(dataset: Dataset, shard: Shard) -> HostArray:
