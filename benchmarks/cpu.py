@@ -111,6 +111,7 @@ def cases(names):
         "sparse-wide": partial(sparse_fits, "", partial(data.scattered, 40_000, 20_000)),
         "text": partial(sparse_fits, " tf-idf", partial(data.tf_idf, 50_000, 2000)),
         "text-wide": partial(sparse_fits, " tf-idf", partial(data.tf_idf, 40_000, 20_000)),
+        "bigrams": partial(sparse_fits, " tf-idf", partial(data.tf_idf, 12_500, 60_000, 9, 2), 100),
         "longer": shape(2_000_000, 768, 128, names=few),
         "stream": streams,
         "start": start_up,

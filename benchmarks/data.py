@@ -38,16 +38,17 @@ def scattered(rows, width, entries=60):
     )
 
 
-def tf_idf(rows, width):
-    """Real sparse rows: runs of 150 words from the standard library's source, 50 words apart."""
+def tf_idf(rows, width, length=150, ngrams=1):
+    """Real sparse rows: runs of `length` words of the standard library's source, 50 words apart."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     words, root = [], Path(sysconfig.get_path("stdlib"))
     for path in sorted(root.rglob("*.py")):
-        if len(words) < 50 * rows + 150 and "site-packages" not in path.parts:
+        if len(words) < 50 * rows + length and "site-packages" not in path.parts:
             words += path.read_text("latin-1").split()
-    texts = (" ".join(words[start : start + 150]) for start in range(0, len(words) - 150, 50))
-    return TfidfVectorizer(max_features=width, dtype=np.float32).fit_transform(islice(texts, rows))
+    texts = (" ".join(words[at : at + length]) for at in range(0, len(words) - length, 50))
+    vectorizer = TfidfVectorizer(max_features=width, ngram_range=(1, ngrams), dtype=np.float32)
+    return vectorizer.fit_transform(islice(texts, rows))
 
 
 def hidden_states(rows):

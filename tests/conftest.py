@@ -19,7 +19,8 @@ def library(request, monkeypatch):
     assert SELF_TESTS.failures() == []  # a fit would go on without the kernel, and pass
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Put the tests that interpret Triton first, so that one worker makes the slow self-tests."""
     interpreted = re.compile(r"simulated-h100|test_(kernels|budgets|checks|dispatch|estimates)\.py")
-    items.sort(key=lambda item: not interpreted.search(item.nodeid))
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not interpreted.search(item.nodeid))

@@ -151,7 +151,8 @@ def test_a_value_that_overflows_float16_is_noticed_and_redone(card):
     values = X.copy()
     values[1501, 9] = 1e5
     pca = PCA(4).fit(card.array(values))
-    assert [attempt.arithmetic for attempt in pca.attempts_] == [SPLIT, "float64"]
+    later = ["float32", "int8 digits"] if card.costs is OTHER_GPUS else ["float64"]
+    assert [attempt.arithmetic for attempt in pca.attempts_] == [SPLIT, *later]
     assert "overflowed float16" in pca.attempts_[0].failure
     assert_contract(pca, values, host=host)
 

@@ -85,7 +85,7 @@ def test_output_dtypes_in_safetensors(run, dtype, tolerance):
 
 @pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_in_low_precision_input(run, dtype):
+def test_low_precision_input(run, dtype):
     np.save("a.npy", ROWS.astype(dtype).view(np.uint16))
     run(f"reduce a.npy -k 3 -o r.npy --input-dtype {dtype}")
     assert np.load("r.npy").dtype == np.float32

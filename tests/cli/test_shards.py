@@ -80,7 +80,7 @@ def test_kept_columns_of_differing_types_get_one_schema(run, output):
     }
 
 
-def test_in_low_precision_category_codes_are_widened_for_one_file(run):
+def test_narrow_category_codes_are_widened_for_one_file(run):
     for part in range(2):
         names = pa.array([f"c{n}" for n in range(120 * part, 120 * part + 120)])
         kind = pa.DictionaryArray.from_arrays(np.int8(range(120)), names)

@@ -87,6 +87,7 @@ def test_an_update_learns_itq_from_all_the_files_that_are_passed(run, shards):
 @pytest.mark.parametrize("rows", [slice(0, 9000), slice(5000, 5003)])
 def test_a_fitted_file_whose_rows_were_edited_is_refused(run, refused, monkeypatch, rows):
     monkeypatch.setattr("gpupca.io.shard.BATCH_VALUES", 2**20)
+    monkeypatch.setattr("gpupca.cli.update._BLOCK", 2**18)
     values = np.random.default_rng(0).standard_normal((60_000, 8))
     np.save("a.npy", values)
     run("fit a.npy -o m")

@@ -234,12 +234,12 @@ def check_kernel_pca(rng):
     return of_matrix(model, matrix.astype(np.float64), case.is_low_precision)
 
 
-SELF_TESTS = [check_pca, check_pca, check_incremental, check_whitening, check_mds, check_kernel_pca]
+CHECKS = [check_pca, check_pca, check_incremental, check_whitening, check_mds, check_kernel_pca]
 
 
 def run(seed):
     """The name of the seed's check, and its result."""
-    check = SELF_TESTS[seed % len(SELF_TESTS)]
+    check = CHECKS[seed % len(CHECKS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of ties, and of distances that are not flat
         return check.__name__.removeprefix("check_"), float(check(np.random.default_rng(seed)))

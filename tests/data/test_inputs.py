@@ -127,7 +127,7 @@ def test_sparse_counts_beside_unscaled_columns_need_no_dense_solver(route):
     assert pca.solver_ == "krylov" or route == "auto"
 
 
-def test_a_in_low_precision_krylov_block_misses_no_copy_of_a_repeated_variance():
+def test_a_narrow_krylov_block_misses_no_copy_of_a_repeated_variance():
     X = scipy.sparse.diags_array(np.r_[np.full(30, 9.0), np.geomspace(5, 1e-9, 2970)])
     pca = PCA(32, center=False, svd_solver="krylov").fit(X)
     assert pca.solver_ == "krylov"

@@ -36,7 +36,15 @@ def test_a_variance_near_its_error_is_solved_again_before_it_is_whitened(size):
 
 
 @pytest.mark.filterwarnings("ignore:.*tied")
-def test_a_in_low_precision_krylov_block_misses_no_copy_of_an_eigenvalue():
+def test_a_block_of_16_finds_40_copies_of_an_eigenvalue():
+    values = np.r_[np.full(40, 4.0), 2 / np.sqrt(np.arange(1, 2961))]
+    pairs = krylov_eigenpairs(
+        HOST, lambda vectors: values[:, None] * vectors, 3000, 48, lambda v: 5e-5 * abs(v), block=16
+    )
+    np.testing.assert_allclose(pairs.values[:48], values[:48], rtol=1e-4)
+
+
+def test_a_narrow_krylov_block_misses_no_copy_of_an_eigenvalue():
     values = np.r_[np.full(60, 1.0), np.full(10, 0.98), 0.9 * 0.9 ** np.arange(2430)]
     X = scipy.sparse.diags_array(values.astype(np.float32), format="csr")
     pca = PCA(56, center=False, svd_solver="krylov").fit(X)

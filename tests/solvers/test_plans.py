@@ -81,7 +81,7 @@ def test_a_vanishing_column_that_is_kept_is_not_erased():
         (np.r_[np.ones(39), 1e-4], None),
     ],
 )
-def test_no_in_low_precision_pass_is_spent_where_the_sample_shows_that_it_would_fail(deviations, k):
+def test_no_low_precision_pass_is_spent_where_the_sample_shows_that_it_would_fail(deviations, k):
     values = with_deviations(6000, deviations).astype(np.float32)
     pca = PCA(k).fit(values)
     assert pca.explain() == "covariance, float64, 1 pass"
