@@ -47,7 +47,10 @@ GUARDS = {
     "model.fitted.Model.check_no_hidden_column": (always(None), "model/test_noise_rule.py"),
     "model.fitted.Model.check_no_overflow": (always(None), "data/test_errors.py"),
     "data.precision.LOST_FRACTION": (INF, "model/test_noise_rule.py"),
-    "passes.sparse.short_columns": (lambda block: [(slice(None), block)], "contract"),
+    "passes.sparse.short_columns": (
+        lambda block: [(slice(None), block)],
+        "data/test_sparse_products.py",
+    ),
     "backends.integers.rounded_off": (always(None), "data/test_long_integers.py"),
     "backends.base.SUM_ROWS": (2**20, "solvers"),
     "backends.base.PRODUCT_ROWS": (2**20, "solvers/test_guards.py"),

@@ -6,7 +6,9 @@ import scipy.sparse
 from threadpoolctl import threadpool_limits
 
 from gpupca import PCA
+from gpupca.data.inputs import as_matrix
 from gpupca.passes import sparse
+from gpupca.passes.stream import exact_moments
 from tests.support.reference import assert_contract
 
 
@@ -60,3 +62,13 @@ def test_words_are_told_from_entries_in_random_places():
     for skew, is_even in (0.0, True), (1.0, False):
         matrix = sparse.sparse_matrix(words(2000, 500, skew), "X")
         assert sparse.has_even_columns(matrix, 20) == is_even
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_a_long_column_of_equal_entries_is_summed_within_the_stated_bound(diagonal):
+    entries, rows = 50_000, 1_000_000
+    places = np.arange(entries) * (rows // entries), np.zeros(entries, int)
+    X = scipy.sparse.csr_array((np.full(entries, 0.1), places), (rows, 2))
+    moments = exact_moments(as_matrix(X), diagonal)
+    allowed = moments.bound.column_factor * moments.bound.unit
+    assert moments.diagonal[0] == pytest.approx(entries * 0.1**2, rel=allowed, abs=0)
