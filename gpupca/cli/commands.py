@@ -29,7 +29,7 @@ def reduce(args: Namespace) -> None:
     args.device = device_for(args.device, dataset)
     spec = FitSpec.from_args(args)
     dataset = spec.matching(dataset)
-    outputs = Outputs(dataset, args, dataset.paths)
+    outputs = Outputs(dataset, args, [*filter(None, [args.align]), *dataset.paths])
     outputs.pending(None)  # Refuse before the fit.
     if args.model:
         check_outputs([args.model, *outputs.paths], dataset.paths, args.overwrite)

@@ -18,7 +18,7 @@ from gpupca.estimators.incremental import IncrementalPCA
 from gpupca.estimators.pca import PCA
 from gpupca.io import model_file
 from gpupca.io.dataset import Dataset
-from gpupca.io.shard import Shard, is_low_precision
+from gpupca.io.shard import Shard, is_low_precision, listing
 
 _PREFIX = "update."
 _BLOCK = 2**22  # bytes
@@ -77,6 +77,8 @@ class UpdateState:
         checksums, paths, shards = {entry[0] for entry in self.files}, set(self.paths), []
         heads = {(rows, digest) for _, rows, digest in self.files}
         lengths = {rows for rows, _ in heads}
+        if self.files and not self.reading:
+            _check_no_unnamed_numbers(dataset)
         for shard in dataset.shards:
             checksum, path = _digests(shard)
             if checksum in checksums or not len(head := _head(dataset, shard)):
@@ -148,6 +150,18 @@ def _as_pca(stream: IncrementalPCA, like: PCA) -> Any:
     if pca.whiten:
         pca.model_.check_no_hidden_column()
     return pca
+
+
+def _check_no_unnamed_numbers(dataset: Dataset) -> None:
+    """Refuse numbers that the first fit of an older model may have taken as its data or mask."""
+    for shard in dataset.shards:
+        named = {*shard.columns, *shard.keep, *dataset.options.not_data}
+        named |= {name.split(".")[0] for name in named}
+        if unnamed := [name for name in shard.numeric_fields() if name not in named]:
+            raise ValueError(
+                f"The model does not record how its files were read, and {shard.path} also has "
+                f"{listing(unnamed)}. Pass the first fit's --column and --mask, and --drop others."
+            )
 
 
 def _digests(shard: Shard) -> list[str]:

@@ -68,6 +68,10 @@ class ArrayShard(Shard):
     def kept_type(self, name: str) -> Any:
         return _to_arrow(_Entries(self._array(name), 1).next(1)).type
 
+    def numeric_fields(self) -> list[str]:
+        dtypes = {name: getattr(member, "dtype", None) for name, member in self.fields.items()}
+        return [name for name, dtype in dtypes.items() if name and dtype and dtype.kind in "fiubV"]
+
     def _array(self, name: str) -> StoredArray:
         if not isinstance(member := self.fields[name], StoredArray):
             raise member

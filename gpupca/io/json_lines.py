@@ -117,7 +117,7 @@ def _widened(name: str, known: Any, is_data: bool, values: list[Any]) -> Any:
         if (kind := common_type([known, found])) is None:
             raise ValueError(f"{found} after {known}")
     except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"no one type holds the values of {name!r} ({error})") from None
+        raise ValueError(f"no one type holds the values of {name!r} ({error}). Drop it") from None
     return kind
 
 

@@ -119,6 +119,10 @@ class Shard(ABC):
     def kept_type(self, name: str) -> Any:
         """Return the Arrow type of a kept column."""
 
+    @abstractmethod
+    def numeric_fields(self) -> list[str]:
+        """Return the arrays or columns that hold numbers or vectors, other than an index."""
+
     def set_shape(self, shape: tuple[int, ...]) -> None:
         self.width, self.inner_shape = shape[-1], shape[:-1]
         self.n_rows = self.n_rows and self.n_rows * math.prod(self.inner_shape)
@@ -174,10 +178,12 @@ class Shard(ABC):
         place = f"{self.locate(rows[row])}, column {column!r}{within}"
         if np.isinf(data[row, index]):
             raise ValueError(f"{place} is infinite. Remove the row, or correct the value.")
+        options = [spell("drop", column)] if isinstance(column, str) else []
         if len(data) > 1 and is_bad[:, index].all() and not is_bad.all():
-            place += ", like the rows after it,"
-        drop = f"{spell('drop', column)} or " if isinstance(column, str) else ""
-        remedy = f"Fill it in, remove it, or pass {drop}{spell('skip_missing', True)}."
+            place += ", like the rows after it,"  # Skipping them may leave no rows.
+        else:
+            options.append(spell("skip_missing", True))
+        remedy = f"Fill it in or remove it{', or pass ' * bool(options)}{' or '.join(options)}."
         raise ValueError(f"{place} has no value: it is empty, null or NaN. {remedy}")
 
     def batch_rows(self) -> int:

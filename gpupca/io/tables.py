@@ -79,6 +79,10 @@ class Table(Shard):
     def kept_type(self, name: str) -> Any:
         return _without_views(self.fields[name])
 
+    def numeric_fields(self) -> list[str]:
+        kinds = ((name, kind) for name, kind in self.fields.items() if name not in self.index)
+        return [name for name, kind in kinds if number_dtype(kind) or vector_dtype(kind)]
+
     def locate(self, row: int) -> str:
         return self.locate_record(row // math.prod(self.inner_shape))
 

@@ -262,3 +262,10 @@ def test_two_runs_that_overwrite_together_keep_each_other_s_scores(run, monkeypa
     monkeypatch.setattr(gpupca.PCA, "transform", overtaken)
     run(command.format("in/s1.npy"))
     assert_scores(held(), SCORES[:160])
+
+
+def test_scores_never_replace_the_model_to_align_with(run, refused):
+    np.save("a.npy", np.random.default_rng(0).standard_normal((20, 4)))
+    run("fit a.npy -k 2 -o old.safetensors")
+    command = "reduce a.npy --align old.safetensors -o old.safetensors --overwrite"
+    assert "would overwrite the input" in refused(command)

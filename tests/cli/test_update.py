@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import gpupca
@@ -124,3 +126,16 @@ def test_a_model_of_an_earlier_release_takes_new_files_and_refuses_its_own(run, 
     assert "Pass only files of new rows" in refused(f"fit old b.npy {command}")
     assert "does not record how its files were read" in run(f"fit b.npy {command}").out
     assert_contract(gpupca.load("m"), np.r_[first, X[:9, :3]])
+
+
+@pytest.mark.parametrize("name", ["b.npz", "b.parquet"])
+def test_an_earlier_model_refuses_numbers_that_may_have_been_its_mask(run, refused, name):
+    shutil.copytree(Path(__file__).parent / "earlier", "old")
+    mask = np.arange(10) % 2
+    rows = np.where(mask[:, None], X[:10, :3].astype(float), 99)
+    np.savez("b.npz", rows=rows, w=mask, text=["a"] * 10)
+    pq.write_table(pa.table({"rows": list(rows), "w": mask, "text": ["a"] * 10}), "b.parquet")
+    command = f"fit {name} --update old/m.safetensors -o m"
+    assert "also has 'w'" in refused(command)
+    run(f"{command} --mask w")
+    assert_contract(gpupca.load("m"), np.r_[np.load("old/a.npy"), rows[mask > 0]])
