@@ -70,7 +70,7 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
         axes = solve_wide_axes(batch, k)
     else:
         axes = solve_axes(batch.statistics(), k, INPUT_NOISE[x.dtype])
-    if x.dtype == torch.float64:  # A covariance is too redo for a steep spectrum.
+    if x.dtype == torch.float64:  # A covariance is too coarse for a steep spectrum.
         values, vectors = refine_by_svd(batch.scaled(), axes.values, axes.vectors, k)
         axes = axes._replace(values=values, vectors=vectors)
     largest = axes.values[..., :1].to(x.dtype)

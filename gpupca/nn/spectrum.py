@@ -13,6 +13,7 @@ from torch import Tensor
 from gpupca.backends import HostArray, backend_of
 from gpupca.data.precision import FLOAT8, FLOAT64, PRECISIONS, NoiseLevels, column_noise, is_noise
 from gpupca.nn.operators import operator
+from gpupca.solvers.accuracy import singular_values
 from gpupca.solvers.eigen.choose import top_eigenpairs
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
 
@@ -123,7 +124,7 @@ def leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _tolerance(values: HostArray) -> HostArray:
     """Allow half of float64's contract for any input, as a gradient divides the error by gaps."""
-    roots = np.sqrt(np.maximum(values, 0))
+    roots = singular_values(values)
     return np.asarray(roots * (FLOAT64.rtol * roots + FLOAT64.atol * roots[0]) / 2)
 
 

@@ -1,4 +1,4 @@
-"""What the pictures ratio: axes, colours, users' text, and the checks of their arguments."""
+"""What the pictures share: axes, colours, users' text, and the checks of their arguments."""
 
 from collections.abc import Sequence
 from numbers import Integral

@@ -110,19 +110,19 @@ def draw_arrows(
     tips = values * factor
     extent = np.vstack([points.min(axis=0), points.max(axis=0), tips, [0, 0]])
     low, high = extent.min(axis=0), extent.max(axis=0)
-    part = np.where(high > low, high - low, 1.0)
+    span = np.where(high > low, high - low, 1.0)
     # Names are written outward from their tips, so leave them room.
     room = np.array([0.04 + 0.016 * len(printable(name)) for name in names]).clip(max=0.6)
-    ends = tips[:, 0] + np.where(tips[:, 0] < 0, -room, room) * part[0]
-    ax.set_xlim(min(low[0] - part[0] / 25, ends.min()), max(high[0] + part[0] / 25, ends.max()))
-    heights = _label_heights(tips, part[1] / 18)
-    ax.set_ylim(min(low[1], *heights) - part[1] / 14, max(high[1], *heights) + part[1] / 14)
+    ends = tips[:, 0] + np.where(tips[:, 0] < 0, -room, room) * span[0]
+    ax.set_xlim(min(low[0] - span[0] / 25, ends.min()), max(high[0] + span[0] / 25, ends.max()))
+    heights = _label_heights(tips, span[1] / 18)
+    ax.set_ylim(min(low[1], *heights) - span[1] / 14, max(high[1], *heights) + span[1] / 14)
     arrow = {"arrowstyle": "-|>", "color": INK, "linewidth": 1, "shrinkA": 0, "shrinkB": 0}
     backing = {"facecolor": "white", "alpha": 0.9, "linewidth": 0, "pad": 1}
     for (x, y), height, name in zip(tips, heights, names, strict=True):
         ax.annotate("", (x, y), (0, 0), arrowprops=arrow)
         side = -1 if x < 0 else 1
-        start = x + side * part[0] / (80 if height == y else 25)
+        start = x + side * span[0] / (80 if height == y else 25)
         if height != y:
             ax.plot([x, start], [y, height], color="grey", linewidth=0.6)
         align: dict[str, Any] = {"ha": "right" if x < 0 else "left", "va": "center"}

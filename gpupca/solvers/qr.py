@@ -11,6 +11,7 @@ from gpupca.data.precision import FLOAT64, overflow
 from gpupca.model.fitted import Model, count_to_keep
 from gpupca.moments.moments import ColumnStats, Moments, along
 from gpupca.moments.r_factor import RFactor, update_factor
+from gpupca.solvers.accuracy import singular_values
 from gpupca.solvers.gram import Standardised, centred, mean_direction
 from gpupca.solvers.step import Scan
 
@@ -46,7 +47,7 @@ def solve_graded_moments(moments: Moments, columns: ColumnStats, options: Option
     backend, norms = moments.backend, columns.fitted_norms
     sizes = backend.asarray(np.where(norms > 0, norms, 1.0) * columns.scale)
     values, vectors = backend.eigh(moments.scatter(options.center) / sizes / sizes[:, None])
-    roots = backend.asarray(np.sqrt(np.maximum(values, 0)))
+    roots = backend.asarray(singular_values(values))
     root = vectors.T * roots[:, None] * backend.asarray(norms)
     error = 2 * np.sqrt(moments.bound.unit * (2 * moments.bound.column_factor + 4 * values[0]))
     return _solve_root(backend, root, columns, options, error, "covariance")
