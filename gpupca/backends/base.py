@@ -26,6 +26,7 @@ T = TypeVar("T")
 # The error estimate in docs/accuracy.md holds only if no float32 accumulator runs over more rows
 # than these. Longer ones missed the contract unnoticed, by up to 9.7 and 8.6 times.
 SUM_ROWS, PRODUCT_ROWS = 128, 512
+FLOAT64_RUN = 4096  # Sums of 80,000 repeated rows missed float64's contract by 4 times.
 LEAST_FLOAT32_COLUMNS = 16  # torch's float32 product on a CPU is strongly biased at 8 columns.
 
 # Tuning choices, not hard limits.
@@ -67,6 +68,7 @@ class Backend:
     largest_dense = 30_000  # LAPACK's 32-bit workspace sizes overflow near 32,768.
     dense_eigh_below = 512  # For smaller matrices, a dense eigensolve beats an iterative one.
     is_gpu = False
+    has_short_sums = False  # whether the BLAS is known to keep its accumulators short
     tile_side = 4096  # of an n x n matrix: enough work to hide a tile's launches
     is_mutable = True
     copy_traffic = 0  # Memory transfers for each converted entry. On a CPU it stays in cache.
@@ -247,10 +249,9 @@ class Backend:
     def column_sums(self, block: Array, factors: Array | None = None) -> Array:
         """Return the (p,) sum of the rows, each multiplied by its entry of `factors`, (n, 1)."""
         xp, block = self.xp, block if factors is None else block * factors
-        if self.dtype_name(block) == "float64":
-            return xp.sum(block, axis=0)
+        dtype = None if self.dtype_name(block) == "float64" else xp.float32
         stacks = stacks_of(xp, block, SUM_ROWS, block.shape[0])
-        partial = xp.concat([xp.sum(stack, axis=1, dtype=xp.float32) for stack in stacks])
+        partial = xp.concat([xp.sum(stack, axis=1, dtype=dtype) for stack in stacks])
         if self.has_float64:
             return xp.sum(partial, axis=0, dtype=xp.float64)
         while (half := partial.shape[0] // 2) > 0:
@@ -273,8 +274,21 @@ class Backend:
         return total
 
     def product(self, block: Array, vectors: Array) -> Array:
-        """Return `block @ vectors`, for a block of data in either memory order."""
-        return block @ vectors
+        """Return `block @ vectors`, for a block of data in either memory order.
+
+        A long sum is cut into runs, since one accumulator rounds equal terms all the same way.
+        """
+        (rows, inner), count, xp = block.shape, vectors.shape[1], self.xp
+        if inner <= 2 * (run := self._longest_run(block, count)):
+            return block @ vectors
+        runs, whole = inner // run, inner // run * run
+        stack = xp.permute_dims(xp.reshape(block[:, :whole], (rows, runs, run)), (1, 0, 2))
+        total = xp.sum(stack @ xp.reshape(vectors[:whole, :], (runs, run, count)), axis=0)
+        return total if whole == inner else total + block[:, whole:] @ vectors[whole:, :]
+
+    def _longest_run(self, block: Array, count: int) -> int:
+        """Return how many terms one accumulator may add, in a product with `count` vectors."""
+        return FLOAT64_RUN if self.dtype_name(block) == "float64" else int(block.shape[1])
 
     def threaded_product(self, matrix: Array, vectors: Array) -> Array:
         """Return `matrix @ vectors`, on all threads even while a fit holds the BLAS to one."""

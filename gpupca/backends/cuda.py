@@ -5,13 +5,19 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gpupca.backends.arithmetic import MatmulPrecision
-from gpupca.backends.base import LARGE_BLOCK, PRODUCT_ROWS, Array, Backend
+from gpupca.backends.base import (
+    FLOAT64_RUN,
+    LARGE_BLOCK,
+    PRODUCT_ROWS,
+    Array,
+    Backend,
+)
 from gpupca.backends.checks import multiplies_well
 from gpupca.backends.costs import DATA_CENTRE_GPUS, OTHER_GPUS, Costs
 
 # Tensor cores truncate as they accumulate, so the bias grows with the rows in one product.
 # float16 products have more bits to lose than bfloat16 ones.
-SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": 4096}
+SLICE_ROWS = {"float16": 256, "bfloat16": 512, "float32": PRODUCT_ROWS, "float64": FLOAT64_RUN}
 # Tuning choices that have not been measured on a GPU.
 PANEL_COLUMNS = 128  # Panels are multiples of this, to fill the tiles of cuBLAS.
 MOST_PANELS = 6  # With this many, a symmetric product does 7/12 of the work of a full one.

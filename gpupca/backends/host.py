@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 from math import isqrt
 from typing import Any, Generic, TypeVar
@@ -54,6 +54,10 @@ class Host(Backend):
 
     def __init__(self) -> None:
         super().__init__(np, "cpu")
+
+    @cached_property
+    def has_short_sums(self) -> bool:  # type: ignore[override]
+        return {library.internal_api for library in _blas().lib_controllers} == {"openblas"}
 
     def __reduce__(self) -> str:
         return "HOST"  # Dask's workers send back summaries that name their backend.
@@ -151,7 +155,7 @@ class Host(Backend):
     def column_sums(self, block: Array, factors: Array | None = None) -> Array:
         rows, width = block.shape
         factors = np.ones(rows, block.dtype) if factors is None else factors[:, 0]
-        if block.dtype == np.float64:
+        if block.dtype == np.float64 and rows <= 2 * PRODUCT_ROWS:
             return factors @ block
         whole = rows - rows % SUM_ROWS
         stack = block[:whole].reshape(-1, SUM_ROWS, width)
@@ -171,16 +175,13 @@ class Host(Backend):
     def row_norms(self, block: Array) -> Array:
         return np.sqrt(np.vecdot(block, block))
 
-    def product(self, block: Array, vectors: Array) -> Array:
-        """Slice a long strided sum that OpenBLAS would add in one run, which biases equal terms."""
-        (rows, inner), count = block.shape, vectors.shape[1]
-        is_strided = isinstance(block, np.ndarray) and block.strides[1] != block.itemsize
-        if not (is_strided and inner > PRODUCT_ROWS and rows * inner * count <= SMALL_PRODUCT):
-            return block @ vectors
-        slices, whole = inner // 256, inner // 256 * 256
-        stack = block[:, :whole].reshape(rows, slices, 256).transpose(1, 0, 2)
-        parts = stack @ vectors[:whole].reshape(slices, 256, count)
-        return parts.sum(axis=0) + block[:, whole:] @ vectors[whole:]
+    def _longest_run(self, block: Array, count: int) -> int:
+        """OpenBLAS keeps its accumulators short, except in a small product of strided rows."""
+        if not isinstance(block, np.ndarray):
+            return int(block.shape[1])
+        if block.strides[1] != block.itemsize and block.size * count <= SMALL_PRODUCT:
+            return 256
+        return block.shape[1] if self.has_short_sums else super()._longest_run(block, count)
 
     def threaded_product(self, matrix: Array, vectors: Array) -> Array:
         workers = min(_borrowed_threads(), matrix.size * vectors.shape[1] // WORTH_A_WAKING)
@@ -191,7 +192,7 @@ class Host(Backend):
 
     def symmetric_product(self, block: Array) -> Array:
         # Operands that share a buffer make this a syrk, and OpenBLAS keeps its accumulators short.
-        if blas_is_openblas():
+        if self.has_short_sums:
             return block.T @ block
         return super().symmetric_product(block)
 
@@ -312,11 +313,6 @@ class SharedSwitch(Generic[T]):
 @cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
-
-
-def blas_is_openblas() -> bool:
-    libraries = _blas().lib_controllers
-    return bool(libraries) and all(library.internal_api == "openblas" for library in libraries)
 
 
 @cache

@@ -174,8 +174,7 @@ class Passes:
             block = block if roots is None else self._scaled(block, roots)
             scores = backend.product(block, vectors)
             scores -= offsets if roots is None else roots * offsets
-            sums = backend.xp.sum(scores if roots is None else roots * scores, axis=0)
-            terms = [backend.product(block.T, scores), sums]
+            terms = [self._back_product(block, scores), backend.column_sums(scores, roots)]
             return [*terms, scores.T @ scores] if squares else terms
 
         images, *others = self._sum_blocks(of_block, *self._blocks(matrix, vectors.shape[1]))
@@ -268,6 +267,9 @@ class Passes:
 
     def _scaled(self, block: Array, factors: Array) -> Array:
         return self.backend.scale(block, factors)
+
+    def _back_product(self, block: Array, scores: Array) -> Array:
+        return self.backend.product(block.T, scores)
 
     def _symmetric_product(self, block: Array) -> Array:
         return self.backend.symmetric_product(block)

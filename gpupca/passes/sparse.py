@@ -3,14 +3,16 @@
 SciPy adds a column's entries one by one, which biases a long sum of equal terms.
 """
 
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from math import isqrt
 
 import numpy as np
 import scipy.sparse
 
 from gpupca.backends import HOST, Array, HostArray
-from gpupca.backends.base import PRODUCT_ROWS, even_slices, fits, rounded_up
+from gpupca.backends.base import FLOAT64_RUN, PRODUCT_ROWS, even_slices, fits, rounded_up
 from gpupca.backends.host import thread_limit
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.sparse import sparse_array, sparse_matrix, sparse_rounded_off
@@ -23,6 +25,7 @@ RESULT_COPIES = 8  # A thread holds about 3 copies of its result, and the rest i
 EVEN_RATIO = 2  # Counts that follow Zipf's law have 5, and uniform ones 1.
 COST_WITH_DENSE, COST_WITH_SPARSE = 30, 300  # of a multiply-add, in dense float32 ones
 FULL_RATIO = 1 / 14  # A column with entries in more of the rows is faster to multiply as dense.
+ENTRIES_PER_RESULT = 16  # With this many for each column, adding up runs of rows costs little.
 ENTRIES_PER_PANEL = 2**14  # With fewer, a panel's calls cost more than its symmetry saves.
 
 
@@ -83,6 +86,13 @@ class SparsePasses(Passes):
         if diagonal:
             return [sums, sum(run.multiply(run).sum(axis=0) for _, run in runs)]
         return [sums, symmetric_product(block)]
+
+    def _back_product(self, block: Array, scores: Array) -> Array:
+        rows, width = block.shape
+        runs = min(rows // FLOAT64_RUN, block.nnz // (ENTRIES_PER_RESULT * width))
+        block = block.tocsr() if runs > 1 else block
+        parts = (row_slice(block, run).T @ scores[run] for run in even_slices(rows, runs))
+        return reduce(operator.iadd, parts)
 
     def _symmetric_product(self, block: Array) -> Array:
         return symmetric_product(block)

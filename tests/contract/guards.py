@@ -54,6 +54,8 @@ GUARDS = {
     "backends.integers.rounded_off": (always(None), "data/test_long_integers.py"),
     "backends.base.SUM_ROWS": (2**20, "solvers"),
     "backends.base.PRODUCT_ROWS": (2**20, "solvers/test_guards.py"),
+    "backends.base.FLOAT64_RUN": (HUGE, "moments/test_r_factor.py"),
+    "moments.r_factor.MOST_LEAVES": (1, "moments/test_r_factor.py"),
     "backends.base.LEAST_FLOAT32_COLUMNS": (0, "solvers/test_guards.py"),
     "moments.r_factor.update_factor": (
         lambda b, top, rows: b.r_factor(rows if top is None else b.xp.concat([top, rows])),

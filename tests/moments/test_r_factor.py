@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 from gpupca import PCA, IncrementalPCA, Whitening
@@ -57,3 +58,19 @@ def test_the_joint_r_factor_has_the_products_of_both(rows):
     joint = HOST.joint_r_factor(HOST.r_factor(first), HOST.r_factor(second))
     assert not np.tril(joint, -1).any()
     assert_allclose(joint.T @ joint, first.T @ first + second.T @ second, atol=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["qr", "krylov"])
+@pytest.mark.parametrize("seed", range(4))
+def test_two_rows_repeated_have_one_component(library, solver, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((2, 2 + seed))[rng.integers(2, size=80_000)]
+    values = library.host(PCA(svd_solver=solver).fit(library.array(X)).singular_values_)
+    assert values[1] <= 1e-13 * values[0]
+
+
+@pytest.mark.parametrize("layout", [scipy.sparse.csr_array, scipy.sparse.csc_array])
+def test_two_sparse_rows_repeated_have_one_component(layout):
+    X = np.array([[0, 0.7], [1, -1.3]]).repeat([200_000, 300_000], axis=0)
+    values = PCA(svd_solver="krylov").fit(layout(X)).singular_values_
+    assert values[1] <= 1e-13 * values[0]

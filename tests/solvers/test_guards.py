@@ -93,7 +93,7 @@ def test_a_blas_with_long_float32_sums_stays_within_the_contract(width, monkeypa
     if width < 16:  # On few columns, even OpenBLAS may take an unblocked kernel.
         monkeypatch.setattr(Host, "symmetric_product", lambda _, block: one_by_one(block))
     else:
-        monkeypatch.setattr("gpupca.backends.host.blas_is_openblas", lambda: False)
+        monkeypatch.setattr("gpupca.backends.HOST.has_short_sums", False)
         monkeypatch.setattr(Host, "stacked_product", lambda _, stack: one_by_one(stack).sum(axis=0))
     X = (np.sign(with_deviations(60_000, np.linspace(1, 0.5, width))) * 0.177).astype(np.float32)
     pca = PCA(2, svd_solver="covariance").fit(X)
