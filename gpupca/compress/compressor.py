@@ -80,7 +80,7 @@ class Compressor(Estimator):
         "rescore": [Interval(Integral, NEIGHBORS, None, closed="left"), None],
         "device": "no_validation",
     }
-    _fit_attributes = (*Estimator._fit_attributes, "_quantizer", "_recall")
+    _fit_attributes = (*Estimator._fit_attributes, "_quantizer", "_recall", "_rescored")
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Compressor(Estimator):
         values = "bits" if self.dtype_ == "binary" else f"{self.dtype_} values"
         size = f"{self.n_components_} {values} in {self.bytes_per_row_} bytes a row"
         how = "decoded and searched" if self._quantizer.is_asymmetric else "searched"
-        rescored = f" after rescoring {self.rescore}" if self.rescore else ""
+        rescored = f" after rescoring {self._rescored}" if self._rescored else ""
         recall = "" if self.recall_ is None else f", recall@10 {self.recall_:.3f}{rescored}"
         return f"{size}, {how} by {self.distance_}{recall}"
 
@@ -137,7 +137,7 @@ class Compressor(Estimator):
         model = sampler.fit(Options(count, center=self.metric == "euclidean", ddof=0))
         spec, codec, recall = self._choose(sampler, model, allowed(model.size), queries)
         self._model = replace(model.truncate(spec.size), rotation=codec[0])
-        self._quantizer, self._recall = codec[1], recall
+        self._quantizer, self._recall, self._rescored = codec[1], recall, self.rescore
         self._record(sampler.schema, first.output_backend, first.backend.name)
         return self
 
@@ -280,11 +280,12 @@ class Compressor(Estimator):
         return self.bytes_per_row_ if BITS[self.dtype_] < 8 else self.n_components_
 
     def _stored(self) -> Stored:
-        return stored_model(self._model) | self._quantizer.stored() | {"recall": self._recall}
+        measured = {"recall": self._recall, "rescored": self._rescored}
+        return stored_model(self._model) | self._quantizer.stored() | measured
 
     def _restore(self, stored: Stored) -> None:
         self._model, self._quantizer = model_from(stored), Quantizer.from_stored(stored)
-        self._recall = stored["recall"]
+        self._recall, self._rescored = stored["recall"], stored.get("rescored")
 
 
 def _is_vector(X: Any) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpupca
 from gpupca import Compressor
 from gpupca.select import by_recall, recall_curve
 from tests.support.search import decaying, embeddings, nearly_parallel, recall_of
@@ -115,3 +116,11 @@ def test_queries_unlike_the_rows_need_more_components():
     for bad, cause in (QUERIES[:, 1:], "queries has 39 features"), (QUERIES * np.nan, "queries"):
         with pytest.raises(ValueError, match=cause):
             Compressor(4).fit(X, queries=bad)
+
+
+def test_the_summary_gives_the_rescoring_that_was_measured(tmp_path):
+    rows = np.random.default_rng(0).standard_normal((400, 16))
+    compressor = Compressor(8, dtype="int8", rescore=20).fit(rows).set_params(rescore=100)
+    compressor.save(tmp_path / "m.safetensors")
+    for each in compressor, gpupca.load(tmp_path / "m.safetensors"):
+        assert each.summary().endswith("after rescoring 20")
