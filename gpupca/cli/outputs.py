@@ -15,7 +15,7 @@ from typing import Any
 
 from gpupca.io.atomic import locked
 from gpupca.io.dataset import Dataset
-from gpupca.io.manifest import MANIFEST, json_lines, scores_folder
+from gpupca.io.manifest import MANIFEST, json_lines, path_from, record_scores, scores_folder
 from gpupca.io.paths import file_identity, format_of, list_folder, partition_of, uncompressed
 from gpupca.io.shard import listing
 from gpupca.io.writers import ARRAYS, WRITTEN
@@ -124,11 +124,12 @@ class Outputs:
         self.stale = []
         return [(path, rows) for path, rows in self.parts if path not in found]
 
-    def record(self, path: Path, rows: Dataset, size: int, settings: dict[str, str]) -> None:
+    def record(self, path: Path, rows: Dataset, finished: Path, settings: dict[str, str]) -> None:
         """Enter a file that is about to be renamed. Old ones go first, so no crash mixes models."""
         if not self.is_folder:
+            record_scores(finished, path, rows.shards, settings["model"])
             return
-        manifest = self.output / MANIFEST
+        manifest, size = self.output / MANIFEST, finished.stat().st_size
         with locked(self.output / f"{MANIFEST}.lock", timeout=60):
             stored = next(json_lines(manifest), None)
             has_appeared = path.exists() and not (self._overwrite or _is_empty(path))
@@ -146,11 +147,9 @@ class Outputs:
 
     def _entry(self, path: Path, rows: Dataset, size: int) -> dict[str, Any]:
         shard, folder = rows.shards[0], self.output.resolve()
-        source = shard.path.parent.resolve() / shard.path.name
-        on_one_drive = source.drive == folder.drive
         return {
             "output": path.relative_to(self.output).as_posix(),
-            "input": os.path.relpath(source, folder) if on_one_drive else str(source),
+            "input": path_from(folder, shard.path.parent.resolve() / shard.path.name),
             "input_stamp": list(shard.stamp),
             "options": {name: repr(value) for name, value in vars(shard.options).items() if value},
             "size": size,

@@ -66,7 +66,7 @@ def write_scores(
             _write(file, path.suffix.lower(), schema, part, batches)
             if model_path and number == 1:
                 model.save(model_path)
-            outputs.record(path, part, file.stat().st_size, settings)
+            outputs.record(path, part, file, settings)
     return written
 
 

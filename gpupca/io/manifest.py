@@ -1,21 +1,22 @@
-"""The manifest of a folder of scores, and the record that earlier releases kept beside scores.
+"""How scores are told from data: a folder's manifest, and the record beside a file of scores.
 
-A manifest is JSON Lines: the model's fingerprint and the dtype, then an entry for each output.
+Both are JSON Lines. A manifest has the model's fingerprint and the dtype, then an entry for each
+output. A record knows each file by a digest, as .npy and CSV have no place for a fingerprint.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gpupca.io.shard import listing, repeated
+from gpupca.io.shard import Shard, listing, repeated
 
 MANIFEST = ".gpupca-manifest"
-_OLD_RECORD = ".gpupca-finished"
+_RECORD = ".gpupca-finished"
 
 
 def json_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -32,20 +33,35 @@ def scores_folder(folder: Path) -> Path | None:
     return next((each for each in (real, *real.parents) if (each / MANIFEST).exists()), None)
 
 
-def old_scores_of_others(files: list[Path]) -> list[Path]:
-    """Return the files that an old record lists as scores of others among them."""
-    entries = _old_entries(files)
+def path_from(folder: Path, path: Path) -> str:
+    """Return a path relative to the folder, which stays true if both are moved together."""
+    return os.path.relpath(path, folder) if path.drive == folder.drive else str(path)
+
+
+def record_scores(finished: Path, path: Path, shards: Sequence[Shard], model: str) -> None:
+    """Record a `finished` file of the scores of these shards, before it is renamed to `path`."""
+    folder = path.resolve().parent
+    sources = {path_from(folder, shard.path.resolve()): shard.stamp for shard in shards}
+    entry = {"digest": _digest(finished), "model": model, "sources": sources}
+    # In a shared folder, the record may be another user's.
+    with suppress(PermissionError), (folder / _RECORD).open("a") as file:
+        file.write(f"\n{json.dumps(entry | {'arrays': shards[0].columns[:1]})}")
+
+
+def scores_of_others(files: list[Path]) -> list[Path]:
+    """Return the files that a record lists as scores of others among them."""
+    entries = _recorded(files)
     read = {str(path.resolve()) for path in files} if entries else set()
     return [path for path, entry in entries.items() if read.intersection(entry["sources"])]
 
 
 def check_one_model(stamps: dict[Path, str | None]) -> None:
     """Refuse a folder with scores among data, of several models, or twice of the same rows."""
-    old, homes = _old_entries(list(stamps)), cache(scores_folder)
-    models = {path: old[path]["model"] if path in old else stamp for path, stamp in stamps.items()}
+    recorded, homes = _recorded(list(stamps)), cache(scores_folder)
+    models = stamps | {path: entry["model"] for path, entry in recorded.items()}
     for path in (path for path in models if not models[path] and homes(path.parent)):
         models[path] = next(json_lines(Path(homes(path.parent) or "", MANIFEST)), {}).get("model")
-    sources = [f"{e['sources']} {e.get('arrays')}" for e in old.values()]
+    sources = [f"{e['sources']} {e.get('arrays')}" for e in recorded.values()]
     if len(set(models.values())) > 1 or repeated(sources):
         raise ValueError(
             f"The scores {listing([path for path in models if models[path]], 4)} lie beside data, "
@@ -53,19 +69,19 @@ def check_one_model(stamps: dict[Path, str | None]) -> None:
         )
 
 
-def _old_entries(files: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Return the old record's entry for each file that has one, under any name."""
-    record = cache(lambda folder: {e.get("digest"): e for e in json_lines(folder / _OLD_RECORD)})
+def _recorded(files: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Return the record's entry for each file that has one, under any name."""
+    record = cache(lambda folder: {e.get("digest"): e for e in json_lines(folder / _RECORD)})
     entries = {}
     for path in files:
         if record(folder := path.resolve().parent) and (entry := record(folder).get(_digest(path))):
-            sources = [os.path.normpath(folder / source) for source in entry["sources"]]
+            sources = {os.path.normpath(folder / name): x for name, x in entry["sources"].items()}
             entries[path] = entry | {"sources": sources}
     return entries
 
 
 def _digest(path: Path) -> str:
-    """Digest a file's size and 16 blocks of 16 KiB, as the old record does."""
+    """Digest a file's size and 16 blocks of 16 KiB."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from gpupca.io.manifest import MANIFEST, old_scores_of_others
+from gpupca.io.manifest import MANIFEST, scores_of_others
 from gpupca.io.model_file import is_model
 from gpupca.io.shard import listing, parsing
 
@@ -82,7 +82,7 @@ def find_files(paths: Paths) -> tuple[dict[Path, Path], list[Path], list[str]]:
     for file in files:
         if uncompressed(file) != file and uncompressed(file) in files:
             raise ValueError(f"{file} lies beside its uncompressed form. Name one, or remove one.")
-    if len(files) > 1 and (scores := old_scores_of_others(list(files))):
+    if len(files) > 1 and (scores := scores_of_others(list(files))):
         notes.append(f"not read, as scores of the inputs: {listing(scores)}")
         files = {file: relative for file, relative in files.items() if file not in scores}
     return files, folders, notes

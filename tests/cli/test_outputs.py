@@ -250,6 +250,24 @@ def test_scores_that_an_earlier_release_left_are_not_read_as_rows(run, paths):
     assert gpupca.load("n.safetensors").n_samples_ == 6
 
 
+@pytest.mark.parametrize("name", ["r.npy", "r.csv", "r.parquet"])
+@pytest.mark.parametrize("k", [3, 8])
+def test_scores_beside_a_named_input_are_not_read_as_rows(run, name, k):
+    run(f"reduce in/s0.npy -k {k} -o in/{name}")
+    os.rename("in", "moved")
+    assert np.array_equal(held("moved"), ROWS)
+
+
+def test_files_of_scores_are_read_together_only_if_one_model_wrote_them(run, refused):
+    Path("out").mkdir()
+    for number, rows in enumerate(np.split(ROWS, [100])):
+        np.save("t.npy", rows)
+        run(f"transform m.safetensors t.npy -o out/{number}.npy")
+    assert_scores(held(), SCORES)
+    run("reduce in/s0.npy -k 3 -o out/2.npy")
+    assert "another model's scores" in refused("fit out -o n.safetensors")
+
+
 def test_two_runs_that_overwrite_together_keep_each_other_s_scores(run, monkeypatch):
     run("reduce in -k 3 --whiten -o out/")
     transform, command = gpupca.PCA.transform, "transform m.safetensors {} -o out/ --overwrite"
