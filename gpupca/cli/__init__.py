@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             if argv is None:  # The process is the command's own.
                 _load_libraries()
-            getattr(import_module("gpupca.cli.commands"), args.command)(args)
+            import_module("gpupca.cli.commands").run(args)
     except KeyboardInterrupt:
         message, status = "interrupted. No unfinished file was kept.", 130
     except MemoryError as error:

@@ -1,11 +1,10 @@
-"""The commands, each a function of its parsed options that ends with a summary."""
+"""The commands. Each takes its parsed options, and returns the lines and notes of its summary."""
 
+import sys
 import tempfile
 import time
 from argparse import Namespace
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from gpupca.cli.estimator import FitSpec, device_for, load_fit, load_model, matc
 from gpupca.cli.outputs import Outputs, check_outputs, check_writable
 from gpupca.cli.parser import MAX_UPDATABLE_WIDTH, make_parser
 from gpupca.cli.scores import write_scores
+from gpupca.cli.summary import Summary
 from gpupca.cli.update import UpdateState
 from gpupca.compress.compressor import Compressor
 from gpupca.io.dataset import Dataset, open_dataset
@@ -24,11 +24,18 @@ SAMPLE = Path(__file__).with_name("sample") / "minilm.npy"
 _CLOSE_DEGREES = 10  # At this angle a direction keeps 97% of its variance.
 
 
-def reduce(args: Namespace) -> None:
-    started, dataset = time.perf_counter(), _open_inputs(args)
-    args.device = device_for(args.device, dataset)
-    spec = FitSpec.from_args(args)
-    dataset = spec.matching(dataset)
+def run(args: Namespace) -> None:
+    started = time.perf_counter()
+    lines, notes = globals()[args.command](args)
+    elapsed = ("time", f"{time.perf_counter() - started:.2f} s")
+    for label, text in [*lines, elapsed, *(("note", note) for note in notes)]:
+        # A name that the terminal cannot show must not fail a run whose files are written.
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"{label:<14} {text}".encode(encoding, "backslashreplace").decode(encoding))
+
+
+def reduce(args: Namespace) -> Summary:
+    dataset, spec = _open_to_fit(args)
     outputs = Outputs(dataset, args, [*filter(None, [args.align]), *dataset.paths])
     outputs.pending(None)  # Refuse before the fit.
     if args.model:
@@ -40,11 +47,10 @@ def reduce(args: Namespace) -> None:
     lines = summary.describe_scores(outputs, write_scores(model, outputs, args.dtype, args.model))
     lines += [("model", str(args.model))] if args.model else []
     lines += summary.describe_fit(model, dataset) + summary.describe_rotation(model, spec)
-    summary.print_summary(lines, notes, started)
+    return lines, notes
 
 
-def fit(args: Namespace) -> None:
-    started = time.perf_counter()
+def fit(args: Namespace) -> Summary:
     if args.sample and (args.update or args.updatable):
         raise ValueError("An update adds every row, so it cannot go with --sample. Leave one out.")
     old = args.update and load_fit(args.update)
@@ -80,11 +86,11 @@ def fit(args: Namespace) -> None:
         model.save(args.output)
     lines += [("model", str(args.output)), *summary.describe_fit(model, new, earlier)]
     lines += summary.describe_rotation(model, spec)
-    summary.print_summary(lines, dataset.notes + notes, started)
+    return lines, dataset.notes + notes
 
 
-def transform(args: Namespace) -> None:
-    started, model = time.perf_counter(), load_model(args.model)
+def transform(args: Namespace) -> Summary:
+    model = load_model(args.model)
     if args.n_components is not None:
         if not hasattr(model, "truncate"):
             raise ValueError(
@@ -104,11 +110,11 @@ def transform(args: Namespace) -> None:
     model.set_params(device=device_for(args.device, dataset, kernel_rows))
     outputs = Outputs(dataset, args, [args.model, *dataset.paths])
     lines = summary.describe_scores(outputs, write_scores(model, outputs, args.dtype, None))
-    summary.print_summary(lines, dataset.notes, started)
+    return lines, dataset.notes
 
 
-def compare(args: Namespace) -> None:
-    started, (first, second) = time.perf_counter(), args.models
+def compare(args: Namespace) -> Summary:
+    first, second = args.models
     a, b = map(load_fit, args.models)
     if a.n_features_in_ != b.n_features_in_:
         raise ValueError(
@@ -130,37 +136,38 @@ def compare(args: Namespace) -> None:
         ("overlap", f"{backward.overlap:.2%} of the second's lies in the first's"),
         ("angles", f"{spread} degrees; {close} are under {_CLOSE_DEGREES}"),
     ]
-    summary.print_summary(lines, [], started)
+    return lines, []
 
 
-def report(args: Namespace) -> None:
+def report(args: Namespace) -> Summary:
     from gpupca.cli.report import write_report  # It loads Matplotlib.
 
-    started = time.perf_counter()
     args.keep = list(dict.fromkeys([*args.keep, *filter(None, [args.label])]))
-    dataset = _open_inputs(args)
-    args.device = device_for(args.device, dataset)
-    spec = FitSpec.from_args(args)
-    dataset = spec.matching(dataset)
+    dataset, spec = _open_to_fit(args)
     check_outputs([args.output, *filter(None, [args.model])], dataset.paths, args.overwrite)
     check_writable(args.output.parent)
-    summary.print_summary(*write_report(dataset, _sampled(dataset, args), spec, args), started)
+    return write_report(dataset, _sampled(dataset, args), spec, args)
 
 
-def demo(args: Namespace) -> None:
+def demo(args: Namespace) -> Summary:
     print("Reducing all-MiniLM-L6-v2 embeddings of Python's docstrings.")
     with tempfile.TemporaryDirectory() as folder:
         output = args.output or Path(folder, "reduced.npy")
         flags = [f"-k={args.k}", f"--output={output}", f"--device={args.device}"]
         flags += ["--overwrite"] if args.overwrite else []
-        reduce(make_parser().parse_args(["reduce", str(SAMPLE), *flags]))
-    print("For your own files: gpupca reduce INPUT... -k 128 -o reduced.npy")
+        lines, notes = reduce(make_parser().parse_args(["reduce", str(SAMPLE), *flags]))
+    return lines, [*notes, "for your own files: gpupca reduce INPUT... -k 128 -o reduced.npy"]
 
 
 def _open_inputs(args: Namespace) -> Dataset:
-    given: dict[str, Any] = {f.name: getattr(args, f.name, True) for f in fields(ReadOptions)}
-    given |= {name: tuple(given[name]) for name in ("column", "keep", "drop")}
-    return open_dataset(args.inputs, ReadOptions(**given))
+    given = {name: value for name, value in vars(args).items() if hasattr(ReadOptions, name)}
+    return open_dataset(args.inputs, ReadOptions(**given, is_command=True))
+
+
+def _open_to_fit(args: Namespace) -> tuple[Dataset, FitSpec]:
+    args.device = device_for(args.device, dataset := _open_inputs(args))
+    spec = FitSpec.from_args(args)
+    return spec.matching(dataset), spec
 
 
 def _sampled(dataset: Dataset, args: Namespace) -> Dataset:

@@ -104,7 +104,7 @@ class FitSpec:
             fixed |= {name: getattr(template, name) for name in _CODE_PARAMETERS if updated}
         for name in (name for name in fixed if given.get(name, fixed[name]) != fixed[name]):
             held = f"The scores must match the earlier model's, whose {name} is {fixed[name]}"
-            raise ValueError(f"{held}. Leave out {_flag(name)}, or fit anew.")
+            raise ValueError(f"{held}. Leave out {flag_of(name)}, or fit anew.")
         earlier = template.get_params() if template and kind is PCA else {}
         defaults = {name: earlier[name] for name in earlier.keys() & PCA().get_params().keys()}
         estimator = kind(**defaults | given | fixed | {"device": args.device})
@@ -185,7 +185,7 @@ def _is_rotated(model: Fittable) -> bool:
     return isinstance(model, Compressor) or getattr(model, "rotation_", None) is not None
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return {"n_components": "-k", "center": "--no-center"}.get(name, f"--{name.replace('_', '-')}")
 
 
@@ -197,7 +197,7 @@ def _given_parameters(args: Namespace) -> dict[str, Any]:
 
 def _code_parameters(args: Namespace, given: dict[str, Any]) -> dict[str, Any]:
     for name in (name for name in (*_PCA_PARAMETERS, "rotate") if getattr(args, name) is not None):
-        raise ValueError(f"{_flag(name)} does not go with codes, which set their own. Omit it.")
+        raise ValueError(f"{flag_of(name)} does not go with codes, which set their own. Omit it.")
     if args.cosine and args.metric not in (None, "cosine"):
         raise ValueError(f"--cosine contradicts --metric {args.metric}. Pass one of them.")
     if not isinstance(args.n_components, int | None):

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from gpupca.cli import summary
 from gpupca.cli.estimator import FitSpec
 from gpupca.cli.parser import REPORT_VARIANCE_RATIO
+from gpupca.cli.summary import Summary
 from gpupca.estimators.pca import PCA
 from gpupca.io.atomic import atomic_path
 from gpupca.io.dataset import Dataset
@@ -24,9 +25,7 @@ _WHOLE_SPECTRUM, _LEADING = 2048, 1024
 _NEIGHBORS = 10
 
 
-def write_report(
-    dataset: Dataset, rows: Dataset, spec: FitSpec, args: Namespace
-) -> tuple[summary.Lines, list[str]]:
+def write_report(dataset: Dataset, rows: Dataset, spec: FitSpec, args: Namespace) -> Summary:
     """Study `rows`, which may be a sample of `dataset`. Return the summary's lines and notes."""
     shape = args.image_shape and image_shape(args.image_shape, dataset.width)
     pca, model = _fit(rows, spec)

@@ -1,7 +1,5 @@
-"""Build and print the summary that a command ends with."""
+"""Build the summary that a command ends with."""
 
-import sys
-import time
 from collections import Counter
 from typing import Any
 
@@ -19,6 +17,7 @@ _ADVICE_ROWS = 1000  # enough to rule out chance
 _UNIT_TOLERANCE = 0.01  # the rounding of bfloat16
 
 Lines = list[tuple[str, str]]
+Summary = tuple[Lines, list[str]]  # with the notes
 
 
 def describe_input(dataset: Dataset, n_rows: int) -> Lines:
@@ -110,12 +109,3 @@ def advice(dataset: Dataset, model: Any = None) -> list[str]:
 
 def _files(count: int) -> str:
     return "1 file" if count == 1 else f"{count} files"
-
-
-def print_summary(lines: Lines, notes: list[str], started: float) -> None:
-    """Print the lines, the time since `started` (of `time.perf_counter`) and the notes."""
-    elapsed = ("time", f"{time.perf_counter() - started:.2f} s")
-    for label, text in [*lines, elapsed, *(("note", note) for note in notes)]:
-        # A name that the terminal cannot show must not fail a run whose files are written.
-        encoding = sys.stdout.encoding or "utf-8"
-        print(f"{label:<14} {text}".encode(encoding, "backslashreplace").decode(encoding))

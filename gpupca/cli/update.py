@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupca.backends import HOST, HostArray
 from gpupca.backends.base import unit_vectors
-from gpupca.cli.estimator import FitSpec, Fittable, rows_to_fit
+from gpupca.cli.estimator import FitSpec, Fittable, flag_of, rows_to_fit
 from gpupca.compress.compressor import Compressor
 from gpupca.estimators import storage
 from gpupca.estimators.incremental import IncrementalPCA
@@ -63,7 +63,7 @@ class UpdateState:
             return [f"{args.update} does not record {doubt}"] if args.update else []
         notes = []
         for name in _READ_OPTIONS:
-            flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
+            flag, given = flag_of(name), getattr(args, name)
             fitted = stored["data" if name == "column" else name]
             if given and fitted and sorted(np.ravel(given)) != sorted(np.ravel(fitted)):
                 raise ValueError(f"{args.update} was fitted with {flag} {fitted}. Leave it out.")

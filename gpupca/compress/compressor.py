@@ -207,11 +207,10 @@ class Compressor(Estimator):
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the rows that these codes stand for, at unit length for cosine search."""
-        read = partial(Estimator._read_scores, width=self._n_features_out)
         if _is_vector(X):
             return self.inverse_transform([X])[0, :]
-        decode = partial(_decode, self._model, self._quantizer)
-        return self._by_rows(X, partial(_by_blocks, decode), read)
+        decode = partial(_decode, self.model_, self._quantizer)
+        return self._by_rows(X, partial(_by_blocks, decode), Estimator._read_scores)
 
     def align(self, reference: "Compressor") -> Self:
         """Return a new compressor whose codes can share an index with those of `reference`."""
@@ -249,19 +248,16 @@ class Compressor(Estimator):
     @fitted
     def dtype_(self) -> str:
         """The dtype of the codes, as given or chosen."""
-        self._check_fitted()
         return self._quantizer.dtype
 
     @fitted
     def distance_(self) -> str:
         """What to search by: "hamming", "euclidean" or "dot", or for int4 and int2 the metric."""
-        self._check_fitted()
         return self._quantizer.distance
 
     @fitted
     def scale_(self) -> float:
         """The integer levels in one unit of the scores. It is 1 for floats and bits."""
-        self._check_fitted()
         return self._quantizer.scale
 
     @fitted
@@ -272,7 +268,6 @@ class Compressor(Estimator):
     @fitted
     def recall_(self) -> float | None:
         """The recall@10 of held-out queries among all the fitted rows, or None if it is unknown."""
-        self._check_fitted()
         return self._recall
 
     @property

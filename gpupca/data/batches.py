@@ -111,6 +111,11 @@ def can_read_again(batches: Iterable[Any]) -> bool:
     return not isinstance(batches, Iterator)
 
 
+def is_stored(batches: Iterable[Any]) -> bool:
+    """Tell whether these are arrays or files. Any other source may compute its rows anew."""
+    return isinstance(batches, list | tuple) or hasattr(batches, "is_weighted")
+
+
 class Batches:
     """The batches of a fit as matrices, each with the columns of the first.
 
@@ -120,9 +125,7 @@ class Batches:
     def __init__(self, batches: Iterable[Any], device: Any, owner: str) -> None:
         check_no_mask(batches, "X")
         self._batches, self._device, self._owner = batches, device, owner
-        self.can_read_again = can_read_again(batches)
-        # Arrays and files give the same rows again. Any other source may compute them anew.
-        self.is_stored = isinstance(batches, list | tuple) or hasattr(batches, "is_weighted")
+        self.can_read_again, self.is_stored = can_read_again(batches), is_stored(batches)
         self.schema: Schema | None = None
 
     def __iter__(self) -> Iterator[Matrix]:

@@ -14,7 +14,7 @@ from gpupca.backends import HOST, Array, Backend, backend_of, backend_on
 from gpupca.backends.weights import Weights
 from gpupca.data import validation
 from gpupca.data.containers import container_matrix, holds_vectors, is_container
-from gpupca.data.matrix import ArrayReader, Matrix, Reader
+from gpupca.data.matrix import ArrayReader, ConvertedReader, Matrix
 from gpupca.data.precision import FLOAT8, precision_of
 from gpupca.data.sparse import sparse_matrix
 
@@ -85,8 +85,8 @@ def as_matrix(
         matrix = _array_matrix(X, differentiable, name)
     else:
         matrix = _other_matrix(X, kind, differentiable, name, sample_weight is not None)
-    if matrix.precision.name in FLOAT8 and matrix.reader.dtype in FLOAT8:
-        matrix = replace(matrix, reader=_Float8Reader(matrix.reader, matrix.storage))
+    if matrix.precision.name in FLOAT8 and matrix.reader.dtype in FLOAT8:  # It has no arithmetic.
+        matrix = replace(matrix, reader=ConvertedReader(matrix.reader, matrix.storage, "float32"))
     backend = backend_on(device, matrix.storage)  # A bad device is refused even where it is unused.
     keeps_gradient = differentiable and getattr(X, "requires_grad", False)
     if backend is not matrix.backend and not (keeps_gradient or matrix.is_sparse):
@@ -184,21 +184,6 @@ def _from_sequence(X: Any, first: Any, name: str) -> Any:
     if first is not None and array.dtype == np.float64 and array.ndim == 2:
         validation.check_long_integers(lambda: X, array[0], name)
     return array
-
-
-@dataclass(frozen=True)
-class _Float8Reader(Reader):
-    """Widens another reader's blocks to float32, since 8-bit floats have almost no arithmetic."""
-
-    reader: Reader
-    backend: Backend
-    dtype = "float32"
-
-    def read(self, rows: slice, columns: slice) -> Array:
-        return self.backend.asarray(self.reader.read(rows, columns), self.dtype)
-
-    def take(self, indices: Array) -> Array:
-        return self.backend.asarray(self.reader.take(indices), self.dtype)
 
 
 def _weighted(matrix: Matrix, sample_weight: Any) -> Matrix:

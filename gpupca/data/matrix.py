@@ -50,23 +50,11 @@ class ArrayReader(Reader):
     def read(self, rows: slice, columns: slice) -> Array:
         if self.array.ndim == 2:
             return self.array[rows, columns]
-        pieces = self._pieces(self.array[..., columns], rows.start, rows.stop)
-        return pieces[0] if len(pieces) == 1 else self.backend.xp.concat(pieces)
-
-    def _pieces(self, array: Array, start: int, stop: int) -> list[Array]:
-        """Flatten only these rows, since flattening all of a strided array would copy it."""
-        if start == stop:
-            return []
-        if array.ndim == 2:
-            return [array[start:stop, :]]
-        inner = prod(array.shape[1:-1])
-        (first, head), (last, tail) = divmod(start, inner), divmod(stop, inner)
-        if first == last:
-            return self._pieces(array[first, ...], head, tail)
-        pieces = self._pieces(array[first, ...], head, inner) if head else []
-        if (whole := first + (head > 0)) < last:
-            pieces.append(self.backend.xp.reshape(array[whole:last, ...], (-1, array.shape[-1])))
-        return pieces + (self._pieces(array[last, ...], 0, tail) if tail else [])
+        # Only these rows are flattened, since flattening all of a strided array would copy it.
+        xp, boxes = self.backend.xp, boxes_of(self.array.shape[:-1], rows.start, rows.stop)
+        parts = (self.array[(*box, columns)] for box in boxes)
+        pieces = [xp.reshape(part, (-1, part.shape[-1])) for part in parts]
+        return pieces[0] if len(pieces) == 1 else xp.concat(pieces)
 
     def take(self, indices: Array) -> Array:
         backend, shape = self.backend, self.array.shape
@@ -75,6 +63,38 @@ class ArrayReader(Reader):
         column = backend.asarray(indices)[:, None]
         places = [column // prod(shape[axis + 1 : -1]) % n for axis, n in enumerate(shape[:-1])]
         return self.array[(*places, backend.arange(shape[-1])[None, :])]
+
+
+def boxes_of(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """Yield a few slicings of `shape` that together cover these flat positions, in order."""
+    inner = prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, inner)
+        if offset == 0 and (count := (stop - start) // inner):
+            yield slice(index, index + count), *[ALL] * len(shape[1:])
+            start += count * inner
+        else:
+            end = min(inner, offset + stop - start)
+            yield from ((slice(index, index + 1), *box) for box in boxes_of(shape[1:], offset, end))
+            start += end - offset
+
+
+@dataclass(frozen=True)
+class ConvertedReader(Reader):
+    """Reads another reader's rows as `dtype`, each divided by its entry of any `divisors`."""
+
+    reader: Reader
+    backend: Backend
+    dtype: str
+    divisors: Array = None  # (n, 1)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        block = self.backend.asarray(self.reader.read(rows, columns), self.dtype)
+        return block if self.divisors is None else block / self.divisors[rows, :]
+
+    def take(self, indices: Array) -> Array:
+        block, divisors = self.backend.asarray(self.reader.take(indices), self.dtype), self.divisors
+        return block if divisors is None else block / self.backend.take_rows(divisors, indices)
 
 
 class SubsetReader(Reader):

@@ -17,6 +17,7 @@ class Options:
     solver: str = "auto"
     tol: float = 0.0  # the variances' relative error, where that is above the contract's
     fixed_passes: int | None = None  # Krylov stops after these, in place of meeting the contract.
+    margin: float = 2  # An iteration on float64 input stops this many times inside the contract.
     oversamples: int = 10
     seed: int = 0
     counts_repeats: bool = True  # If so, a row of weight 3 allows 3 components, as 3 rows would.

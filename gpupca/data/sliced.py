@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from gpupca.backends import HOST, HostArray
 from gpupca.backends.base import CACHED_BLOCK
 from gpupca.backends.integers import rounded_off
-from gpupca.data.matrix import ALL, Reader
+from gpupca.data.matrix import ALL, Reader, boxes_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class SlicedReader(Reader):
 
     def _read(self, start: int, stop: int, columns: slice) -> HostArray:
         leading, firsts = self.shape[:-1], range(start, stop, self.max_rows)
-        boxes = [b for at in firsts for b in _boxes(leading, at, min(at + self.max_rows, stop))]
+        boxes = [b for at in firsts for b in boxes_of(leading, at, min(at + self.max_rows, stop))]
         if len(boxes) == 1:
             return self._checked(self.fetch((*boxes[0], columns)), range(start, stop))
         width, row = len(range(self.shape[-1])[columns]), 0
@@ -93,17 +93,3 @@ class SlicedReader(Reader):
             f"{self.name} has a null at row {rows[piece.mask.any(axis=1).argmax()]}. Drop or fill "
             "the rows that have one."
         )
-
-
-def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
-    """Yield a few slicings of `shape` that together cover these flat positions, in order."""
-    inner = prod(shape[1:])
-    while start < stop:
-        index, offset = divmod(start, inner)
-        if offset == 0 and (count := (stop - start) // inner):
-            yield slice(index, index + count), *[ALL] * len(shape[1:])
-            start += count * inner
-        else:
-            end = min(inner, offset + stop - start)
-            yield from ((slice(index, index + 1), *box) for box in _boxes(shape[1:], offset, end))
-            start += end - offset

@@ -48,6 +48,7 @@ class Fitted(property):
 
     def __init__(self, getter: Callable[[Any], Any]) -> None:
         def read(estimator: Any) -> Any:
+            estimator._check_fitted()
             value = getter(estimator)
             return _watch(estimator, getter.__name__, value) if is_array(value) else value
 

@@ -203,13 +203,11 @@ class LinearAutoencoder(Estimator):
         `fit` records it at the start and after each epoch, `partial_fit` for each batch before
         its step.
         """
-        self._check_fitted()
         return list(self._losses)
 
     @fitted
     def n_iter_(self) -> int:
         """The epochs of `fit`, plus the steps of `partial_fit`."""
-        self._check_fitted()
         return self._steps
 
     @fitted
@@ -227,7 +225,7 @@ class LinearAutoencoder(Estimator):
 
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that these codes decode to."""
-        return project(self._read_scores(X, self.n_components_), self.affine_map(inverse=True))
+        return project(self._read_scores(X), self.affine_map(inverse=True))
 
     def to_pca(self, *, ddof: float = 1) -> PCA:
         """Return a fitted `PCA` of the learnt subspace, whose axes make the codes uncorrelated.

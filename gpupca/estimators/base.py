@@ -220,9 +220,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             warn_user(f"{message} feature names")
         return matrix
 
-    def _read_scores(self, X: Any, width: int) -> Matrix:
+    def _read_scores(self, X: Any) -> Matrix:
         matrix = as_matrix(X, device=self.device, differentiable=True)
-        if matrix.width != width:
+        if matrix.width != (width := self._n_features_out):
             raise ValueError(
                 f"X has {matrix.width} features, but {type(self).__name__} is expecting {width} "
                 "features as input. Pass scores, as transform returns them."

@@ -104,10 +104,7 @@ class IncrementalPCA(PCABase):
             matrix, schema = self._read_to_fit(X, y, sample_weight)
             is_held = can_hold(matrix, matrix.rows)
             stream = stream.with_batch(matrix) if is_held else extended(stream, matrix, options)
-        model = solve_stream(stream, options)
-        if self.whiten:
-            model.check_no_hidden_column()
-        model.warn_if_tied()
+        model = solve_stream(stream, options).checked(self.whiten)
         with (local := local_state(self)).lock:
             tracked = TrackedStream().with_own(stream, local.number_rows(stream.count))
             assert schema is not None
@@ -263,7 +260,6 @@ class IncrementalPCA(PCABase):
         self._solved = {self._options(): model}
 
     def _columns(self) -> ColumnStats:
-        self._check_fitted()
         rows = self._stream.all_rows()
         summary = self._stream.summary() if rows is None else exact_moments(rows, diagonal=True)
         assert summary is not None
@@ -285,7 +281,6 @@ class IncrementalPCA(PCABase):
     @fitted
     def n_samples_seen_(self) -> int:
         """`n_samples_`, which is known without solving."""
-        self._check_fitted()
         return sample_count(self._stream.weight, self._stream.count)
 
     @fitted

@@ -83,6 +83,11 @@ class Embedder(ExplainMixin, Estimator):
             require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
         return matrix, schema
 
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit rows of shape (..., p), dense or sparse, or with "precomputed" their n x n matrix."""
+        self._fit(X)
+        return self
+
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Fit, and return the coordinates of X's rows, (..., k)."""
         matrix, embedding = self._fit(X), self._embedding
@@ -243,11 +248,6 @@ class KernelPCA(Embedder):
         settings = gamma, float(self.degree), float(self.coef0), dict(self.kernel_params or {})
         return Kernel(self.kernel, *settings, self.n_jobs)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit rows of shape (..., p), dense or sparse, or with "precomputed" their n x n kernel."""
-        self._fit(X)
-        return self
-
     def _fit(self, X: Any) -> Matrix:
         if self.fit_inverse_transform and self._is_pairwise:
             raise ValueError(
@@ -280,7 +280,7 @@ class KernelPCA(Embedder):
         return self._inverse_transform
 
     def _inverse_transform(self, X: Any) -> Array:
-        return self._learned_preimage().rows(self._read_scores(X, self._embedding.size))
+        return self._learned_preimage().rows(self._read_scores(X))
 
     def _learned_preimage(self) -> PreImage:
         self._check_fitted()
@@ -396,11 +396,6 @@ class ClassicalMDS(Embedder):
         # scikit-learn's `__dir__` and HTML repr read every attribute, and these take n x n work.
         names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
         return [name for name in names if hasattr(self, name)]
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit points of shape (..., p), or with "precomputed" their n x n distances."""
-        self._fit(X)
-        return self
 
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise:

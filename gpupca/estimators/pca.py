@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend, HostArray, backend_of
+from gpupca.backends import HOST, Array, HostArray, backend_of
 from gpupca.data.batches import (
     Batches,
     check_no_mask,
     check_no_weights,
     data_of,
 )
-from gpupca.data.inputs import Schema, is_array, is_dask, kind_of
+from gpupca.data.inputs import is_array, is_dask, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import overflow
@@ -51,6 +51,7 @@ SOLVERS = {
     "randomized": "krylov",
     "full": "qr",
 }
+ARPACK_MARGIN = 200  # scikit-learn's programs expect ARPACK's agreement to nearly all digits.
 
 
 class PCABase(ExplainMixin, Estimator):
@@ -197,7 +198,6 @@ class PCABase(ExplainMixin, Estimator):
     @fitted
     def device_(self) -> str:
         """The device that read the data."""
-        self._check_fitted()
         return self._device_name
 
     def affine_map(self, inverse: bool = False) -> Affine:
@@ -229,7 +229,7 @@ class PCABase(ExplainMixin, Estimator):
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that have these scores, with whitening and standardising undone."""
         rows_of = partial(project, affine=self.affine_map(inverse=True))
-        return self._by_rows(X, rows_of, partial(Estimator._read_scores, width=self.n_components_))
+        return self._by_rows(X, rows_of, Estimator._read_scores)
 
     def remove(self, X: Any, components: Any) -> Array:
         """Return X without the components at these indices, with its mean and dtype kept."""
@@ -405,6 +405,7 @@ class PCA(PCABase):
             solver=SOLVERS[self.svd_solver],
             tol=float(self.tol),
             fixed_passes=None if self.iterated_power == "auto" else int(self.iterated_power) + 2,
+            margin=ARPACK_MARGIN if self.svd_solver == "arpack" else Options.margin,
             oversamples=int(self.n_oversamples),
             seed=int(self.random_state) if isinstance(self.random_state, Integral) else 0,
         )
@@ -447,15 +448,8 @@ class PCA(PCABase):
         output = data.output_backend if isinstance(data, Matrix) else data.head.output_backend
         if self.svd_solver == "arpack" and self.n_components is None:
             model = model.truncate(model.size - 1)  # scikit-learn's ARPACK keeps one fewer.
-        return self._accept(model, schema, output, data.device_name)
-
-    def _accept(self, model: Model, schema: Schema, output: Backend, device_name: str) -> Self:
-        """Check a model that has just been solved, and make it this estimator's fit."""
-        if self.whiten:
-            model.check_no_hidden_column()
-        model.warn_if_tied()
-        self._model = model
-        self._record(schema, output, device_name)
+        self._model = model.checked(self.whiten)
+        self._record(schema, output, data.device_name)
         return self
 
     def rotate(self, method: str, X: Any = None) -> Self:

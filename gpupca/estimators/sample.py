@@ -13,9 +13,9 @@ from scipy.spatial.distance import cdist
 from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision
 from gpupca.backends.base import concat_blocks, require, unit_vectors
 from gpupca.backends.host import serial_blas
-from gpupca.data.batches import Batches, can_read_again, check_no_weights, no_batches
+from gpupca.data.batches import Batches, can_read_again, check_no_weights, is_stored, no_batches
 from gpupca.data.inputs import Schema, as_matrix, kind_of
-from gpupca.data.matrix import ALL, Matrix, Reader
+from gpupca.data.matrix import ALL, ConvertedReader, Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import FLOAT64, Precision, coarser
 from gpupca.data.sparse import SparseReader, sparse_array
@@ -116,7 +116,7 @@ class Sampler:
             raise no_batches()
         self.first, self.schema = head
         self.is_batched = (kind := kind_of(X)) in ("dask", "batches")
-        self.is_stored = kind == "batches" and Batches(X, device, "").is_stored
+        self.is_stored = kind == "batches" and is_stored(X)
         self.can_read_again, self._is_unit = can_read_again(X), unit_length
         self._read = read if self.is_batched else lambda: iter([head])
         self._unread = chain([head], parts)
@@ -263,20 +263,5 @@ def unit_rows(matrix: Matrix) -> Matrix:
         if storage.non_finite(lengths[:, None]) is not None:
             matrix.check_finite()
         divisors = xp.where(lengths > 0, lengths, 1.0)[:, None]
-    return replace(matrix, reader=_DividedRows(matrix.reader, divisors, storage))
-
-
-class _DividedRows(Reader):
-    """A reader of another's rows, each divided by its entry of `divisors`, (n, 1)."""
-
-    def __init__(self, reader: Reader, divisors: Array, backend: Backend) -> None:
-        self._reader, self._divisors, self._backend = reader, divisors, backend
-        self.dtype = backend.dtype_name(divisors)
-
-    def read(self, rows: slice, columns: slice) -> Array:
-        block = self._backend.asarray(self._reader.read(rows, columns), self.dtype)
-        return block / self._divisors[rows, :]
-
-    def take(self, indices: Array) -> Array:
-        block = self._backend.asarray(self._reader.take(indices), self.dtype)
-        return block / self._backend.take_rows(self._divisors, indices)
+    reader = ConvertedReader(matrix.reader, storage, storage.dtype_name(divisors), divisors)
+    return replace(matrix, reader=reader)

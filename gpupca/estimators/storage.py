@@ -20,11 +20,11 @@ def save(estimator: Any, path: str | os.PathLike[str], extra: dict[str, Any] | N
     cls: Any = next(c for c in type(estimator).__mro__ if c.__module__ == "gpupca")
     arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
     parameters = {name: _to_json(name, getattr(estimator, name)) for name in cls._defaults}
-    if parameters.get("half_life") is None:  # Only a file that uses it needs format version 3.
-        parameters.pop("half_life", None)
+    # Only a file that uses a newer parameter needs the newer format.
+    unused = {name for name in model_file.NEW_IN_VERSION_3 if parameters.get(name) is None}
     description = {
         "class": cls.__name__,
-        "parameters": parameters,
+        "parameters": {name: parameters[name] for name in parameters.keys() - unused},
         "columns": asdict(schema),
         "output": getattr(estimator, "_sklearn_output_config", {}),
         "values": {name: _to_json(name, stored[name]) for name in stored.keys() - arrays.keys()},

@@ -103,8 +103,7 @@ class Whitening(ExplainMixin, Estimator):
 
     def inverse_transform(self, X: Any) -> Array:
         """Return the rows that whiten to X. Directions that whiten to 0 come back at their mean."""
-        read = partial(Estimator._read_scores, width=self.n_features_in_)
-        return self._by_rows(X, partial(self.model_.apply, inverse=True), read)
+        return self._by_rows(X, partial(self.model_.apply, inverse=True), Estimator._read_scores)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Return the input's names under "zca", whose columns match them, or else new names."""

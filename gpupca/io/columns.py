@@ -37,7 +37,7 @@ def choose_columns(files: list[Table], keys: Collection[str], options: ReadOptio
         if not table.is_empty and (absent := [name for name in data if name not in table.fields]):
             lack = f"{table.path} lacks the columns {listing(absent)}, which other files have"
             raise ValueError(f"{lack}. Leave out the file, or those columns with {spell('drop')}.")
-    roots = {name.split(".")[0] for name in data if name not in tables[0].stored_names}
+    roots = {name.split(".")[0] for name in set(data).difference(tables[0].stored_names)}
     taken = {*data, *roots, *options.drop}
     keep = [name for name in types if name in options.keep or (keeps_all and name not in taken)]
     for table in files:

@@ -214,23 +214,9 @@ def read(
     ...     gpupca.PCA(1).fit(gpupca.read(folder)).n_samples_
     7
     """
-    options = ReadOptions(
-        _as_tuple(column),
-        _as_tuple(keep),
-        _as_tuple(drop),
-        skip_missing,
-        mask,
-        input_dtype,
-        header,
-        decimal,
-        check_totals,
-        encoding,
-    )
+    of_text = header, decimal, check_totals, encoding
+    options = ReadOptions(column, keep, drop, skip_missing, mask, input_dtype, *of_text)
     return replace(open_dataset(paths, options), progress=progress)
-
-
-def _as_tuple(names: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
 
 
 def open_dataset(paths: Paths, options: ReadOptions) -> Dataset:

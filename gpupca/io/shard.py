@@ -23,13 +23,13 @@ _INPUT_DTYPES = ("bfloat16", "float16", "int16", "uint16", "float8_e4m3fn", "flo
 _SYSTEM_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EMFILE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReadOptions:
     """The arguments of `read`. For a command, messages name them as flags."""
 
-    column: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    drop: tuple[str, ...] = ()
+    column: Any = ()  # These three become tuples of names.
+    keep: Any = ()
+    drop: Any = ()
     skip_missing: bool = False
     mask: str | None = None
     input_dtype: str | None = None
@@ -40,6 +40,10 @@ class ReadOptions:
     is_command: bool = False
 
     def __post_init__(self) -> None:
+        self.column, self.keep, self.drop = (
+            (names,) if isinstance(names, str) else tuple(names or ())
+            for names in (self.column, self.keep, self.drop)
+        )
         for name, choices in ("input_dtype", _INPUT_DTYPES), ("decimal", (".", ",")):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{self.spell(name, value)} is not known. Use one of {choices}.")
@@ -94,7 +98,6 @@ class Batch:
 class Shard(ABC):
     """One file. Opening it checks its layout, and no handle stays open between readings."""
 
-    fields: dict[str, Any]  # its arrays or columns, by name
     dtype: np.dtype[Any]
     width: int | None = None  # None if it has no row to measure
     inner_shape: tuple[int, ...] = ()  # The stored shape is (n, *inner_shape, width).
@@ -110,6 +113,7 @@ class Shard(ABC):
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options, self.stamp = path, options, file_stamp(path)
+        self.fields: dict[str, Any] = {}  # its arrays or columns, by name
 
     @abstractmethod
     def read(self) -> Iterator[Batch]:

@@ -21,6 +21,7 @@ from gpupca.io.tables import Table
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}  # Arrow lacks xz.
 # Blocks of lines grow to the second size, so that a look at the first rows is quick.
 _FIRST_CHARACTERS, _BLOCK_CHARACTERS = 2**14, 2**22
+_CHARACTERS_PER_FIELD = 2**10  # A parser sets up each field anew for each block.
 
 Lines = dict[int, str]  # by line number, from 1
 
@@ -87,7 +88,8 @@ class LineTable(Table):
                 numbered = enumerate((line.rstrip(" \t\r\n") for line in lines), first)
                 if block := {number: text for number, text in numbered if text}:
                     yield block
-                first, size = first + len(lines), min(16 * size, _BLOCK_CHARACTERS)
+                most = max(_BLOCK_CHARACTERS, _CHARACTERS_PER_FIELD * len(self.fields))
+                first, size = first + len(lines), min(16 * size, most)
 
     def stored_batches(self, names: list[str], size: int) -> Iterator[Any]:
         for block in self.blocks():

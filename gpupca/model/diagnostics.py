@@ -106,12 +106,13 @@ def remove(matrix: Matrix, model: Model, indices: Sequence[int], dtype: str) -> 
         return map_rows(matrix, without, matrix.width, dtype)
 
 
-def most_likely_count(singular_values: HostArray, samples: int) -> int:
+def most_likely_count(model: Model) -> int:
     """Return the count with the most evidence, by Minka's Laplace approximation.
 
-    See "Automatic choice of dimensionality for PCA" (2000). Values that are only noise must be 0.
+    See "Automatic choice of dimensionality for PCA" (2000). Rounding noise counts as 0.
     """
-    width = len(singular_values)
+    singular_values = model.singular_values * model.is_signal
+    width, samples = model.size, model.columns.samples
     spectrum = np.sort(singular_values / (singular_values.max() or 1.0))[::-1] ** 2
     eps = np.finfo(np.float64).eps
     best, best_evidence = 1, -np.inf

@@ -182,6 +182,13 @@ class Model:
                 "solver to resolve, so whitening would erase it. Pass standardize=True."
             )
 
+    def checked(self, whiten: bool) -> "Model":
+        """Return a model that has just been fitted, unless it cannot serve to `whiten`."""
+        if whiten:
+            self.check_no_hidden_column()
+        self.warn_if_tied()
+        return self
+
     def warn_if_tied(self) -> None:
         last = self.singular_values[-1] if self.size and self.is_signal[-1] else 0.0
         if last and are_tied(last, self.first_dropped, self.columns.precision):

@@ -6,13 +6,13 @@ operator: `torch.compile(dynamic=True)` makes it a graph input, and fails if two
 
 import inspect
 import math
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gpupca.data.validation import as_count
 from gpupca.moments.moments import pooled
 from gpupca.nn.operators import gram_matrix, matmul, operator, to_float64, to_input_dtype
 from gpupca.nn.spectrum import INPUT_NOISE
@@ -49,11 +49,7 @@ def check_tensor(x: Tensor, name: str) -> None:
 
 def check_count(name: str, value: int, most: float = math.inf) -> int:
     """Return `value` as an int, if it is between 1 and `most`, the number of features."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    if value > most:
+    if as_count(value, name) > most:
         raise ValueError(f"{name} must be at most the number of features, {most}, not {value}.")
     return int(value)
 

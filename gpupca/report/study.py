@@ -182,7 +182,5 @@ def count_for(model: Model, asked: int | float | str) -> int:
     options = Options(asked, ddof=model.columns.ddof)
     options.check_size(model.columns.weight, model.columns.count, model.columns.width)
     if asked == "mle":
-        return diagnostics.most_likely_count(
-            model.singular_values * model.is_signal, model.columns.samples
-        )
+        return diagnostics.most_likely_count(model)
     return max(1, min(count_to_keep(model.singular_values, model.columns, options), model.size))

@@ -264,11 +264,12 @@ def singular_values(values: HostArray) -> HostArray:
 
 
 def contract_tolerance(columns: ColumnStats, options: Options) -> Tolerance:
-    """Allow an iteration half of the contract's error, which leaves half for rounding."""
+    """Allow an iteration at most half of the contract's error, which leaves half for rounding."""
+    margin = 2 if columns.precision.is_low else options.margin
 
     def tolerance(values: HostArray) -> HostArray:
         roots = singular_values(values)
-        return np.asarray(roots * allowed_errors(roots, columns, options) / 2)
+        return np.asarray(roots * allowed_errors(roots, columns, options) / margin)
 
     return tolerance
 

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from gpupca.backends.arithmetic import PACKED
 from gpupca.backends.base import THIN
 from gpupca.backends.checks import AccuracyError
@@ -49,15 +47,11 @@ def fit_pca(data: Matrix | Parts, options: Options) -> Model:
                 model = error.model or model
                 steps = [each for each in steps if _may_do_better(each, scan, error.reason)]
         if model is None:
-            is_range = attempts[-1].failure == accuracy.RANGE
-            raise ValueError(
-                f"In float64 {attempts[-1].failure}, and the QR solver does not fit in memory. "
-                + (
-                    "Scale the data toward 1."
-                    if is_range
-                    else "Ask for fewer components, or a tol."
-                )
-            )
+            cause = attempts[-1].failure
+            problem = f"In float64 {cause}, and the QR solver does not fit in memory."
+            if cause == accuracy.RANGE:
+                raise ValueError(f"{problem} Scale the data toward 1.")
+            raise ValueError(f"{problem} Ask for fewer components, or a tol.")
         # No safer step is left, so return the last usable model and clear its failure note.
         return _finished(model, options, [*attempts[:-1], replace(attempts[-1], failure="")])
 
@@ -100,8 +94,7 @@ def _finished(model: Model, options: Options, attempts: Sequence[Attempt]) -> Mo
     """Record the attempts, choose k for "mle", and refuse variances that overflow."""
     model = replace(model, attempts=tuple(attempts))
     if options.n_components == "mle":
-        spectrum = np.where(model.is_signal, model.singular_values, 0.0)
-        model = model.truncate(most_likely_count(spectrum, model.columns.samples))
+        model = model.truncate(most_likely_count(model))
     model.check_no_overflow()
     return model
 

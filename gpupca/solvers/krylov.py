@@ -52,14 +52,13 @@ class Scatter:
 
     @classmethod
     def of(cls, passes: Passes, moments: Moments, columns: ColumnStats) -> "Scatter":
-        put, (typical, sums, *_) = moments.backend.asarray, moments.on_host
+        backend, (typical, sums, *_) = moments.backend, moments.on_host
         # Merged batches are shifted to their mean, which would fill a sparse block.
         shift = passes.shift_for(typical, columns.deviation) * columns.center
         rest = (typical - shift + sums / moments.weight) * columns.center / columns.scale
-        factors = put(1 / columns.scale) if columns.standardize else None
-        return cls(
-            moments.backend, moments.weight, put(shift) if shift.any() else None, put(rest), factors
-        )
+        factors = backend.asarray(1 / columns.scale) if columns.standardize else None
+        sent = backend.asarray(shift) if shift.any() else None
+        return cls(backend, moments.weight, sent, backend.asarray(rest), factors)
 
     def times(self, scan: Scan, vectors: Array) -> Array:
         """Make one pass. Centring the scores, not the product, keeps the error in proportion.
@@ -109,12 +108,9 @@ def _iterate(
     block = block_size(count, size, options.oversamples)
     what = f"Finding {count} components of {scan.matrix.width} columns"
     require(backend, krylov_entries(size, block), what, "Ask for fewer components.")
-    is_cheap = (
-        isinstance(scan.data, Matrix) and scan.data.is_sparse and options.fixed_passes is None
-    )
-    if is_cheap and block * size > SMALL_BLOCK_ENTRIES:
+    fixed, is_sparse = options.fixed_passes, isinstance(scan.data, Matrix) and scan.data.is_sparse
+    if is_sparse and not fixed and block * size > SMALL_BLOCK_ENTRIES:
         block = min(block, block_size(count // COMPONENTS_PER_VECTOR, size))
-    fixed = options.fixed_passes
     return krylov_eigenpairs(
         backend, apply, size, count, tolerance, fixed or scan.step.max_passes,
         block=block, guess=guess(count, block), seed=options.seed, settle=bool(fixed),

@@ -228,7 +228,7 @@ def test_extreme_float32_scales(scale):
     [
         (lambda: pca(normal(5), 1), ValueError, "Reshape your data"),
         (lambda: pca(normal(5, 3), 4), ValueError, "at most the number of features, 3"),
-        (lambda: pca(normal(5, 3), 0), ValueError, "at least 1"),
+        (lambda: pca(normal(5, 3), 0), ValueError, "1 or more"),
         (lambda: pca(normal(5, 3), 0.9), TypeError, "integer"),
         (lambda: whiten(normal(1, 3)), ValueError, "at least 2 rows"),
         (lambda: whiten(normal(5, 3), -1), ValueError, "eps"),

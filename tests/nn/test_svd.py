@@ -234,7 +234,7 @@ def test_a_second_derivative_is_refused():
     [
         (lambda: svd(normal(5), 1), ValueError, "A has shape"),
         (lambda: svd(normal(3, 5), 4), ValueError, "at most 3, as A is 3 x 5"),
-        (lambda: svd(normal(3, 5), 0), ValueError, "at least 1"),
+        (lambda: svd(normal(3, 5), 0), ValueError, "1 or more"),
         (lambda: svd(normal(3, 5).long(), 1), TypeError, r"A.float\(\)"),
         (lambda: svd(torch.full((9, 9), 6e4).half(), 1), ValueError, "overflows torch.float16"),
     ],
