@@ -142,9 +142,14 @@ def _is_from_r(header: Row, rows: list[Row], lines: list[str], is_header: bool |
         return False
     if all(lines[row.line - 1].startswith('"') for row in (header, rows[0])):
         return True
-    counts_up = labels == [str(index + 1) for index in range(len(labels))]
+    numbers = [str(index) for index in range(len(labels) + 1)]
+    counts_up = labels in (numbers[1:], numbers[:-1])  # R counts from 1, and pandas from 0.
     counts_up &= len(header.cells) > 1 or "," not in lines[rows[0].line - 1]  # 1,5 may be 1.5.
     return not is_header and (counts_up or not any(map(is_number, labels)))
+
+
+def may_be_header(rows: list[list[str]], options: ReadOptions) -> bool:
+    return _is_header([Row(0, cells) for cells in rows], options) is not False
 
 
 def _is_header(rows: list[Row], options: ReadOptions) -> bool | None:

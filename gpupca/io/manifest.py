@@ -7,9 +7,11 @@ output. A record knows each file by a digest, as .npy and CSV have no place for 
 import hashlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +43,22 @@ def path_from(folder: Path, path: Path) -> str:
 def record_scores(finished: Path, path: Path, shards: Sequence[Shard], model: str) -> None:
     """Record a `finished` file of the scores of these shards, before it is renamed to `path`."""
     folder = path.resolve().parent
-    sources = {path_from(folder, shard.path.resolve()): shard.stamp for shard in shards}
-    entry = {"digest": _digest(finished), "model": model, "sources": sources}
+    sources = {path_from(folder, shard.path.resolve()): _digest(shard.path) for shard in shards}
+    entry = {"name": path.name, "digest": _digest(finished), "model": model, "sources": sources}
     # In a shared folder, the record may be another user's.
     with suppress(PermissionError), (folder / _RECORD).open("a") as file:
         file.write(f"\n{json.dumps(entry | {'arrays': shards[0].columns[:1]})}")
 
 
 def scores_of_others(files: list[Path]) -> list[Path]:
-    """Return the files that a record lists as scores of others among them."""
-    entries = _recorded(files)
-    read = {str(path.resolve()) for path in files} if entries else set()
-    return [path for path, entry in entries.items() if read.intersection(entry["sources"])]
+    """Return the files that are on record as scores of another among them, which is unchanged."""
+    entries, digest_of = _recorded(files), cache(_digest)
+    read = {str(path.resolve()): path for path in files} if entries else {}
+
+    def is_read(name: str, digest: str) -> bool:
+        return name in read and digest_of(read[name]) == digest
+
+    return [path for path in entries if any(starmap(is_read, entries[path]["sources"].items()))]
 
 
 def check_one_model(stamps: dict[Path, str | None]) -> None:
@@ -61,7 +67,7 @@ def check_one_model(stamps: dict[Path, str | None]) -> None:
     models = stamps | {path: entry["model"] for path, entry in recorded.items()}
     for path in (path for path in models if not models[path] and homes(path.parent)):
         models[path] = next(json_lines(Path(homes(path.parent) or "", MANIFEST)), {}).get("model")
-    sources = [f"{e['sources']} {e.get('arrays')}" for e in recorded.values()]
+    sources = [f"{s} {e.get('arrays')}" for e in recorded.values() for s in e["sources"].items()]
     if len(set(models.values())) > 1 or repeated(sources):
         raise ValueError(
             f"The scores {listing([path for path in models if models[path]], 4)} lie beside data, "
@@ -70,11 +76,19 @@ def check_one_model(stamps: dict[Path, str | None]) -> None:
 
 
 def _recorded(files: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Return the record's entry for each file that has one, under any name."""
-    record = cache(lambda folder: {e.get("digest"): e for e in json_lines(folder / _RECORD)})
+    """Return the record's entry for each file that has one, under its own name or any other."""
+
+    @cache
+    def record(folder: Path) -> dict[Any, dict[Any, Any]]:
+        by_digest = defaultdict[Any, dict[Any, Any]](dict)
+        for entry in json_lines(folder / _RECORD):
+            by_digest[entry.get("digest")] |= {entry.get("name"): entry, None: entry}
+        return by_digest
+
     entries = {}
     for path in files:
-        if record(folder := path.resolve().parent) and (entry := record(folder).get(_digest(path))):
+        if record(folder := path.resolve().parent) and (named := record(folder)[_digest(path)]):
+            entry = named.get(path.name, named[None])  # The scores of empty files are all alike.
             sources = {os.path.normpath(folder / name): x for name, x in entry["sources"].items()}
             entries[path] = entry | {"sources": sources}
     return entries

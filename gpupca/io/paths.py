@@ -27,7 +27,7 @@ FORMATS = {
     **dict.fromkeys([".arrow", ".feather", ".ipc", ".arrows"], "arrow_files.ArrowTable"),
     **dict.fromkeys([".csv", ".tsv"], "csv_file.CsvTable"),
     **dict.fromkeys([".jsonl", ".ndjson"], "json_lines.JsonLines"),
-    **dict.fromkeys([".vec", ".txt"], "text.WordVectors"),
+    **dict.fromkeys([".vec", ".txt"], "word_vectors.WordVectors"),
 }
 _TEXT = (".csv", ".tsv", ".jsonl", ".ndjson", ".vec", ".txt")
 _CODECS = (".gz", ".bz2", ".xz", ".zst", ".lz4")
@@ -96,7 +96,8 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     found = dict(_walk(folder, {real, *real.parents}))
     # Beside or below another format, JSON Lines are as a rule the texts that were embedded.
     lines = {path for path in found if format_of(path) in (".jsonl", ".ndjson")}
-    others = {path.parent for path in found if found[path] and path not in lines}
+    data = [path for path in found if found[path]]
+    others = {path.parent for path in set(data).difference(lines, lines and scores_of_others(data))}
     found |= {path: False for path in lines if not others.isdisjoint(path.parents)}
     passed_over = [path.relative_to(folder) for path in found if not found[path]]
     return [path for path in found if found[path]], passed_over

@@ -2,7 +2,6 @@
 
 import io
 import lzma
-import re
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -13,9 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from gpupca.io.shard import Batch, ReadOptions, parsing
+from gpupca.io.shard import ReadOptions, parsing
 from gpupca.io.tables import Table
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}  # Arrow lacks xz.
@@ -97,45 +95,3 @@ class LineTable(Table):
 
     def locate_record(self, record: int) -> str:
         return f"{self.path}, line {next(islice(chain.from_iterable(self.blocks()), record, None))}"
-
-
-class WordVectors(LineTable):
-    """word2vec's, fastText's and GloVe's text: a word and its numbers on each line.
-
-    The first two begin with a line of the counts of words and of numbers.
-    """
-
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
-        head = [re.split("[ \t]", line) for line in next(self.blocks(), {1: "0 0"}).values()]
-        self._count, self._width = None, len(head[0]) - 1
-        if len(head[0]) == 2 and all(map(str.isdecimal, head[0])):
-            self.header_lines, (self._count, self._width) = 1, map(int, head[0])
-        elif self._width < 1 or all(is_number(cells[0]) or cells[0] == "#" for cells in head):
-            raise ValueError(
-                f"{path} does not hold word vectors: a word and its numbers on each line, with "
-                "spaces between. If it is a plain table, end its name in .csv or .tsv."
-            )
-        schema = pa.schema({"word": pa.string(), "vector": pa.list_(pa.float64(), self._width)})
-        self.set_schema(schema, self._count)
-
-    def parse(self, lines: list[str], names: list[str]) -> Any:
-        # A word may hold spaces, as ". . ." does in GloVe, so the numbers are counted from the end.
-        texts = pc.replace_substring(pa.array(lines), "\t", " ")
-        cells = pc.split_pattern(texts, " ", max_splits=self._width, reverse=True)
-        words = pc.list_element(cells, 0)
-        is_short = pc.min(pc.list_value_length(cells)).as_py() <= self._width
-        if is_short or pc.match_substring_regex(words, r" [-+]?\d[\d.e+-]*$").true_count:
-            raise ValueError(f"it is not a word and {self._width} numbers. Correct or remove it")
-        vectors = pc.list_slice(cells, 1).cast(pa.list_(pa.float64()))
-        return pa.record_batch({"word": words, "vector": vectors})
-
-    def read(self) -> Iterator[Batch]:
-        count = 0
-        for batch in super().read():
-            count += len(batch.values)
-            yield batch
-        if self._count not in (None, count):
-            raise ValueError(
-                f"{self.path} has {count} words, but its first line says {self._count}."
-            )

@@ -268,6 +268,31 @@ def test_files_of_scores_are_read_together_only_if_one_model_wrote_them(run, ref
     assert "another model's scores" in refused("fit out -o n.safetensors")
 
 
+def test_scores_that_were_moved_over_their_inputs_are_read(run):
+    for number in range(3):
+        run(f"transform m.safetensors in/s{number}.npy -o in/new.npy")
+        os.replace("in/new.npy", f"in/s{number}.npy")
+    assert_scores(held("in"), SCORES)
+
+
+@pytest.mark.parametrize("name", ["r.npy", "r.parquet"])
+def test_scores_beside_json_lines_do_not_hide_them(run, name):
+    Path("d").mkdir()
+    Path("d/a.jsonl").write_text("\n".join(map(json.dumps, ROWS.tolist())))
+    run(f"reduce d/a.jsonl -k 3 -o d/{name}")
+    assert np.array_equal(held("d"), ROWS)
+
+
+def test_scores_that_share_an_input_are_refused_but_empty_ones_are_not(run, refused):
+    Path("out").mkdir()
+    for name, rows in ("a", ROWS[:0]), ("b", ROWS[:0]), ("c", ROWS):
+        np.save(f"{name}.npy", rows)
+        run(f"transform m.safetensors {name}.npy -o out/{name}.npy")
+    assert_scores(held(), SCORES)
+    run("transform m.safetensors c.npy t.npy -o out/d.npy")
+    assert "a copy" in refused("fit out -o n.safetensors")
+
+
 def test_two_runs_that_overwrite_together_keep_each_other_s_scores(run, monkeypatch):
     run("reduce in -k 3 --whiten -o out/")
     transform, command = gpupca.PCA.transform, "transform m.safetensors {} -o out/ --overwrite"

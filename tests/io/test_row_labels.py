@@ -1,5 +1,6 @@
 """A pandas index is not data, whatever library wrote the file last."""
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -66,3 +67,10 @@ def test_an_index_that_pandas_stores_as_a_range_is_kept(tmp_path, suffix, keep, 
     dataset = gpupca.read(tmp_path, keep=keep)
     assert dataset.feature_names in (None, ["a", "b"])
     assert kept_of(dataset, "id") == [*range(200, 106, -2), 102, 106, 104]
+
+
+def test_a_printed_frame_s_index_is_not_data(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).random((20, 3)).round(4), columns=list("abc"))
+    (path := tmp_path / "printed.csv").write_text(frame.to_string())
+    with pytest.warns(UserWarning, match="row labels"):
+        assert np.array_equal(np.concatenate(list(gpupca.read(path))), frame)

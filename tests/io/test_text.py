@@ -72,7 +72,7 @@ def test_word_vectors(tmp_path, name, first, ending):
         ("60 6\n", "50 words, but its first line says 60"),
         ("51 6\nshort 1 2 3\n", "line 2: it is not a word and 6 numbers"),
         ("51 6\nlong 1 2 3 4 5 6 7\n", "line 2: it is not a word and 6 numbers"),
-        ("word a b c d e f\n", "line 1"),
+        ("word a b c d e f\n", "may begin with a header"),
     ],
 )
 def test_damaged_word_vectors(tmp_path, first, message):
@@ -86,3 +86,13 @@ def test_other_text_is_not_taken_for_word_vectors(tmp_path):
         gpupca.read(tmp_path / "table.txt")
     save(tmp_path / "a.npy", ROWS)
     assert_array_equal(read_all(tmp_path), ROWS)
+
+
+@pytest.mark.parametrize("header", ["sample\t400\t410\t420", "\t0\t1\t2", "id\t900.5\t902\t907.25"])
+def test_a_table_s_header_is_not_read_as_a_word_vector(tmp_path, header):
+    rows = np.random.default_rng(0).standard_normal((30, 3)).tolist()
+    lines = ["\t".join(map(str, [f"s{index}", *row])) for index, row in enumerate(rows)]
+    (path := tmp_path / "table.txt").write_text("\n".join([header, *lines]))
+    with pytest.raises(ValueError, match="may begin with a header"):
+        gpupca.read(path)
+    assert gpupca.read(path, header=False).n_rows == 31
