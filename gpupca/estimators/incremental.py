@@ -87,6 +87,14 @@ class IncrementalPCA(PCABase):
     def __sklearn_is_fitted__(self) -> bool:
         return self._stream.count > 0
 
+    def _options(self) -> Options:
+        if self.half_life is not None and self.n_components == "mle":
+            raise ValueError(
+                "n_components='mle' would count forgotten rows as samples, so it cannot go with "
+                "half_life. Pass a count or a fraction of the variance."
+            )
+        return super()._options()
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget earlier rows, and fit an array, Dask data or an iterable of batches."""
         options = self._options()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.backends import Array, Backend, HostArray, backend_of
-from gpupca.backends.arithmetic import FLOAT64_BOUND, ErrorBound
+from gpupca.backends.arithmetic import FLOAT64_BOUND, SMALLEST_NORMAL, ErrorBound
 from gpupca.backends.base import norm
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options, sample_count
@@ -114,7 +114,8 @@ class ColumnStats:
         precision = self.precision
         size = power_below(np, self.mean, self.norms / np.sqrt(self.weight))
         step = precision.eps * np.maximum(size, precision.smallest_normal)
-        return self.scale_above(np.where(precision.long_integers, 0.0, LAST_BIT * step))
+        least = np.where(precision.long_integers, 0.0, LAST_BIT * step)
+        return self.scale_above(least.clip(min=SMALLEST_NORMAL["float64"]))  # 1 / scale is finite.
 
     def scale_above(self, least: HostArray) -> HostArray:
         """Return the deviations, except for columns that spread by no more than `least`."""

@@ -11,11 +11,11 @@ except ModuleNotFoundError as error:
 
 from gpupca.nn import functional, layers
 from gpupca.nn.activations import collect
-from gpupca.nn.compression import low_rank
+from gpupca.nn.compression import LowRank, low_rank
 from gpupca.nn.layers import PCA, Whitening
 
-__all__ = ["PCA", "Whitening", "collect", "functional", "low_rank"]
+__all__ = ["PCA", "LowRank", "Whitening", "collect", "functional", "low_rank"]
 
 # New pickles name the public path. Those of release 8121698 name one module for each layer.
-PCA.__module__ = Whitening.__module__ = __name__
+PCA.__module__ = Whitening.__module__ = LowRank.__module__ = __name__
 sys.modules["gpupca.nn.layers.pca"] = sys.modules["gpupca.nn.layers.whitening"] = layers

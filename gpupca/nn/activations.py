@@ -2,8 +2,9 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 from numbers import Integral, Real
@@ -130,10 +131,13 @@ def _evaluating(model: Module) -> Iterator[None]:
     """Put the model in eval mode, and afterwards restore each module's own mode."""
     modes = {module: module.training for module in model.modules()}
     fast_path = torch.backends.mha.get_fastpath_enabled()
+    # A graph that was compiled earlier would pass over the hooks. Loading the compiler is slow.
+    may_be_compiled = "torch._dynamo" in sys.modules
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # The fast path gives nested tensors.
         model.eval()
-        yield
+        with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, mode in modes.items():  # Parents come first, as `train` also sets children.

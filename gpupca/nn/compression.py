@@ -1,6 +1,6 @@
 """Low-rank layers that are fitted to their inputs."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,21 @@ from gpupca.nn.moments import check_count
 from gpupca.nn.operators import float64_device, matmul, to_float64, to_input_dtype
 
 
-def low_rank(layer: nn.Module, fit: Any, rank: int) -> nn.Sequential:
+class LowRank(nn.Sequential):
+    """Two linear layers in place of one, as `low_rank` returns them."""
+
+    @property
+    def weight(self) -> Tensor:
+        """Their product, for a parent that reads it, as T5 and torch's attention layers do."""
+        return cast(Tensor, self[1].weight) @ cast(Tensor, self[0].weight)
+
+    @property
+    def bias(self) -> Any:
+        """The second layer's bias, or None."""
+        return self[1].bias
+
+
+def low_rank(layer: nn.Module, fit: Any, rank: int) -> LowRank:
     """Return two linear layers with the least squared error in `layer`'s outputs, on given inputs.
 
     For `y = x @ W + b` they compute `x @ (W @ V) @ V.T + b`, where V holds the top right singular
@@ -34,12 +48,13 @@ def low_rank(layer: nn.Module, fit: Any, rank: int) -> nn.Sequential:
     torch.Size([6, 2])
     """
     weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
-    is_linear = isinstance(layer, nn.Linear)
+    # A subclass with its own `forward` may compute anything.
+    is_linear = isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
     is_known = is_linear or type(layer).__name__ == "Conv1D"
     if not (is_known and weight is not None and weight.is_floating_point() and not weight.is_meta):
         raise TypeError(
-            "layer must be a torch.nn.Linear or GPT-2's Conv1D with floating-point weights in "
-            f"memory, not {type(layer).__name__} with weights of {getattr(weight, 'dtype', None)}."
+            "layer must be a plain torch.nn.Linear or GPT-2's Conv1D with floating-point weights "
+            f"in memory, not {type(layer).__name__} with {getattr(weight, 'dtype', None)}."
         )
     matrix = to_float64(weight.detach().T if is_linear else weight.detach())
     if (rank := check_count("rank", rank)) > min(matrix.shape):
@@ -51,7 +66,7 @@ def low_rank(layer: nn.Module, fit: Any, rank: int) -> nn.Sequential:
         raise ValueError("The layer's weight holds NaN or infinity.")
     basis = svd(outputs.to(dtype), rank).Vh.double()
     first = _linear(matmul(dtype, basis, matrix.T), weight, None)
-    return nn.Sequential(first, _linear(basis.T, weight, bias)).train(layer.training)
+    return LowRank(first, _linear(basis.T, weight, bias)).train(layer.training)
 
 
 def _second_moment_root(fit: Any, width: int, rank: int, device: torch.device) -> Tensor:

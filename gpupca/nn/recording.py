@@ -231,10 +231,12 @@ def fit_layers(
     """Return the fits of the layers that ran, unfitted without rows, and the number of batches."""
     fits: dict[str, list[IncrementalPCA]] = {}
     count, hide = 0, None if progress is None else not progress  # None: hide outside a terminal
+    # A progress bar is iterable again only if what it wraps is.
+    is_one_shot = isinstance(batches.iterable if isinstance(batches, tqdm) else batches, Iterator)
     while modules:
         recorder = new_recorder()
         with tqdm(batches, f"Layers to fit: {len(modules)}", leave=False, disable=hide) as bar:
-            recorder.run(modules, bar, is_one_shot=isinstance(batches, Iterator))
+            recorder.run(modules, bar, is_one_shot)
         if fits and count != recorder.batch:
             raise ValueError(
                 f"There were {count} batches when first read, and {recorder.batch} when read "

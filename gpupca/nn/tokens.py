@@ -147,7 +147,7 @@ class Tokens:
         left_out = _by_name(rest, range(len(args), len(args) + len(rest)))
         first = first_item(batch)
         self._shape = () if getattr(first, "is_nested", False) else getattr(first, "shape", ())
-        suspects = [key for key, item in left_out.items() if self._may_be_mask(key, item)]
+        suspects = [key for key, item in left_out.items() if self._may_be_mask(key, item, keywords)]
         takes_more = len(self._parameters) > len(args) + len(keywords)
         if suspects and takes_more and self._mask_option is not False:
             raise ValueError(
@@ -182,11 +182,13 @@ class Tokens:
         dropped = {key: keywords.pop(key) for key in self._dropped_keys & keywords.keys()}
         return [], keywords, [*rest, dropped]
 
-    def _may_be_mask(self, key: Any, item: Any) -> bool:
+    def _may_be_mask(self, key: Any, item: Any, keywords: dict[str, Any]) -> bool:
         """Tell whether an item that the model does not get could be a mask that it needs."""
         if isinstance(key, int):
             return bool(getattr(item, "ndim", 0) > 1)
-        return key == "attention_mask" or ("mask" in str(key).lower() and key != self._mask_option)
+        if key == self._mask_option != "attention_mask":  # It may serve only to choose the rows.
+            return any("mask" in name.lower() for name in self._parameters.keys() - keywords.keys())
+        return "mask" in str(key).lower()
 
     def _default_mask(self, named: dict[Any, Any], first: Any) -> Any:
         """Return any `attention_mask`, and refuse a batch that may mark its padding otherwise."""
@@ -200,8 +202,9 @@ class Tokens:
         elif self._has_decoder or any(str(key).startswith("decoder_") for key in named):
             raise ValueError(
                 "its attention_mask is the encoder's, and does not hold for the decoder. Pass "
-                "mask='attention_mask' for layers of the encoder. For those of the decoder, pass "
-                "mask='decoder_attention_mask' or mask=lambda b: b['labels'] != -100."
+                "mask='attention_mask' for layers of the encoder, and for the keys and values of "
+                "cross-attention. For the decoder's others, pass mask='decoder_attention_mask' or "
+                "mask=lambda b: b['labels'] != -100."
             )
         return named.get("attention_mask")
 

@@ -101,3 +101,17 @@ def test_only_a_file_with_a_half_life_needs_format_version_3(half_life, version,
         assert file.metadata()["version"] == version
         assert ("half_life" in file.metadata()["description"]) == (half_life is not None)
     assert gpupca.load(path).half_life == half_life
+
+
+def test_mle_is_refused():
+    with pytest.raises(ValueError, match="forgotten rows"):
+        IncrementalPCA("mle", half_life=100).partial_fit(with_deviations(50, [3, 2, 1]))
+
+
+@pytest.mark.parametrize("half_lives", [2000, 2060, 2100, 2140, 2200])
+def test_a_column_that_died_long_ago_can_be_standardised(half_lives):
+    alive = with_deviations(1024, [4, 3, 2, 1])
+    dead = alive * [1, 1, 1, 0]
+    model = IncrementalPCA(3, standardize=True, half_life=10_240 / half_lives).partial_fit(alive)
+    scores = model.partial_fit([dead] * 10).transform(dead)
+    assert np.abs(scores).max() < 10

@@ -212,3 +212,15 @@ def test_nested_values_are_refused_with_a_remedy(layout):
     batch = torch.nested.nested_tensor([normal(3, 4), normal(5, 4)], layout=layout)
     with pytest.raises(ValueError, match=r"Layer '0', batch 0: .* nested tensor\. Pad"):
         collect(nn.Sequential(nn.Identity()), "0", [batch])
+
+
+def test_a_named_mask_is_not_withheld_from_a_model_that_takes_one():
+    class Model(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x)
+
+    keep = torch.arange(5).expand(4, 5) < 3
+    model, batch = Model(3, 3), {"x": torch.randn(4, 5, 3), "pad_mask": keep}
+    with pytest.raises(ValueError, match="would run without the item 'pad_mask'"):
+        collect(model, "", [batch], mask="pad_mask")
+    assert collect(model, "", [batch | {"mask": keep}], mask="pad_mask")[""].n_samples_ == 12

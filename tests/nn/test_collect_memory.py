@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from gpupca.backends import pytorch
 from gpupca.nn import collect
@@ -138,3 +139,19 @@ def test_a_cpu_holds_no_more_than_max_bytes_beside_the_finished_fits():
 def test_a_progress_bar_shows_on_request_outside_a_terminal(progress, capsys):
     collect(tanhs(2), "*", BATCHES, progress=progress)
     assert ("0/3" in capsys.readouterr().err) == bool(progress)
+
+
+def test_a_model_that_was_compiled_and_run_gives_every_batch():
+    model = nn.Sequential(nn.Linear(16, 4), nn.Tanh()).eval()
+    compiled, batches = torch.compile(model, backend="eager"), [*BATCHES, BATCHES[0][:5]]
+    with torch.no_grad():
+        compiled(batches[0])
+    (fit,) = collect(compiled, nn.Linear, batches, inputs=True).values()
+    assert_fits(fit, batches)
+
+
+def test_a_generator_in_a_progress_bar_is_refused_in_its_first_batch():
+    model, batches = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40))), iter(BATCHES)
+    with pytest.raises(ValueError, match="must be read again"):
+        collect(model, "*", tqdm(batches, disable=True), max_bytes=2e6)
+    assert len(list(batches)) == len(BATCHES) - 1

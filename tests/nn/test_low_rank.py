@@ -1,5 +1,7 @@
 """`low_rank`, against the truncated SVD of the layer's outputs (Eckart and Young)."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,23 @@ def test_gpt2s_conv1d_from_collect():
 def test_bad_arguments_are_refused(layer, fit, rank, error, message):
     with pytest.raises(error, match=message):
         low_rank(layer, fit, rank)
+
+
+def test_a_subclass_with_its_own_forward_is_refused():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / 4
+
+    with pytest.raises(TypeError, match=r"plain torch\.nn\.Linear"):
+        low_rank(Scaled(12, 9), gpupca.PCA().fit(X), 3)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_parent_that_reads_its_layers_weights_still_runs(training):
+    model = nn.TransformerEncoderLayer(12, 2, 12, 0, batch_first=True, dtype=torch.float64)
+    x, fit = X.view(6, 10, 12), gpupca.PCA().fit(X)
+    with torch.set_grad_enabled(training):
+        expected = model.train(training)(x)
+        for name in "linear1", "linear2", "self_attn.out_proj":
+            model.set_submodule(name, low_rank(model.get_submodule(name), fit, 12))
+        assert_near(pickle.loads(pickle.dumps(model))(x), expected, 1e-9)
