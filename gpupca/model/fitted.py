@@ -214,9 +214,9 @@ def _signal(
     count, clearly = columns.count, columns.precision.clearly_resolved
     is_signal = is_resolved & ~is_noise(np, values / unit, components, *of_columns, count, clearly)
     is_hidden = ~is_resolved & (np.arange(len(values)) < columns.rank_bound)
-    ratios = components**2 * inverse_variances(np, *of_columns, clearly)
-    lost = (is_hidden * resolution / unit) ** 2 @ ratios
-    held = (is_signal * values / unit) ** 2 @ ratios
+    fractions = components**2 * inverse_variances(np, *of_columns, clearly)
+    lost = (is_hidden * resolution / unit) ** 2 @ fractions
+    held = (is_signal * values / unit) ** 2 @ fractions
     # A column that the other components explain has lost nothing.
     lost[(lost <= LOST_FRACTION) | (np.abs(held - 1) < LOST_FRACTION)] = 0
     return is_signal, int(lost.argmax()) if lost.any() else None

@@ -13,6 +13,8 @@ from gpupca.nn.operators import float64_device, matmul, to_float64, to_input_dty
 class LowRank(nn.Sequential):
     """Two linear layers in place of one, as `low_rank` returns them."""
 
+    __jit_unused_properties__ = ("weight", "bias")  # TorchScript cannot compile them.
+
     @property
     def weight(self) -> Tensor:
         """Their product, for a parent that reads it, as T5 and torch's attention layers do."""

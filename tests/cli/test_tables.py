@@ -125,3 +125,14 @@ def test_the_summary_lists_the_folders_that_were_read(run):
         Path("in", name).mkdir(parents=True)
         np.save(f"in/{name}/a.npy", ROWS)
     assert "'in/queries: 1 file', 'in/train: 1 file'" in run("fit in -o m").out
+
+
+@pytest.mark.parametrize("output", ["r.parquet", "r.arrow"])
+def test_scores_of_several_row_groups_keep_their_order(run, monkeypatch, output):
+    monkeypatch.setattr("gpupca.io.table_writer._ROW_GROUP_BYTES", 2000)
+    write_csv("a.csv", id=range(len(ROWS)))
+    run(f"reduce a.csv -k 3 --keep id -o {output}")
+    written = gpupca.read(output, keep="id")
+    assert_scores(np.concatenate(list(written)), expected_scores(ROWS, 3))
+    ids = [each for batch in written.batches() for each in batch.kept["id"].tolist()]
+    assert ids == list(map(str, range(len(ROWS))))

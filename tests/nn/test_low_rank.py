@@ -111,3 +111,9 @@ def test_a_parent_that_reads_its_layers_weights_still_runs(training):
         for name in "linear1", "linear2", "self_attn.out_proj":
             model.set_submodule(name, low_rank(model.get_submodule(name), fit, 12))
         assert_near(pickle.loads(pickle.dumps(model))(x), expected, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_it_can_be_scripted():
+    layer = low_rank(linear(), gpupca.PCA().fit(X), 3)
+    assert torch.equal(torch.jit.script(layer)(X), layer(X))

@@ -314,8 +314,8 @@ class KernelPasses(Passes):
         return multiply(operand, prepared.linear, prepared.bias, self.shapes)
 
     def _projection_blocks(self, matrix: Matrix, width: int) -> list[slice]:
-        ratios = -(-matrix.width // LONGEST_SUM)
-        return self._gpu_blocks(matrix, 4 * width * (ratios + 2) / matrix.width)
+        splits = -(-matrix.width // LONGEST_SUM)
+        return self._gpu_blocks(matrix, 4 * width * (splits + 2) / matrix.width)
 
     def _scores(self, matrix: Matrix, part: slice, prepared: Affine) -> tuple[Array, Array]:
         scores, extremes = self._mapped(matrix, part, prepared)

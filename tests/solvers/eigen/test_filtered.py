@@ -61,6 +61,14 @@ def test_it_gives_way_to_the_dense_solver(library, spectrum):
     np.testing.assert_allclose(found.values[:8], spectrum[:8], atol=1e-6)
 
 
+def test_a_matrix_past_the_dense_solver_s_limit_goes_to_krylov(monkeypatch):
+    monkeypatch.setattr(HOST, "largest_dense", SIZE - 1)
+    spectrum = np.r_[3, 2, 1, np.zeros(197)]
+    found = top_eigenpairs(HOST, (AXES * spectrum) @ AXES.T, 6.0, 3, tolerance)
+    assert not found.are_exact
+    assert_pairs(spectrum, found.values, found.vectors, 3)
+
+
 @pytest.mark.parametrize("name", ["1/i", "1/i**2", "one giant", "twelve tied"])
 @pytest.mark.parametrize("error", [1e-7, 1e-4])
 def test_the_errors_of_rough_products_never_reach_the_result(name, error):
