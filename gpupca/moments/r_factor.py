@@ -15,17 +15,16 @@ from gpupca.moments.moments import ColumnStats, Moments, median_row, pooled
 # By the error estimate, float64 products resolve a variance within half of the contract down to
 # this fraction of its columns' variance. The other half is left for factoring them.
 LEAST_RESOLVED = FLOAT64_BOUND.column_factor * FLOAT64_BOUND.unit / FLOAT64.rtol
-# QR adds each column in one sum, in which repeated rows all round the same way. So a tall block is
+# QR adds each column in one sum, in which repeated rows all round the same way. So a long block is
 # factored in leaves (TSQR). Without them, MKL missed the contract by up to 14 times.
-LEAST_LEAF_ROWS, LEAF_ROWS_PER_COLUMN, MOST_LEAVES = 512, 2, 32
+LEAF_ROWS, MOST_LEAVES = 512, 32
 
 
 def update_factor(backend: Backend, factor: Array | None, block: Array) -> Array:
     """Return the R factor of the rows so far together with those of `block`."""
-    rows, width = block.shape
-    count = min(rows // max(LEAST_LEAF_ROWS, LEAF_ROWS_PER_COLUMN * width), MOST_LEAVES)
-    if count > 1 and not backend.has_short_sums:
-        block = backend.xp.concat([backend.r_factor(block[s, :]) for s in even_slices(rows, count)])
+    leaves = even_slices(block.shape[0], min(block.shape[0] // LEAF_ROWS, MOST_LEAVES))
+    if len(leaves) > 1 and not backend.has_short_sums:
+        block = backend.xp.concat([backend.r_factor(block[leaf, :]) for leaf in leaves])
     # Added one by one to a large triangle, repeated rows would also round alike.
     if factor is not None and block.shape[0] > 2 * block.shape[1]:
         return backend.joint_r_factor(factor, backend.r_factor(block))
