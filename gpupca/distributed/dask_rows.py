@@ -6,27 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from math import prod
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
 from gpupca.backends import Array
-from gpupca.backends.host import single_threaded_blas
 from gpupca.backends.integers import check_integer_range
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.validation import check_weight_shape
 from gpupca.distributed.chunk import ChunkLayout
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Reduced(Generic[T]):
-    value: T
-    device: str  # where the first rows were read
 
 
 @dataclass(frozen=True)
@@ -91,36 +82,28 @@ class DaskRows:
             meta=np.empty_like(like, example.dtype, shape=(0,) * len(chunks)),
         )
 
-    def reduce(
-        self, function: Callable[[Matrix], T], combine: Callable[[T, T], T]
-    ) -> Reduced[T] | None:
-        """Return `function` of each chunk that carries weight, combined in pairs, or None.
+    def reduce(self, function: Callable[[Matrix], Any], combine: Callable[..., Any]) -> Any:
+        """Return `function` of each chunk, combined in pairs. `combine` gets an odd one alone.
 
         The tree follows from the chunks alone, so a task that is run again changes nothing.
         """
-        try:
-            return self._reduce(function, combine)
-        except ValueError:
-            if self.count is not None:
-                raise
-        # Only a refusal needs the sizes of the chunks, to name its row.
-        return replace(self, array=_with_sizes(self.array))._reduce(function, combine)
-
-    def _reduce(
-        self, function: Callable[[Matrix], T], combine: Callable[[T, T], T]
-    ) -> Reduced[T] | None:
         blocks = self.array.to_delayed()[..., 0]
         weights = self.weights.to_delayed() if is_dask(self.weights) else None
-        work, leaf = self._on_chunks(partial(_reduced, function)), delayed(operator.call)
+        work, leaf = self._on_chunks(function), delayed(operator.call)
         level = [
             leaf(work, blocks[index], self.weights if weights is None else weights[index], index)
             for index in np.ndindex(blocks.shape)
         ]
-        pair = delayed(partial(_combined, combine), name="gpupca-merge")
+        pair = delayed(combine, name="gpupca-merge")
         while len(level) > 1:
             level = [pair(*level[start : start + 2]) for start in range(0, len(level), 2)]
-        reduced: Reduced[T] | None = level[0].compute()
-        return reduced
+        try:
+            return level[0].compute()
+        except ValueError:
+            if self.count is not None:
+                raise
+        # Only a refusal needs the sizes of the chunks, to name its row.
+        return replace(self, array=_with_sizes(self.array)).reduce(function, combine)
 
 
 def _as_array(X: Any, name: str) -> Any:
@@ -212,17 +195,3 @@ def _mapped(
 ) -> Array:
     index = tuple(block_id[: values.ndim - 1])
     return work(values, weights[..., 0] if np.ndim(weights) else weights, index)
-
-
-def _reduced(function: Callable[[Matrix], T], chunk: Matrix) -> Reduced[T] | None:
-    with chunk.scope():
-        return Reduced(function(chunk), chunk.backend.name) if chunk.count else None
-
-
-def _combined(
-    combine: Callable[[T, T], T], first: Reduced[T] | None, second: Reduced[T] | None = None
-) -> Reduced[T] | None:
-    if first is None or second is None:
-        return first or second
-    with single_threaded_blas(), np.errstate(all="ignore"):
-        return Reduced(combine(first.value, second.value), first.device)
