@@ -12,12 +12,22 @@ import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
-from gpupca.backends import Array
+from gpupca.backends import HOST, Array, Backend
+from gpupca.backends.host import Host, single_threaded_blas
 from gpupca.backends.integers import check_integer_range
 from gpupca.data.inputs import as_matrix, is_dask
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.validation import check_weight_shape
-from gpupca.distributed.chunk import ChunkLayout
+
+
+class _OneThread(Host):
+    """The host on one thread. Dask fills the cores, and rounding must not vary between workers."""
+
+    row_blocks = Backend.row_blocks
+    map_blocks = Backend.map_blocks
+
+
+_ONE_THREAD = _OneThread()
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,15 @@ class DaskRows:
         """Return `function` as a task of its own, so that a worker receives a model once."""
         starts = [[0, *accumulate(sizes)] for sizes in self.array.chunks[:-1]]
         labels = None if self.frame is None else list(self.frame.columns)
-        work = partial(ChunkLayout(starts, labels, self.device).apply, function)
+        work = partial(_on_chunk, function, starts, labels, self.device)
         return delayed(work, pure=False, traverse=False)
 
     def map(self, function: Callable[[Matrix], Array]) -> Any:
         """Return a lazy array of `function`'s results: one value or vector for each row."""
         array, example = self.array, function(self.empty)
         chunks = (*array.chunks[:-1], *((size,) for size in example.shape[1:]))
-        like = np.empty(0) if self.frame is not None or _is_sparse(array) else array._meta
+        is_sparse = hasattr(array._meta, "nnz")
+        like = np.empty(0) if self.frame is not None or is_sparse else array._meta
         weights = self.weights[..., None] if is_dask(self.weights) else self.weights
         return array.map_blocks(
             _mapped,
@@ -154,10 +165,6 @@ def _stacked_vectors(series: Any) -> Any:
     return da.concatenate([da.from_delayed(part, shape, first.dtype) for part in parts])
 
 
-def _is_sparse(array: Any) -> bool:
-    return hasattr(array._meta, "nnz")
-
-
 def _outline(array: Any) -> Any:
     dtype = float if array.dtype.kind == "O" else array.dtype
     return np.broadcast_to(np.zeros((), dtype), np.nan_to_num(array.shape).astype(int))
@@ -188,6 +195,25 @@ def _chunked_like(array: Any, sample_weight: Any) -> Any:
         weights = da.from_array(checked.reshape(array.shape[:-1]), array.chunks[:-1])
     check_weight_shape(weights.shape, array.shape, "X")
     return da.broadcast_to(weights, array.shape[:-1]).rechunk(array.chunks[:-1], method="tasks")
+
+
+def _on_chunk(
+    function: Callable[[Matrix], Any],
+    starts: Sequence[Sequence[float]],  # the chunks' offsets on each leading axis, or NaN
+    labels: Sequence[Any] | None,
+    device: Any,
+    values: Any,
+    weights: Any,
+    index: tuple[int, ...],
+) -> Any:
+    """Return `function` of the chunk at `index`. An error names its place in the whole array."""
+    origin = [offsets[at] for offsets, at in zip(starts, index, strict=True)]
+    placing: dict[str, Any] = {"name": f"chunk {index[0] if len(index) == 1 else index} of X"}
+    if not np.isnan(origin).any():
+        placing = {"origin": tuple(map(int, origin))}
+    with single_threaded_blas():
+        matrix = as_matrix(values, weights, device=device, labels=labels, **placing)
+        return function(replace(matrix, backend=_ONE_THREAD) if matrix.backend is HOST else matrix)
 
 
 def _mapped(
