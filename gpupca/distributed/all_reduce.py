@@ -28,13 +28,6 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Failure:
-    """An error that is sent in place of a value, since raising would leave other ranks waiting."""
-
-    message: str
-
-
-@dataclass(frozen=True)
 class Ranks:
     """Collectives of small host objects."""
 
@@ -85,19 +78,20 @@ class Ranks:
             dist.send_object_list([value], group=self.group, group_dst=self.rank - step)
         result = [None if self.rank > 0 else self._try(finish, value)]
         dist.broadcast_object_list(result, group=self.group, group_src=0)
-        if isinstance(result[0], _Failure):
-            raise ValueError(result[0].message)
+        if isinstance(result[0], ValueError):
+            raise result[0]
         return result[0]
 
     def _try(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return an error in place of a value, since raising would leave other ranks waiting."""
         for argument in arguments:
-            if isinstance(argument, _Failure):
+            if isinstance(argument, ValueError):
                 return argument
         try:
             return function(*arguments)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
-            return _Failure(f"all_reduce changed no model, as rank {self.rank} failed. {cause}")
+            return ValueError(f"all_reduce changed no model, as rank {self.rank} failed. {cause}")
 
 
 def common_schema(schemas: Sequence[Schema | None]) -> Schema | None:
