@@ -50,19 +50,6 @@ class Network:
     spread: HostArray  # (p, k or more): `spread @ spread.T` is the covariance's leading part
     loss: float | None = None  # on all the rows, which only `train` measures
 
-    @classmethod
-    def of(
-        cls, columns: ColumnStats, decoder: HostArray, spread: HostArray, config: Config
-    ) -> "Network":
-        if config.ordered:
-            decoder = decoder * sign_flips(np, decoder.T).T
-        encoder = decoder.T
-        if not config.is_orthonormal:
-            basis, mixing = np.linalg.qr(decoder)
-            encoder = np.linalg.solve(mixing, basis.T)
-        encoder, decoder, spread = map(np.ascontiguousarray, (encoder, decoder, spread))
-        return cls(columns, encoder, decoder, spread)
-
     @cached_property
     def encoding(self) -> Affine:
         return Affine.about(self.columns, self.encoder)
@@ -118,8 +105,15 @@ class _Weights:
         return cls(normalised(backend, start, config), backend.zeros((width, config.codes)))
 
     def network(self, columns: ColumnStats, config: Config) -> Network:
-        spread = HOST.asarray(self.spread) * scale_of(columns)
-        return Network.of(columns, HOST.asarray(self.decoder), spread, config)
+        decoder, spread = HOST.asarray(self.decoder), HOST.asarray(self.spread) * scale_of(columns)
+        if config.ordered:
+            decoder = decoder * sign_flips(np, decoder.T).T
+        encoder = decoder.T
+        if not config.is_orthonormal:
+            basis, mixing = np.linalg.qr(decoder)
+            encoder = np.linalg.solve(mixing, basis.T)
+        encoder, decoder, spread = map(np.ascontiguousarray, (encoder, decoder, spread))
+        return Network(columns, encoder, decoder, spread)
 
 
 class _Descent:
