@@ -25,7 +25,7 @@ class RotatedError(ValueError, AttributeError):
     """A rotated model lacks what was asked for. As with `NotFittedError`, `hasattr` gives False."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     """A fitted PCA. It is on the host, but large directions stay on their device until needed."""
 
@@ -137,24 +137,17 @@ class Model:
 
     def affine(self, whiten: bool = False, inverse: bool = False) -> Affine:
         """Return the map from rows to scores, or back. It is made once and then kept."""
-        if (whiten, inverse) in self._affines:
-            return self._affines[whiten, inverse]
+        return HOST.cached(self, (whiten, inverse), lambda: self._affine(whiten, inverse))
+
+    def _affine(self, whiten: bool, inverse: bool) -> Affine:
         columns = self.columns
         if inverse:
             linear = self.components * columns.scale
             linear = linear * self.deviations[:, None] if whiten else linear
-            affine = Affine.to_rows(self.rotated(linear).T, columns.centre)
-        else:
-            linear = self.components / columns.scale if columns.standardize else self.components
-            linear = linear * self.whitening[:, None] if whiten else linear
-            affine = Affine.about(
-                columns, self.rotated(linear), self.longest_row if whiten else 0.0
-            )
-        return self._affines.setdefault((whiten, inverse), affine)
-
-    @cached_property
-    def _affines(self) -> dict[tuple[bool, bool], Affine]:
-        return {}
+            return Affine.to_rows(self.rotated(linear).T, columns.centre)
+        linear = self.components / columns.scale if columns.standardize else self.components
+        linear = linear * self.whitening[:, None] if whiten else linear
+        return Affine.about(columns, self.rotated(linear), self.longest_row if whiten else 0.0)
 
     def truncate(self, size: int) -> "Model":
         self.check_not_rotated("Truncating", "Truncate the model first, and then rotate it.")
