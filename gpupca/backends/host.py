@@ -74,9 +74,6 @@ class Host(Backend):
     def can_assign(self, array: Array) -> bool:
         return True
 
-    def from_host(self, array: HostArray) -> Array:
-        return array
-
     def asarray(self, array: Array, dtype: str | None = None) -> Array:
         array = array if type(array) is np.ndarray else to_numpy(array)
         return array if dtype is None else array.astype(self.dtype(dtype), copy=False)
