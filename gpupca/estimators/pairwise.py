@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from gpupca.backends import Array, HostArray
+from gpupca.backends import Array
 from gpupca.data.containers import holds_vectors
 from gpupca.data.inputs import Schema, as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
@@ -33,7 +33,7 @@ from gpupca.pairwise.kernel_pca import KernelModel, KernelOptions, fit_kernel
 from gpupca.pairwise.mds import MdsModel, fit_mds
 from gpupca.pairwise.pairs import KeptRows
 from gpupca.pairwise.precomputed import require_square
-from gpupca.pairwise.preimage import PreImage, fit_preimage
+from gpupca.pairwise.preimage import fit_preimage
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
 EIGEN_SOLVERS = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
@@ -109,7 +109,7 @@ class Embedder(ExplainMixin, Estimator):
     def _attempts(self) -> tuple[Attempt, ...]:
         return self._embedding.attempts
 
-    def _result(self, values: HostArray) -> Array:
+    def _result(self, values: Array) -> Array:
         return self._expose(np.asarray(values), self._embedding.precision.result)
 
     @fitted
@@ -125,6 +125,9 @@ class Embedder(ExplainMixin, Estimator):
     @property
     def _n_features_out(self) -> int:
         return self._embedding.size
+
+    def _stored(self) -> Stored:
+        return dict(self.model_.stored())
 
 
 class KernelPCA(Embedder):
@@ -192,7 +195,6 @@ class KernelPCA(Embedder):
         "n_jobs": [None, Integral],
         "device": "no_validation",
     }
-    _fit_attributes = (*Embedder._fit_attributes, "_preimage")
     model_: KernelModel
 
     def __init__(
@@ -263,8 +265,8 @@ class KernelPCA(Embedder):
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
         if model.embedding.is_tied:
             warn_of_tie(count, model.embedding.values[-1])
-        inverts = self.fit_inverse_transform
-        self._preimage = fit_preimage(matrix, model, float(self.alpha)) if inverts else None
+        if self.fit_inverse_transform:
+            model = replace(model, dual_coef=fit_preimage(matrix, model, float(self.alpha)))
         self._model = model
         self._record(schema, matrix.output_backend)
         return matrix
@@ -276,19 +278,18 @@ class KernelPCA(Embedder):
         It exists only with `fit_inverse_transform=True`: otherwise `hasattr` gives False.
         """
         if not self.fit_inverse_transform:
-            self._learned_preimage()
+            self._invertible_model()
         return self._inverse_transform
 
     def _inverse_transform(self, X: Any) -> Array:
-        return self._learned_preimage().rows(self._read_scores(X))
+        return self._invertible_model().preimages(self._read_scores(X))
 
-    def _learned_preimage(self) -> PreImage:
-        self._check_fitted()
-        if self._preimage is None:
+    def _invertible_model(self) -> KernelModel:
+        if self.model_.dual_coef is None:
             raise NotFittedError(
                 "No pre-images were learned. Fit again with fit_inverse_transform=True."
             )
-        return self._preimage
+        return self.model_
 
     @property
     def _is_pairwise(self) -> bool:
@@ -312,28 +313,19 @@ class KernelPCA(Embedder):
     @fitted
     def X_transformed_fit_(self) -> Array:
         """The scores of the fitted rows, if pre-images were learned."""
-        return self._result(self._learned_preimage().scores)
+        return self._result(self._invertible_model().embedding.scores)
 
     @fitted
     def dual_coef_(self) -> Array:
         """The coefficients of the regression that gives pre-images, n x p."""
-        return self._result(self._learned_preimage().coefficients)
-
-    def _stored(self) -> Stored:
-        stored, preimage = self.model_.stored(), self._preimage
-        return stored if preimage is None else {**stored, "dual_coef": preimage.coefficients}
+        return self._result(self._invertible_model().dual_coef)
 
     def _pickled(self) -> Stored:
         kernel = self.model_.kernel  # A file holds no callable, and so none of its arguments.
         return self._stored() | {"kernel_params": kernel.parameters, "n_jobs": kernel.jobs}
 
     def _restore(self, stored: Stored) -> None:
-        model = KernelModel.restored(stored)
-        parameters, jobs = stored.get("kernel_params"), stored.get("n_jobs")
-        kernel = replace(model.kernel, parameters=parameters, jobs=jobs)
-        self._model, self._preimage = replace(model, kernel=kernel), None
-        if "dual_coef" in stored:
-            self._preimage = PreImage(kernel, model.embedding.scores, stored["dual_coef"])
+        self._model = KernelModel.restored(stored)
 
 
 class ClassicalMDS(Embedder):
@@ -459,9 +451,6 @@ class ClassicalMDS(Embedder):
     def stress_(self) -> float:
         """`norm(D - E) / norm(D)`, for D the given distances and E those of the coordinates."""
         return self._measured(MdsModel.stress)
-
-    def _stored(self) -> Stored:
-        return self.model_.stored()
 
     def _restore(self, stored: Stored) -> None:
         self._model, self._measures = MdsModel.restored(stored), {}

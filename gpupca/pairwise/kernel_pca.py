@@ -10,7 +10,7 @@ from gpupca.backends.arithmetic import FLOAT32_BOUND, SMALLEST_NORMAL
 from gpupca.backends.base import PRODUCT_ROWS
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
-from gpupca.data.precision import Precision
+from gpupca.data.precision import FLOAT64, Precision
 from gpupca.model.attempts import Attempt
 from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
@@ -24,6 +24,7 @@ from gpupca.pairwise.functions import Kernel
 from gpupca.pairwise.pairs import KeptRows, Pairs, Points
 from gpupca.pairwise.precomputed import kernel_tiles, storage_noise
 from gpupca.pairwise.tiles import Tiles
+from gpupca.passes.blocks import Affine
 from gpupca.solvers import accuracy
 
 # Float32 products move an eigenvalue by up to this fraction of the Frobenius norm.
@@ -37,6 +38,7 @@ class KernelModel:
     rows: KeptRows  # points, or their kernel if kernel="precomputed"
     kernel: Kernel
     origin: HostArray | None = None
+    dual_coef: HostArray | None = None  # (n, p), if pre-images were learned
 
     def place(self, matrix: Matrix) -> Array:
         if self.origin is None and self.kernel.name in ("linear", "precomputed"):
@@ -61,17 +63,25 @@ class KernelModel:
 
             return map_rows(matrix, placed, len(affine.linear))
 
+    def preimages(self, matrix: Matrix) -> Array:
+        assert self.dual_coef is not None
+        scores, zeros = KeptRows(self.embedding.scores, FLOAT64), np.zeros(self.rows.count)
+        affine = Affine(self.dual_coef.T, zeros, zeros)
+        return project_pairs(matrix, scores, self.kernel, None, affine)
+
     def stored(self) -> dict[str, Any]:
         settings = {name: getattr(self.kernel, name) for name in ("gamma", "degree", "coef0")}
         kernel = {"kernel": self.kernel.name, **settings}
-        origin = {} if self.origin is None else {"origin": self.origin}
-        return {**self.embedding.stored(), **self.rows.stored("rows"), **kernel, **origin}
+        optional = {"origin": self.origin, "dual_coef": self.dual_coef}
+        arrays = {name: array for name, array in optional.items() if array is not None}
+        return {**self.embedding.stored(), **self.rows.stored("rows"), **kernel, **arrays}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "KernelModel":
         parts = Embedding.restored(stored), KeptRows.restored(stored, "rows")
-        kernel = Kernel(stored["kernel"], stored["gamma"], stored["degree"], stored["coef0"])
-        return cls(*parts, kernel, stored.get("origin"))
+        settings = stored["kernel"], stored["gamma"], stored["degree"], stored["coef0"]
+        kernel = Kernel(*settings, stored.get("kernel_params"), stored.get("n_jobs"))
+        return cls(*parts, kernel, stored.get("origin"), stored.get("dual_coef"))
 
 
 @dataclass(frozen=True)

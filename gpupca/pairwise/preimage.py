@@ -1,7 +1,5 @@
 """Pre-images by kernel ridge regression of the rows on their scores (Bakir et al. 2004)."""
 
-from dataclasses import dataclass
-
 import array_api_extra as xpx
 import numpy as np
 
@@ -9,12 +7,9 @@ from gpupca.backends import Array, HostArray
 from gpupca.backends.base import fits, norm, require
 from gpupca.data.matrix import Matrix
 from gpupca.data.precision import FLOAT64
-from gpupca.pairwise.embedding import project_pairs
-from gpupca.pairwise.functions import Kernel
 from gpupca.pairwise.kernel_pca import KernelModel, require_finite_kernel
 from gpupca.pairwise.pairs import KeptRows, Pairs
 from gpupca.pairwise.tiles import Tiles
-from gpupca.passes.blocks import Affine
 from gpupca.solvers.eigen.conjugate_gradients import conjugate_gradients
 
 ITERATED_RESIDUAL = 1e-11  # the goal of conjugate gradients, to match a direct solve
@@ -22,19 +17,8 @@ WORST_RESIDUAL = 1e-5  # `transform`'s accuracy. A larger residual is refused.
 MOST_STEPS = 1000  # bounds the time spent on a nearly singular kernel
 
 
-@dataclass(frozen=True)
-class PreImage:
-    kernel: Kernel
-    scores: HostArray  # (n, k)
-    coefficients: HostArray  # (n, p)
-
-    def rows(self, matrix: Matrix) -> Array:
-        zeros = np.zeros(len(self.scores))
-        affine = Affine(self.coefficients.T, zeros, zeros)
-        return project_pairs(matrix, KeptRows(self.scores, FLOAT64), self.kernel, None, affine)
-
-
-def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
+def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> HostArray:
+    """Return the coefficients of the regression, (n, p)."""
     f64, size, scores = matrix.backend.f64, matrix.rows, model.embedding.scores
     remedy = "Fit fewer rows, or pass fit_inverse_transform=False."
     if model.embedding.size == 0:
@@ -55,7 +39,7 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> PreImage:
                 f"Pre-images cannot be learned with alpha={alpha:g}: the kernel of the scores is "
                 "too near singular. Pass a larger alpha."
             )
-        return PreImage(model.kernel, scores, f64.to_host(solution))
+        return f64.to_host(solution)
 
 
 def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
