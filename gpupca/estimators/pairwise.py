@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from gpupca.backends import Array
+from gpupca.backends import HOST, Array
 from gpupca.data.containers import holds_vectors
 from gpupca.data.inputs import Schema, as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
@@ -361,8 +361,6 @@ class ClassicalMDS(Embedder):
         "metric_params": [dict, None],
         "device": "no_validation",
     }
-    _fit_attributes = (*Embedder._fit_attributes, "_measures")
-    _measures: dict[str, float]  # a cache for `_measured`
     model_: MdsModel
 
     def __init__(
@@ -408,7 +406,7 @@ class ClassicalMDS(Embedder):
             )
         if model.embedding.is_tied:
             warn_of_tie(model.embedding.size, model.embedding.values[-1])
-        self._model, self._measures = model, {}
+        self._model = model
         self._record(schema, matrix.output_backend)
         return matrix
 
@@ -422,10 +420,7 @@ class ClassicalMDS(Embedder):
         return self.model_.place(matrix)
 
     def _measured(self, measure: Callable[[MdsModel, Any], float]) -> float:
-        model, name = self.model_, measure.__name__
-        if name not in self._measures:
-            self._measures[name] = float(measure(model, self.device))
-        return self._measures[name]
+        return HOST.cached(self.model_, measure, lambda: float(measure(self.model_, self.device)))
 
     @fitted
     def embedding_(self) -> Array:
@@ -453,7 +448,7 @@ class ClassicalMDS(Embedder):
         return self._measured(MdsModel.stress)
 
     def _restore(self, stored: Stored) -> None:
-        self._model, self._measures = MdsModel.restored(stored), {}
+        self._model = MdsModel.restored(stored)
 
 
 def _check_dense(is_sparse: bool) -> None:

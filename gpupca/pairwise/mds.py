@@ -26,7 +26,7 @@ from gpupca.pairwise.tiles import Tiles
 from gpupca.solvers.fit import fit_pca
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MdsModel:
     """A fit of MDS. It keeps its input, so that n x n measures are computed only when read."""
 
