@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array
 from gpupca.data.containers import holds_vectors
-from gpupca.data.inputs import Schema, as_matrix, is_sparse
+from gpupca.data.inputs import Schema, as_matrix
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.warning import warn_user
@@ -65,9 +65,6 @@ class Embedder(ExplainMixin, Estimator):
     def _fit(self, X: Any) -> Matrix:
         raise NotImplementedError
 
-    def _place(self, matrix: Matrix) -> Array:
-        return self.model_.place(matrix)
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self._is_pairwise
@@ -92,7 +89,7 @@ class Embedder(ExplainMixin, Estimator):
         """Fit, and return the coordinates of X's rows, (..., k)."""
         matrix, embedding = self._fit(X), self._embedding
         if getattr(X, "requires_grad", False):
-            return self._place(self._read(X))
+            return self.model_.place(self._read(X))
         scores = embedding.scores.reshape(*matrix.shape[:-1], embedding.size)
         return matrix.output_backend.asarray(scores, embedding.precision.result)
 
@@ -103,7 +100,7 @@ class Embedder(ExplainMixin, Estimator):
         """
         if self._is_pairwise:
             _check_finite_first(as_matrix(X), self.n_features_in_)
-        return self._place(self._read(X))
+        return self.model_.place(self._read(X))
 
     @property
     def _attempts(self) -> tuple[Attempt, ...]:
@@ -388,13 +385,11 @@ class ClassicalMDS(Embedder):
         return [name for name in names if hasattr(self, name)]
 
     def _fit(self, X: Any) -> Matrix:
-        if self._is_pairwise:
-            _check_dense(is_sparse(X))
-            if getattr(X, "ndim", None) == 1 and not holds_vectors(X):
-                raise ValueError(
-                    "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
-                    "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
-                )
+        if self._is_pairwise and getattr(X, "ndim", None) == 1 and not holds_vectors(X):
+            raise ValueError(
+                "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
+                "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
+            )
         matrix, schema = self._read_training_data(X)
         metric = Metric(self.metric, dict(self.metric_params or {}))
         model, lowest = fit_mds(matrix, metric, int(self.n_components))
@@ -413,11 +408,6 @@ class ClassicalMDS(Embedder):
     @property
     def _is_pairwise(self) -> bool:
         return self.metric == "precomputed"
-
-    def _place(self, matrix: Matrix) -> Array:
-        if self.model_.metric.name == "precomputed":
-            _check_dense(matrix.is_sparse)
-        return self.model_.place(matrix)
 
     def _measured(self, measure: Callable[[MdsModel, Any], float]) -> float:
         return HOST.cached(self.model_, measure, lambda: float(measure(self.model_, self.device)))
@@ -449,12 +439,3 @@ class ClassicalMDS(Embedder):
 
     def _restore(self, stored: Stored) -> None:
         self._model = MdsModel.restored(stored)
-
-
-def _check_dense(is_sparse: bool) -> None:
-    if is_sparse:
-        raise TypeError(
-            "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
-            "X.toarray(), X.to_dense() for a tensor, or for a graph "
-            "scipy.sparse.csgraph.shortest_path(X, directed=False)."
-        )
