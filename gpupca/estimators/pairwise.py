@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array
 from gpupca.data.containers import holds_vectors
-from gpupca.data.inputs import Schema, as_matrix
+from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.warning import warn_user
@@ -62,7 +62,7 @@ class Embedder(ExplainMixin, Estimator):
         """Whether X is expected to be the n x n matrix itself."""
         raise NotImplementedError
 
-    def _fit(self, X: Any) -> Matrix:
+    def _fit_model(self, matrix: Matrix) -> KernelModel | MdsModel:
         raise NotImplementedError
 
     def __sklearn_tags__(self) -> Any:
@@ -71,14 +71,19 @@ class Embedder(ExplainMixin, Estimator):
         tags.input_tags.three_d_array = not self._is_pairwise
         return tags
 
-    def _read_training_data(self, X: Any) -> tuple[Matrix, Schema]:
+    def _fit(self, X: Any) -> Matrix:
         self._validate_params()
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
         if self._is_pairwise:
             _check_finite_first(matrix, matrix.rows)
             require_square(matrix, "'precomputed' takes an entry for each pair of rows.")
-        return matrix, schema
+        model = self._fit_model(matrix)
+        if model.embedding.is_tied:
+            warn_of_tie(model.embedding.size, model.embedding.values[-1])
+        self._model = model
+        self._record(schema, matrix.output_backend)
+        return matrix
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit rows of shape (..., p), dense or sparse, or with "precomputed" their n x n matrix."""
@@ -247,26 +252,21 @@ class KernelPCA(Embedder):
         settings = gamma, float(self.degree), float(self.coef0), dict(self.kernel_params or {})
         return Kernel(self.kernel, *settings, self.n_jobs)
 
-    def _fit(self, X: Any) -> Matrix:
+    def _fit_model(self, matrix: Matrix) -> KernelModel:
         if self.fit_inverse_transform and self._is_pairwise:
             raise ValueError(
                 "Cannot fit_inverse_transform with a precomputed kernel: there are no rows to "
                 "go back to. Pass the rows, and name the kernel."
             )
-        matrix, schema = self._read_training_data(X)
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
         wanted = KernelOptions(count, matrix.precision, self._options(), self.max_iter)
         model = fit_kernel(matrix, rows, kernel, wanted)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))
-        if model.embedding.is_tied:
-            warn_of_tie(count, model.embedding.values[-1])
         if self.fit_inverse_transform:
             model = replace(model, dual_coef=fit_preimage(matrix, model, float(self.alpha)))
-        self._model = model
-        self._record(schema, matrix.output_backend)
-        return matrix
+        return model
 
     @property
     def inverse_transform(self) -> Callable[[Any], Array]:
@@ -390,7 +390,9 @@ class ClassicalMDS(Embedder):
                 "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
                 "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
             )
-        matrix, schema = self._read_training_data(X)
+        return super()._fit(X)
+
+    def _fit_model(self, matrix: Matrix) -> MdsModel:
         metric = Metric(self.metric, dict(self.metric_params or {}))
         model, lowest = fit_mds(matrix, metric, int(self.n_components))
         if lowest < -CLEARLY_NEGATIVE:
@@ -399,11 +401,7 @@ class ClassicalMDS(Embedder):
                 f"{-lowest:.1%} of the largest, so no coordinates can match them exactly. See "
                 "min_eigenvalue_ and stress_.",
             )
-        if model.embedding.is_tied:
-            warn_of_tie(model.embedding.size, model.embedding.values[-1])
-        self._model = model
-        self._record(schema, matrix.output_backend)
-        return matrix
+        return model
 
     @property
     def _is_pairwise(self) -> bool:
