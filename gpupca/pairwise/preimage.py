@@ -1,6 +1,5 @@
 """Pre-images by kernel ridge regression of the rows on their scores (Bakir et al. 2004)."""
 
-import array_api_extra as xpx
 import numpy as np
 
 from gpupca.backends import Array, HostArray
@@ -28,13 +27,18 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> HostArray:
         )
     require(f64, 8 * size * matrix.width, "Learning pre-images", remedy)
     with matrix.scope():
-        tiles = Pairs(f64, KeptRows(f64.asarray(scores), FLOAT64), model.kernel, None).tiles()
+        pairs = Pairs(f64, KeptRows(f64.asarray(scores), FLOAT64), model.kernel, None)
+
+        def with_ridge(rows: slice, columns: slice) -> Array:
+            tile = pairs.tile(rows, columns)
+            return f64.plus_diagonal(tile, alpha) if rows == columns else tile
+
+        tiles = Tiles(f64, size, with_ridge, pairs.width)
         require_finite_kernel(tiles.keep(8 * size * matrix.width).norm)
         targets = model.rows.block(f64, slice(0, size))
         is_dense = size <= f64.largest_dense and fits(f64, 3 * size**2)
-        solution = (_solved if is_dense else _iterated)(tiles, alpha, targets)
-        residual = norm(tiles.times(solution) + alpha * solution - targets)
-        if not residual <= WORST_RESIDUAL * norm(targets):
+        solution = (_solved if is_dense else _iterated)(tiles, targets)
+        if not norm(tiles.times(solution) - targets) <= WORST_RESIDUAL * norm(targets):
             raise ValueError(
                 f"Pre-images cannot be learned with alpha={alpha:g}: the kernel of the scores is "
                 "too near singular. Pass a larger alpha."
@@ -42,25 +46,20 @@ def fit_preimage(matrix: Matrix, model: KernelModel, alpha: float) -> HostArray:
         return f64.to_host(solution)
 
 
-def _solved(tiles: Tiles, alpha: float, targets: Array) -> Array:
-    backend, system = tiles.backend, tiles.dense()
-    for part in tiles.slices:
-        side = part.stop - part.start
-        ridge = alpha * backend.xp.eye(side, dtype=system.dtype, device=backend.device)
-        system = xpx.at(system)[part, part].add(ridge)
+def _solved(tiles: Tiles, targets: Array) -> Array:
     try:
-        return backend.xp.linalg.solve(system, targets)
+        return tiles.backend.xp.linalg.solve(tiles.dense(), targets)
     except (np.linalg.LinAlgError, RuntimeError) as error:
         if "LinAlgError" not in type(error).__name__:  # Torch has its own class of that name.
             raise
         return 0 * targets  # The caller then finds a large residual, and refuses.
 
 
-def _iterated(tiles: Tiles, alpha: float, targets: Array) -> Array:
+def _iterated(tiles: Tiles, targets: Array) -> Array:
     """Solve each column by conjugate gradients, which need only products with the tiles."""
 
     def multiply(vectors: Array, _: Array) -> Array:
-        return tiles.times(vectors.T).T + alpha * vectors
+        return tiles.times(vectors.T).T
 
     solution: Array = conjugate_gradients(multiply, targets.T, ITERATED_RESIDUAL, MOST_STEPS)
     return solution.T
