@@ -29,11 +29,12 @@ from gpupca.model.attempts import Attempt
 from gpupca.model.fitted import warn_of_tie
 from gpupca.pairwise.embedding import Embedding
 from gpupca.pairwise.functions import Kernel, Metric
-from gpupca.pairwise.kernel_pca import KernelModel, KernelOptions, fit_kernel
+from gpupca.pairwise.kernel_pca import KernelModel, fit_kernel
 from gpupca.pairwise.mds import MdsModel, fit_mds
 from gpupca.pairwise.pairs import KeptRows
 from gpupca.pairwise.precomputed import require_square
 from gpupca.pairwise.preimage import fit_preimage
+from gpupca.pairwise.spectral import EigenOptions
 
 KERNELS = {"linear", "poly", "rbf", "sigmoid", "cosine", "precomputed"}
 EIGEN_SOLVERS = {"auto": "auto", "dense": "dense", "arpack": "krylov", "randomized": "krylov"}
@@ -260,7 +261,7 @@ class KernelPCA(Embedder):
             )
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
-        wanted = KernelOptions(count, matrix.precision, self._options(), self.max_iter)
+        wanted = EigenOptions(count, matrix.precision, self._options(), self.max_iter)
         model = fit_kernel(matrix, rows, kernel, wanted)
         padded = self.n_components is not None and not self.remove_zero_eig
         model = replace(model, embedding=model.embedding.finished(count if padded else None))

@@ -13,7 +13,7 @@ from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.precision import Precision, column_noise, overflow, precision_from
 from gpupca.model.attempts import Attempt, attempts_from, stored_attempts
-from gpupca.model.fitted import are_tied, sign_flips
+from gpupca.model.fitted import sign_flips
 from gpupca.model.projection import map_rows
 from gpupca.pairwise.pairs import KeptRows, Pairs, Pairwise
 from gpupca.passes.blocks import Affine
@@ -42,29 +42,6 @@ class Embedding:
     is_tied: bool = False  # The last eigenvalue ties with the next. Files do not keep this.
     attempts: tuple[Attempt, ...] = ()
     bias: HostArray | float = 0.0
-
-    @classmethod
-    def of_pairs(
-        cls,
-        precision: Precision,
-        values: HostArray,
-        vectors: HostArray,
-        resolution: float,
-        means: HostArray,
-        attempts: tuple[Attempt, ...],
-    ) -> "Embedding":
-        """Embed by the eigenpairs above `resolution`, given the column `means` before centring.
-
-        There may be one more value than vectors, which shows whether the cut is through a tie.
-        """
-        count, roots = vectors.shape[1], np.sqrt(values[values > resolution])
-        is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
-        roots, vectors = roots[:count], vectors[:, : len(roots)]
-        vectors = vectors - vectors.mean(axis=0)
-        linear, deviation = (vectors / roots).T, np.zeros_like(means)
-        return cls(
-            precision, roots, vectors, linear, means, deviation, roots > 0, is_tied, attempts
-        )
 
     @property
     def size(self) -> int:

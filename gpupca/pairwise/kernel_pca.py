@@ -9,8 +9,7 @@ from gpupca.backends import Array, HostArray
 from gpupca.backends.arithmetic import FLOAT32_BOUND, SMALLEST_NORMAL
 from gpupca.backends.base import PRODUCT_ROWS
 from gpupca.data.matrix import Matrix
-from gpupca.data.options import Options
-from gpupca.data.precision import FLOAT64, Precision
+from gpupca.data.precision import FLOAT64
 from gpupca.model.attempts import Attempt
 from gpupca.model.projection import map_rows, project
 from gpupca.pairwise import spectral
@@ -23,6 +22,7 @@ from gpupca.pairwise.embedding import (
 from gpupca.pairwise.functions import Kernel
 from gpupca.pairwise.pairs import KeptRows, Pairs, Points
 from gpupca.pairwise.precomputed import kernel_tiles, storage_noise
+from gpupca.pairwise.spectral import EigenOptions
 from gpupca.pairwise.tiles import Tiles
 from gpupca.passes.blocks import Affine
 from gpupca.solvers import accuracy
@@ -84,24 +84,7 @@ class KernelModel:
         return cls(*parts, kernel, stored.get("origin"), stored.get("dual_coef"))
 
 
-@dataclass(frozen=True)
-class KernelOptions:
-    """What a fit asks for: up to `count` components of rows that have this precision."""
-
-    count: int
-    precision: Precision
-    options: Options
-    most_passes: int | None
-
-    def pairs(self, tiles: Tiles, least: float) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
-        return spectral.largest_pairs(
-            tiles, self.count, self.precision, least, self.options, self.most_passes
-        )
-
-
-def fit_kernel(
-    matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: KernelOptions
-) -> KernelModel:
+def fit_kernel(matrix: Matrix, rows: KeptRows, kernel: Kernel, wanted: EigenOptions) -> KernelModel:
     """Fit `matrix`, whose kept copy is `rows`. The caller still has to finish the embedding."""
     # The components of wide sparse rows would be dense, and far larger than their kernel.
     if kernel.name == "linear" and not (rows.is_sparse and rows.width > rows.count):
@@ -127,13 +110,13 @@ def fit_kernel(
     return KernelModel(embedding, rows, kernel, origin)
 
 
-def _in_float64(pairs: Pairs, wanted: KernelOptions) -> Embedding:
+def _in_float64(pairs: Pairs, wanted: EigenOptions) -> Embedding:
     tiles = spectral.prepared(pairs.tiles(), wanted.count)
     require_finite_kernel(tiles.norm)
     return _solved(tiles, tiles.means, tiles.norm, spectral.ARITHMETIC_NOISE * tiles.norm, wanted)
 
 
-def _in_float32(pairs: Pairs, wanted: KernelOptions) -> tuple[Embedding | None, list[Attempt]]:
+def _in_float32(pairs: Pairs, wanted: EigenOptions) -> tuple[Embedding | None, list[Attempt]]:
     """Solve with tiles rounded to float32. Return the embedding, or None and what was attempted."""
     f64, precision, size = pairs.backend, wanted.precision, pairs.kept.count
     exact = pairs.tiles()
@@ -154,19 +137,18 @@ def _in_float32(pairs: Pairs, wanted: KernelOptions) -> tuple[Embedding | None, 
     if not tiles.norm < np.finfo(np.float32).max / size:
         return None, [Attempt("krylov", "float32", failure=accuracy.RANGE)]
     least = error / (2 * precision.rtol)
-    values, vectors, attempts = wanted.pairs(tiles, least)
-    if not values[wanted.count - 1] > least:
-        return None, [*attempts[:-1], replace(attempts[-1], failure=accuracy.ROUNDING)]
-    return Embedding.of_pairs(precision, values, vectors, least, tiles.means + level, attempts), []
+    embedding, _ = spectral.embed(tiles, wanted, least, tiles.means + level)
+    if embedding.size < wanted.count:
+        *earlier, last = embedding.attempts
+        return None, [*earlier, replace(last, failure=accuracy.ROUNDING)]
+    return embedding, []
 
 
 def _solved(
-    tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: KernelOptions
+    tiles: Tiles, means: HostArray, norm: float, noise: float, wanted: EigenOptions
 ) -> Embedding:
     """Embed a kernel that had this `norm`, and refuse a negative eigenvalue beyond `noise`."""
-    resolution = spectral.ARITHMETIC_NOISE * norm
-    values, vectors, attempts = wanted.pairs(tiles, resolution)
-    kept = values[: wanted.count]
+    embedding, kept = spectral.embed(tiles, wanted, spectral.ARITHMETIC_NOISE * norm, means)
     significant = 5e-3 if wanted.precision.is_low else 1e-5  # as in scikit-learn
     if kept[-1] < -max(noise, significant * kept[0]):
         raise ValueError(
@@ -174,7 +156,7 @@ def _solved(
             f"{kept[-1]:.3g}: the kernel is not positive semi-definite. Pass "
             f"n_components={max(np.count_nonzero(kept > noise), 1)} or fewer, or another kernel."
         )
-    return Embedding.of_pairs(wanted.precision, values, vectors, resolution, means, attempts)
+    return embedding
 
 
 def require_finite_kernel(norm: float) -> None:

@@ -173,16 +173,13 @@ def _fit_distances(
     matrix: Matrix, distances: KeptRows, metric: Metric, count: int
 ) -> tuple[MdsModel, float]:
     """Return what `fit_mds` does, before the noise rule, the signs and the padding."""
-    wanted, precision = min(count, matrix.rows), matrix.precision
-    unit = unit_near(largest_distance(matrix))
-    tiles = spectral.prepared(distance_tiles(matrix.backend.f64, distances, unit, matrix), wanted)
+    wanted = spectral.EigenOptions(min(count, matrix.rows), matrix.precision, Options())
+    f64, unit = matrix.backend.f64, unit_near(largest_distance(matrix))
+    tiles = spectral.prepared(distance_tiles(f64, distances, unit, matrix), wanted.count)
     resolution = spectral.ARITHMETIC_NOISE * tiles.norm
     # Squaring a distance doubles its relative error.
-    noise = resolution + 2 * tiles.norm * storage_noise(precision, matrix.rows)
-    values, vectors, attempts = spectral.largest_pairs(
-        tiles, wanted, precision, resolution, Options(), None
-    )
-    embedding = Embedding.of_pairs(precision, values, vectors, resolution, tiles.means, attempts)
+    noise = resolution + 2 * tiles.norm * storage_noise(matrix.precision, matrix.rows)
+    embedding, values = spectral.embed(tiles, wanted, resolution, tiles.means)
     embedding = replace(embedding, roots=embedding.roots * unit, linear=embedding.linear * unit)
     lowest = spectral.lowest_value_bound(tiles, values[0]) if embedding.size else 0.0
     fraction = lowest / values[0] if lowest < -noise else 0.0

@@ -1,6 +1,6 @@
 """The two ends of the spectrum of `H @ M @ H`, for a symmetric M that is given as tiles."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -40,6 +40,16 @@ FILTER_PASSES = 60  # Subspace iteration took 39 products on white noise.
 SHORT_BLOCK = 12  # For very few components, this takes about as many passes as a block of 16.
 
 
+@dataclass(frozen=True)
+class EigenOptions:
+    """What a fit asks for: up to `count` components of rows that have this precision."""
+
+    count: int
+    precision: Precision
+    options: Options
+    most_passes: int | None = None
+
+
 def _centred_product(tiles: Tiles, vectors: Array) -> Array:
     xp = tiles.backend.xp
     images = tiles.times(vectors - xp.mean(vectors, axis=0))
@@ -76,13 +86,25 @@ def prefers_krylov(tiles: Tiles, count: int, options: Options) -> bool:
     return options.solver == "krylov" or (options.solver == "auto" and tiles.size >= least)
 
 
-def largest_pairs(
-    tiles: Tiles,
-    count: int,
-    precision: Precision,
-    resolution: float,
-    options: Options,
-    most_passes: int | None,
+def embed(
+    tiles: Tiles, wanted: EigenOptions, resolution: float, means: HostArray
+) -> tuple[Embedding, HostArray]:
+    """Embed by the eigenpairs above `resolution`, given the column `means` before centring.
+
+    Also return the `wanted.count` largest eigenvalues, which may be negative.
+    """
+    values, vectors, attempts = _largest_pairs(tiles, wanted, resolution)
+    count, precision, roots = wanted.count, wanted.precision, np.sqrt(values[values > resolution])
+    is_tied = len(roots) > count and are_tied(roots[count - 1], roots[count], precision)
+    roots, vectors = roots[:count], vectors[:, : len(roots)]
+    vectors = vectors - vectors.mean(axis=0)
+    placing = (vectors / roots).T, means, np.zeros_like(means)
+    embedding = Embedding(precision, roots, vectors, *placing, roots > 0, is_tied, attempts)
+    return embedding, values[:count]
+
+
+def _largest_pairs(
+    tiles: Tiles, wanted: EigenOptions, resolution: float
 ) -> tuple[HostArray, HostArray, tuple[Attempt, ...]]:
     """Return `count` eigenvalues, their vectors, and the record of how they were found.
 
@@ -90,10 +112,10 @@ def largest_pairs(
     `resolution` cannot be told from 0. `options.solver` is "auto", "krylov" or "dense", and each
     solver falls back to the other where it must.
     """
-    backend, size = tiles.backend, tiles.size
+    backend, size, count, options = tiles.backend, tiles.size, wanted.count, wanted.options
     is_short = count + RANDOM_VECTORS <= SHORT_BLOCK
     block = min(size, SHORT_BLOCK) if is_short else block_size(count, size)
-    relative = max(min(precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
+    relative = max(min(wanted.precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
     pairs, attempts, passes_before = None, [], tiles.passes
 
@@ -104,16 +126,14 @@ def largest_pairs(
         return np.asarray(allowed + ARITHMETIC_NOISE * tiles.norm / 4)
 
     iterates = not has_dense or prefers_krylov(tiles, count, options)
-    is_free = options.solver == "auto" and not (options.fixed_passes or most_passes)
-    if iterates and is_free and backend.is_gpu:
+    given_passes = options.fixed_passes or wanted.most_passes
+    if iterates and options.solver == "auto" and not given_passes and backend.is_gpu:
         pairs = _filtered(tiles, count, tolerance)
         failure = "" if pairs else "negative or nearly tied eigenvalues stopped the iteration"
         attempts.append(Attempt("subspace", passes=tiles.passes - passes_before, failure=failure))
         passes_before = tiles.passes
     if iterates and pairs is None:
-        passes = (
-            options.fixed_passes or most_passes or (size // block if has_dense else MOST_PASSES)
-        )
+        passes = given_passes or (size // block if has_dense else MOST_PASSES)
         try:
             pairs = krylov_eigenpairs(
                 backend, lambda vectors: _centred_product(tiles, vectors), size, count, tolerance,
