@@ -14,6 +14,8 @@ from gpupca.pairwise.pairs import (
     OUTSIDE_CODE,
     KeptRows,
     Points,
+    dense,
+    on_host,
     origin_of,
     products,
     squared_distances,
@@ -53,7 +55,7 @@ class Kernel:
     def __call__(self, left: Points, right: Points) -> Array:
         xp = left.backend.xp
         if callable(self.name):
-            rows, others = left.on_host(), None if right is left else right.on_host()
+            rows, others = on_host(left.rows), None if right is left else on_host(right.rows)
             extra = self.parameters or {}
             with OUTSIDE_CODE:
                 values = pairwise_kernels(rows, others, self.name, n_jobs=self.jobs, **extra)
@@ -123,7 +125,7 @@ class Metric:
                 columns = range(left.rows.shape[1])
                 return sum(xp.abs(left.rows[:, j : j + 1] - right.rows[:, j]) for j in columns)
         # SciPy's metrics take only dense rows, and some only booleans.
-        rows, others = (backend.to_host(points.dense(points.rows)) for points in (left, right))
+        rows, others = (backend.to_host(dense(points.rows)) for points in (left, right))
         if self.name in BOOLEAN:
             rows, others = rows != 0, others != 0
         with OUTSIDE_CODE:

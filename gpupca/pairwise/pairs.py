@@ -8,7 +8,7 @@ from typing import Any
 
 import array_api_extra as xpx
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_array, issparse
 from sklearn.preprocessing import normalize
 
 from gpupca.backends import HOST, Array, Backend, HostArray, MatmulPrecision, backend_of
@@ -30,6 +30,14 @@ MOST_KEPT_ENTRIES = 2**22  # Up to 32 MiB of rows are converted to float64 only 
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
+
+
+def dense(block: Array) -> Array:
+    return block.toarray() if issparse(block) else block
+
+
+def on_host(block: Array) -> Array:
+    return block if issparse(block) else backend_of(block).to_host(block)
 
 
 def _checksum(matrix: Matrix) -> HostArray:
@@ -55,7 +63,7 @@ class KeptRows:
     def of(cls, matrix: Matrix, copy: bool = True) -> "KeptRows":
         """Keep a copy of the rows, or a reference and a checksum if a copy would not fit."""
         if matrix.is_sparse:
-            return cls(scipy.sparse.csr_array(sparse_array(matrix), copy=copy), matrix.precision)
+            return cls(csr_array(sparse_array(matrix), copy=copy), matrix.precision)
         array, storage = matrix.reader.read(slice(0, matrix.rows), ALL), matrix.storage
         if copy and fits(storage, 2 * matrix.rows * matrix.width):
             with matrix.scope():
@@ -85,7 +93,7 @@ class KeptRows:
 
     @property
     def is_sparse(self) -> bool:
-        return bool(scipy.sparse.issparse(self.array))
+        return bool(issparse(self.array))
 
     def matrix(self, device: Any = None, name: str = "X") -> Matrix:
         matrix = as_matrix(self.checked().array, device=device, name=name)
@@ -93,12 +101,7 @@ class KeptRows:
 
     def block(self, backend: Backend, rows: slice, columns: slice = ALL) -> Array:
         """Return a dense float64 block. It may be a view, so never write into it."""
-        block = self.array[rows, columns]
-        block = backend.asarray(block.toarray() if self.is_sparse else block)
-        return backend.subtract(block, None, "float64")
-
-    def on_host(self) -> Array:
-        return self.array if self.is_sparse else backend_of(self.array).to_host(self.array)
+        return backend.subtract(backend.asarray(dense(self.array[rows, columns])), None, "float64")
 
     def exposed(self, output: Backend) -> Array:
         """Return the rows in a form through which the caller cannot change the model."""
@@ -107,12 +110,12 @@ class KeptRows:
         if output is not HOST:
             with output.scope():
                 return output.xp.asarray(output.asarray(self.array), copy=True)
-        view = self.on_host().view()
+        view = on_host(self.array).view()
         view.flags.writeable = False
         return view
 
     def stored(self, name: str) -> dict[str, Any]:
-        array = self.checked().on_host()
+        array = on_host(self.checked().array)
         if array.dtype.kind not in "biu":
             array = array.astype(self.precision.result, copy=False)
         if not self.is_sparse:
@@ -126,7 +129,7 @@ class KeptRows:
         if name in stored:
             return cls(np.asarray(stored[name]), precision)
         parts = tuple(stored[f"{name}_{part}"] for part in _SPARSE_PARTS)
-        return cls(scipy.sparse.csr_array(parts, tuple(stored[f"{name}_shape"])), precision)
+        return cls(csr_array(parts, tuple(stored[f"{name}_shape"])), precision)
 
 
 @dataclass(frozen=True)
@@ -134,15 +137,17 @@ class Points:
     """A float64 block, and a point near its rows about which they are multiplied."""
 
     backend: Backend
-    rows: Array
+    rows: Array  # dense, or CSR on the host
     origin: Array | None = None
     allows_digits: bool = False  # The rows were float32 or less, so int8 digits may multiply them.
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return self.dense(matmul(self.backend, left, right) if self.allows_digits else left @ right)
+        return dense(matmul(self.backend, left, right) if self.allows_digits else left @ right)
 
     @cached_property
     def shifted(self) -> Array:
+        if issparse(self.rows):
+            return shifted(self.rows, self.origin)
         return self.backend.subtract(self.rows, self.origin, "float64")
 
     @cached_property
@@ -151,39 +156,16 @@ class Points:
         return self.squared_lengths(self.shifted)
 
     def squared_lengths(self, block: Array) -> Array:
+        if issparse(block):
+            return block.multiply(block).sum(axis=1)
         return self.backend.xp.linalg.vecdot(block, block)
-
-    def dense(self, block: Array) -> Array:
-        return block
-
-    def on_host(self) -> Array:
-        return self.backend.to_host(self.rows)
 
     @cached_property
     def directions(self) -> "Points":
         """The rows at length 1, or 0. The origin must already be such a direction."""
+        if issparse(self.rows):
+            return replace(self, rows=normalize(normalize(self.rows, "max")))
         return replace(self, rows=unit_vectors(self.backend.xp, self.rows, 1)[0])
-
-
-class SparsePoints(Points):
-    """Points whose block is a CSR matrix on the host."""
-
-    @cached_property
-    def shifted(self) -> Array:
-        return shifted(self.rows, self.origin)
-
-    def squared_lengths(self, block: Array) -> Array:
-        return block.multiply(block).sum(axis=1)
-
-    def dense(self, block: Array) -> Array:
-        return block.toarray()
-
-    def on_host(self) -> Array:
-        return self.rows
-
-    @cached_property
-    def directions(self) -> Points:
-        return replace(self, rows=normalize(normalize(self.rows, "max")))
 
 
 Pairwise = Callable[[Points, Points], Array]
@@ -236,9 +218,8 @@ class Pairs:
     def points(self, part: slice) -> Points:
         if (found := self._points.get((part.start, part.stop))) is not None:
             return found
-        points: Points
         if self.is_sparse:
-            points = SparsePoints(HOST, self.kept.array[part].astype(np.float64), self.origin)
+            points = Points(HOST, self.kept.array[part].astype(np.float64), self.origin)
         else:
             block = self.kept.block(self.backend, part)
             points = Points(self.backend, block, self.origin, self.kept.precision.is_low)
@@ -266,9 +247,7 @@ class Pairs:
         def of_rows(rows: slice) -> Array:
             left = Points(backend, block[rows, :], self.origin)
             if self.is_sparse:
-                left = SparsePoints(
-                    HOST, scipy.sparse.csr_array(HOST.asarray(left.rows)), self.origin
-                )
+                left = Points(HOST, csr_array(HOST.asarray(left.rows)), self.origin)
             parts = (self.function(left, self.points(part)) @ weights[part, :] for part in slices)
             return sum(parts, next(parts))
 
