@@ -9,7 +9,7 @@ from typing import Any
 import array_api_extra as xpx
 import numpy as np
 
-from gpupca.backends import HOST, Array, Backend, HostArray, base
+from gpupca.backends import Array, Backend, HostArray, base
 
 MOST_ROW_ENTRIES = 2**24  # The rows behind one side of a tile take at most 128 MiB.
 
@@ -33,18 +33,13 @@ class Tiles:
         self.width, self.slices = width, tile_slices(backend, size, width)
         self._places = list(combinations_with_replacement(range(len(self.slices)), 2))
         self._kept: dict[int, Array] = {}
-        self._store = backend.zeros((0, 0, 0))
+        self._most_kept = 0
         self.passes = 0  # over all the tiles
 
     def keep(self, reserved: int = 0) -> "Tiles":
         """Keep tiles in half the memory that is left after `reserved` float64 entries."""
         entries = max(self.backend.free_memory() // 8 - reserved, 0) // 2
-        side = self.slices[0].stop
-        count = min(max(entries, base.ALWAYS_FITS // 8) // side**2, len(self._places))
-        # On a CPU, one allocation gets large pages, where many small ones would fault page by page.
-        # Elsewhere the tiles are kept as they were made.
-        side = side if self.backend is HOST else 0
-        self._store = self.backend.zeros((count, side, side), self.dtype)
+        self._most_kept = max(entries, base.ALWAYS_FITS // 8) // self.slices[0].stop ** 2
         return self
 
     def rounded(self) -> "Tiles":
@@ -61,12 +56,8 @@ class Tiles:
         if tile is None:
             row, column = self._places[number]
             tile = self._tile(self.slices[row], self.slices[column])
-            if number < self._store.shape[0] and self.backend is not HOST:
+            if number < self._most_kept:
                 self._kept[number] = tile
-            elif number < self._store.shape[0]:
-                place = number, slice(0, tile.shape[0]), slice(0, tile.shape[1])
-                self._store[place] = tile
-                self._kept[number] = self._store[place]
         return tile
 
     def _map_tiles(self, work: Callable[[Iterable[tuple[int, int, Array]]], Any]) -> list[Any]:
