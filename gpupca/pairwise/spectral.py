@@ -20,7 +20,6 @@ from gpupca.passes.blocks import Affine
 from gpupca.solvers import accuracy
 from gpupca.solvers.eigen.krylov import MOST_PASSES, NotConverged, krylov_eigenpairs, krylov_entries
 from gpupca.solvers.eigen.subspace import (
-    RANDOM_VECTORS,
     Eigenpairs,
     Tolerance,
     block_size,
@@ -37,7 +36,6 @@ LOOSEST_RESIDUAL = 2e-6
 LOWEST_RESIDUAL = 1e-7  # of the largest eigenvalue. The error is second order in it.
 PROBE_PASSES = 32  # enough to find a clearly negative eigenvalue
 FILTER_PASSES = 60  # Subspace iteration took 39 products on white noise.
-SHORT_BLOCK = 12  # For very few components, this takes about as many passes as a block of 16.
 
 
 @dataclass(frozen=True)
@@ -113,8 +111,7 @@ def _largest_pairs(
     solver falls back to the other where it must.
     """
     backend, size, count, options = tiles.backend, tiles.size, wanted.count, wanted.options
-    is_short = count + RANDOM_VECTORS <= SHORT_BLOCK
-    block = min(size, SHORT_BLOCK) if is_short else block_size(count, size)
+    block = block_size(count, size)
     relative = max(min(wanted.precision.rtol, LOOSEST_RESIDUAL), options.tol) / 2
     has_dense = _solves_densely(tiles)
     pairs, attempts, passes_before = None, [], tiles.passes
