@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from gpupca.autoencoder.gradient import Config
 from gpupca.autoencoder.training import DDOF_0, Network, train, train_on_batch
-from gpupca.backends import Array, HostArray, backend_on
+from gpupca.backends import Array, backend_on
 from gpupca.data.inputs import Schema, kind_of
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
@@ -177,9 +177,6 @@ class LinearAutoencoder(Estimator):
         self._losses.append(loss)
         self._steps += 1
         self._record(self._fit_schema or schema, matrix.output_backend)
-
-    def _result(self, values: HostArray) -> Array:
-        return self._expose(values, self.model_.columns.precision.result)
 
     @fitted
     def encoder_(self) -> Array:

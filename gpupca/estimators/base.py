@@ -261,6 +261,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
                 "Pass a list or a DataLoader, or call fit and transform on one iterator each."
             )
 
+    def _result(self, values: HostArray) -> Array:
+        return self._expose(values, self.model_.columns.precision.result)
+
     def _expose(self, values: HostArray, dtype: str) -> Array:
         """Return values in the data's library and device: read-only in NumPy, and else a copy."""
         shown = dtype if self._output_backend.has_float64 else "float32"

@@ -95,9 +95,6 @@ class PCABase(ExplainMixin, Estimator):
         check_no_weights(sample_weight)
         return Batches(X, self.device, type(self).__name__)
 
-    def _result(self, values: HostArray) -> Array:
-        return self._expose(values, self.model_.columns.precision.result)
-
     @fitted
     def components_(self) -> Array:
         """The principal directions, k x p, orthonormal and ordered by variance, or rotated."""
