@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from gpupca.backends import HOST, Array
 from gpupca.data.containers import holds_vectors
-from gpupca.data.inputs import as_matrix
+from gpupca.data.inputs import as_matrix, is_sparse
 from gpupca.data.matrix import Matrix
 from gpupca.data.options import Options
 from gpupca.data.warning import warn_user
@@ -66,6 +66,9 @@ class Embedder(ExplainMixin, Estimator):
     def _fit_model(self, matrix: Matrix) -> KernelModel | MdsModel:
         raise NotImplementedError
 
+    def _check_type(self, X: Any) -> None:
+        """Refuse a kind of input that this estimator cannot take."""
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self._is_pairwise
@@ -74,6 +77,7 @@ class Embedder(ExplainMixin, Estimator):
 
     def _fit(self, X: Any) -> Matrix:
         self._validate_params()
+        self._check_type(X)
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
         if self._is_pairwise:
@@ -104,6 +108,7 @@ class Embedder(ExplainMixin, Estimator):
 
         With "precomputed", a row holds its n entries against the fitted rows.
         """
+        self._check_type(X)
         if self._is_pairwise:
             _check_finite_first(as_matrix(X), self.n_features_in_)
         return self.model_.place(self._read(X))
@@ -384,6 +389,14 @@ class ClassicalMDS(Embedder):
         # scikit-learn's `__dir__` and HTML repr read every attribute, and these take n x n work.
         names = (name for name in object.__dir__(self) if name not in COMPUTED_WHEN_READ)
         return [name for name in names if hasattr(self, name)]
+
+    def _check_type(self, X: Any) -> None:
+        if self._is_pairwise and is_sparse(X):
+            raise TypeError(
+                "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
+                "X.toarray(), X.to_dense() for a tensor, or for a graph "
+                "scipy.sparse.csgraph.shortest_path(X, directed=False)."
+            )
 
     def _fit(self, X: Any) -> Matrix:
         if self._is_pairwise and getattr(X, "ndim", None) == 1 and not holds_vectors(X):

@@ -38,12 +38,6 @@ def _first(backend: Backend, flags: Array, rows: slice, columns: slice) -> tuple
 
 def largest_distance(matrix: Matrix) -> float:
     """Return the largest entry, and refuse non-finite or negative ones. Call it in the scope."""
-    if matrix.is_sparse:
-        raise TypeError(
-            "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
-            "X.toarray(), X.to_dense() for a tensor, or for a graph "
-            "scipy.sparse.csgraph.shortest_path(X, directed=False)."
-        )
     storage, xp, every = matrix.storage, matrix.storage.xp, slice(0, matrix.width)
     slices, extremes = storage.f64.row_blocks(matrix.rows, matrix.width), [np.zeros(2)]
 

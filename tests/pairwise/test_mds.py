@@ -279,3 +279,11 @@ def test_float32_cosine_distances_may_be_slightly_negative(dtype):
     with pytest.warns(UserWarning, match="not Euclidean"):
         found = ClassicalMDS(3, metric="precomputed").fit(distances).eigenvalues_
     np.testing.assert_allclose(found, values[:-4:-1], rtol=1e-5)
+
+
+def test_sparse_distances_that_carry_a_gradient_are_refused():
+    torch = pytest.importorskip("torch")
+    D = cdist(points(), points())
+    mds = ClassicalMDS(metric="precomputed").fit(D)
+    with pytest.raises(TypeError, match="Sparse distances"):
+        mds.transform(torch.tensor(D).to_sparse().requires_grad_())
