@@ -129,7 +129,8 @@ def collect(
 @contextmanager
 def _evaluating(model: Module) -> Iterator[None]:
     """Put the model in eval mode, and afterwards restore each module's own mode."""
-    modes = {module: module.training for module in model.modules()}
+    # `train` also sets children, so a module that several parents share comes after each of them.
+    modes = [(each, each.training) for _, each in model.named_modules(remove_duplicate=False)]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     # A graph that was compiled earlier would pass over the hooks. Loading the compiler is slow.
     may_be_compiled = "torch._dynamo" in sys.modules
@@ -140,7 +141,7 @@ def _evaluating(model: Module) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        for module, mode in modes.items():  # Parents come first, as `train` also sets children.
+        for module, mode in modes:
             module.train(mode)
 
 

@@ -106,13 +106,15 @@ def first_item(value: Any) -> Any:
 
 
 def _to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor | nn.utils.rnn.PackedSequence):
+        return value.to(device)  # type: ignore[arg-type]
     if isinstance(value, MutableMapping):
         result = copy.copy(value)
         result.update({key: _to_device(item, device) for key, item in value.items()})
         return result
-    if type(value) in (tuple, list):
-        return type(value)(_to_device(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))(_to_device(item, device) for item in value)
+    return value
 
 
 class Tokens:

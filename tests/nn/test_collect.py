@@ -1,9 +1,10 @@
 import copy
-from collections import UserDict
+from collections import UserDict, namedtuple
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpupca.nn import collect
@@ -99,6 +100,29 @@ def test_the_model_is_left_as_it_was_even_by_a_failure():
     assert [module.training for module in model.modules()] == [True, True, False]
     torch.testing.assert_close(model.state_dict(), state)
     assert model(normal(5, 3) * torch.nan).isnan().all()  # A hook left behind would raise.
+
+
+def test_a_frozen_layer_that_two_blocks_share_stays_frozen():
+    norm = nn.BatchNorm1d(3).double()
+    model = nn.Sequential(nn.Sequential(norm), nn.Sequential(norm))
+    norm.eval()
+    collect(model, "1", [normal(5, 3)])
+    assert [each.training for each in (model, *model, norm)] == [True, True, True, False]
+
+
+def test_named_tuples_and_packed_sequences_move_to_the_models_device():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.layer = nn.Parameter(torch.empty(1, device="meta")), nn.Tanh()
+
+        def forward(self, rows, packed):
+            devices.extend(x.device.type for x in (rows, packed.data, packed.batch_sizes))
+            return self.layer(normal(5, 3))
+
+    devices, Pair = [], namedtuple("Pair", "rows packed")
+    collect(Model(), "layer", [Pair(normal(5, 3), pack_sequence([normal(2, 3)]))])
+    assert devices == ["meta", "meta", "cpu"]  # torch needs a sequence's sizes on the CPU.
 
 
 @pytest.mark.parametrize(
