@@ -1,13 +1,13 @@
 """Three gloo processes: two of them as a group of their own, and all for an uneven tree."""
 
 import pickle
-from datetime import timedelta
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from gpupca import IncrementalPCA, load
+from tests.support.ranks import run_ranks
 from tests.support.reference import assert_contract, with_deviations
 
 torch = pytest.importorskip("torch")
@@ -86,10 +86,6 @@ def refused_in_a_pair(rank, pair, folder):
 
 
 def run_rank(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 3)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=3, timeout=timedelta(minutes=2)
-    )
     pair, results = dist.new_group([1, 2]), {}
     if rank > 0:
         results |= refused_in_a_pair(rank - 1, pair, folder)
@@ -99,13 +95,12 @@ def run_rank(rank, folder):
     results["nested"] = model.all_reduce().all_reduce(pair).all_reduce()
     results["three"] = fed(X64[part(rank, 100, 100, 3000)]).all_reduce()
     (folder / f"results{rank}").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, args=(folder,), nprocs=3)
+    run_ranks(run_rank, 3, folder)
     return [pickle.loads((folder / f"results{rank}").read_bytes()) for rank in range(3)]
 
 

@@ -1,16 +1,15 @@
 """Two gloo ranks under DistributedDataParallel, against one process on the joined batches."""
 
 from contextlib import nullcontext
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from gpupca.nn import PCA, Whitening
 from tests.nn.references import assert_near, normal
+from tests.support.ranks import run_ranks
 
 # The rows of each rank, in each of the micro-batches that one step accumulates.
 SIZES = {
@@ -68,18 +67,14 @@ def step(model, case, rank=None):
 
 
 def run_rank(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 2)
-    timeout = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     model = DistributedDataParallel(Network(sync=True))
     torch.save({case: step(model, case, rank) for case in SIZES}, folder / f"{rank}.pt")
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, args=(folder,), nprocs=2)
+    run_ranks(run_rank, 2, folder)
     alone = Network(sync=False)
     joined = {case: step(alone, case) for case in SIZES}
     return joined, torch.load(folder / "0.pt"), torch.load(folder / "1.pt")
