@@ -67,7 +67,7 @@ class Embedder(ExplainMixin, Estimator):
         raise NotImplementedError
 
     def _check_type(self, X: Any) -> None:
-        """Refuse a kind of input that this estimator cannot take."""
+        """Refuse a kind of input that the fitted model cannot place."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -77,7 +77,6 @@ class Embedder(ExplainMixin, Estimator):
 
     def _fit(self, X: Any) -> Matrix:
         self._validate_params()
-        self._check_type(X)
         matrix, schema = self._read_to_fit(X)
         Options(ddof=0).check_size(matrix.rows, matrix.rows, matrix.width)
         if self._is_pairwise:
@@ -258,12 +257,15 @@ class KernelPCA(Embedder):
         settings = gamma, float(self.degree), float(self.coef0), dict(self.kernel_params or {})
         return Kernel(self.kernel, *settings, self.n_jobs)
 
-    def _fit_model(self, matrix: Matrix) -> KernelModel:
+    def _fit(self, X: Any) -> Matrix:
         if self.fit_inverse_transform and self._is_pairwise:
             raise ValueError(
                 "Cannot fit_inverse_transform with a precomputed kernel: there are no rows to "
                 "go back to. Pass the rows, and name the kernel."
             )
+        return super()._fit(X)
+
+    def _fit_model(self, matrix: Matrix) -> KernelModel:
         count = min(int(self.n_components or matrix.rows), matrix.rows)
         rows, kernel = KeptRows.of(matrix, bool(self.copy_X)), self._kernel(matrix.width)
         wanted = EigenOptions(count, matrix.precision, self._options(), self.max_iter)
@@ -391,19 +393,17 @@ class ClassicalMDS(Embedder):
         return [name for name in names if hasattr(self, name)]
 
     def _check_type(self, X: Any) -> None:
-        if self._is_pairwise and is_sparse(X):
-            raise TypeError(
-                "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
-                "X.toarray(), X.to_dense() for a tensor, or for a graph "
-                "scipy.sparse.csgraph.shortest_path(X, directed=False)."
-            )
+        if self.model_.metric.name == "precomputed":
+            _check_dense(X)
 
     def _fit(self, X: Any) -> Matrix:
-        if self._is_pairwise and getattr(X, "ndim", None) == 1 and not holds_vectors(X):
-            raise ValueError(
-                "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
-                "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
-            )
+        if self._is_pairwise:
+            _check_dense(X)
+            if getattr(X, "ndim", None) == 1 and not holds_vectors(X):
+                raise ValueError(
+                    "Expected a 2D array of n x n distances, got a 1D array. Reshape your data: "
+                    "for the result of pdist, pass scipy.spatial.distance.squareform(X)."
+                )
         return super()._fit(X)
 
     def _fit_model(self, matrix: Matrix) -> MdsModel:
@@ -451,3 +451,12 @@ class ClassicalMDS(Embedder):
 
     def _restore(self, stored: Stored) -> None:
         self._model = MdsModel.restored(stored)
+
+
+def _check_dense(distances: Any) -> None:
+    if is_sparse(distances):
+        raise TypeError(
+            "Sparse distances are not supported: an absent entry could be 0 or unknown. Pass "
+            "X.toarray(), X.to_dense() for a tensor, or for a graph "
+            "scipy.sparse.csgraph.shortest_path(X, directed=False)."
+        )

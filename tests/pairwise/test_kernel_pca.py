@@ -295,3 +295,8 @@ def test_rows_too_large_to_copy_cannot_change_unnoticed(monkeypatch):
     X[[3, 4]] = X[[4, 3]]
     with pytest.raises(ValueError, match="changed since"):
         kpca.transform(X)
+
+
+def test_preimages_of_a_precomputed_kernel_are_refused_before_the_data_is_read():
+    with pytest.raises(ValueError, match="Cannot fit_inverse_transform"):
+        KernelPCA(kernel="precomputed", fit_inverse_transform=True).fit(np.ones((12, 3)))

@@ -287,3 +287,10 @@ def test_sparse_distances_that_carry_a_gradient_are_refused():
     mds = ClassicalMDS(metric="precomputed").fit(D)
     with pytest.raises(TypeError, match="Sparse distances"):
         mds.transform(torch.tensor(D).to_sparse().requires_grad_())
+
+
+def test_the_fitted_metric_decides_whether_sparse_input_is_distances():
+    D = cdist(points(), points())
+    mds = ClassicalMDS(metric="precomputed").fit(D).set_params(metric="euclidean")
+    with pytest.raises(TypeError, match="Sparse distances"):
+        mds.transform(scipy.sparse.csr_array(D))
