@@ -112,8 +112,10 @@ def _to_device(value: Any, device: torch.device) -> Any:
         result = copy.copy(value)
         result.update({key: _to_device(item, device) for key, item in value.items()})
         return result
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return getattr(value, "_make", type(value))(_to_device(item, device) for item in value)
+    if type(value) in (tuple, list):
+        return type(value)(_to_device(item, device) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(_to_device(item, device) for item in value)
     return value
 
 

@@ -65,8 +65,8 @@ class KernelModel:
 
     def preimages(self, matrix: Matrix) -> Array:
         assert self.dual_coef is not None
-        scores, zeros = KeptRows(self.embedding.scores, FLOAT64), np.zeros(self.rows.count)
-        affine = Affine(self.dual_coef.T, zeros, zeros)
+        scores = KeptRows(self.embedding.scores, FLOAT64)
+        affine = Affine.to_rows(self.dual_coef.T, np.zeros(self.rows.width))
         return project_pairs(matrix, scores, self.kernel, None, affine)
 
     def stored(self) -> dict[str, Any]:
