@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from array_api_compat import torch as xp
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpupca.model.fitted import sign_flips
 from gpupca.nn.moments import (
@@ -19,10 +20,10 @@ from gpupca.nn.moments import (
     check_tensor,
     checked_weights,
 )
-from gpupca.nn.operators import float64_device, operator, to_float64, to_input_dtype
-from gpupca.nn.principal import Project, solve_axes, solve_leading_axes, solve_wide_axes
+from gpupca.nn.operators import float64_device, gram_matrix, operator, to_float64, to_input_dtype
+from gpupca.nn.principal import Axes, Project
 from gpupca.nn.singular import SMALLEST_SQUARE, Factorise, SVDResult, refine_by_svd, truncated_svd
-from gpupca.nn.spectrum import INPUT_NOISE, is_truncated
+from gpupca.nn.spectrum import INPUT_NOISE, eigh_errors, is_truncated, leading_pairs, solve
 from gpupca.nn.zca import Whiten, check_eps, check_whitening, solve_zca
 
 __all__ = ["PCAResult", "SVDResult", "pca", "svd", "whiten"]
@@ -62,21 +63,35 @@ def pca(x: Tensor, k: int, *, mask: Tensor | None = None, center: bool = True) -
     tensor([2.6667])
     """
     rows, batch = _checked_batch(x, mask, center)
-    n, p = x.shape[-2:]
-    k = check_count("k", k, p)
-    if is_truncated(k, min(n, p)):
-        axes = solve_leading_axes(batch, k)
-    elif 2 * max(n, k) <= p:
-        axes = solve_wide_axes(batch, k)
-    else:
-        axes = solve_axes(batch.statistics(), k, INPUT_NOISE[x.dtype])
-    if x.dtype == torch.float64:  # A covariance is too coarse for a steep spectrum.
-        values, vectors = refine_by_svd(batch.scaled(), axes.values, axes.vectors, k)
-        axes = axes._replace(values=values, vectors=vectors)
+    axes = _solve(batch, check_count("k", k, x.shape[-1]))
     largest = axes.values[..., :1].to(x.dtype)
     guard = check_range(largest, rows.detach(), batch.centred, batch.weights)
     mean, components, variances, scores = Project.run(rows, batch, axes.signed(guard))
     return PCAResult(mean, components, variances, _masked(scores, batch.weights))
+
+
+def _solve(batch: Batch, k: int) -> Axes:
+    """Return the axes of a batch, from the smallest matrix that gives its first `k`."""
+    n, p = batch.centred.shape[-2:]
+    if has_rest := is_truncated(k, min(n, p)):
+        rows = batch.root_weighted()
+        gram = gram_matrix(rows.mT if n < p else rows, batch.dtype, True).div_(batch.divisor)
+        values, vectors = leading_pairs(gram, k)
+        vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT if n < p else vectors
+    elif 2 * max(n, k) <= p:  # Solve in a basis that spans the rows, and has at least k vectors.
+        basis, inside = torch.linalg.qr(pad(batch.scaled().mT, (0, max(k - n, 0))))
+        values, vectors = solve(gram := inside @ inside.mT)
+        vectors = vectors @ basis.mT
+    else:
+        values, vectors = solve(gram := batch.statistics().covariance)
+    variances = gram.diagonal(0, -2, -1) if gram.shape[-1] == p else batch.variances()
+    if batch.dtype == torch.float64:  # A covariance is too coarse for a steep spectrum.
+        values, vectors, gram, errors = refine_by_svd(batch.scaled(), values, vectors, gram, k)
+    else:
+        errors = eigh_errors(values, gram)
+    pairs = values, vectors, errors
+    noise = INPUT_NOISE[batch.dtype].is_noise(pairs, batch.total, batch.mean, variances)
+    return Axes(*pairs, noise, k, gram=gram if has_rest else None)
 
 
 def whiten(x: Tensor, eps: float = 1e-5, *, mask: Tensor | None = None) -> Tensor:

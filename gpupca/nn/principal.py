@@ -15,16 +15,15 @@ from torch import Tensor
 
 from gpupca.model.fitted import sign_flips
 from gpupca.nn.moments import Batch, FitFunction, Statistics, all_reduced, gradients, saved_inputs
-from gpupca.nn.operators import gram_matrix, is_recomputing, operator, to_float64, to_input_dtype
+from gpupca.nn.operators import is_recomputing, operator, to_float64, to_input_dtype
 from gpupca.nn.spectrum import (
-    INPUT_NOISE,
     InputNoise,
+    deflated,
     divided_differences,
+    eigh_errors,
     inverse_roots,
-    leading_pairs,
     shifted_solve,
     solve,
-    solver_error,
 )
 
 _REFERENCE_MOMENTUM = 0.25  # slow enough that one odd batch cannot reverse the reference
@@ -35,12 +34,13 @@ _LARGEST_CPU_SVD = 128  # A GPU spends about 50 microseconds a column on a small
 class Axes(NamedTuple):
     """Variances (..., m), largest first, their directions (..., m, p), and which are only noise.
 
-    The first `k` are the components. Either the m directions hold all the variance, or `gram` is
-    the matrix that they came from: the p x p covariance, or the n x n Gram matrix of wide rows.
+    The first `k` are the components. Either the m directions hold all the variance, or `gram` has
+    the rest: it is the p x p covariance, or the n x n Gram matrix of wide rows.
     """
 
     values: Tensor
     vectors: Tensor
+    errors: Tensor  # the solver's error in each variance, (..., m) or (..., 1)
     noise: Tensor
     k: int
     whiten: bool = False
@@ -68,32 +68,9 @@ class Axes(NamedTuple):
 def solve_axes(stats: Statistics, k: int, input_noise: InputNoise, whiten: bool = False) -> Axes:
     """Return the axes of a covariance, with whatever signs the solver gave them."""
     values, vectors = solve(stats.covariance)
-    noise = input_noise.is_noise(values, vectors, stats.weight, stats.mean, stats.variances())
-    return Axes(values, vectors, noise, k, whiten)
-
-
-def solve_wide_axes(batch: Batch, k: int) -> Axes:
-    """Return the axes, solved in a basis that spans the rows so that nothing p x p is formed."""
-    rows = batch.scaled()
-    padding = 0, max(k - rows.shape[-2], 0)  # The basis needs at least k vectors.
-    basis, inside = torch.linalg.qr(torch.nn.functional.pad(rows.mT, padding))
-    values, vectors = solve(inside @ inside.mT)
-    vectors, variances = vectors @ basis.mT, batch.variances()
-    noise = INPUT_NOISE[batch.dtype].is_noise(values, vectors, batch.total, batch.mean, variances)
-    return Axes(values, vectors, noise, k)
-
-
-def solve_leading_axes(batch: Batch, k: int) -> Axes:
-    """Return the first `k` axes alone, from the smaller of the rows' two Gram matrices."""
-    rows = batch.root_weighted()
-    is_wide = rows.shape[-2] < rows.shape[-1]
-    gram = gram_matrix(rows.mT if is_wide else rows, batch.dtype, True).div_(batch.divisor)
-    values, vectors = leading_pairs(gram, k)
-    if is_wide:
-        vectors = torch.linalg.qr(batch.matmul(vectors, rows).mT).Q.mT
-    variances = batch.variances() if is_wide else gram.diagonal(0, -2, -1)
-    noise = INPUT_NOISE[batch.dtype].is_noise(values, vectors, batch.total, batch.mean, variances)
-    return Axes(values, vectors, noise, k, gram=gram)
+    pairs = values, vectors, eigh_errors(values, stats.covariance)
+    noise = input_noise.is_noise(pairs, stats.weight, stats.mean, stats.variances())
+    return Axes(*pairs, noise, k, whiten)
 
 
 class Alignment(NamedTuple):
@@ -269,7 +246,10 @@ def _components_vjp(grad: Tensor, axes: Axes, batch: Batch) -> Tensor:
     among = along.narrow(-1, 0, axes.k)
     among.copy_(skew_part(among, (grad * grad) @ (kept * kept).mT, eps))
     factor = along.div_(_gaps(axes, eps)) @ vectors
-    return factor if outside is None else factor + _outside_vjp(outside, axes, batch, eps)
+    if outside is None:
+        return factor
+    # The rows would multiply any rounding along a large axis by that axis's spread.
+    return factor + deflated(_outside_vjp(outside, axes, batch, eps), vectors)
 
 
 def skew_part(products: Tensor, squares: Tensor, eps: float) -> Tensor:
@@ -297,7 +277,7 @@ def _outside_vjp(grad: Tensor, axes: Axes, batch: Batch, eps: float) -> Tensor:
     if gram is None:  # Those directions have no variance, so the gap is the component's own.
         return inverses * grad
     grad = grad.detach().masked_fill(axes.noise.unsqueeze(-1), 0)
-    ties = values[..., :1] * solver_error(gram.shape[-1]) + tie_width(eps) * values
+    ties = axes.errors + tie_width(eps) * values
     if gram.shape[-1] == grad.shape[-1]:
         return shifted_solve(gram, axes.vectors, values, ties, grad, eps)
     # For wide rows Y, the inverse of `v - Y'Y` is `(I + Y' inverse(v - YY') Y) / v`.
@@ -312,8 +292,7 @@ def _gaps(axes: Axes, eps: float) -> Tensor:
     values, noise = axes.values.unsqueeze(-2), axes.noise.unsqueeze(-2)
     kept = values.narrow(-1, 0, axes.k).mT
     gaps = kept - values
-    error = values.narrow(-1, 0, 1) * solver_error(values.shape[-1])
-    tied = gaps.abs() <= error.add(kept, alpha=tie_width(eps))
+    tied = gaps.abs() <= axes.errors.unsqueeze(-2).add(kept, alpha=tie_width(eps))
     return gaps.masked_fill_(tied | (noise & noise.narrow(-1, 0, axes.k).mT), torch.inf)
 
 

@@ -10,7 +10,14 @@ from gpupca.data.precision import noise_along
 from gpupca.nn.moments import FitFunction, gradients, saved_inputs
 from gpupca.nn.operators import gram_matrix, matmul, operator, to_float64, to_input_dtype
 from gpupca.nn.principal import skew_part, tie_width
-from gpupca.nn.spectrum import INPUT_NOISE, deflated, leading_pairs, shifted_solve, solver_error
+from gpupca.nn.spectrum import (
+    INPUT_NOISE,
+    deflated,
+    eigh_errors,
+    leading_pairs,
+    shifted_solve,
+    solver_error,
+)
 from gpupca.solvers.eigen.krylov import LAST_RATIO
 
 # Measured on a CPU: the Gram matrix beats a full SVD from this many columns, for k up to half.
@@ -63,16 +70,26 @@ def _full_svd(problems: Tensor, k: int) -> SVDResult:
     return SVDResult(u[..., :k] + nans, s[..., :k] + nans[..., 0], vh[..., :k, :] + nans)
 
 
-@operator(fake=lambda _, *pairs: tuple(x.new_empty(x.shape) for x in pairs[:2]))
-def refine_by_svd(rows: Tensor, values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return the eigenpairs of `rows.mT @ rows`, redone by an SVD if the `k`-th is too small."""
-    values, vectors = (x.clone(memory_format=torch.contiguous_format) for x in (values, vectors))
+@operator(fake=lambda _, *parts: tuple(x.new_empty(x.shape) for x in (*parts[:3], parts[0])))
+def refine_by_svd(
+    rows: Tensor, values: Tensor, vectors: Tensor, gram: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the pairs, their `gram` matrix and errors, redone by an SVD if value k is too small.
+
+    A redone `gram` lacks the pairs, whose rounding would swamp the variance outside them.
+    """
+    parts = values, vectors, gram, eigh_errors(values, gram).expand_as(values)
+    values, vectors, gram, errors = (x.clone(memory_format=torch.contiguous_format) for x in parts)
     redo, count = values[..., k - 1] < LAST_RATIO * values[..., 0], values.shape[-1]
     if redo.any():
         padding = 0, 0, 0, max(count - rows.shape[-2], 0)  # Each pair needs a row.
-        _, s, vectors[redo] = _full_svd(torch.nn.functional.pad(rows[redo], padding), count)
-        values[redo] = s.square()
-    return values, vectors
+        _, s, vh = _full_svd(torch.nn.functional.pad(rows[redo], padding), count)
+        error = s[..., :1] * solver_error(gram.shape[-1])
+        values[redo], vectors[redo], errors[redo] = s.square(), vh, error * (2 * s + error)
+        if count < gram.shape[-1]:
+            rest = deflated(rows[redo], vh)
+            gram[redo] = rest.mT @ rest if gram.shape[-1] == rest.shape[-1] else rest @ rest.mT
+    return values, vectors, gram, errors
 
 
 class Factorise(FitFunction):

@@ -37,13 +37,14 @@ class InputNoise(NamedTuple):
         return noise
 
     def is_noise(
-        self, values: Tensor, vectors: Tensor, weight: Tensor, mean: Tensor, variances: Tensor
+        self, pairs: tuple[Tensor, Tensor, Tensor], weight: Tensor, mean: Tensor, variances: Tensor
     ) -> Tensor:
-        """Return which eigenpairs are only the rounding of the input or of the eigensolver."""
+        """Return which eigenpairs are only the input's rounding, or within the solver's errors."""
+        values, vectors, errors = pairs
         deviations, rows = variances.sqrt(), weight.clamp(min=1)
         noise = self.of_features(mean, deviations)
         of_input: Tensor = is_noise(torch, values.sqrt(), vectors, deviations, noise, rows)
-        return of_input | (values <= values.narrow(-1, 0, 1) * solver_error(values.shape[-1]))
+        return of_input | (values <= errors)
 
 
 INPUT_NOISE = {
@@ -56,6 +57,11 @@ INPUT_NOISE = {
 def solver_error(size: int) -> float:
     """Return `eigh`'s error relative to the largest eigenvalue. The 8 is a margin."""
     return float(8 + size**0.5) * torch.finfo(torch.float64).eps
+
+
+def eigh_errors(values: Tensor, matrix: Tensor) -> Tensor:
+    """Return the error (..., 1) of these eigenvalues of `matrix`."""
+    return values.narrow(-1, 0, 1) * solver_error(matrix.shape[-1])
 
 
 @operator(fake=lambda x: (x.new_empty(x.shape[:-1]), x.new_empty(x.shape)))

@@ -19,6 +19,7 @@ from gpupca.nn.spectrum import (
     INPUT_NOISE,
     InputNoise,
     divided_differences,
+    eigh_errors,
     inverse_roots,
     solve,
     solver_error,
@@ -105,7 +106,8 @@ def solve_zca(stats: Statistics, eps: float, input_noise: InputNoise) -> EighRoo
     """Return the whitening matrix. With `eps=0`, it sends directions of rounding noise to 0."""
     (values, vectors), noise = solve(stats.covariance), None
     if eps == 0:
-        noise = input_noise.is_noise(values, vectors, stats.weight, stats.mean, stats.variances())
+        pairs = values, vectors, eigh_errors(values, stats.covariance)
+        noise = input_noise.is_noise(pairs, stats.weight, stats.mean, stats.variances())
     values = values + eps
     matrix = vectors.mT @ (vectors * inverse_roots(values, noise).unsqueeze(-1))
     return EighRoot(matrix, values, vectors, noise)

@@ -170,6 +170,17 @@ def test_pca_on_the_top_k_route(shape, name, dtype, tolerance):
     assert_near(gradient(lambda x: total(pca(x, 5, mask=weights)), x), expected, tolerance)
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, (8, 40)])
+@pytest.mark.parametrize("last", [1e-4, 1e-7, 1e-9])
+@pytest.mark.parametrize("part", range(1, 4))
+def test_pca_has_the_gradient_of_a_full_svd_on_a_steep_spectrum(shape, last, part):
+    x = with_values(shape, lambda i: last ** (i.clamp(max=4) / 4) / (i - 3).clamp(min=1))
+    weights = normal(shape[0]).abs()
+    expected = gradient(lambda x: weighted_sum(plain_pca(x, 5, weights)[part]), x)
+    actual = gradient(lambda x: weighted_sum(pca(x, 5, mask=weights)[part]), x)
+    assert_near(actual, expected, 1e-13 / last)  # Rounding x moves the gradient by eps / last.
+
+
 @pytest.mark.parametrize("function", [svd, pca])
 def test_few_components_need_no_full_eigensolve(function, monkeypatch):
     sizes = []
