@@ -88,7 +88,8 @@ def refine_by_svd(
         values[redo], vectors[redo], errors[redo] = s.square(), vh, error * (2 * s + error)
         if count < gram.shape[-1]:
             rest = deflated(rows[redo], vh)
-            gram[redo] = rest.mT @ rest if gram.shape[-1] == rest.shape[-1] else rest @ rest.mT
+            is_wide = rest.shape[-2] < rest.shape[-1]
+            gram[redo] = gram_matrix(rest.mT if is_wide else rest, rows.dtype, True)
     return values, vectors, gram, errors
 
 
