@@ -19,7 +19,7 @@ from gpupca.backends.integers import LARGEST_EXACT, LONG_INTEGERS
 from gpupca.data.matrix import ALL, ArrayReader, Matrix
 from gpupca.data.precision import precision_of
 from gpupca.data.sliced import SlicedReader
-from gpupca.data.sparse import sparse_matrix
+from gpupca.data.sparse import dense, sparse_matrix
 from gpupca.data.validation import as_floats, check_long_integers, check_shape, is_instance
 
 CONVERTED_AT_ONCE = 2**20  # Up to this many entries (8 MB), copying a frame beats slicing it.
@@ -77,8 +77,7 @@ def _store_reader(store: Any, name: str) -> SlicedReader:
     """Adapt an array that stays on disk until it is sliced, as h5py's, zarr's and AnnData's do."""
 
     def fetch(key: tuple[slice, ...]) -> Any:
-        piece = store[key]
-        return np.asanyarray(piece.toarray() if scipy.sparse.issparse(piece) else piece)
+        return np.asanyarray(dense(store[key]))
 
     shape, chunks = tuple(store.shape), getattr(store, "chunks", None)
     first = fetch((slice(0, 1),) * len(shape))  # netCDF's slices may have another dtype.
@@ -152,8 +151,8 @@ def _as_csc(frame: Any) -> Any:
             rows.append(column.sp_index.indices)
             values.append(column.sp_values)
         else:
-            rows.append(np.flatnonzero(dense := series.to_numpy(float, na_value=np.nan)))
-            values.append(dense[rows[-1]])
+            rows.append(np.flatnonzero(cells := series.to_numpy(float, na_value=np.nan)))
+            values.append(cells[rows[-1]])
     starts = np.cumsum([0, *map(len, rows)])
     entries = np.concatenate(values), np.concatenate(rows), starts
     return scipy.sparse.csc_array(entries, frame.shape)

@@ -45,6 +45,10 @@ class SparseMatrix(Matrix):
             yield entries.row[is_bad], entries.col[is_bad]
 
 
+def dense(block: Array) -> Array:
+    return block.toarray() if scipy.sparse.issparse(block) else block
+
+
 def sparse_array(rows: Matrix) -> Array:
     assert isinstance(rows.reader, SparseReader)
     return rows.reader.array

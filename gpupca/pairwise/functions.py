@@ -10,11 +10,11 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from gpupca.backends import HOST, Array, HostArray
 from gpupca.data.matrix import Matrix
+from gpupca.data.sparse import dense
 from gpupca.pairwise.pairs import (
     OUTSIDE_CODE,
     KeptRows,
     Points,
-    dense,
     on_host,
     origin_of,
     products,

@@ -17,7 +17,7 @@ from gpupca.backends.digits import matmul
 from gpupca.data.inputs import as_matrix
 from gpupca.data.matrix import ALL, Matrix
 from gpupca.data.precision import PRECISIONS, Precision
-from gpupca.data.sparse import sparse_array
+from gpupca.data.sparse import dense, sparse_array
 from gpupca.moments.moments import median_row
 from gpupca.pairwise.tiles import Tiles, tile_slices
 from gpupca.passes.sparse import shifted
@@ -30,10 +30,6 @@ MOST_KEPT_ENTRIES = 2**22  # Up to 32 MiB of rows are converted to float64 only 
 
 # Tiles are made on several threads, and a caller's function may not expect that.
 OUTSIDE_CODE = threading.RLock()
-
-
-def dense(block: Array) -> Array:
-    return block.toarray() if issparse(block) else block
 
 
 def on_host(block: Array) -> Array:
